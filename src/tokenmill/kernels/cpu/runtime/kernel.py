@@ -1,0 +1,70 @@
+"""Declaring and launching kernels."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ..simd import Ptr, atomic_add, primitive
+from ..simd.markers import Routine
+from ..simd.record import Layout, Slot
+from . import team
+from .arguments import flatten, layout_of
+from .cache import entry_point
+from .program import CLAIMED, HEADER, Program
+from .recording import active_recording
+from .settings import settings
+
+Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
+
+
+class Kernel(Generic[Arguments]):
+    """`body(arguments, task, scratch)`, compiled for each combination of dtypes and constants that it meets.
+
+    Tasks of one launch run in any order and on any thread; a launch starts when the one before it has ended. `scratch`
+    is the running thread's own uninitialised memory, aligned to a cache line.
+    """
+
+    def __init__(self, body: Callable[[Arguments, int, Ptr], None]) -> None:
+        self.body = Routine(body, inline=True)
+        self._variants: dict[tuple[Any, ...], tuple[int, str]] = {}
+
+    def launch(self, tasks: int, arguments: Arguments, scratch_bytes: int = 0) -> None:
+        """Runs now, or joins the active recording. Nothing is checked: the caller has proved every access."""
+        if tasks <= 0:
+            return
+        current = settings()
+        slots: list[int] = []
+        key: list[Any] = [current.target]
+        tensors: list[torch.Tensor] = []
+        flatten(arguments, slots, key, tensors)
+        variant = self._variants.get(tuple(key))
+        if variant is None:
+            layout = layout_of(arguments)
+            description = f"{self.body.function.__name__}({_summary(layout)})"
+            variant = self._variants[tuple(key)] = entry_point(self.body, layout, current.target), description
+        entry, description = variant
+        if recording := active_recording():
+            recording.program_using(tensors).add(entry, tasks, slots, scratch_bytes)
+            recording.kernels[description] += 1
+        else:
+            program = Program()
+            program.add(entry, tasks, slots, scratch_bytes)
+            team.run(program, min(current.threads, tasks))
+
+
+def _summary(layout: Layout) -> str:
+    """The constants that make this variant."""
+    parts = []
+    for name, field in layout.fields:
+        if isinstance(field, Layout):
+            parts.append(_summary(field))
+        elif field and not isinstance(field, Slot):
+            parts.append(name if field is True else f"{name}={field}")
+    return ", ".join(dict.fromkeys(filter(None, parts)))
+
+
+@primitive
+def claim(arguments: Any) -> Any:
+    """0, 1, 2 and so on, across all tasks of this launch: for work whose amount only the kernel can know."""
+    return atomic_add(arguments + (CLAIMED - HEADER), 1)

@@ -1,0 +1,22 @@
+"""A run of launches, laid out in memory for the thread team.
+
+Each launch is a row of 64-bit words: a header, then the kernel's arguments. Rows follow one another.
+"""
+
+from array import array
+
+ENTRY = 0  # the address of the kernel
+TASKS = 1
+WORDS = 2  # of this row
+CLAIMED = 3  # the counter behind `claim`, zeroed before each run
+HEADER = 4
+
+
+class Program:
+    def __init__(self) -> None:
+        self.words = array("q")
+        self.scratch_bytes = 0
+
+    def add(self, entry: int, tasks: int, slots: list[int], scratch_bytes: int) -> None:
+        self.words.extend([entry, tasks, HEADER + len(slots), 0, *slots])
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)

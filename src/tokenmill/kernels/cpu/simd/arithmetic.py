@@ -1,0 +1,163 @@
+"""Element-wise functions and reductions beyond the operators."""
+
+import math
+from typing import Any
+
+from llvmlite import ir
+
+from .dtypes import F32, I32, MASK, U32
+from .lanes import bitcast, reduce_lanes
+from .markers import primitive
+from .vector import Operand, Scalar, Vec, as_vec, builder, call, change_type, elementwise
+
+# Adding this to a float32 below 2^22 in magnitude leaves the nearest integer in the low bits of the sum.
+ROUNDING_BIAS = 1.5 * 2**23
+# Below this exp gives 0: the result is too small to matter, and its products could be slow subnormal numbers.
+_EXP_FLOOR = -80.0
+
+
+def _intrinsic(name: str, *operands: Operand) -> Vec:
+    def emit(*values: ir.Value) -> ir.Value:
+        kind = values[0].type
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+        return call(f"llvm.{name}.{suffix}", kind, *values)
+
+    return elementwise(emit, *operands)
+
+
+@primitive
+def fma(a: Operand, b: Operand, c: Operand) -> Vec:
+    """a * b + c, rounded once on every processor that can."""
+    return _intrinsic("fmuladd", a, b, c)
+
+
+@primitive
+def absolute(x: Vec) -> Vec:
+    return _intrinsic("fabs", x) if x.dtype.kind == "float" else where(x < 0, -x, x)
+
+
+@primitive
+def sqrt(x: Vec) -> Vec:
+    return _intrinsic("sqrt", x)
+
+
+@primitive
+def copysign(x: Operand, sign: Vec) -> Vec:
+    return _intrinsic("copysign", x, sign)
+
+
+@primitive
+def where(mask: Vec, a: Operand, b: Operand) -> Vec:
+    """Two plain numbers count as float32."""
+    if not isinstance(a, Vec) and not isinstance(b, Vec):
+        a = as_vec(a, F32)
+    return elementwise(builder().select, mask, a, b)
+
+
+@primitive
+def maximum(a: Any, b: Any) -> Vec:
+    """Gives `b` where either is NaN, as x86 does in one instruction."""
+    return where(a > b, a, b)
+
+
+@primitive
+def minimum(a: Any, b: Any) -> Vec:
+    """Gives `b` where either is NaN."""
+    return where(a < b, a, b)
+
+
+@primitive
+def larger(a: Any, b: Any) -> Any:
+    """The built-in `max` of two numbers, inside a kernel."""
+    return Scalar(maximum(a, b))
+
+
+@primitive
+def smaller(a: Any, b: Any) -> Any:
+    """The built-in `min` of two numbers, inside a kernel."""
+    return Scalar(minimum(a, b))
+
+
+@primitive
+def clamp(x: Vec, low: float, high: float) -> Vec:
+    """NaN stays NaN."""
+    return minimum(high, maximum(low, x))
+
+
+@primitive
+def sum_lanes(x: Vec) -> Vec:
+    return reduce_lanes(x, lambda a, b: a + b)
+
+
+@primitive
+def max_lanes(x: Vec) -> Vec:
+    return reduce_lanes(x, maximum)
+
+
+@primitive
+def min_lanes(x: Vec) -> Vec:
+    return reduce_lanes(x, minimum)
+
+
+@primitive
+def any_lane(mask: Vec) -> Any:
+    bits = builder().bitcast(mask.value, ir.IntType(mask.lanes))
+    return Scalar(Vec(MASK, 1, [builder().icmp_unsigned("!=", bits, bits.type(0))]))
+
+
+@primitive
+def round_to_int(x: Vec) -> Vec:
+    """The nearest int32, ties to even, for |x| below 2^22."""
+    return bitcast(x + ROUNDING_BIAS, I32) - bitcast(as_vec(ROUNDING_BIAS, F32), I32)
+
+
+def polynomial(x: Vec, *coefficients: float) -> Vec:
+    """Highest power first."""
+    total = fma(x, coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """(2^n, exp(r) - 1) with x = n ln 2 + r, for x in [-87, 88]."""
+    shifted = fma(x, 1 / math.log(2), ROUNDING_BIAS + 127)
+    n = shifted - (ROUNDING_BIAS + 127)
+    ln2_high = 0.693359375  # few enough bits that n * ln2_high is exact
+    r = fma(n, ln2_high - math.log(2), fma(n, -ln2_high, x))
+    series = polynomial(r, *(1 / math.factorial(power) for power in range(6, 0, -1)))
+    return bitcast(bitcast(shifted, U32) << 23, F32), series * r
+
+
+@primitive
+def exp(x: Vec) -> Vec:
+    """Relative error below 3e-7; exactly 1 at 0; 0 below -80; stops growing at 88."""
+    power, rest = _exp_parts(minimum(88.0, x))
+    return where(x < _EXP_FLOOR, 0.0, fma(power, rest, power))
+
+
+@primitive
+def log(x: Vec) -> Vec:
+    """For positive normal numbers, and 0, which gives -inf."""
+    bits = bitcast(x, I32)
+    exponent = (bits - bitcast(as_vec(math.sqrt(0.5), F32), I32)) >> 23
+    mantissa = bitcast(bits - (exponent << 23), F32)  # between sqrt(1/2) and sqrt(2)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * polynomial(s * s, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
+    result = fma(change_type(exponent, F32), math.log(2), series)
+    return where(x > 0.0, result, where(x == 0.0, -math.inf, math.nan))
+
+
+@primitive
+def tanh(x: Vec) -> Vec:
+    power, rest = _exp_parts(2.0 * clamp(x, -10.0, 10.0))
+    grown = fma(power, rest, power - 1.0)  # exp(2x) - 1, without cancellation near 0
+    return grown / (grown + 2.0)
+
+
+@primitive
+def erfc(x: Vec) -> Vec:
+    """Absolute error below 3e-7: formula 7.1.26 of Abramowitz and Stegun."""
+    t = 1.0 / fma(absolute(x), 0.3275911, 1.0)
+    tail = t * polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592) * exp(-(x * x))
+    return where(x < 0.0, 2.0 - tail, tail)

@@ -1,0 +1,98 @@
+"""The byte dot product, on which every quantised matrix product rests, in each instruction set."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from .arithmetic import absolute, where
+from .dtypes import I8, I16, I32, U8, DType
+from .lanes import bitcast, full, join_lanes, join_rows, split_lanes, split_rows
+from .target import Target
+from .vector import Vec, builder, call, current_target, row_type
+
+Step = Callable[[int], Vec]
+
+
+def dot_offset(target: Target, bits: int) -> int:
+    """What `dot_bytes` adds to each weight code. VNNI multiplies unsigned by signed, so it shifts 8-bit codes."""
+    return 128 if bits == 8 and target.byte_dot == "vnni" else 0
+
+
+def dot_bytes(total: Vec, weights: Step, inputs: Step, steps: int, bits: int) -> Vec:
+    """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
+
+    `weights(step)` gives [1, 4 * lanes] bytes: signed if `bits` is 8, and otherwise unsigned and below 2^bits.
+    `inputs(step)` gives [rows, 1] int32 words of four signed bytes each, none of them -128.
+    """
+    target = current_target()
+    lanes = min(total.lanes, target.lanes)
+    lowering = _LOWERINGS[target.byte_dot]
+    # Sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.
+    run = min(steps, 1 << max(7 - bits, 0)) if target.byte_dot in ("maddubs", "plain") else 1
+    totals = [split_lanes(row, lanes) for row in split_rows(total)]
+    for first in range(0, steps, run):
+        waiting: dict[tuple[int, int], Vec] = {}
+        for step in range(first, first + run):
+            columns = split_lanes(weights(step), 4 * lanes)
+            for row, word in enumerate(split_rows(inputs(step))):
+                x = bitcast(full(word, I32, lanes), I8)
+                for column, w in enumerate(columns):
+                    result = lowering(totals[row][column], w, x, bits)
+                    if result.dtype == I32:
+                        totals[row][column] = result
+                    else:
+                        waiting[row, column] = _pinned(result + waiting[row, column] if step > first else result)
+        for (row, column), pairs in waiting.items():
+            totals[row][column] = _pinned(totals[row][column] + _add_pairs(pairs))
+    return join_rows([join_lanes(row) for row in totals])
+
+
+def _instruction(name: str, dtype: DType, lanes: int, *operands: Vec) -> Vec:
+    return Vec(dtype, lanes, [call(name, row_type(dtype, lanes), *(x.value for x in operands))])
+
+
+def _pinned(x: Vec) -> Vec:
+    """Keeps LLVM from regrouping a chain of integer sums, which makes all its terms live at once and spills them."""
+    if current_target().byte_dot != "maddubs":
+        return x
+    kind = ir.FunctionType(x.value.type, [x.value.type])
+    return Vec(x.dtype, x.lanes, [builder().asm(kind, "", "=v,0", [x.value], side_effect=True)])
+
+
+def _maddubs(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+    wide = total.lanes == 16
+    if bits == 8:
+        # Moving w's sign to x leaves |w| <= 128 and |x| <= 127, so a sum of two products cannot saturate.
+        w = bitcast(w, I8)
+        x = where(w < 0, -x, x) if wide else _instruction("llvm.x86.avx2.psign.b", I8, 32, x, w)
+        w = absolute(w)
+    name = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
+    return _instruction(name, I16, 2 * total.lanes, w, x)
+
+
+def _add_pairs(pairs: Vec) -> Vec:
+    lanes = pairs.lanes // 2
+    if current_target().byte_dot == "maddubs":
+        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return _instruction(name, I32, lanes, pairs, full(1, I16, pairs.lanes))
+    both = bitcast(pairs, I32)
+    return (both << 16 >> 16) + (both >> 16)
+
+
+def _vnni(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+    w = bitcast(w, U8) ^ dot_offset(current_target(), bits)
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
+    return _instruction(name, I32, total.lanes, total, bitcast(w, I32), bitcast(x, I32))
+
+
+def _sdot(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+    return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
+
+
+def _plain(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+    w, x = bitcast(w, I16), bitcast(x, I16)
+    return (w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8)
+
+
+# Each returns either the new int32 total or 16-bit sums of two products.
+_LOWERINGS = {"maddubs": _maddubs, "vnni": _vnni, "sdot": _sdot, "plain": _plain}

@@ -1,0 +1,157 @@
+"""Loads, stores, prefetches and atomics. Nothing needs to be aligned."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from .arithmetic import maximum
+from .convert import cast
+from .dtypes import BF16, F8, F16, F32, I32, I64, U8, DType
+from .lanes import full, join_rows
+from .markers import primitive
+from .vector import Operand, Ptr, Scalar, Vec, as_vec, builder, call, current_target, row_type
+
+CACHE_LINE = 64
+
+
+@primitive
+def view(at: Ptr, dtype: DType) -> Ptr:
+    return Ptr(dtype, builder().bitcast(at.value, dtype.llvm.as_pointer()))
+
+
+@primitive
+def pointer(address: Any, dtype: DType) -> Ptr:
+    return Ptr(dtype, builder().inttoptr(address.value, dtype.llvm.as_pointer()))
+
+
+@primitive
+def local(dtype: DType, count: int) -> Ptr:
+    """Uninitialised stack memory that lasts until the enclosing routine returns."""
+    emit = builder()
+    with emit.goto_entry_block():
+        block = emit.alloca(ir.ArrayType(dtype.llvm, count))
+    block.align = CACHE_LINE
+    return view(Ptr(dtype, block), dtype)
+
+
+def _row_address(at: Ptr, lanes: int) -> ir.Value:
+    return builder().bitcast(at.value, row_type(at.dtype, lanes).as_pointer())
+
+
+def _widened(x: Vec) -> Vec:
+    return cast(x, F32) if x.dtype in (F16, BF16, F8) else x
+
+
+def _read(at: Ptr, lanes: int) -> Vec:
+    return Vec(at.dtype, lanes, [builder().load(_row_address(at, lanes), align=1)])
+
+
+@primitive
+def load(at: Ptr, lanes: int, rows: int = 1, stride: int = 0) -> Vec:
+    """A tile whose rows start `stride` elements apart. Narrow floats arrive as float32."""
+    return _widened(join_rows([_read(at + row * stride, lanes) for row in range(rows)]))
+
+
+@primitive
+def store(at: Ptr, x: Vec, stride: int = 0) -> None:
+    """Converts to the pointer's type as `cast` does."""
+    for row, part in enumerate(cast(x, at.dtype).parts):
+        builder().store(part, _row_address(at + row * stride, x.lanes), align=1)
+
+
+@primitive
+def copy(to: Ptr, source: Ptr, count: Any) -> None:
+    size = as_vec(count, I64) * to.dtype.size
+    addresses = view(to, U8).value, view(source, U8).value
+    call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *addresses, size.value, ir.IntType(1)(0))
+
+
+@primitive
+def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
+    """One row, of which only the first `count` elements are read. `count` may be any number."""
+    emit, count, padded = builder(), as_vec(count, I64), local(at.dtype, lanes)
+    whole = emit.block
+    with emit.if_then((count < lanes).value, likely=False):
+        store(padded, full(fill, F32 if at.dtype.kind == "float" else at.dtype, lanes))
+        copy(padded, at, maximum(count, 0))
+        partial = emit.block
+    source = emit.phi(at.value.type)
+    source.add_incoming(at.value, whole)
+    source.add_incoming(padded.value, partial)
+    return load(Ptr(at.dtype, source), lanes)
+
+
+@primitive
+def store_part(at: Ptr, x: Vec, count: Any) -> None:
+    """Writes only the first `count` elements of one row. `count` may be any number."""
+    x, count, padded = cast(x, at.dtype), as_vec(count, I64), local(at.dtype, x.lanes)
+    with builder().if_else((count >= x.lanes).value, likely=True) as (whole, partial):
+        with whole:
+            store(at, x)
+        with partial:
+            store(padded, x)
+            copy(at, padded, maximum(count, 0))
+
+
+def get_element(at: Ptr, index: int) -> Scalar:
+    return Scalar(load(at + index, 1))
+
+
+def set_element(at: Ptr, index: int, element: Operand) -> None:
+    store(at + index, as_vec(element, F32 if at.dtype.kind == "float" else at.dtype))
+
+
+@primitive
+def prefetch(at: Ptr, count: int = 1) -> None:
+    """Starts fetching the lines of `count` elements. Any address is safe."""
+    read, keep, data = I32.llvm(0), I32.llvm(3), I32.llvm(1)
+    for offset in range(0, count * at.dtype.size, CACHE_LINE):
+        call("llvm.prefetch.p0", ir.VoidType(), (view(at, U8) + offset).value, read, keep, data)
+
+
+def _number(value: ir.Value, dtype: DType) -> Any:
+    return Scalar(Vec(dtype, 1, [value]))
+
+
+@primitive
+def atomic_load(at: Ptr) -> Any:
+    return _number(builder().load_atomic(at.value, "acquire", at.dtype.size), at.dtype)
+
+
+@primitive
+def atomic_store(at: Ptr, element: int) -> None:
+    builder().store_atomic(as_vec(element, at.dtype).value, at.value, "release", at.dtype.size)
+
+
+@primitive
+def atomic_add(at: Ptr, step: int) -> Any:
+    """Returns the value from before."""
+    return _number(builder().atomic_rmw("add", at.value, as_vec(step, at.dtype).value, "acq_rel"), at.dtype)
+
+
+@primitive
+def compare_and_swap(at: Ptr, expected: int, element: int) -> Any:
+    """Returns the value from before."""
+    values = as_vec(expected, at.dtype).value, as_vec(element, at.dtype).value
+    return _number(builder().extract_value(builder().cmpxchg(at.value, *values, "acq_rel", "acquire"), 0), at.dtype)
+
+
+@primitive
+def pause() -> None:
+    """Tells the processor that this thread is waiting in a loop."""
+    if current_target().arch == "x86_64":
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    elif current_target().arch == "aarch64":
+        call("llvm.aarch64.hint", ir.VoidType(), I32.llvm(1))
+
+
+@primitive
+def yield_core() -> None:
+    call("sched_yield", I32.llvm)
+
+
+@primitive
+def call_address(address: Any, *arguments: Any) -> None:
+    """Calls a C function that takes 64-bit integers and returns nothing."""
+    kind = ir.FunctionType(ir.VoidType(), [I64.llvm] * len(arguments))
+    builder().call(builder().inttoptr(address.value, kind.as_pointer()), [as_vec(x, I64).value for x in arguments])

@@ -1,0 +1,94 @@
+"""The instruction sets that kernels compile for, and the choice among them."""
+
+import functools
+import os
+import platform
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the lowerings and the tile sizes need to know about a processor."""
+
+    name: str
+    arch: str
+    cpu: str  # LLVM's name for it
+    features: tuple[str, ...]
+    lanes: int  # 32-bit lanes in a vector register
+    registers: int
+    byte_dot: Literal["maddubs", "vnni", "sdot", "plain"]
+    converts_half: bool = True
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # every launch hashes its target
+
+    @property
+    def triple(self) -> str:
+        return f"{self.arch}-{llvm.get_process_triple().split('-', 1)[1]}"
+
+
+_HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# Best first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512-vnni", "x86_64", "x86-64", (*_AVX512, "avx512vnni"), 16, 32, "vnni"),
+        Target("avx512", "x86_64", "x86-64", _AVX512, 16, 32, "maddubs"),
+        Target("avx-vnni", "x86_64", "x86-64", (*_AVX2, "avxvnni"), 8, 16, "vnni"),
+        Target("avx2", "x86_64", "x86-64", _AVX2, 8, 16, "maddubs"),
+        Target("neon", "aarch64", "generic", ("neon", "dotprod"), 4, 32, "sdot"),
+        Target("portable", _HOST_ARCH, "", (), 4, 16, "plain", converts_half=False),
+    )
+}
+
+
+def _host_features() -> set[str]:
+    if platform.system() == "Darwin" and _HOST_ARCH == "aarch64":
+        return {"neon", "dotprod"}  # LLVM lists none on macOS; every Apple processor has these
+    try:
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        return set()
+    if _HOST_ARCH == "aarch64" and platform.system() == "Linux":
+        with open("/proc/cpuinfo") as info:  # LLVM's list leaves the dot product out
+            if "asimddp" in info.read():
+                features.add("dotprod")
+    return features
+
+
+@functools.cache
+def runnable_targets() -> dict[str, Target]:
+    """The targets that this processor can execute, best first. The best is tuned for this very model."""
+    features = _host_features()
+    found = {name: t for name, t in TARGETS.items() if t.arch == _HOST_ARCH and features.issuperset(t.features)}
+    best = next(iter(found.values()))
+    if best.features:
+        # The model's name implies features that a hypervisor may hide, so those are switched off by name.
+        listed = llvm.get_host_cpu_features() if best.arch == "x86_64" else {}
+        hidden = tuple(f"-{name}" for name, present in sorted(listed.items()) if not present)
+        found[best.name] = replace(best, cpu=llvm.get_host_cpu_name(), features=hidden + best.features)
+    return found
+
+
+def default_target() -> Target:
+    """The best target, or the one that TOKENMILL_ISA names."""
+    runnable = runnable_targets()
+    name = os.environ.get("TOKENMILL_ISA") or next(iter(runnable))
+    if name not in runnable:
+        raise ValueError(f"TOKENMILL_ISA is {name!r}, but this processor runs only {', '.join(runnable)}")
+    return runnable[name]
+
+
+def target_machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(name if name.startswith("-") else f"+{name}" for name in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=3, reloc="static", codemodel="jitdefault", jit=True
+    )
