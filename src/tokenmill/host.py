@@ -31,7 +31,9 @@ def count_cores(allowed: set[int], root: Path = _ROOT) -> int:
     topology = root / "sys/devices/system/cpu"
     cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
     for group in _control_groups("cpu", root):
-        limit = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        limit = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
         if all(word.isdigit() for word in limit):
             cores = min(cores, int(limit[0]) // int(limit[1]))
     return max(cores, 1)
@@ -56,7 +58,9 @@ def available_memory(root: Path = _ROOT) -> int:
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
             allowed, used = _read(group / f"memory.{limit}"), _read(group / f"memory.{usage}")
             if allowed.isdigit() and used.isdigit():
-                files = sum(_statistic(group / "memory.stat", f"{prefix}{age}_file") or 0 for age in ("active", "inactive"))
+                files = sum(
+                    _statistic(group / "memory.stat", f"{prefix}{age}_file") or 0 for age in ("active", "inactive")
+                )
                 available = min(available, int(allowed) - int(used) + files)
     return max(available, 0)
 

@@ -63,7 +63,9 @@ def compile_routine(routine: Routine, arguments: Sequence[types.Type]) -> compil
         function = compiler.run_frontend(routine.function)
         fold_constants(function, arguments)
         contexts = cpu_target.typing_context, cpu_target.target_context
-        _compiled[key] = compiler.compile_ir(*contexts, function, arguments, None, flags, {}, library=Library(str(routine)))
+        _compiled[key] = compiler.compile_ir(
+            *contexts, function, arguments, None, flags, {}, library=Library(str(routine))
+        )
     return _compiled[key]
 
 
@@ -114,7 +116,9 @@ def _register_operator(symbol: Callable[..., Any], function: Callable[..., Any],
             return None
 
     for pattern in patterns:
-        lower_builtin(symbol, *pattern)(lambda context, into, sig, values: _emit(function, context, into, sig.args, values)[1])
+        lower_builtin(symbol, *pattern)(
+            lambda context, into, sig, values: _emit(function, context, into, sig.args, values)[1]
+        )
 
 
 _VECTORS = [(VecType, VecType), (VecType, types.Number), (types.Number, VecType)]

@@ -78,7 +78,9 @@ def _engine() -> llvm.ExecutionEngine:
 def entry_point(body: Routine, layout: Layout, target: Target) -> int:
     """The address of `body` compiled for `layout` and `target`. It stays valid for the life of the process."""
     name = body.function.__name__
-    identity = repr((_source_digest(inspect.getfile(body.function)), body, layout, target, target.triple, llvmlite.__version__))
+    identity = repr(
+        (_source_digest(inspect.getfile(body.function)), body, layout, target, target.triple, llvmlite.__version__)
+    )
     symbol = f"{name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     with _lock:
         if symbol not in _addresses:

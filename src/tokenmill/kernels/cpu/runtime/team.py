@@ -14,7 +14,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..simd import I64, Ptr, atomic_add, atomic_load, atomic_store, call_address, compare_and_swap, inline, pause, pointer, routine, view, yield_core
+from ..simd import (
+    I64,
+    Ptr,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call_address,
+    compare_and_swap,
+    inline,
+    pause,
+    pointer,
+    routine,
+    view,
+    yield_core,
+)
 from ..simd.markers import Routine
 from ..simd.record import Layout
 from ..simd.target import default_target

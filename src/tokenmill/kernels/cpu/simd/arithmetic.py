@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from .dtypes import F32, I32, MASK, U32
+from .dtypes import F32, F64, I32, MASK, U32
 from .lanes import bitcast, reduce_lanes
 from .markers import primitive
 from .vector import Operand, Scalar, Vec, as_vec, builder, call, change_type, elementwise
@@ -19,7 +19,9 @@ _EXP_FLOOR = -80.0
 def _intrinsic(name: str, *operands: Operand) -> Vec:
     def emit(*values: ir.Value) -> ir.Value:
         kind = values[0].type
-        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+        suffix = (
+            f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+        )
         return call(f"llvm.{name}.{suffix}", kind, *values)
 
     return elementwise(emit, *operands)
@@ -48,8 +50,8 @@ def copysign(x: Operand, sign: Vec) -> Vec:
 
 @primitive
 def where(mask: Vec, a: Operand, b: Operand) -> Vec:
-    """Two plain numbers count as float32."""
-    if not isinstance(a, Vec) and not isinstance(b, Vec):
+    """Between two plain floats, the result is float32."""
+    if all(isinstance(x, float) or (isinstance(x, Vec) and x.dtype == F64 and x.lanes == 1) for x in (a, b)):
         a = as_vec(a, F32)
     return elementwise(builder().select, mask, a, b)
 
@@ -69,13 +71,13 @@ def minimum(a: Any, b: Any) -> Vec:
 @primitive
 def larger(a: Any, b: Any) -> Any:
     """The built-in `max` of two numbers, inside a kernel."""
-    return Scalar(maximum(a, b))
+    return Scalar(elementwise(builder().select, a > b, a, b))
 
 
 @primitive
 def smaller(a: Any, b: Any) -> Any:
     """The built-in `min` of two numbers, inside a kernel."""
-    return Scalar(minimum(a, b))
+    return Scalar(elementwise(builder().select, a < b, a, b))
 
 
 @primitive

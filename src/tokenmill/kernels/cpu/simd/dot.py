@@ -1,28 +1,27 @@
 """The byte dot product, on which every quantised matrix product rests, in each instruction set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from .arithmetic import absolute, where
 from .dtypes import I8, I16, I32, U8, DType
 from .lanes import bitcast, full, join_lanes, join_rows, split_lanes, split_rows
+from .memory import load, view
 from .target import Target
-from .vector import Vec, builder, call, current_target, row_type
-
-Step = Callable[[int], Vec]
+from .vector import Ptr, Vec, builder, call, current_target, row_type
 
 
-def dot_offset(target: Target, bits: int) -> int:
+def dot_offset(target: Target, bits: int | None) -> int:
     """What `dot_bytes` adds to each weight code. VNNI multiplies unsigned by signed, so it shifts 8-bit codes."""
     return 128 if bits == 8 and target.byte_dot == "vnni" else 0
 
 
-def dot_bytes(total: Vec, weights: Step, inputs: Step, steps: int, bits: int) -> Vec:
+def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
     `weights(step)` gives [1, 4 * lanes] bytes: signed if `bits` is 8, and otherwise unsigned and below 2^bits.
-    `inputs(step)` gives [rows, 1] int32 words of four signed bytes each, none of them -128.
+    `inputs` points to each row's 4 * steps signed bytes, none of which is -128.
     """
     target = current_target()
     lanes = min(total.lanes, target.lanes)
@@ -34,8 +33,8 @@ def dot_bytes(total: Vec, weights: Step, inputs: Step, steps: int, bits: int) ->
         waiting: dict[tuple[int, int], Vec] = {}
         for step in range(first, first + run):
             columns = split_lanes(weights(step), 4 * lanes)
-            for row, word in enumerate(split_rows(inputs(step))):
-                x = bitcast(full(word, I32, lanes), I8)
+            for row, start in enumerate(inputs):
+                x = bitcast(full(load(view(start, I32) + step, 1), I32, lanes), I8)
                 for column, w in enumerate(columns):
                     result = lowering(totals[row][column], w, x, bits)
                     if result.dtype == I32:

@@ -84,7 +84,9 @@ def transpose(x: Vec) -> Vec:
         for top in range(size):
             if not top & distance:
                 a, b = rows[top], rows[top + distance]
-                rows[top], rows[top + distance] = (shuffle(a, b, [pick(i, half) for i in range(size)]) for half in (0, 1))
+                rows[top], rows[top + distance] = (
+                    shuffle(a, b, [pick(i, half) for i in range(size)]) for half in (0, 1)
+                )
 
     def interleave(lane: int, half: int) -> int:
         return (lane & 1) * size + (lane & ~3) + 2 * half + (lane >> 1 & 1)

@@ -192,7 +192,9 @@ def broadcast_row(x: Vec, row: int, lanes: int) -> ir.Value:
 def common_type(*operands: Operand) -> DType:
     """The type of the largest operand. Among single elements: float32, then any float, then the widest."""
     vectors = [x for x in operands if isinstance(x, Vec)]
-    return max(vectors, key=lambda x: (x.dtype != MASK, x.rows * x.lanes, x.dtype == F32, x.dtype == F64, x.dtype.bits)).dtype
+    return max(
+        vectors, key=lambda x: (x.dtype != MASK, x.rows * x.lanes, x.dtype == F32, x.dtype == F64, x.dtype.bits)
+    ).dtype
 
 
 def elementwise(emit: Callable[..., ir.Value], *operands: Operand, result: DType | None = None) -> Vec:

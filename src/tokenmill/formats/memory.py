@@ -1,0 +1,55 @@
+"""Memory for weights and caches: in huge pages, and resident only where it has been touched.
+
+Decoding streams all weights once a token. With 4 KB pages, it would miss the address translation cache all the way.
+"""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+_HUGE_PAGE = 2 << 20
+_REGION = 1 << 30  # address space, not memory
+_SMALL = 16 << 10
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class _Region:
+    """Most weights are no larger than a huge page, so neighbours share one mapping."""
+
+    def __init__(self, size: int) -> None:
+        self.mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
+            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.used = -np.frombuffer(self.mapping, np.uint8).ctypes.data % _HUGE_PAGE
+
+    def take(self, size: int) -> np.ndarray:
+        block = np.frombuffer(self.mapping, np.uint8, size, self.used)
+        weakref.finalize(block, self.mapping.madvise, mmap.MADV_DONTNEED, self.used, size).atexit = False
+        self.used += size
+        return block
+
+
+_lock = threading.Lock()
+_region: _Region | None = None
+
+
+def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    global _region
+    count = math.prod(shape)
+    if torch.device(device).type != "cpu" or count * dtype.itemsize < _SMALL:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    size = round_up(count * dtype.itemsize, mmap.PAGESIZE)
+    with _lock:
+        if _region is None or _region.used + size > len(_region.mapping):
+            _region = _Region(max(size, _REGION))
+        block = _region.take(size)
+    return torch.frombuffer(block, dtype=dtype, count=count).view(shape)

@@ -1,0 +1,164 @@
+"""Weights, packed for the matrix product. The layout is the same on every instruction set.
+
+Output rows form *panels* of 16. A panel is a run of *lines*, each holding a few consecutive inputs of all 16 rows side
+by side, so a product reads it front to back and never sums across lanes.
+
+    float32, float16   a line holds 1 input of each row
+    bfloat16           2 inputs, so that a shift or a mask widens either
+    quantised          4 bytes of each row; a *span* of 32 inputs takes `bits` lines
+
+Byte b of *step* s is input 4s + b of the span. With 8 bits, line s is step s, in two's complement. With fewer, codes are
+unsigned. Lines 0 to 3 hold their low four bits: step s is nibble s % 2 of line s // 2. The lines after that hold the
+remaining one or two bits, step after step from the lowest bit up.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from .activations import SPAN, Group, grouping
+from .memory import large_zeros, round_up
+
+PANEL = 16
+STEP = 4
+MAX_ROW_GROUP = 1 << 16  # a longer group could overflow the int32 sum of its products
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A quantised value is scale * (code - zero), or with a minimum, scale * code + minimum."""
+
+    dtype: torch.dtype  # of the values or, if quantised, of the scales and minimums
+    bits: int | None = None  # 4, 5, 6 or 8; None for floats
+    group: Group | None = None  # 16, a multiple of 32, or "row". Activations are quantised in the same groups
+    minimum: bool = False
+
+    def __post_init__(self) -> None:
+        grouped = self.group in ("row", 16) or (
+            isinstance(self.group, int) and self.group > 0 and self.group % SPAN == 0
+        )
+        if (self.bits, self.group, self.minimum) != (None, None, False) and not (self.bits in (4, 5, 6, 8) and grouped):
+            raise ValueError(f"weights have 4, 5, 6 or 8 bits in groups of 16, 32n or 'row', not {self!r}")
+
+    def __str__(self) -> str:
+        named = [name for name, known in QUANTIZATIONS.items() if known == self]
+        return named[0] if named else repr(self) if self.bits else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def zero(self) -> int:
+        return 0 if self.bits in (None, 8) or self.minimum else 1 << self.bits - 1  # type: ignore[operator]
+
+    @property
+    def inputs_per_line(self) -> int:
+        """For floats."""
+        return 2 if self.dtype == torch.bfloat16 else 1
+
+
+QUANTIZATIONS = {
+    "q8_0": WeightFormat(torch.float16, 8, 32),
+    "q4_0": WeightFormat(torch.float16, 4, 32),
+    "w8a8": WeightFormat(torch.float32, 8, "row"),
+}
+
+
+def _fields(bits: int) -> list[tuple[slice, int, int]]:
+    """For each part of a code: the lines that hold it, its lowest bit, and its width."""
+    return [(slice(0, 4), 0, 4)] + [(slice(4, bits), 4, bits - 4)] * (bits > 4)
+
+
+def _to_panels(rows: torch.Tensor, out: torch.Tensor) -> None:
+    """[rows, lines, ...] into [panels, lines, PANEL, ...]. Missing rows stay as they are."""
+    whole, rest = divmod(len(rows), PANEL)
+    out[:whole].copy_(rows[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2))
+    if rest:
+        out[whole, :, :rest].copy_(rows[whole * PANEL :].transpose(0, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """A matrix [out_features, in_features], as `pack_weight` lays it out for `linear` and `embedding`."""
+
+    format: WeightFormat
+    shape: tuple[int, int]
+    data: torch.Tensor  # [panels, lines, PANEL, inputs per line], or if quantised uint8 [panels, lines, PANEL, 4]
+    scales: torch.Tensor | None = None  # [panels, groups, PANEL]
+    minimums: torch.Tensor | None = None  # as scales
+
+    @classmethod
+    def zeros(cls, format: WeightFormat, shape: tuple[int, int], device: torch.device | str = "cpu") -> "PackedWeight":
+        panels = round_up(shape[0], PANEL) // PANEL
+        if format.bits is None or format.group is None:
+            lines = -(-shape[1] // format.inputs_per_line)
+            return cls(format, shape, large_zeros((panels, lines, PANEL, format.inputs_per_line), format.dtype, device))
+        padded, size = grouping(shape[1], format.group)
+        if size > MAX_ROW_GROUP:
+            raise ValueError(f"{format} takes at most {MAX_ROW_GROUP} inputs to a scale, but weight has {size}")
+        data = large_zeros((panels, padded // SPAN * format.bits, PANEL, STEP), torch.uint8, device)
+        extras = (large_zeros((panels, padded // size, PANEL), format.dtype, device) for _ in range(1 + format.minimum))
+        return cls(format, shape, data, *extras)
+
+    def set_values(self, values: torch.Tensor) -> None:
+        """Fills a float weight from [out_features, in_features]."""
+        if missing := -values.shape[1] % self.format.inputs_per_line:
+            values = pad(values, (0, missing))
+        lines = values.contiguous().unflatten(1, (-1, self.format.inputs_per_line))
+        if self.format.inputs_per_line == 2 and lines.storage_offset() % 2 == 0:
+            _to_panels(lines.view(torch.int32), self.data.view(torch.int32))  # moving pairs is much faster
+        else:
+            _to_panels(lines, self.data)
+
+    def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
+        """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups]."""
+        assert self.format.bits is not None and self.scales is not None
+        padded = pad(codes, (0, self.padded_width - codes.shape[1]), value=self.format.zero)
+        steps = padded.to(torch.int16).to(torch.uint8).unflatten(1, (-1, SPAN // STEP, STEP))
+        if self.format.bits < 8:
+            parts = []
+            for _, low, width in _fields(self.format.bits):
+                shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=codes.device)[:, None]
+                fields = (steps >> low & (1 << width) - 1).unflatten(2, (-1, len(shifts)))
+                parts.append((fields << shifts).sum(3, dtype=torch.uint8))
+            steps = torch.cat(parts, 2)
+        _to_panels(steps.flatten(1, 2), self.data)
+        for source, target in ((scales, self.scales), (minimums, self.minimums)):
+            if source is not None and target is not None:
+                _to_panels(pad(source, (0, target.shape[1] - source.shape[1])), target)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.scales, self.minimums) if part is not None)
+
+    @property
+    def group(self) -> Group | None:
+        """How `linear` quantises this weight's input; pass it to `rms_norm` to have that done there."""
+        return self.format.group
+
+    @property
+    def padded_width(self) -> int:
+        lines = self.data.shape[1]
+        return lines // self.format.bits * SPAN if self.format.bits else lines * self.format.inputs_per_line
+
+    def dequantize(self, dtype: torch.dtype = torch.float32, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """The values [out_features, in_features], or only the given rows."""
+        rows = torch.arange(self.shape[0], device=self.device) if rows is None else rows
+        panel, lane = rows // PANEL, rows % PANEL
+        lines = self.data[panel, :, lane]
+        if self.format.bits is None or self.scales is None:
+            return lines.flatten(1)[:, : self.shape[1]].to(dtype)
+        if self.format.bits == 8:
+            codes = lines.view(torch.int8)
+        else:
+            spans, codes = lines.unflatten(1, (-1, self.format.bits)), lines.new_zeros(())
+            for held, low, width in _fields(self.format.bits):
+                shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=self.device)[:, None]
+                codes = codes | (spans[:, :, held, None] >> shifts & (1 << width) - 1).flatten(2, 3) << low
+        values = codes.flatten(1).to(torch.promote_types(dtype, torch.float32)).unflatten(1, (self.scales.shape[1], -1))
+        values = (values - self.format.zero) * self.scales[panel, :, lane, None]
+        if self.minimums is not None:
+            values = values + self.minimums[panel, :, lane, None]
+        return values.flatten(1)[:, : self.shape[1]].to(dtype)

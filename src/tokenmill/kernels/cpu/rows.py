@@ -1,0 +1,56 @@
+"""What kernels that work a row at a time have in common."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .runtime import settings
+from .simd import Buffer, Ptr, inline, load_part, store_part
+
+# Lanes of a row's vector on every target, so that sums have one order everywhere. LLVM splits it over registers.
+WIDTH = 16
+_TASKS_PER_THREAD = 8
+_ELEMENTS_PER_TASK = 8192  # less work than this is not worth handing to another thread
+
+
+class Rows(NamedTuple):
+    """A matrix whose rows are contiguous."""
+
+    data: Buffer
+    stride: int
+
+
+def rows_of(matrix: torch.Tensor | None) -> Any:
+    return None if matrix is None else Rows(matrix, matrix.stride(0))
+
+
+@inline
+def row_at(rows: Rows, row: int) -> Ptr:
+    return rows.data + row * rows.stride  # type: ignore[no-any-return]
+
+
+class Share(NamedTuple):
+    """How rows are divided among the tasks of a launch."""
+
+    rows: int
+    each: int
+
+    @classmethod
+    def of(cls, rows: int, elements_per_row: int) -> "Share":
+        even = rows // (_TASKS_PER_THREAD * settings().threads)
+        return cls(rows, max(even, _ELEMENTS_PER_TASK // max(elements_per_row, 1), 1))
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.rows // self.each)
+
+
+@inline
+def rows_for(share: Share, task: int) -> range:
+    return range(task * share.each, min((task + 1) * share.each, share.rows))
+
+
+@inline
+def convert_row(to: Ptr, source: Ptr, count: int) -> None:
+    for i in range(0, count, WIDTH):
+        store_part(to + i, load_part(source + i, WIDTH, count - i), count - i)

@@ -1,0 +1,286 @@
+"""Choosing tokens, and scoring them. A task takes a row of logits.
+
+Nothing is sorted. A filter finds its cut-off by bisection and then drops the tokens below it, so the candidates stay
+in order of id and each later pass is shorter.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats.memory import round_up
+from .rows import WIDTH, Rows, row_at, rows_of
+from .runtime import Kernel
+from .simd import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U64,
+    Buffer,
+    Ptr,
+    Vec,
+    any_lane,
+    bitcast,
+    cast,
+    exp,
+    full,
+    inline,
+    iota,
+    item,
+    load,
+    load_part,
+    log,
+    max_lanes,
+    maximum,
+    minimum,
+    primitive,
+    routine,
+    store,
+    sum_lanes,
+    view,
+    where,
+)
+
+_LARGEST = torch.finfo(torch.float32).max
+_IN_PROMPT = 1  # in a token's tally; each appearance in the output adds 2
+
+
+class _Penalties(NamedTuple):
+    history: Rows
+    prompt_lengths: Buffer
+    lengths: Buffer
+    repetition: Buffer | None
+    presence: Buffer | None
+    frequency: Buffer | None
+
+
+class _Sample(NamedTuple):
+    logits: Rows
+    vocabulary: int
+    padded: int  # room for the vocabulary, and a vector of filler after it
+    temperature: Buffer
+    top_k: Buffer | None
+    top_p: Buffer | None
+    min_p: Buffer | None
+    seeds: Buffer
+    positions: Buffer
+    penalties: _Penalties | None
+    out: Buffer
+
+
+@primitive
+def _tamed(logits: Vec) -> Vec:
+    """NaN becomes -inf, +inf the largest float, and -0 becomes 0."""
+    return minimum(maximum(logits, -math.inf), _LARGEST) + 0.0
+
+
+@inline
+def _penalize(p: _Penalties, row: int, logits: Ptr, tallies: Ptr) -> None:
+    history, length = row_at(p.history, row), p.lengths[row]
+    for i in range(length):
+        tallies[history[i]] = 0
+    for i in range(length):
+        token = history[i]
+        tallies[token] = tallies[token] | _IN_PROMPT if i < p.prompt_lengths[row] else tallies[token] + 2
+    for i in range(length):
+        token = history[i]
+        if tallies[token]:
+            logit, generated = load(logits + token, 1), tallies[token] >> 1
+            if p.repetition is not None:
+                logit = where(logit > 0.0, logit / p.repetition[row], logit * p.repetition[row])
+            if p.frequency is not None:
+                logit -= load(p.frequency + row, 1) * generated
+            if p.presence is not None and generated:
+                logit -= p.presence[row]
+            store(logits + token, _tamed(logit))
+            tallies[token] = 0
+
+
+@inline
+def _peak(logits: Ptr, count: int) -> Vec:
+    peaks = full(-math.inf, F32, 2 * WIDTH)
+    for i in range(0, count, 2 * WIDTH):
+        peaks = maximum(load_part(logits + i, 2 * WIDTH, count - i, -math.inf), peaks)
+    return max_lanes(peaks)
+
+
+@inline
+def _first_index(logits: Ptr, value: Vec) -> int:
+    i = 0
+    while not any_lane(load(logits + i, WIDTH) == value):
+        i += WIDTH
+    while logits[i] != item(value):
+        i += 1
+    return i
+
+
+@primitive
+def _flip(bits: Vec) -> Vec:
+    """Maps the bits of floats to integers in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@primitive
+def _float_at(rank: Any) -> Vec:
+    return bitcast(_flip(cast(rank, I32)), F32)
+
+
+@inline
+def _mass(logits: Ptr, weights: Ptr | None, count: int, floor: Vec) -> float:
+    """The weight, or else the number, of the candidates whose logit is above `floor`."""
+    total = 0.0
+    for start in range(0, count, 64 * WIDTH):  # float32 sums of a bounded length, so as to stay accurate
+        sums = full(0, F32, WIDTH)
+        for i in range(start, min(start + 64 * WIDTH, count), WIDTH):
+            sums += where(load(logits + i, WIDTH) > floor, 1.0 if weights is None else load(weights + i, WIDTH), 0.0)
+        total += item(sum_lanes(sums))
+    return total
+
+
+@inline
+def _keep_above(logits: Ptr, weights: Ptr, ids: Ptr, count: int, floor: Vec, ties: int) -> int:
+    """Keeps the candidates above `floor` and the first `ties` that equal it. Returns their number."""
+    kept = 0
+    for start in range(0, count, WIDTH):
+        if any_lane(load(logits + start, WIDTH) >= floor):
+            for i in range(start, min(start + WIDTH, count)):
+                tied = logits[i] == item(floor)
+                if logits[i] > item(floor) or (tied and ties > 0):
+                    logits[kept], weights[kept], ids[kept] = logits[i], weights[i], ids[i]
+                    kept, ties = kept + 1, ties - 1 if tied else ties
+    store(logits + kept, full(-math.inf, F32, WIDTH))
+    store(weights + kept, full(0, F32, WIDTH))
+    return kept
+
+
+@routine
+def _keep_best(logits: Ptr, weights: Ptr, ids: Ptr, count: int, need: float, by_weight: bool) -> int:
+    """Keeps the fewest best candidates whose weight, or else number, reaches `need`. Ties go to the lower id."""
+    measure = weights if by_weight else None
+    # Above `low` there is enough mass and above `high` there is not, so the last one kept is in (low, high].
+    low = item(cast(_flip(bitcast(full(-math.inf, F32, 1), I32)), I64))
+    high = item(cast(_flip(bitcast(_peak(logits, count), I32)), I64))
+    if _mass(logits, measure, count, _float_at(low)) <= need:
+        return count
+    above = 0.0
+    while high - low > 1:
+        middle = (low + high) >> 1
+        mass = _mass(logits, measure, count, _float_at(middle))
+        if mass < need:
+            high, above = middle, mass
+            continue
+        low = middle
+        if count > 1024 and _mass(logits, None, count, _float_at(low)) < count // 8:
+            count = _keep_above(logits, weights, ids, count, _float_at(low), 0)
+    each = weights[_first_index(logits, _float_at(high))] if by_weight else 1.0
+    ties = 1
+    while above + ties * each < need and ties < count:
+        ties += 1
+    return _keep_above(logits, weights, ids, count, _float_at(high), ties)
+
+
+@primitive
+def _uniform(seed: Any, position: Any) -> Any:
+    """A float64 in [0, 1), from the output function of SplitMix64."""
+
+    def mix(x: Vec) -> Vec:
+        x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+        x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+        return x ^ (x >> 31)
+
+    bits = mix(mix(cast(seed, U64)) + (cast(position, U64) + 1) * 0x9E3779B97F4A7C15)
+    return item(cast(bits >> 11, F64) * 2.0**-53)
+
+
+@inline
+def _draw(weights: Ptr, count: int, uniform: float) -> int:
+    """The candidate at which the running sum of weights passes the given share of their total."""
+    total = 0.0
+    for i in range(0, count, WIDTH):
+        total += item(sum_lanes(load(weights + i, WIDTH)))
+    target, running, start = uniform * total, 0.0, 0
+    while start + WIDTH < count and running + item(sum_lanes(load(weights + start, WIDTH))) <= target:
+        running += item(sum_lanes(load(weights + start, WIDTH)))
+        start += WIDTH
+    chosen = start
+    for i in range(start, min(start + WIDTH, count)):
+        if weights[i] > 0 and running <= target:
+            chosen, running = i, running + weights[i]
+    return chosen
+
+
+@Kernel
+def choose(a: _Sample, row: int, scratch: Ptr) -> None:
+    logits, count = view(scratch, F32), a.vocabulary
+    weights, ids = logits + a.padded, view(scratch, I32) + 2 * a.padded
+    for i in range(0, a.padded, WIDTH):
+        store(logits + i, _tamed(load_part(row_at(a.logits, row) + i, WIDTH, count - i, -math.inf)))
+    if a.penalties is not None:
+        _penalize(a.penalties, row, logits, ids)
+    peak = _peak(logits, count)
+    if not (a.temperature[row] > 0 and item(peak) > -math.inf):
+        a.out[row] = _first_index(logits, peak)
+        return
+    for i in range(0, a.padded, WIDTH):
+        store(weights + i, exp((load(logits + i, WIDTH) - peak) / a.temperature[row]))
+        store(ids + i, iota(WIDTH) + i)
+    if a.top_k is not None and 0 < a.top_k[row] < count:
+        count = _keep_best(logits, weights, ids, count, a.top_k[row] + 0.0, False)
+    if a.top_p is not None and a.top_p[row] < 1:
+        need = _mass(logits, weights, count, full(-math.inf, F32, 1)) * a.top_p[row]
+        count = _keep_best(logits, weights, ids, count, max(need, 0.5), True)  # the best alone weighs 1
+    if a.min_p is not None and a.min_p[row] > 0:
+        for i in range(0, count, WIDTH):
+            store(weights + i, where(load(weights + i, WIDTH) >= min(a.min_p[row], 1), load(weights + i, WIDTH), 0.0))
+    a.out[row] = ids[_draw(weights, count, _uniform(a.seeds[row], a.positions[row]))]
+
+
+def sample(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    top_k: torch.Tensor | None,
+    top_p: torch.Tensor | None,
+    min_p: torch.Tensor | None,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    history: torch.Tensor | None,
+    prompt_lengths: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    repetition: torch.Tensor | None,
+    presence: torch.Tensor | None,
+    frequency: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    rows, vocabulary = logits.shape
+    padded = round_up(vocabulary, WIDTH) + WIDTH
+    penalties = (
+        None
+        if history is None
+        else _Penalties(rows_of(history), prompt_lengths, lengths, repetition, presence, frequency)
+    )
+    arguments = _Sample(
+        rows_of(logits), vocabulary, padded, temperature, top_k, top_p, min_p, seeds, positions, penalties, out
+    )
+    choose.launch(rows, arguments, 3 * 4 * padded)
+
+
+class _Score(NamedTuple):
+    logits: Rows
+    vocabulary: int
+    tokens: Buffer
+    out: Buffer
+
+
+@Kernel
+def score_tokens(a: _Score, row: int, scratch: Ptr) -> None:
+    logits = row_at(a.logits, row)
+    peak, total = _peak(logits, a.vocabulary), full(0, F64, WIDTH)
+    for i in range(0, a.vocabulary, WIDTH):
+        total += cast(exp(load_part(logits + i, WIDTH, a.vocabulary - i, -math.inf) - peak), F64)
+    store(a.out + row, load(logits + a.tokens[row], 1) - peak - log(cast(sum_lanes(total), F32)))
+
+
+def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, out: torch.Tensor) -> None:
+    score_tokens.launch(len(logits), _Score(rows_of(logits), logits.shape[1], tokens, out))

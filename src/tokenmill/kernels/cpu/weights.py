@@ -1,0 +1,143 @@
+"""Reading and writing the packed layout that `formats.weights` describes."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
+from ...formats.weights import STEP
+from .quantize import TINY, magnitude_bits
+from .rows import Rows, Share, row_at, rows_for, rows_of
+from .runtime import Kernel
+from .simd import (
+    F32,
+    I8,
+    I32,
+    U8,
+    U32,
+    Buffer,
+    Const,
+    Ptr,
+    Vec,
+    absolute,
+    bitcast,
+    cast,
+    copysign,
+    full,
+    inline,
+    iota,
+    item,
+    load,
+    load_part,
+    max_lanes,
+    maximum,
+    min_lanes,
+    minimum,
+    primitive,
+    round_to_int,
+    split_lanes,
+    store,
+    view,
+    where,
+)
+
+LINE = PANEL * STEP  # bytes in a line of codes
+
+
+class Weight(NamedTuple):
+    """`PackedWeight` as a kernel sees it. A row of `panels` is a panel."""
+
+    panels: Rows
+    scales: Buffer | None
+    minimums: Buffer | None
+    depth: int  # padded inputs
+    groups: int
+    format: WeightFormat
+    step: Const  # inputs that a product takes at a time
+
+    @classmethod
+    def of(cls, weight: PackedWeight) -> "Weight":
+        format, groups = weight.format, 0 if weight.scales is None else weight.scales.shape[1]
+        step = format.inputs_per_line if format.bits is None else 16 if format.group == 16 else SPAN
+        return cls(rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, format, step)
+
+
+@inline
+def group_size(w: Weight) -> int:
+    return w.depth if w.format.group == "row" else w.format.group  # type: ignore[return-value]
+
+
+def load_codes(span: Ptr, step: Any, bits: int, lanes: int) -> Vec:
+    """The bytes of one step of a span, for `lanes` rows. `step` may be known only at run time."""
+
+    def field(line: Any, shift: Any, width: int) -> Vec:
+        words = load(view(span + line * LINE, U32), lanes)
+        return (words >> shift) & ((1 << width) - 1) * 0x01010101
+
+    if bits == 8:
+        return load(view(span + step * LINE, I8), STEP * lanes)
+    codes = field(step >> 1, (step & 1) * 4, 4)
+    if bits > 4:
+        position = step * (bits - 4)
+        codes |= field(4 + (position >> 3), position & 7, bits - 4) << 4
+    return bitcast(codes, U8)
+
+
+class _Quantize(NamedTuple):
+    share: Share  # of panels
+    rows: int
+    width: int
+    values: Rows
+    w: Weight
+
+
+@primitive
+def _store_codes(span: Ptr, codes: Vec, bits: int) -> None:
+    """Writes one row's int32 codes [SPAN], of 4 or 8 bits."""
+    words = split_lanes(bitcast(cast(codes, U8), U32), 1)
+    if bits == 4:
+        words = [low | (high << 4) for low, high in zip(words[::2], words[1::2], strict=True)]
+    for line, word in enumerate(words):
+        store(view(span + line * LINE, U32), word)
+
+
+@inline
+def _scale_of(values: Ptr, size: int, count: int, format: WeightFormat) -> Vec:
+    peaks = full(0, I32, SPAN)
+    for i in range(0, size, SPAN):
+        peaks = maximum(peaks, magnitude_bits(load_part(values + i, SPAN, count - i)))
+    peak = max_lanes(peaks)
+    if format.bits == 8:
+        return bitcast(peak, F32) / 127.0
+    # Q4_0 gives the code -8 to the first value of largest magnitude, whatever its sign.
+    return load(values + item(min_lanes(where(peaks == peak, iota(SPAN), SPAN))), 1) / -8.0
+
+
+@primitive
+def _codes_of(x: Vec, format: WeightFormat) -> Vec:
+    if format.bits == 4:
+        return cast(minimum(x + 8.5, 15.0), I32)
+    if format.group == "row":
+        return round_to_int(x)
+    return cast(maximum(x + copysign(0.49999997, x), -127.0), I32)  # Q8_0 rounds halves away from zero
+
+
+@Kernel
+def quantize_panels(a: _Quantize, task: int, scratch: Ptr) -> None:
+    w, size = a.w, group_size(a.w)
+    for panel in rows_for(a.share, task):
+        for lane in range(min(PANEL, a.rows - panel * PANEL)):
+            values, codes = row_at(a.values, panel * PANEL + lane), row_at(w.panels, panel) + STEP * lane
+            for group in range(w.groups):
+                start = group * size
+                scale = _scale_of(values + start, size, a.width - start, w.format)
+                store(w.scales + (panel * w.groups + group) * PANEL + lane, scale)
+                inverse = where(absolute(scale) > TINY, 1.0 / scale, 0.0)
+                for i in range(start, start + size, SPAN):
+                    rounded = _codes_of(load_part(values + i, SPAN, a.width - i) * inverse, w.format)
+                    _store_codes(codes + i // SPAN * w.format.bits * LINE, rounded, w.format.bits)
+
+
+def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
+    share = Share.of(len(out.data), PANEL * out.shape[1])
+    quantize_panels.launch(share.tasks, _Quantize(share, *out.shape, rows_of(values), Weight.of(out)))

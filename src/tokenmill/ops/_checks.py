@@ -1,0 +1,150 @@
+"""Argument checks. Kernels take raw addresses, so these are all that stands between a mistake and a crash."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..formats import SPAN
+from ._dispatch import allocator
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT32 = (torch.float32,)
+INDICES = (torch.int32, torch.int64)
+Shape = Sequence[int | None]  # None matches any extent
+
+
+def check(
+    name: str, x: Any, dtypes: Collection[torch.dtype], shape: Shape | None = None, device: torch.device | None = None
+) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(str(d).removeprefix('torch.') for d in dtypes)}, not {x.dtype}")
+    if x.layout != torch.strided or x.is_nested or (not torch.compiler.is_compiling() and x.is_neg()):
+        raise TypeError(f"{name} must be a plain dense tensor")
+    if shape is not None and x.shape != shape:
+        if x.ndim != len(shape) or any(
+            want is not None and want != have for want, have in zip(shape, x.shape, strict=True)
+        ):
+            wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+            raise ValueError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} is on {x.device}, but the other arguments are on {device}")
+
+
+def check_rows(name: str, x: Any) -> None:
+    """Floats [..., width]."""
+    check(name, x, FLOATS)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"{name} must have a last dimension that is not empty, but its shape is {list(x.shape)}")
+
+
+def readable(
+    name: str, x: Any, dtypes: Collection[torch.dtype], shape: Shape | None, device: torch.device
+) -> torch.Tensor:
+    """The checked tensor, copied if its last dimension is not contiguous."""
+    check(name, x, dtypes, shape, device)
+    return unit_stride(x)
+
+
+def optional(
+    name: str, x: Any, dtypes: Collection[torch.dtype], shape: Shape, device: torch.device
+) -> torch.Tensor | None:
+    return None if x is None else readable(name, x, dtypes, shape, device)
+
+
+def unit_stride(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+
+
+def as_matrix(x: Any) -> Any:
+    """[rows, width] with contiguous rows: a view if there is one. None stays None."""
+    return None if x is None else unit_stride(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
+
+
+def check_writable(name: str, x: torch.Tensor, *, any_strides: bool = False) -> None:
+    if x.is_contiguous():
+        return
+    if not any_strides and x.shape[-1] > 1 and x.stride(-1) != 1:
+        raise ValueError(f"{name} is written in place, so its last dimension must be contiguous")
+    if any(stride == 0 and extent > 1 for stride, extent in zip(x.stride(), x.shape, strict=True)):
+        raise ValueError(f"{name} is written in place, so it cannot be an expanded view")
+
+
+def output(
+    name: str,
+    out: Any,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    dtypes: Collection[torch.dtype] = FLOATS,
+) -> torch.Tensor:
+    """The caller's tensor, in any of `dtypes`, or else a new one in `dtype`."""
+    if out is None:
+        return allocator(device)(shape, dtype)
+    check(name, out, dtypes, shape, device)
+    check_writable(name, out)
+    return out  # type: ignore[no-any-return]
+
+
+def output_matrix(name: str, out: torch.Tensor) -> torch.Tensor:
+    try:
+        return out if out.ndim == 2 else out.view(-1, out.shape[-1])
+    except RuntimeError:
+        raise ValueError(f"{name} is written in place, so its rows must be evenly spaced in memory") from None
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Errs towards yes, but tells apart slices of the columns of one matrix."""
+    if a.numel() == 0 or b.numel() == 0 or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+
+    def reach(x: torch.Tensor, first_dim: int) -> int:
+        steps = zip(x.shape[first_dim:], x.stride()[first_dim:], strict=True)
+        return (sum((extent - 1) * stride for extent, stride in steps) + 1) * x.element_size()
+
+    a, b = sorted((a, b), key=torch.Tensor.data_ptr)
+    gap, pitch = b.data_ptr() - a.data_ptr(), a.stride(0) * a.element_size()
+    side_by_side = pitch == b.stride(0) * b.element_size() and reach(a, 1) <= gap <= pitch - reach(b, 1)
+    return gap < reach(a, 0) and not side_by_side
+
+
+def check_apart(name: str, out: torch.Tensor, *, or_same: bool = False, **inputs: Any) -> None:
+    """An output must not share memory with these inputs, unless `or_same` lets it be exactly one of them."""
+    if torch.compiler.is_compiling():
+        return
+    for other, x in inputs.items():
+        if isinstance(x, torch.Tensor) and _overlap(out, x):
+            same = (x.data_ptr(), x.shape, x.stride(), x.dtype) == (out.data_ptr(), out.shape, out.stride(), out.dtype)
+            if not (or_same and same):
+                raise ValueError(f"{name} overlaps {other}")
+
+
+def number(name: str, value: Any, low: float = -math.inf, *, strictly: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (-math.inf < value < math.inf and (value > low if strictly else value >= low)):  # type: ignore[operator]
+        bound = "" if low == -math.inf else f" and {'above' if strictly else 'at least'} {low:g}"
+        raise ValueError(f"{name} must be finite{bound}, not {value}")
+    return float(value)  # type: ignore[arg-type]
+
+
+def check_group(name: str, group: Any) -> None:
+    if group != "row" and not (type(group) is int and (group == 16 or (group > 0 and group % SPAN == 0))):
+        raise ValueError(f"{name} must be 16, a multiple of {SPAN} or 'row', not {group!r}")
+
+
+def on_host(x: torch.Tensor) -> np.ndarray:
+    return x.numpy(force=True)
+
+
+def check_range(name: str, values: torch.Tensor | np.ndarray, low: float, high: float) -> None:
+    """Both ends are allowed."""
+    values = on_host(values) if isinstance(values, torch.Tensor) else values
+    if values.size and not (low <= values.min() and values.max() <= high):
+        outside = values[~((values >= low) & (values <= high))].flat[0]
+        raise ValueError(f"{name} must be between {low} and {high}, but holds {outside}")
