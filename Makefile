@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROMPT ?= Why is the sky blue?
+
+.PHONY: run test test-all lint format
+
+run: .venv/ready
+	$(BIN)/tokenmill generate --quant q8_0 --temperature 0 --max-tokens 256 "$(PROMPT)"
+
+test: lint
+	$(BIN)/pytest
+
+# Also every type on every lowering, and the accuracy of the larger model.
+test-all: lint
+	$(BIN)/pytest -m ""
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev-ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/dev-ready: .venv/ready
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,110 @@
+"""The engines that are compared."""
+
+import json
+import math
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ..decoding import SamplingParams
+from ..engine import LLM
+from .workloads import Workload
+
+
+class Tokenmill:
+    """Timed through the public `stream`, so scheduling, sampling and detokenising all count."""
+
+    name = "tokenmill"
+
+    def __init__(self, llm: LLM, quant: str | None) -> None:
+        self._llm, self.precision, self.weight_bytes = llm, quant or "unquantised", llm._loaded.streamed_bytes
+
+    def speed(self, workload: Workload) -> float:
+        params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
+        prompts = workload.prompts(self._llm._loaded.vocabulary)
+        start = time.perf_counter()
+        arrivals = [time.perf_counter() for _ in self._llm.stream(prompts, params)]
+        return workload.tokens / (arrivals[-1] - (arrivals[workload.sequences - 1] if workload.steps else start))
+
+    def perplexity(self, text: str, tokens: list[int]) -> float:
+        [out] = self._llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=True))
+        scores: Any = out.prompt_logprobs
+        return math.exp(-fmean(scores[len(tokens) // 2 + 1 :]))
+
+
+class Transformers:
+    name, precision = "transformers", "fp32"
+
+    def __init__(self, model: str, threads: int) -> None:
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(threads)
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_safetensors=True).eval()
+        self.weight_bytes = sum(m.weight.nbytes for m in self._model.modules() if isinstance(m, torch.nn.Linear))
+
+    @torch.inference_mode()
+    def speed(self, workload: Workload) -> float:
+        start = time.perf_counter()
+        out = self._model(torch.tensor(workload.prompts(self._model.config.vocab_size)), logits_to_keep=1)
+        start = time.perf_counter() if workload.steps else start
+        for _ in range(workload.steps):
+            out = self._model(out.logits.argmax(-1), past_key_values=out.past_key_values)
+        return workload.tokens / (time.perf_counter() - start)
+
+    @torch.inference_mode()
+    def perplexity(self, text: str, tokens: list[int]) -> float:
+        ids, half = torch.tensor(tokens), len(tokens) // 2
+        logits = self._model(ids[None], logits_to_keep=len(tokens) - half, use_cache=False).logits[0, :-1]
+        return math.exp(torch.nn.functional.cross_entropy(logits, ids[half + 1 :]))
+
+
+class LlamaCpp:
+    """Runs llama.cpp's own benchmark programs, with their default settings."""
+
+    name = "llama.cpp"
+
+    def __init__(self, folder: Path, model: str, quant: str | None, threads: int) -> None:
+        self.precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
+        self._programs = folder / "build" / "bin"
+        file = folder / f"{Path(model).name}-{self.precision}.gguf"
+        for needed in (self._programs / "llama-bench", file):
+            if not needed.is_file():
+                raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
+        self._common = ["-m", str(file), "-t", str(threads)]
+        self.weight_bytes = file.stat().st_size
+
+    def _run(self, program: str, *arguments: object) -> str:
+        command = [str(self._programs / program), *self._common, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        if done.returncode:
+            raise OSError(f"{program} failed: {done.stderr.strip()[-300:]}")
+        return done.stdout + done.stderr
+
+    def _report(self, program: str, *arguments: object) -> Any:
+        printed = re.search(r"^\{.*\}$", self._run(program, *arguments), re.MULTILINE)
+        if not printed:
+            raise OSError(f"{program} printed no result")
+        return json.loads(printed[0])
+
+    def speed(self, workload: Workload) -> float:
+        _, sequences, prompt, steps = workload
+        if sequences > 1:
+            sizes = "-npl", sequences, "-npp", prompt, "-ntg", steps, "-c", sequences * 256
+            return float(self._report("llama-batched-bench", *sizes, "--output-format", "jsonl")["speed_tg"])
+        sizes = ("-p", 0, "-d", prompt, "-n", steps) if steps else ("-p", prompt, "-d", 0, "-n", 0)  # type: ignore[assignment]
+        return float(self._report("llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"])
+
+    def perplexity(self, text: str, tokens: list[int]) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "text")
+            file.write_text(text, "utf-8")
+            printed = self._run("llama-perplexity", "-f", file, "-c", len(tokens), "--chunks", 1, "--no-escape")
+        if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", printed)):
+            raise OSError("llama-perplexity printed no result")
+        return float(found[1])

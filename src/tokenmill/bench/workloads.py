@@ -1,0 +1,42 @@
+"""What is timed."""
+
+import random
+from typing import NamedTuple, Protocol
+
+
+class Workload(NamedTuple):
+    name: str
+    sequences: int
+    prompt: int  # tokens in each
+    steps: int  # of decoding, timed after all prompts are in the cache; if 0, the prompt itself is timed
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * (self.steps or self.prompt)
+
+    def prompts(self, vocabulary: int) -> list[list[int]]:
+        draw = random.Random(0)
+        return [[draw.randrange(vocabulary) for _ in range(self.prompt)] for _ in range(self.sequences)]
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("prefill", 1, 512, 0),
+        Workload("decode", 1, 16, 64),
+        Workload("batch", 16, 16, 32),
+        Workload("deep", 1, 4096, 32),
+    )
+}
+
+
+class Contender(Protocol):
+    name: str
+    precision: str
+    weight_bytes: int  # read by each step
+
+    def speed(self, workload: Workload) -> float:
+        """Tokens per second in one run."""
+
+    def perplexity(self, text: str, tokens: list[int]) -> float:
+        """Of the second half of `tokens`, which begin `text`. That is the part that llama.cpp can report."""

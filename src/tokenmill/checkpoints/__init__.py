@@ -1,0 +1,8 @@
+"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja and safetensors, and runs no code of theirs."""
+
+from .config import Config
+from .files import Checkpoint
+from .tensors import Tensors
+from .tokenizer import Tokenizer
+
+__all__ = ["Checkpoint", "Config", "Tensors", "Tokenizer"]

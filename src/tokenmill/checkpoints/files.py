@@ -1,0 +1,79 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from .config import Config
+from .tensors import Tensors
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    _INDEX,
+]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def _download(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **{**options, "disable": not progress})  # type: ignore[no-untyped-call]
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
+    except Exception as error:  # the client lets its HTTP library's errors through
+        reason = " ".join(line for line in str(error).splitlines()[:3] if line) or type(error).__name__
+        raise OSError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {reason}"
+        ) from error
+
+
+class Checkpoint:
+    """The weights are fetched only by `tensors`, so a model that cannot run is refused before its download."""
+
+    def __init__(self, model: str | os.PathLike[str], progress: bool = False) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise TypeError(f"model must be a hub name or a folder, not {type(model).__name__}")
+        self.name, self._progress = os.fspath(model), progress
+        self.folder = Path(model).expanduser()
+        self._remote = not (self.name and self.folder.is_dir())
+        if self.folder.is_file():
+            raise ValueError(f"{self.name} is a file; give the folder that holds config.json and the safetensors files")
+        if self._remote:
+            if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+                raise FileNotFoundError(f"there is no folder {self.name!r}")
+            self.folder = _download(model, _SMALL_FILES, None, progress=False)
+        self.config = Config.read(self.folder / "config.json")
+        self.generation = Config.read(self.folder / "generation_config.json", optional=True)
+
+    def _shard_names(self) -> list[str]:
+        if not (self.folder / _INDEX).is_file():
+            return [_SINGLE]
+        shards = Config.read(self.folder / _INDEX).section("weight_map")
+        names = sorted({shards.text(tensor) for tensor in shards.values})
+        if strays := [name for name in names if Path(name).name != name]:
+            raise ValueError(f"{self.folder / _INDEX} names {strays[0]}, which is outside its folder")
+        return names
+
+    def tensors(self) -> Tensors:
+        names = self._shard_names()
+        if self._remote and not all((self.folder / name).is_file() for name in names):
+            if self._progress:
+                print(f"Downloading {self.name}", file=sys.stderr, flush=True)
+            _download(self.name, names, self.folder.name, self._progress)  # a snapshot's folder is named by its commit
+        for name in names:
+            if not (self.folder / name).is_file():
+                pickled = any(self.folder.glob("pytorch_model*.bin"))
+                hint = "; pytorch_model.bin is a pickle, which is never loaded: convert it to safetensors" * pickled
+                raise FileNotFoundError(f"{self.folder / name} is missing{hint}")
+        return Tensors([self.folder / name for name in names], self.name)

@@ -1,0 +1,40 @@
+"""The `tokenmill` command. Torch is imported only inside the commands, so that `--help` returns at once."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from . import bench, info, text
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(text.generate)
+app.command()(text.chat)
+app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenmill {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fast LLM inference on PyTorch, with kernels written in Python."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, MemoryError) as error:
+        if os.environ.get("TOKENMILL_TRACEBACK"):
+            raise
+        sys.exit(f"Error: {error or 'out of memory'}")

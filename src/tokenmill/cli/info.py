@@ -1,0 +1,59 @@
+"""`info`."""
+
+import json
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from typer import Option
+
+from .. import __version__
+from ..host import available_memory, processor_name, usable_cores
+from .options import Json, KVCache, Quant, Threads
+
+
+def info(
+    model: Annotated[str | None, Option(help="Also load this model, and list the kernels of its decode step.")] = None,
+    quant: Quant = None,
+    kv_cache: KVCache = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Show the processor, the instruction set, the threads and the kernels chosen."""
+    from ..kernels.cpu.matmul import byte_tile_rows, float_tile_rows
+    from ..kernels.cpu.runtime import settings
+    from ..kernels.cpu.runtime.cache import cache_folder
+    from ..kernels.cpu.simd.target import runnable_targets
+
+    if model is None and (quant, kv_cache, threads) != (None, "auto", None):
+        raise ValueError("--quant, --kv-cache and --threads need --model")
+    target = settings().target
+    facts: dict[str, Any] = {
+        "versions": ", ".join(
+            [f"tokenmill {__version__}", *(f"{name} {version(name)}" for name in ("torch", "numba"))]
+        ),
+        "processor": processor_name(),
+        "instruction set": target.name,
+        "also runs": [name for name in runnable_targets() if name != target.name],
+        "threads": usable_cores(),
+        "free memory": f"{available_memory() / 1e9:.1f} GB",
+        "quantised product": f"{target.byte_dot} byte dot product, tiles of {byte_tile_rows(target)} x 16",
+        "float product": f"{32 * target.lanes}-bit vectors, tiles of {float_tile_rows(target)} x 16",
+        "kernel cache": str(cache_folder() or "none"),
+    }
+    if model is not None:
+        from .. import LLM
+
+        loaded = LLM(model, quant=quant, kv_cache=kv_cache, threads=threads, progress=True)._loaded
+        facts |= {
+            "threads": loaded.threads,
+            "weights": f"{loaded.weight_bytes / 1e6:.0f} MB",
+            "cache per token": f"{loaded.cache_bytes_per_token / 1e3:.1f} kB",
+            "context": loaded.context,
+            "decode step": [f"{count:3} x {kernel}" for kernel, count in loaded.kernels.items()],
+        }
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        for index, line in enumerate(value if isinstance(value, list) else [value]):
+            print(f"{'' if index else name:19}{line}")

@@ -1,0 +1,127 @@
+"""`generate` and `chat`. Text goes to stdout; progress and speed go to stderr."""
+
+import contextlib
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads
+
+if TYPE_CHECKING:
+    from .. import LLM, SamplingParams
+
+_FROM_MODEL = "By default, as the model's generation config says."
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int | None, Option(help="By default, until the model stops or the context is full.")]
+Temperature = Annotated[float | None, Option(help=f"0 is greedy. {_FROM_MODEL}")]
+TopK = Annotated[int | None, Option(help=f"Sample among this many best tokens. {_FROM_MODEL}")]
+TopP = Annotated[float | None, Option(help=f"Sample among the best tokens that hold this share. {_FROM_MODEL}")]
+MinP = Annotated[
+    float | None, Option(help=f"Drop tokens below this share of the best one's probability. {_FROM_MODEL}")
+]
+Repetition = Annotated[float | None, Option(help=f"Above 1, discourages tokens seen so far. {_FROM_MODEL}")]
+Presence = Annotated[float, Option(help="Subtracted from the logit of each token in the output.")]
+Frequency = Annotated[float, Option(help="Subtracted once for each time that a token is in the output.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="Text that ends the output. May be repeated.")]
+
+
+def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
+    """Options are spelt as in Python, so each goes by its name to the class that takes it."""
+    from .. import LLM, SamplingParams
+
+    params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
+    return LLM(**{name: options[name] for name in ("model", "quant", "kv_cache", "threads")}, progress=True), params
+
+
+def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
+    start, first = time.perf_counter(), 0.0
+    with contextlib.closing(llm.stream(prompt, params)) as chunks:
+        for chunk in chunks:
+            first = first or time.perf_counter()
+            print(chunk, end="", flush=True)
+    print(flush=True)
+    assert chunk.completion is not None
+    read, written = len(chunk.completion.prompt_token_ids), len(chunk.completion.token_ids)
+    line = f"prompt: {read} tokens at {read / (first - start):.0f}/s; output: {written} tokens"
+    line += f" at {(written - 1) / (time.perf_counter() - first):.1f}/s" if written > 1 else ""
+    print(f"[{line}{'; cut at the length limit' * (chunk.finish_reason == 'length')}]", file=sys.stderr)
+    return chunk.completion.text
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def generate(
+    prompt: Annotated[str | None, Argument(help="By default, standard input.")] = None,
+    model: Model = DEFAULT_MODEL,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    system: System = None,
+    quant: Quant = None,
+    kv_cache: KVCache = "auto",
+    threads: Threads = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Repetition = None,
+    presence_penalty: Presence = 0.0,
+    frequency_penalty: Frequency = 0.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the end-of-text token.")] = False,
+) -> None:
+    """Stream the answer to one prompt. A model without a chat template continues the text."""
+    options = dict(locals())
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read()
+    if not prompt:
+        raise ValueError("give a prompt, as an argument or on standard input")
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, so it cannot be combined with --raw")
+    llm, params = _start(options)
+    as_chat = system is not None or (not raw and llm._loaded.tokenizer.chat_template is not None)
+    _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+
+
+def chat(
+    model: Model = DEFAULT_MODEL,
+    system: System = None,
+    quant: Quant = None,
+    kv_cache: KVCache = "auto",
+    threads: Threads = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Repetition = None,
+    presence_penalty: Presence = 0.0,
+    frequency_penalty: Frequency = 0.0,
+    seed: Seed = None,
+    stop: Stop = None,
+) -> None:
+    """Talk to a model, a line at a time. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends."""
+    llm, params = _start(dict(locals()))
+    if llm._loaded.tokenizer.chat_template is None:
+        raise ValueError(f"{model} has no chat template; use `tokenmill generate`")
+    messages, interactive = _opening(system), sys.stdin.isatty()
+    while True:
+        print("> " * interactive, end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line or line.strip() == "/exit":
+            return
+        if line.strip() == "/clear":
+            messages = _opening(system)
+        elif line.strip():
+            asked = [*messages, {"role": "user", "content": line.strip()}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+            except (KeyboardInterrupt, ValueError) as error:
+                if not interactive:
+                    raise
+                print(f"\n[{str(error) or 'interrupted'}; this turn is dropped]", file=sys.stderr)

@@ -1,0 +1,78 @@
+"""How a request chooses its tokens, and when it stops."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+_LIMIT = 1e30  # settings must fit float32
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def check_number(name: str, value: Any, low: float, high: float | None = None, *, whole: bool = False) -> None:
+    """None passes."""
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
+        raise TypeError(f"{name} must be {'an integer' if whole else 'a number'}, not {value!r}")
+    if not low <= value <= (_LIMIT if high is None else high):  # type: ignore[operator]
+        raise ValueError(
+            f"{name} must be {f'finite and at least {low}' if high is None else f'between {low} and {high}'}, not {value}"
+        )
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Of temperature, top_k, top_p, min_p and repetition_penalty, one that is None takes its value from the model's
+    generation_config.json, and has no effect if that gives none.
+    """
+
+    _: KW_ONLY
+    max_tokens: int | None = None  # None: until a stop or the end of the context. 0 only scores the prompt
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 is no limit
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # counts the prompt too
+    presence_penalty: float = 0.0  # these two count only the output
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()  # text that ends the output, and is left out of it
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False  # under the model's own distribution, before penalties, temperature and filters
+    prompt_logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        check_number("max_tokens", self.max_tokens, 0, whole=True)
+        check_number("temperature", self.temperature, 0)
+        check_number("top_k", self.top_k, 0, whole=True)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 1 / _LIMIT)
+        check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
+        for name in ("presence_penalty", "frequency_penalty"):
+            check_number(name, getattr(self, name), -_LIMIT)
+            object.__setattr__(self, name, getattr(self, name) or 0.0)
+        for name in ("ignore_eos", "logprobs", "prompt_logprobs"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
+        ids = self.stop_token_ids or ()
+        if not isinstance(ids, Sequence) or not all(isinstance(token, numbers.Integral) for token in ids):
+            raise TypeError(f"stop_token_ids must be a list of integers, not {ids!r}")
+        object.__setattr__(self, "stop", tuple(stop))
+        object.__setattr__(self, "stop_token_ids", tuple(ids))
+
+
+def defaults_from(generation_config: Mapping[str, Any]) -> SamplingParams:
+    values = {name: generation_config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
+    if generation_config.get("do_sample") is False:
+        values["temperature"] = 0.0
+    return SamplingParams(**values)
+
+
+def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    return replace(params, **{name: getattr(defaults, name) for name in _NEUTRAL if getattr(params, name) is None})

@@ -1,0 +1,150 @@
+"""The Python interface: checks what the user gives, and drives the engine."""
+
+import collections
+import numbers
+import os
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from ..checkpoints.tokenizer import Message
+from ..decoding import SamplingParams, TextStream
+from ..decoding.params import with_defaults
+from .outputs import Chunk, Completion
+from .request import Request
+from .setup import Options, start
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Message]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    """A string, a list of ids or a list of messages is a batch of one."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
+        raise TypeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Number | Mapping) else list(prompts)
+
+
+class LLM:
+    """A model, loaded and ready to generate. Threads may share one; their requests are batched together.
+
+    model: a Hugging Face Hub name or a folder.
+    quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
+    kv_cache: "auto" (float16), "f16", "bf16" or "f32".
+    threads: by default, the physical cores that this process may use.
+    device: "auto" or "cpu".
+    max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
+    cache_tokens: the cache's capacity; by default what half of the free memory holds. Only the part in use is resident.
+    step_tokens: the most tokens in one step. Longer prompts are computed in chunks.
+    max_sequences: the most sequences in one step. Others wait their turn.
+    progress: whether to report downloading, loading and compiling on stderr; by default, if that is a terminal.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quant: str | None = None,
+        kv_cache: str = "auto",
+        threads: int | None = None,
+        device: str = "auto",
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        step_tokens: int = 512,
+        max_sequences: int = 64,
+        progress: bool | None = None,
+    ) -> None:
+        options = Options(quant, kv_cache, threads, str(device), max_context, cache_tokens, step_tokens, max_sequences)
+        self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens in a sequence: the least of the model's limit, the option and the cache's capacity."""
+        return self._loaded.context
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Continues each prompt: raw text, or token ids. `params` is one for all, or a list with one for each."""
+        return self._complete([self._encode(prompt) for prompt in _as_batch(prompts)], params)
+
+    def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
+        """The assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to each of several."""
+        return self._complete([self._loaded.tokenizer.encode_chat(one) for one in _as_batch(messages) or [[]]], params)
+
+    def stream(
+        self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], params: Params = None
+    ) -> Generator[Chunk, None, None]:
+        """Yields a `Chunk` for each token of each prompt or conversation. Closing the generator cancels the rest."""
+        encoded = [
+            self._loaded.tokenizer.encode_chat(one)
+            if isinstance(one, Sequence) and one and isinstance(one[0], Mapping)
+            else self._encode(one)
+            for one in _as_batch(prompts)
+        ]
+        return self._run(encoded, params)
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self._loaded.tokenizer.encode(prompt)
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if (
+            not isinstance(ids, Sequence)
+            or isinstance(ids, bytes)
+            or not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in ids)
+        ):
+            raise TypeError("a prompt must be a string or a list of integer token ids; for messages, use `chat`")
+        return [int(token) for token in ids]
+
+    def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
+        done = {chunk.prompt_index: chunk.completion for chunk in self._run(prompts, params) if chunk.completion}
+        return [done[index] for index in range(len(prompts))]
+
+    def _run(self, prompts: list[list[int]], params: Params) -> Generator[Chunk, None, None]:
+        """Not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
+        each = (
+            params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(prompts)
+        )
+        if not all(isinstance(one, SamplingParams) for one in each):
+            raise TypeError("params must be SamplingParams, or a list with one for each prompt")
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        outbox: collections.deque[Chunk] = collections.deque()
+        requests = [self._request(index, prompts[index], one, outbox) for index, one in enumerate(each)]
+        return self._chunks(requests, outbox)
+
+    def _request(
+        self, index: int, prompt: list[int], params: SamplingParams, outbox: collections.deque[Chunk]
+    ) -> Request:
+        loaded = self._loaded
+        if not prompt:
+            raise ValueError(f"prompt {index} is empty")
+        for name, ids in ((f"prompt {index}", prompt), ("stop_token_ids", params.stop_token_ids)):
+            if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
+                raise ValueError(
+                    f"{name} holds the token id {strays[0]}, but ids run from 0 to {loaded.vocabulary - 1}"
+                )
+        room = loaded.context - len(prompt)
+        if room < (params.max_tokens != 0):
+            raise ValueError(
+                f"prompt {index} has {len(prompt)} tokens, which leaves no room in the context of {loaded.context}"
+            )
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)}
+        text = TextStream(loaded.tokenizer.decode, prompt, params.stop)
+        return Request(index, prompt, with_defaults(params, loaded.defaults), max_tokens, stop_ids, text, outbox)
+
+    def _chunks(self, requests: list[Request], outbox: collections.deque[Chunk]) -> Generator[Chunk, None, None]:
+        engine, unfinished = self._loaded.engine, len(requests)
+        try:
+            engine.add(requests)
+            while unfinished:
+                while not outbox:
+                    engine.step()
+                chunk = outbox.popleft()
+                unfinished -= chunk.completion is not None
+                yield chunk
+        finally:
+            engine.abandon(requests)

@@ -1,0 +1,131 @@
+"""From options and a checkpoint to a running engine."""
+
+import collections
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ..cache import PAGE_SIZE, PagePool
+from ..checkpoints import Checkpoint, Tokenizer
+from ..decoding import Sampler, SamplingParams
+from ..decoding.params import check_number, defaults_from
+from ..formats import QUANTIZATIONS
+from ..host import available_memory, usable_cores
+from ..kernels.cpu import runtime
+from ..kernels.cpu.runtime.team import MAX_THREADS
+from ..layers import Loader
+from ..models import model_for
+from ..progress import on_demand, stage
+from .engine import Engine
+from .request import Request
+from .runner import Runner
+from .scheduler import Scheduler
+
+_KV_DTYPES = {"auto": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `LLM` documents them."""
+
+    quant: str | None
+    kv_cache: str
+    threads: int | None
+    device: str
+    max_context: int | None
+    cache_tokens: int | None
+    step_tokens: int
+    max_sequences: int
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("quant", [*QUANTIZATIONS, None]),
+            ("kv_cache", [*_KV_DTYPES]),
+            ("device", ["auto", "cpu"]),
+        ):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
+        check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
+        check_number("max_context", self.max_context, 1, whole=True)
+        check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
+        for name in ("step_tokens", "max_sequences"):
+            if getattr(self, name) is None:
+                raise TypeError(f"{name} must be an integer, not None")
+            check_number(name, getattr(self, name), 1, 1 << 16, whole=True)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    tokenizer: Tokenizer
+    defaults: SamplingParams
+    eos_ids: frozenset[int]
+    vocabulary: int
+    context: int
+    threads: int
+    weight_bytes: int
+    streamed_bytes: int  # weights that each step reads
+    cache_bytes_per_token: int
+    kernels: collections.Counter[str]  # launches in a decode step
+
+
+def _count_pages(options: Options, context: int, bytes_per_token: int) -> int:
+    fitting = available_memory() // bytes_per_token
+    if options.cache_tokens is None:
+        return max(
+            min(fitting // 2 // PAGE_SIZE, options.max_sequences * -(-context // PAGE_SIZE), 2**31 // PAGE_SIZE), 1
+        )
+    if options.cache_tokens > fitting:
+        raise ValueError(f"cache_tokens is {options.cache_tokens}, but the free memory holds only {fitting}")
+    return -(-options.cache_tokens // PAGE_SIZE)
+
+
+def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loaded:
+    threads = int(options.threads or usable_cores())
+    target = runtime.settings().target
+    checkpoint = Checkpoint(name, progress)
+    model = model_for(checkpoint.config)
+    context = int(options.max_context or model.context)
+    if context > model.context:
+        raise ValueError(f"max_context is {context}, but the model's context is {model.context}")
+    tokenizer = Tokenizer(checkpoint.folder)
+    eos_ids = {
+        token for config in (checkpoint.config, checkpoint.generation) for token in config.items("eos_token_id", int)
+    }
+    eos_ids |= {token for token in [tokenizer.special_id("eos_token")] if token is not None}
+    try:
+        defaults = defaults_from(checkpoint.generation.values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{checkpoint.generation.origin}: {error}") from None
+
+    tensors = checkpoint.tensors()
+    with stage(f"Loading {checkpoint.name}", progress) as report, runtime.configured(fixed_threads=threads):
+        loader = Loader(tensors, options.quant, report)
+        model.load(loader)
+
+    kv_dtype = _KV_DTYPES[options.kv_cache]
+    bytes_per_token = sum(state.bytes_per_token(kv_dtype) for state in model.states())
+    pages = _count_pages(options, context, bytes_per_token)
+    context = min(context, pages * PAGE_SIZE)
+    runner = Runner(model, kv_dtype, pages, context, options.step_tokens, options.max_sequences)
+    scheduler: Scheduler[Request] = Scheduler(PagePool(pages), options.step_tokens, options.max_sequences)
+    engine = Engine(scheduler, runner, Sampler(runner.logits, context), threads)
+    with (
+        on_demand(f"Compiling kernels for {target.name} (once)", progress) as report,
+        runtime.configured(on_compile=report),
+    ):
+        kernels = engine.compile()
+    return Loaded(
+        engine,
+        tokenizer,
+        defaults,
+        frozenset(eos_ids),
+        model.vocabulary,
+        context,
+        threads,
+        loader.weight_bytes,
+        loader.streamed_bytes,
+        bytes_per_token,
+        kernels,
+    )

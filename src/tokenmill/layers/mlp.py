@@ -1,0 +1,39 @@
+"""The feed-forward block."""
+
+import torch
+
+from .. import ops
+from ..checkpoints import Config
+from .linear import Loader, Part
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def activation_of(config: Config) -> str:
+    name = config.text("hidden_act", "silu")
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"{config.origin} asks for the activation {name!r}; known are {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+class GatedMLP:
+    """down(activation(gate(x)) * up(x))"""
+
+    def __init__(self, loader: Loader, prefix: str, width: int, inner: int, activation: str, bias: bool) -> None:
+        channels = loader.shard.of(inner)
+        self.gate = loader.project_from(width, [Part(f"{prefix}.gate_proj", inner, channels)], bias)
+        self.up = loader.project_from(width, [Part(f"{prefix}.up_proj", inner, channels)], bias)
+        self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)
+        self.activation = activation
+
+    def __call__(self, x: torch.Tensor | ops.QuantizedRows, residual: torch.Tensor | None) -> torch.Tensor:
+        inner = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
+        return self.down(inner, residual=residual)

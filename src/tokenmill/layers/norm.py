@@ -1,0 +1,18 @@
+"""Normalisation."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import ops
+from .linear import Linear
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    weight: torch.Tensor
+    eps: float
+
+    def __call__(self, x: torch.Tensor, feeding: Linear) -> torch.Tensor | ops.QuantizedRows:
+        """The result comes in the form that the projection it is `feeding` multiplies."""
+        return ops.rms_norm(x, self.weight, eps=self.eps, quantize=feeding.weight.group)

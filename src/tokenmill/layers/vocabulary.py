@@ -1,0 +1,26 @@
+"""The embedding and the output head."""
+
+import warnings
+
+import torch
+
+from .. import ops
+from .linear import Linear, Loader
+
+
+def load_vocabulary(
+    loader: Loader, embedding_name: str, head_name: str, shape: tuple[int, int], tied: bool
+) -> tuple[ops.PackedWeight, Linear]:
+    """Tied weights are packed once and serve as both.
+
+    They take 8 bits in groups of 32 under every quantisation: an error here goes straight into the logits.
+    """
+    quant, tensors = loader.quant and "q8_0", loader.tensors
+    if tied and embedding_name not in tensors and head_name in tensors:
+        embedding_name = head_name
+    embedding = tensors.read(embedding_name, shape)
+    if tied and head_name in tensors and not torch.equal(embedding, tensors.read(head_name, shape)):
+        warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
+        tied = False
+    packed = loader.pack(embedding_name, embedding, quant, streamed=tied)
+    return packed, Linear(packed if tied else loader.pack(head_name, tensors.read(head_name, shape), quant))

@@ -1,0 +1,31 @@
+"""Tells the user, on stderr, what a slow start is busy with."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+
+Report = Callable[[str], None]
+
+
+@contextlib.contextmanager
+def stage(title: str, shown: bool) -> Iterator[Report]:
+    """Yields a function that takes the latest detail. A terminal gets one live line; a log gets only the title."""
+    if shown and sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status(Text(title)) as status:
+            yield lambda detail: status.update(Text(f"{title}: {detail}"))
+        return
+    if shown:
+        print(title, file=sys.stderr, flush=True)
+    yield lambda detail: None
+
+
+@contextlib.contextmanager
+def on_demand(title: str, shown: bool) -> Iterator[Report]:
+    """A stage that appears only if it has something to report."""
+    with contextlib.ExitStack() as stack:
+        begin = functools.cache(lambda: stack.enter_context(stage(title, shown)))
+        yield lambda detail: begin()(detail)
