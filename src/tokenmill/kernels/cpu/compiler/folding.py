@@ -70,6 +70,8 @@ def _evaluate(node: Any, known: dict[str, Any], arguments: Sequence[types.Type])
         [owner] = operands
         if isinstance(owner, RecordType):
             return _known(field_type(owner.layout[node.attr]))
+        if owner is None:
+            return _UNKNOWN  # in a branch that is about to be dropped; if not, typing reports it
         if _is_constant(owner) or isinstance(owner, VecType | PtrType):
             return getattr(owner, node.attr)
     elif node.op == "binop":
