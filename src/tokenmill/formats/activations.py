@@ -27,7 +27,7 @@ class QuantizedRows:
     """
 
     data: torch.Tensor  # int8 [rows, padded width]
-    statistics: torch.Tensor  # float32 [rows, groups, 2]: a group's scale, and scale * the sum of its codes
+    statistics: torch.Tensor  # float32 [rows, groups, 3]: a group's scale, scale * the sum of its codes, and that sum
     shape: tuple[int, ...]
     dtype: torch.dtype  # of the values that were quantised
     group: Group
@@ -39,7 +39,7 @@ class QuantizedRows:
         rows, (padded, size) = 1, grouping(shape[-1], group)
         for extent in shape[:-1]:
             rows *= extent
-        data, statistics = allocate((rows, padded), torch.int8), allocate((rows, padded // size, 2), torch.float32)
+        data, statistics = allocate((rows, padded), torch.int8), allocate((rows, padded // size, 3), torch.float32)
         return cls(data, statistics, tuple(shape), dtype, group)
 
     @property

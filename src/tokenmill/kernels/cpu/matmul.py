@@ -49,7 +49,7 @@ _TASKS_PER_THREAD = 8
 class _Inputs(NamedTuple):
     values: Rows  # float32, or int8 codes
     statistics: Rows | None
-    zero: Const  # what the byte dot product's weights exceed the true ones by
+    offset: Const  # what this target's byte dot product adds to each weight code
 
 
 class _Product(NamedTuple):
@@ -72,7 +72,7 @@ def float_tile_rows(target: Target) -> int:
     return min(target.registers * 3 // 4 * target.lanes // PANEL, 12)
 
 
-def _byte_tile_rows(target: Target) -> int:
+def byte_tile_rows(target: Target) -> int:
     return min(target.registers // 2 * target.lanes // PANEL, 8)
 
 
@@ -111,7 +111,11 @@ def _quantized_tile(x: _Inputs, w: Weight, panel: int, row: int, rows: Const, ah
     lines, codes, statistics = row_at(w.panels, panel), row_at(x.values, row), row_at(x.statistics, row)
     total = full(0, F32, PANEL, rows)
     for group in range(w.groups):
-        dots = full(0, I32, PANEL, rows)
+        if x.offset:  # taken out in integers, so that it costs no precision
+            code_sums = load(statistics + 3 * group + 2, 1, rows, x.statistics.stride)
+            dots = full(cast(code_sums, I32) * -x.offset, I32, PANEL, rows)
+        else:
+            dots = full(0, I32, PANEL, rows)
         for k in range(0, group_size(w), w.step):
             prefetch(ahead, w.step * PANEL * w.format.bits // 8)
             dots = _multiply_codes(
@@ -120,10 +124,10 @@ def _quantized_tile(x: _Inputs, w: Weight, panel: int, row: int, rows: Const, ah
             ahead += pace
         at = (panel * w.groups + group) * PANEL
         prefetch(w.scales + at + 16 * PANEL)
-        x_scales = load(statistics + 2 * group, 1, rows, x.statistics.stride)
-        x_sums = load(statistics + 2 * group + 1, 1, rows, x.statistics.stride)
-        if x.zero:
-            products = fma(cast(dots, F32), x_scales, full(x_sums, F32, PANEL, rows) * -x.zero)
+        x_scales = load(statistics + 3 * group, 1, rows, x.statistics.stride)
+        x_sums = load(statistics + 3 * group + 1, 1, rows, x.statistics.stride)
+        if w.format.zero:
+            products = fma(cast(dots, F32), x_scales, full(x_sums, F32, PANEL, rows) * -w.format.zero)
         else:
             products = cast(dots, F32) * x_scales
         total = fma(products, load(w.scales + at, PANEL), total)
@@ -214,9 +218,7 @@ def _prepare(x: torch.Tensor | QuantizedRows, weight: PackedWeight, target: Targ
         values, x = x, QuantizedRows.empty(x.shape, x.dtype, weight.group, empty)
         quantize_rows(values, None, x)
     if isinstance(x, QuantizedRows):
-        return _Inputs(
-            rows_of(x.data), rows_of(x.statistics), weight.format.zero + dot_offset(target, weight.format.bits)
-        )
+        return _Inputs(rows_of(x.data), rows_of(x.statistics), dot_offset(target, weight.format.bits))
     if x.dtype != torch.float32 or x.shape[1] != weight.padded_width:
         values, x, share = x, empty((len(x), weight.padded_width), torch.float32), Share.of(*x.shape)
         widen.launch(share.tasks, _Widen(share, values.shape[1], rows_of(values), rows_of(x)))
@@ -226,8 +228,15 @@ def _prepare(x: torch.Tensor | QuantizedRows, weight: PackedWeight, target: Targ
 def _packed(weight: torch.Tensor | PackedWeight) -> PackedWeight:
     if isinstance(weight, PackedWeight):
         return weight
-    packed = PackedWeight.zeros(WeightFormat(weight.dtype), (weight.shape[0], weight.shape[1]))
-    host_step(lambda: packed.set_values(weight.detach()))
+    format, (rows, width) = WeightFormat(weight.dtype), weight.shape
+    shape = -(-rows // PANEL), -(-width // format.inputs_per_line), PANEL, format.inputs_per_line
+    packed = PackedWeight(format, (rows, width), empty(shape, weight.dtype))
+
+    def fill() -> None:
+        packed.data[-1].zero_()  # the rows that pad the last panel
+        packed.set_values(weight.detach())
+
+    host_step(fill)
     return packed
 
 
@@ -247,7 +256,7 @@ def linear(
     weight, gate = _packed(weight), None if gate is None else _packed(gate)
     target, threads = settings().target, settings().threads
     inputs = _prepare(x, weight, target)
-    tall = _byte_tile_rows(target) if weight.format.bits else float_tile_rows(target)
+    tall = byte_tile_rows(target) if weight.format.bits else float_tile_rows(target)
     row_bytes = weight.padded_width * inputs.values.data.element_size()
     blocks = -(-rows // min(max(_INPUT_BLOCK_BYTES // row_bytes, 4 * tall), 256))
     row_share = Share(rows, -(-rows // (blocks * tall)) * tall)

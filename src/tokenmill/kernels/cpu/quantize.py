@@ -70,9 +70,10 @@ def quantize_row(out: Quantized, row: int, values: Ptr, width: int) -> None:
             rounded = round_to_int(load_part(values + i, out.lanes, width - i) * inverse)
             store(codes + i, cast(rounded, I8))
             total += rounded
-        scale = peak / 127.0
-        store(statistics + 2 * group, scale)
-        store(statistics + 2 * group + 1, scale * cast(sum_lanes(total), F32))
+        scale, code_sum = peak / 127.0, cast(sum_lanes(total), F32)
+        store(statistics + 3 * group, scale)
+        store(statistics + 3 * group + 1, scale * code_sum)
+        store(statistics + 3 * group + 2, code_sum)
 
 
 class _Dynamic(NamedTuple):

@@ -22,7 +22,7 @@ def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, out: QuantizedRo
     peak = groups.abs().amax(-1)
     codes = (groups * torch.where(peak > _TINY, peak.new_tensor(127.0) / peak, 0.0)[..., None]).round()
     out.data.copy_(codes.flatten(1))
-    out.statistics.copy_(torch.stack([peak / 127, peak / 127 * codes.sum(-1)], -1))
+    out.statistics.copy_(torch.stack([peak / 127, peak / 127 * codes.sum(-1), codes.sum(-1)], -1))
 
 
 def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
