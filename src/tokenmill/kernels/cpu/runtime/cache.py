@@ -37,10 +37,18 @@ def cache_folder() -> Path | None:
     return base / "tokenmill" / "kernels" if base.is_absolute() else None
 
 
+def _package_digest() -> str:
+    files = [*sorted(_PACKAGE.glob("formats/*.py")), *sorted(_PACKAGE.glob("kernels/cpu/**/*.py"))]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+
+
+# Taken at import: by the first launch, the files may no longer be the code that this process holds.
+_IMPORTED = _package_digest()
+
+
 @functools.cache
 def _source_digest(own_file: str) -> str:
-    files = [*sorted(_PACKAGE.glob("formats/*.py")), *sorted(_PACKAGE.glob("kernels/cpu/**/*.py")), Path(own_file)]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    return hashlib.sha256(_IMPORTED.encode() + Path(own_file).read_bytes()).hexdigest()
 
 
 def _seal(symbol: str, code: bytes) -> bytes:
@@ -92,7 +100,7 @@ def entry_point(body: Routine, layout: Layout, target: Target) -> int:
                 from ..compiler import object_code
 
                 code = object_code(body, layout, symbol, target)
-                if folder:
+                if folder and _package_digest() == _IMPORTED:  # else the compiler may be newer than the kernel
                     _write(folder / symbol, symbol, code)
             _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
