@@ -6,6 +6,7 @@ Decoding streams all weights once a token. With 4 KB pages, it would miss the ad
 import contextlib
 import math
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ class _Region:
 
 
 _lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _region: _Region | None = None
 
 

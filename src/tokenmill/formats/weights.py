@@ -7,9 +7,9 @@ by side, so a product reads it front to back and never sums across lanes.
     bfloat16           2 inputs, so that a shift or a mask widens either
     quantised          4 bytes of each row; a *span* of 32 inputs takes `bits` lines
 
-Byte b of *step* s is input 4s + b of the span. With 8 bits, line s is step s, in two's complement. With fewer, codes are
-unsigned. Lines 0 to 3 hold their low four bits: step s is nibble s % 2 of line s // 2. The lines after that hold the
-remaining one or two bits, step after step from the lowest bit up.
+Byte b of *step* s is input 4s + b of the span. With 8 bits, line s is step s, in two's complement. With fewer, codes
+are unsigned. Lines 0 to 3 hold their low four bits: step s is nibble s % 2 of line s // 2. The lines after that hold
+the remaining one or two bits, step after step from the lowest bit up.
 """
 
 from dataclasses import dataclass
@@ -110,7 +110,7 @@ class PackedWeight:
 
     def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
         """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups]."""
-        assert self.format.bits is not None and self.scales is not None
+        assert self.format.bits is not None
         padded = pad(codes, (0, self.padded_width - codes.shape[1]), value=self.format.zero)
         steps = padded.to(torch.int16).to(torch.uint8).unflatten(1, (-1, SPAN // STEP, STEP))
         if self.format.bits < 8:

@@ -90,6 +90,7 @@ def paged_attention(
     for name, given in (("out", out), ("lse_out", lse)):
         if given is not None:
             check_apart(name, given, or_same=False, q=q, k_cache=k_cache, v_cache=v_cache, **indices)
+            check_apart(name, given, alibi_slopes=alibi_slopes, out=out if name == "lse_out" else None)
     q = readable("q", q, FLOATS, None, device)
     _paged_attention(
         q, k_cache, v_cache, *indices.values(), scale, bool(causal), window, softcap, alibi_slopes, result, lse
@@ -120,5 +121,7 @@ def merge_attention(
     lse_out = output("lse_out", lse_out, shape[:2], torch.float32, device, FLOAT32)
     check_apart("out", out, or_same=True, first=first, second=second)
     check_apart("lse_out", lse_out, or_same=True, first_lse=first_lse, second_lse=second_lse)
+    check_apart("out", out, first_lse=first_lse, second_lse=second_lse)
+    check_apart("lse_out", lse_out, first=first, second=second, out=out)
     _merge_attention(first, first_lse, second, second_lse, out, lse_out)
     return out, lse_out

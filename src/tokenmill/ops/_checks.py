@@ -14,7 +14,13 @@ from ._dispatch import allocator
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT32 = (torch.float32,)
 INDICES = (torch.int32, torch.int64)
+_FLOAT32 = torch.finfo(torch.float32)
 Shape = Sequence[int | None]  # None matches any extent
+
+
+def _fits(actual: Sequence[int], shape: Shape) -> bool:
+    pairs = zip(shape, actual, strict=False)
+    return len(actual) == len(shape) and all(want is None or want == have for want, have in pairs)
 
 
 def check(
@@ -26,12 +32,9 @@ def check(
         raise TypeError(f"{name} must be {' or '.join(str(d).removeprefix('torch.') for d in dtypes)}, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested or (not torch.compiler.is_compiling() and x.is_neg()):
         raise TypeError(f"{name} must be a plain dense tensor")
-    if shape is not None and x.shape != shape:
-        if x.ndim != len(shape) or any(
-            want is not None and want != have for want, have in zip(shape, x.shape, strict=True)
-        ):
-            wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
-            raise ValueError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
+    if shape is not None and x.shape != shape and not _fits(x.shape, shape):
+        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
     if device is not None and x.device != device:
         raise ValueError(f"{name} is on {x.device}, but the other arguments are on {device}")
 
@@ -71,8 +74,15 @@ def check_writable(name: str, x: torch.Tensor, *, any_strides: bool = False) -> 
         return
     if not any_strides and x.shape[-1] > 1 and x.stride(-1) != 1:
         raise ValueError(f"{name} is written in place, so its last dimension must be contiguous")
-    if any(stride == 0 and extent > 1 for stride, extent in zip(x.stride(), x.shape, strict=True)):
+    steps = [(stride, extent) for stride, extent in zip(x.stride(), x.shape, strict=True) if extent > 1]
+    if any(stride == 0 for stride, _ in steps):
         raise ValueError(f"{name} is written in place, so it cannot be an expanded view")
+    if not torch.compiler.is_compiling():
+        reach = 1
+        for stride, extent in sorted(steps):
+            if stride < reach:
+                raise ValueError(f"{name} is written in place, so its elements must not share memory")
+            reach += stride * (extent - 1)
 
 
 def output(
@@ -113,7 +123,7 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return gap < reach(a, 0) and not side_by_side
 
 
-def check_apart(name: str, out: torch.Tensor, *, or_same: bool = False, **inputs: Any) -> None:
+def check_apart(name: str, out: torch.Tensor, /, *, or_same: bool = False, **inputs: Any) -> None:
     """An output must not share memory with these inputs, unless `or_same` lets it be exactly one of them."""
     if torch.compiler.is_compiling():
         return
@@ -130,7 +140,9 @@ def number(name: str, value: Any, low: float = -math.inf, *, strictly: bool = Fa
     if not (-math.inf < value < math.inf and (value > low if strictly else value >= low)):  # type: ignore[operator]
         bound = "" if low == -math.inf else f" and {'above' if strictly else 'at least'} {low:g}"
         raise ValueError(f"{name} must be finite{bound}, not {value}")
-    return float(value)  # type: ignore[arg-type]
+    if abs(value) > _FLOAT32.max or (strictly and value < low + _FLOAT32.tiny):  # type: ignore[operator, arg-type]
+        raise ValueError(f"{name} is outside the range of float32: {value}")
+    return float(value)
 
 
 def check_group(name: str, group: Any) -> None:

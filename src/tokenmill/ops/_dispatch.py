@@ -36,8 +36,8 @@ def allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], to
 
 # A schema holds only tensors and numbers, so an argument that may be packed travels as a list of each.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_GROUP_CODES = {None: 0, "row": -1}
-_GROUPS = {code: group for group, code in _GROUP_CODES.items()}
+_GROUP_CODES: Any = {None: 0, "row": -1}
+_GROUPS: dict[int, Any] = {code: group for group, code in _GROUP_CODES.items()}
 
 
 def _take_apart(x: Any) -> tuple[list[torch.Tensor], list[int]]:
@@ -55,7 +55,7 @@ def _put_together(tensors: list[torch.Tensor], numbers: list[int]) -> Any:
     bits, dtype, group, shape = numbers[0], _DTYPES[numbers[1]], _GROUPS.get(numbers[2], numbers[2]), tuple(numbers[3:])
     if bits < 0:
         return QuantizedRows(tensors[0], tensors[1], shape, dtype, group)
-    return PackedWeight(WeightFormat(dtype, bits or None, group, len(tensors) == 3), shape, *tensors)
+    return PackedWeight(WeightFormat(dtype, bits or None, group, len(tensors) == 3), (shape[0], shape[1]), *tensors)
 
 
 def _schema_entry(name: str, hint: Any, alias: str) -> str:
@@ -102,7 +102,8 @@ def operator(
 
     def call(*arguments: Any) -> None:
         if not torch.compiler.is_compiling():
-            return run(*arguments)  # the dispatcher would cost more than many of the kernels
+            run(*arguments)  # the dispatcher would cost more than many of the kernels
+            return
         flat: list[Any] = []
         for argument, two in zip(arguments, packed, strict=True):
             flat += _take_apart(argument) if two else [argument]

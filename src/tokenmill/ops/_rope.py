@@ -102,7 +102,7 @@ def rope_write_kv(
     *,
     interleaved: bool = False,
 ) -> None:
-    """`rope` on `q` in place, and `write_kv` of the rotated `k` and of `v`, in one launch. `k` itself is not changed."""
+    """`rope` on `q` in place, and `write_kv` of the rotated `k` and of `v`, in one launch. `k` is not changed."""
     rotation = _rotation("q", q, cos, sin, positions, interleaved)
     k = readable("k", k, FLOATS, (q.shape[0], None, q.shape[2]), q.device)
     v = _values(v, k)

@@ -82,8 +82,8 @@ def sample(
 ) -> torch.Tensor:
     """Picks a token for each row of `logits` [rows, vocabulary], which is not changed. Returns int64 [rows].
 
-    Each setting is a number or a tensor [rows]: float32, or integers for `top_k`, `seeds` and `positions`. They apply in
-    this order: penalties; temperature (0 takes the largest logit); `top_k` (0 is no limit); `top_p`, the fewest best
+    Each setting is a number or a tensor [rows]: float32, or integers for `top_k`, `seeds` and `positions`. They apply
+    in this order: penalties; temperature (0 takes the largest logit); `top_k` (0 is no limit); `top_p`, the fewest best
     tokens that hold this share of what is left; `min_p`, relative to the best token. Among equal logits the lower id
     ranks first. NaN counts as -inf, and a row with nothing else gives 0.
 
@@ -100,8 +100,7 @@ def sample(
             return None
         if dtypes == INDICES and (type(value) is not int or not _INT64.min <= value <= _INT64.max):
             raise TypeError(f"{name} must be a 64-bit integer or a tensor of them, not {value!r}")
-        if abs(number(name, value)) > _FLOAT32.max:
-            raise ValueError(f"{name} is too large for float32: {value}")
+        number(name, value)
         return torch.full((rows,), value, dtype=dtypes[-1], device=device)
 
     seen: list[Any] = [None] * 6

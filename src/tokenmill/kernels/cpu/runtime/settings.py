@@ -12,6 +12,8 @@ import torch
 from ....host import usable_cores
 from ..simd.target import Target, default_target
 
+MAX_THREADS = 1024
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,9 +21,14 @@ class Settings:
     fixed_threads: int | None = None
     on_compile: Callable[[str], None] | None = None  # told the name of each kernel that the cache lacks
 
+    def __post_init__(self) -> None:
+        count = self.fixed_threads
+        if count is not None and not (type(count) is int and 1 <= count <= MAX_THREADS):
+            raise ValueError(f"threads must be an integer from 1 to {MAX_THREADS}, not {count!r}")
+
     @property
     def threads(self) -> int:
-        return self.fixed_threads or min(torch.get_num_threads(), usable_cores())
+        return self.fixed_threads or min(torch.get_num_threads(), usable_cores(), MAX_THREADS)
 
 
 _current: ContextVar[Settings | None] = ContextVar("settings", default=None)

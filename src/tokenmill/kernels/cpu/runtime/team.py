@@ -34,8 +34,7 @@ from ..simd.record import Layout
 from ..simd.target import default_target
 from .cache import entry_point
 from .program import CLAIMED, ENTRY, HEADER, TASKS, WORDS, Program
-
-MAX_THREADS = 1024
+from .settings import MAX_THREADS
 
 # Words of the shared state. Those that different threads write lie 128 bytes apart.
 _NEXT = 0  # the next ticket

@@ -159,7 +159,7 @@ def tanh(x: Vec) -> Vec:
 
 @primitive
 def erfc(x: Vec) -> Vec:
-    """Absolute error below 3e-7: formula 7.1.26 of Abramowitz and Stegun."""
+    """Absolute error below 7e-7, mostly rounding near 0: formula 7.1.26 of Abramowitz and Stegun."""
     t = 1.0 / fma(absolute(x), 0.3275911, 1.0)
     tail = t * polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592) * exp(-(x * x))
     return where(x < 0.0, 2.0 - tail, tail)
