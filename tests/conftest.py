@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tokenmill.kernels.cpu import runtime
+
+from .kernels.lowerings import NATIVE, PORTABLE
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    if "TOKENMILL_CACHE" not in os.environ and hasattr(config, "cache"):
+        os.environ["TOKENMILL_CACHE"] = str(config.cache.mkdir("kernels"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[NATIVE, PORTABLE], ids=["native", "portable"])
+def lowering(request):
+    with runtime.configured(target=request.param):
+        yield request.param

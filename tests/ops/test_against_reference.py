@@ -1,0 +1,72 @@
+import inspect
+
+import pytest
+import torch
+
+from tokenmill import ops
+from tokenmill.kernels.cpu import runtime
+
+from ..kernels.lowerings import NATIVE, NEON_TILES, PORTABLE, WIDE_TILES
+from .cases import BF16, CASES, DTYPES, F16, F32, Draw
+
+
+def assert_agree(actual, expected, rounded_input=False):
+    """Float32 sums are within 1e-5, and a narrow result is at most one more step away. Integers are equal."""
+    if isinstance(actual, ops.PackedWeight):
+        assert torch.equal(actual.data, expected.data)
+        assert torch.equal(actual.scales, expected.scales)
+    elif isinstance(actual, ops.QuantizedRows):
+        differences = (actual.data.int() - expected.data).abs()
+        if rounded_input:  # a value at the very middle between two codes may fall to either
+            assert (differences <= 1).all()
+            assert differences.sum() <= 1 + differences.numel() // 1000
+        else:
+            assert not differences.any()
+        torch.testing.assert_close(actual.scales, expected.scales, rtol=1e-6, atol=0)
+        sums = actual.data.unflatten(1, (-1, actual.group_size)).sum(-1)
+        assert torch.equal(actual.statistics[..., 1], actual.statistics[..., 0] * sums)
+        assert torch.equal(actual.statistics[..., 2], sums.float())
+    elif isinstance(actual, tuple | list):
+        for pair in zip(actual, expected, strict=True):
+            assert_agree(*pair)
+    elif actual is None:
+        assert expected is None
+    elif actual.dtype in DTYPES:
+        torch.testing.assert_close(actual, expected, rtol=max(torch.finfo(actual.dtype).eps, 1e-5), atol=1e-5)
+    else:
+        assert torch.equal(actual.double(), expected.double())
+
+
+def _grid():
+    """By default: all cases natively in float32 and the core ones otherwise, with each dtype's turn on some target."""
+    for case in CASES:
+        tiled = case.operator in ("linear", "paged_attention")
+        usual = {(NATIVE, F32)}
+        if case.core:
+            usual |= {(NATIVE, BF16), (PORTABLE, F16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
+        if case.label == "packed":
+            usual |= {(NATIVE, F16), (PORTABLE, F32), (PORTABLE, BF16)}
+        for target in dict.fromkeys([NATIVE, PORTABLE, *[WIDE_TILES, NEON_TILES] * (tiled and case.core)]):
+            for dtype in DTYPES:
+                marks = () if (target, dtype) in usual else pytest.mark.exhaustive
+                yield pytest.param(case, target, dtype, marks=marks, id=f"{case}-{target.name}-{str(dtype)[6:]}")
+
+
+@pytest.mark.parametrize(("case", "target", "dtype"), list(_grid()))
+def test_kernel_agrees_with_reference(case, target, dtype):
+    operator = getattr(ops, case.operator)
+    for seed in range(10):
+        fast, slow = Draw(seed), Draw(seed)
+        with runtime.configured(target=target, fixed_threads=1 + (seed + 1) % 3):
+            actual = operator(**case.build(fast, dtype))
+        with ops.use_reference():
+            expected = operator(**case.build(slow, dtype))
+        assert fast.guards_are_intact(), f"seed {seed}"
+        assert_agree(actual, expected, rounded_input=case.operator == "rms_norm")
+        assert_agree(fast.guarded, slow.guarded)
+
+
+def test_every_operator_has_a_core_case():
+    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
+    assert {case.operator for case in CASES} == public - {"use_reference", "rope_tables"}
+    assert {case.operator for case in CASES if case.core} == public - {"use_reference", "rope_tables", "write_kv"}
