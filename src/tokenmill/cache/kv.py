@@ -33,4 +33,4 @@ class FullKV:
         """
         memory = large_zeros((pages, self.heads, 2, PAGE_SIZE * self.size), dtype)
         keys, values = memory.unbind(2)
-        return KVPages(keys.unflatten(2, (self.size, PAGE_SIZE)).mT, values.unflatten(2, (PAGE_SIZE, self.size)))
+        return KVPages(keys.view(pages, -1, self.size, PAGE_SIZE).mT, values.view(pages, -1, PAGE_SIZE, self.size))

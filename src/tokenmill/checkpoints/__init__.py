@@ -1,4 +1,4 @@
-"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja and safetensors, and runs no code of theirs."""
+"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja and safetensors."""
 
 from .config import Config
 from .files import Checkpoint

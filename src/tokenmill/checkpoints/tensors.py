@@ -14,6 +14,7 @@ class Tensors:
 
     def __init__(self, files: Sequence[Path], origin: str) -> None:
         self._origin = origin
+        self._read: set[str] = set()
         self._homes: dict[str, Path] = {}
         for file in files:
             try:
@@ -25,8 +26,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
-    def names(self) -> list[str]:
-        return list(self._homes)
+    def unread(self) -> list[str]:
+        """Old checkpoints store RoPE's frequencies, which follow from the config, so those do not count."""
+        return [name for name in self._homes if name not in self._read and not name.endswith("inv_freq")]
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         """A float tensor that may be a view of the file: only the parts that are used get read."""
@@ -38,4 +40,5 @@ class Tensors:
             raise ValueError(f"{name} is {tensor.dtype}; only float32, float16 and bfloat16 checkpoints are supported")
         if tensor.shape != tuple(shape):
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        self._read.add(name)
         return tensor

@@ -16,9 +16,8 @@ def check_number(name: str, value: Any, low: float, high: float | None = None, *
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
         raise TypeError(f"{name} must be {'an integer' if whole else 'a number'}, not {value!r}")
     if not low <= value <= (_LIMIT if high is None else high):  # type: ignore[operator]
-        raise ValueError(
-            f"{name} must be {f'finite and at least {low}' if high is None else f'between {low} and {high}'}, not {value}"
-        )
+        wanted = f"finite and at least {low}" if high is None else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {wanted}, not {value}")
 
 
 @dataclass(frozen=True)

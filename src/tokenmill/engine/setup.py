@@ -2,6 +2,7 @@
 
 import collections
 import os
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -103,6 +104,8 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     with stage(f"Loading {checkpoint.name}", progress) as report, runtime.configured(fixed_threads=threads):
         loader = Loader(tensors, options.quant, report)
         model.load(loader)
+    if unread := tensors.unread():
+        warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=3)
 
     kv_dtype = _KV_DTYPES[options.kv_cache]
     bytes_per_token = sum(state.bytes_per_token(kv_dtype) for state in model.states())

@@ -17,10 +17,10 @@ class Shard(NamedTuple):
     """Which part of a layer's heads or channels this process holds. The outputs of all parts sum to the layer's."""
 
     rank: int = 0
-    count: int = 1
+    ranks: int = 1
 
     def of(self, units: int, unit_size: int = 1) -> slice:
-        return slice(units * self.rank // self.count * unit_size, units * (self.rank + 1) // self.count * unit_size)
+        return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
 
 
 @dataclass(frozen=True)
