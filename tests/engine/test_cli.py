@@ -143,3 +143,19 @@ def test_the_readme_examples_run():
     for example in examples:
         done = python("-c", example)
         assert done.returncode == 0, done.stderr
+
+
+def test_a_forked_child_goes_on_generating(tiny):
+    script = f"""
+import os, signal
+from tokenmill import LLM, SamplingParams
+llm, params = LLM({str(tiny)!r}), SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, prompt_logprobs=True)
+llm.generate("one", params)
+child = os.fork()
+signal.alarm(120)
+print(llm.generate([[7] * 900], params)[0].token_ids, flush=True)
+os._exit(child and os.wait()[1] and 1)
+"""
+    done = python("-c", script)
+    one, other = done.stdout.splitlines()
+    assert (done.returncode, one) == (0, other)

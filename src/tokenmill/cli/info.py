@@ -19,10 +19,10 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show the processor, the instruction set, the threads and the kernels chosen."""
-    from ..kernels.cpu.matmul import byte_tile_rows, float_tile_rows
     from ..kernels.cpu.runtime import settings
     from ..kernels.cpu.runtime.cache import cache_folder
     from ..kernels.cpu.simd.target import runnable_targets
+    from ..kernels.cpu.tiles import byte_tile_rows, float_tile_rows
 
     if model is None and (quant, kv_cache, threads) != (None, "auto", None):
         raise ValueError("--quant, --kv-cache and --threads need --model")

@@ -14,7 +14,7 @@ from ..decoding.params import check_number, defaults_from
 from ..formats import QUANTIZATIONS
 from ..host import available_memory, usable_cores
 from ..kernels.cpu import runtime
-from ..kernels.cpu.runtime.team import MAX_THREADS
+from ..kernels.cpu.runtime.settings import MAX_THREADS
 from ..layers import Loader
 from ..models import model_for
 from ..progress import on_demand, stage

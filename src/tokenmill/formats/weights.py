@@ -30,7 +30,7 @@ class WeightFormat:
     """A quantised value is scale * (code - zero), or with a minimum, scale * code + minimum."""
 
     dtype: torch.dtype  # of the values or, if quantised, of the scales and minimums
-    bits: int | None = None  # 4, 5, 6 or 8; None for floats
+    bits: int = 0  # 4, 5, 6 or 8; 0 for floats
     group: Group | None = None  # 16, a multiple of 32, or "row". Activations are quantised in the same groups
     minimum: bool = False
 
@@ -38,7 +38,7 @@ class WeightFormat:
         grouped = self.group in ("row", 16) or (
             isinstance(self.group, int) and self.group > 0 and self.group % SPAN == 0
         )
-        if (self.bits, self.group, self.minimum) != (None, None, False) and not (self.bits in (4, 5, 6, 8) and grouped):
+        if (self.bits, self.group, self.minimum) != (0, None, False) and not (self.bits in (4, 5, 6, 8) and grouped):
             raise ValueError(f"weights have 4, 5, 6 or 8 bits in groups of 16, 32n or 'row', not {self!r}")
 
     def __str__(self) -> str:
@@ -47,7 +47,7 @@ class WeightFormat:
 
     @property
     def zero(self) -> int:
-        return 0 if self.bits in (None, 8) or self.minimum else 1 << self.bits - 1  # type: ignore[operator]
+        return 0 if self.bits in (0, 8) or self.minimum else 1 << self.bits - 1
 
     @property
     def inputs_per_line(self) -> int:
@@ -88,7 +88,7 @@ class PackedWeight:
     @classmethod
     def zeros(cls, format: WeightFormat, shape: tuple[int, int], device: torch.device | str = "cpu") -> "PackedWeight":
         panels = round_up(shape[0], PANEL) // PANEL
-        if format.bits is None or format.group is None:
+        if format.group is None:
             lines = -(-shape[1] // format.inputs_per_line)
             return cls(format, shape, large_zeros((panels, lines, PANEL, format.inputs_per_line), format.dtype, device))
         padded, size = grouping(shape[1], format.group)
@@ -110,7 +110,6 @@ class PackedWeight:
 
     def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
         """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups]."""
-        assert self.format.bits is not None
         padded = pad(codes, (0, self.padded_width - codes.shape[1]), value=self.format.zero)
         steps = padded.to(torch.int16).to(torch.uint8).unflatten(1, (-1, SPAN // STEP, STEP))
         if self.format.bits < 8:
@@ -148,7 +147,7 @@ class PackedWeight:
         rows = torch.arange(self.shape[0], device=self.device) if rows is None else rows
         panel, lane = rows // PANEL, rows % PANEL
         lines = self.data[panel, :, lane]
-        if self.format.bits is None or self.scales is None:
+        if self.scales is None:
             return lines.flatten(1)[:, : self.shape[1]].to(dtype)
         if self.format.bits == 8:
             codes = lines.view(torch.int8)
@@ -157,7 +156,8 @@ class PackedWeight:
             for held, low, width in _fields(self.format.bits):
                 shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=self.device)[:, None]
                 codes = codes | (spans[:, :, held, None] >> shifts & (1 << width) - 1).flatten(2, 3) << low
-        values = codes.flatten(1).to(torch.promote_types(dtype, torch.float32)).unflatten(1, (self.scales.shape[1], -1))
+        exact = torch.promote_types(dtype, torch.float32)
+        values: torch.Tensor = codes.flatten(1).to(exact).unflatten(1, (self.scales.shape[1], -1))
         values = (values - self.format.zero) * self.scales[panel, :, lane, None]
         if self.minimums is not None:
             values = values + self.minimums[panel, :, lane, None]

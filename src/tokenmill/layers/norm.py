@@ -1,6 +1,7 @@
 """Normalisation."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -15,4 +16,5 @@ class RMSNorm:
 
     def __call__(self, x: torch.Tensor, feeding: Linear) -> torch.Tensor | ops.QuantizedRows:
         """The result comes in the form that the projection it is `feeding` multiplies."""
-        return ops.rms_norm(x, self.weight, eps=self.eps, quantize=feeding.weight.group)
+        group = feeding.weight.group
+        return cast("torch.Tensor | ops.QuantizedRows", ops.rms_norm(x, self.weight, eps=self.eps, quantize=group))

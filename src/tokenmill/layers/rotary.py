@@ -9,7 +9,7 @@ from .. import ops
 from ..checkpoints import Config
 from ..formats.memory import large_zeros
 
-_CHUNK = 256  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
+_CHUNK = 64  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
 
 # (settings, unscaled frequencies, base, context) -> (frequencies, factor on cos and sin)
 Scaling = Callable[[Config, torch.Tensor, float, int], tuple[torch.Tensor, float]]

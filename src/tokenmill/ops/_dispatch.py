@@ -14,7 +14,7 @@ from ..formats import PackedWeight, QuantizedRows, WeightFormat
 from ..kernels import cpu, reference
 from ..kernels.cpu import runtime
 
-_library = torch.library.Library("tokenmill", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("tokenmill", "DEF")
 _reference_only: ContextVar[bool] = ContextVar("reference_only", default=False)
 
 
@@ -43,7 +43,7 @@ _GROUPS: dict[int, Any] = {code: group for group, code in _GROUP_CODES.items()}
 def _take_apart(x: Any) -> tuple[list[torch.Tensor], list[int]]:
     if isinstance(x, PackedWeight):
         tensors, kind = [part for part in (x.data, x.scales, x.minimums) if part is not None], x.format
-        return tensors, [kind.bits or 0, _DTYPES.index(kind.dtype), _GROUP_CODES.get(x.group, x.group), *x.shape]
+        return tensors, [kind.bits, _DTYPES.index(kind.dtype), _GROUP_CODES.get(x.group, x.group), *x.shape]
     if isinstance(x, QuantizedRows):
         return [x.data, x.statistics], [-1, _DTYPES.index(x.dtype), _GROUP_CODES.get(x.group, x.group), *x.shape]
     return [] if x is None else [x], []
@@ -55,7 +55,7 @@ def _put_together(tensors: list[torch.Tensor], numbers: list[int]) -> Any:
     bits, dtype, group, shape = numbers[0], _DTYPES[numbers[1]], _GROUPS.get(numbers[2], numbers[2]), tuple(numbers[3:])
     if bits < 0:
         return QuantizedRows(tensors[0], tensors[1], shape, dtype, group)
-    return PackedWeight(WeightFormat(dtype, bits or None, group, len(tensors) == 3), (shape[0], shape[1]), *tensors)
+    return PackedWeight(WeightFormat(dtype, bits, group, len(tensors) == 3), (shape[0], shape[1]), *tensors)
 
 
 def _schema_entry(name: str, hint: Any, alias: str) -> str:
@@ -95,9 +95,9 @@ def operator(
         rest = iter(flat)
         run(*(_put_together(next(rest), next(rest)) if two else next(rest) for two in packed))
 
-    _library.define(f"{name}({', '.join(entries)}) -> ()")  # type: ignore[no-untyped-call]
-    _library.impl(name, run_flat, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    _library.impl(name, lambda *flat: None, "Meta")  # type: ignore[no-untyped-call]
+    _library.define(f"{name}({', '.join(entries)}) -> ()")
+    _library.impl(name, run_flat, "CompositeExplicitAutograd")
+    _library.impl(name, lambda *flat: None, "Meta")
     registered = getattr(torch.ops.tokenmill, name).default
 
     def call(*arguments: Any) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from ._checks import FLOATS, INDICES, check, check_apart, check_range, check_writable, readable
@@ -28,8 +29,11 @@ def rope_tables(
     check("positions", positions, INDICES, (None,))
     check("frequencies", frequencies, (torch.float32,), (None,), positions.device)
     angles = positions.float()[:, None] * frequencies
-    angles = angles.double() if angles.device.type == "cpu" else angles
-    halves = (angles.cos() * scale).float(), (angles.sin() * scale).float()
+    if angles.device.type == "cpu":  # NumPy keeps to one thread; torch's would hang in a forked child
+        waves = [torch.from_numpy(wave(angles.double().numpy(force=True))) for wave in (np.cos, np.sin)]
+    else:
+        waves = [angles.cos(), angles.sin()]
+    halves = [(wave * scale).float() for wave in waves]
     cos, sin = (half.repeat_interleave(2, 1) if interleaved else half.repeat(1, 2) for half in halves)
     return cos, sin
 

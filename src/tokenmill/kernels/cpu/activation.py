@@ -1,6 +1,7 @@
 """Activation functions on vectors."""
 
 import math
+from collections.abc import Callable
 
 from .simd import Vec, erfc, exp, maximum, primitive
 
@@ -9,7 +10,7 @@ def _times_sigmoid(x: Vec, argument: Vec) -> Vec:
     return x / (1.0 + exp(-argument))
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
     "relu": lambda x: maximum(0.0, x),
     "silu": lambda x: _times_sigmoid(x, x),
     "gelu": lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)),
@@ -20,4 +21,4 @@ _FUNCTIONS = {
 
 @primitive
 def activate(x: Vec, name: str | None) -> Vec:
-    return x if name is None else _FUNCTIONS[name](x)  # type: ignore[no-untyped-call, no-any-return]
+    return x if name is None else _FUNCTIONS[name](x)

@@ -30,7 +30,7 @@ def _four_codes(span: Ptr, step: int, format: WeightFormat) -> Vec:
 def _unpack_row(out: Ptr, w: Weight, row: int, width: int) -> None:
     panel, lane = row // PANEL, row % PANEL
     lines = row_at(w.panels, panel)
-    if w.format.bits is None:
+    if w.format.bits == 0:
         for i in range(0, width, w.step):
             store_part(out + i, load(lines + i * PANEL + lane * w.step, w.step), width - i)
         return
@@ -54,5 +54,5 @@ def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
 
 def embedding(ids: torch.Tensor, weight: torch.Tensor | PackedWeight, out: torch.Tensor) -> None:
     share = Share.of(*out.shape)
-    source = (None, Weight.of(weight)) if isinstance(weight, PackedWeight) else (rows_of(weight), None)
-    gather_rows.launch(share.tasks, _Gather(share, out.shape[1], ids, *source, rows_of(out)))
+    plain, packed = (None, Weight.of(weight)) if isinstance(weight, PackedWeight) else (rows_of(weight), None)
+    gather_rows.launch(share.tasks, _Gather(share, out.shape[1], ids, plain, packed, rows_of(out)))

@@ -1,201 +1,139 @@
 """The matrix product: one skeleton for every weight format, with its bias, activation, gate and residual.
 
 A task takes a block of input rows and a run of panels. Each panel stays in the first-level cache while tiles of rows
-pass over it. Every output is summed in order of input by a single lane, so it depends on no other row and no tiling.
+pass over it. A single row is bound by memory instead, and a core draws more of that from two streams than from one. So
+panels go in pairs: with the gate's, or else with the one half a run further on.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ...formats import PANEL, SPAN, PackedWeight, QuantizedRows, WeightFormat
-from ...formats.weights import STEP
+from ...formats import PANEL, PackedWeight, QuantizedRows, WeightFormat
+from ...formats.memory import round_up
 from .activation import activate
 from .quantize import quantize_rows
 from .rows import Rows, Share, convert_row, row_at, rows_for, rows_of
 from .runtime import Kernel, empty, host_step, settings
-from .simd import (
-    F32,
-    I32,
-    U32,
-    Buffer,
-    Const,
-    Ptr,
-    Target,
-    Vec,
-    bitcast,
-    cast,
-    dot_bytes,
-    dot_offset,
-    fma,
-    full,
-    inline,
-    load,
-    load_part,
-    prefetch,
-    primitive,
-    routine,
-    store,
-    store_part,
-    view,
-)
-from .weights import LINE, Weight, group_size, load_codes
+from .simd import F32, Buffer, Const, Ptr, Target, Vec, dot_offset, inline, load, load_part, routine, store_part, view
+from .tiles import Inputs, byte_tile_rows, float_tile_rows, panel_of, tile
+from .weights import Weight
 
-_PREFETCH_BYTES = 2048  # how far ahead a single pass over the weights fetches
+_PREFETCH_BYTES = 1024  # how far ahead a single pass over the weights fetches
 _INPUT_BLOCK_BYTES = 192 << 10  # a block of input rows stays in the second-level cache
-_TASKS_PER_THREAD = 8
+_ROUNDS = 2
 
 
-class _Inputs(NamedTuple):
-    values: Rows  # float32, or int8 codes
-    statistics: Rows | None
-    offset: Const  # what this target's byte dot product adds to each weight code
+class _Runs(NamedTuple):
+    """How panels are dealt. Starting a run stalls on memory, so runs are few: long ones first, short ones to even out.
+
+    Each round cuts three quarters of the remaining panels into `each` runs, and the last round all of them.
+    """
+
+    panels: int
+    rounds: int
+    each: int
 
 
 class _Product(NamedTuple):
     row_share: Share
-    panel_share: Share
+    runs: _Runs
     columns: int
-    x: _Inputs
+    x: Inputs
     weight: Weight
-    bias: Buffer | None
+    bias: Buffer
     gate: Weight | None
-    gate_bias: Buffer | None
+    gate_bias: Buffer
     activation: str | None
     residual: Rows | None
     out: Rows
     tile_rows: Const
 
 
-def float_tile_rows(target: Target) -> int:
-    """Rows of a float32 tile one panel wide whose sums fill three quarters of the registers."""
-    return min(target.registers * 3 // 4 * target.lanes // PANEL, 12)
-
-
-def byte_tile_rows(target: Target) -> int:
-    return min(target.registers // 2 * target.lanes // PANEL, 8)
-
-
-@primitive
-def _multiply_line(total: Vec, line: Ptr, x: Ptr, stride: int, inputs: int) -> Vec:
-    if inputs == 1:
-        return fma(load(x, 1, total.rows, stride), load(line, PANEL), total)
-    pairs = load(view(line, U32), PANEL)
-    total = fma(load(x, 1, total.rows, stride), bitcast(pairs << 16, F32), total)
-    return fma(load(x + 1, 1, total.rows, stride), bitcast(pairs & 0xFFFF0000, F32), total)
-
-
 @inline
-def _float_tile(x: _Inputs, w: Weight, panel: int, row: int, rows: Const, ahead: Ptr, pace: int) -> Vec:
-    line, values = row_at(w.panels, panel), row_at(x.values, row)
-    total = full(0, F32, PANEL, rows)
-    for k in range(0, w.depth, w.step):
-        prefetch(ahead)
-        total = _multiply_line(total, line, values + k, x.values.stride, w.step)
-        line += PANEL * w.step
-        ahead += pace
-    return total
-
-
-@primitive
-def _multiply_codes(dots: Vec, panel: Ptr, x: Ptr, stride: int, k: Any, bits: int, inputs: int) -> Vec:
-    """Adds the products of `inputs` inputs from the k-th on: a span, or half of one."""
-    span = panel + (k >> 5) * (bits * LINE)
-    first = 0 if inputs == SPAN else (k & 16) >> 2
-    rows = [x + k + row * stride for row in range(dots.rows)]
-    return dot_bytes(dots, lambda step: load_codes(span, first + step, bits, PANEL), rows, inputs // STEP, bits)
-
-
-@inline
-def _quantized_tile(x: _Inputs, w: Weight, panel: int, row: int, rows: Const, ahead: Ptr, pace: int) -> Vec:
-    lines, codes, statistics = row_at(w.panels, panel), row_at(x.values, row), row_at(x.statistics, row)
-    total = full(0, F32, PANEL, rows)
-    for group in range(w.groups):
-        if x.offset:  # taken out in integers, so that it costs no precision
-            code_sums = load(statistics + 3 * group + 2, 1, rows, x.statistics.stride)
-            dots = full(cast(code_sums, I32) * -x.offset, I32, PANEL, rows)
-        else:
-            dots = full(0, I32, PANEL, rows)
-        for k in range(0, group_size(w), w.step):
-            prefetch(ahead, w.step * PANEL * w.format.bits // 8)
-            dots = _multiply_codes(
-                dots, lines, codes, x.values.stride, group * group_size(w) + k, w.format.bits, w.step
-            )
-            ahead += pace
-        at = (panel * w.groups + group) * PANEL
-        prefetch(w.scales + at + 16 * PANEL)
-        x_scales = load(statistics + 3 * group, 1, rows, x.statistics.stride)
-        x_sums = load(statistics + 3 * group + 1, 1, rows, x.statistics.stride)
-        if w.format.zero:
-            products = fma(cast(dots, F32), x_scales, full(x_sums, F32, PANEL, rows) * -w.format.zero)
-        else:
-            products = cast(dots, F32) * x_scales
-        total = fma(products, load(w.scales + at, PANEL), total)
-        if w.minimums is not None:
-            total = fma(x_sums, load(w.minimums + at, PANEL), total)
-    return total
+def _run_of(runs: _Runs, index: int) -> tuple[int, int]:
+    round, part = index // runs.each, index % runs.each
+    left = runs.panels >> 2 * round
+    size = left if round == runs.rounds - 1 else left - (left >> 2)
+    start = runs.panels - left
+    return start + size * part // runs.each, start + size * (part + 1) // runs.each
 
 
 @routine
-def _tile(x: _Inputs, w: Weight, panel: int, row: int, rows: Const, ahead: Ptr, pace: int, sums: Ptr) -> None:
-    if w.format.bits is None:
-        store(sums, _float_tile(x, w, panel, row, rows, ahead, pace), PANEL)
-    else:
-        store(sums, _quantized_tile(x, w, panel, row, rows, ahead, pace), PANEL)
-
-
-@inline
-def _panel(x: _Inputs, w: Weight, panel: int, first: int, count: int, tall: Const, sums: Ptr) -> None:
+def _panel(x: Inputs, w: Weight, index: int, first: int, count: int, tall: Const, sums: Ptr) -> None:
     """sums[count, PANEL] = the product of `count` rows with one panel.
 
     One pass fetches a little ahead of itself. Several passes share the fetching of the next panel, and so keep memory
     busy throughout.
     """
-    passes = count // tall + count % tall // 2 + count % tall % 2
-    ahead = row_at(w.panels, panel) + (w.panels.stride if passes > 1 else _PREFETCH_BYTES // w.panels.data.dtype.size)
-    pace = (w.step * PANEL * (w.format.bits or 8) // 8 + passes - 1) // passes
+    passes, size = count // tall + count % tall // 2 + count % tall % 2, w.depth // w.step * w.step_bytes
+    ahead, pace = size if passes > 1 else _PREFETCH_BYTES, (w.step_bytes + passes - 1) // passes
     row = 0
     while row < count:
+        panels = (panel_of(w, index, sums + row * PANEL),)
         if count - row >= tall:
-            _tile(x, w, panel, first + row, tall, ahead, pace, sums + row * PANEL)
+            tile(x, w, panels, first + row, tall, ahead, pace)
             row += tall
         elif count - row >= 2:
-            _tile(x, w, panel, first + row, 2, ahead, pace, sums + row * PANEL)
+            tile(x, w, panels, first + row, 2, ahead, pace)
             row += 2
         else:
-            _tile(x, w, panel, first + row, 1, ahead, pace, sums + row * PANEL)
+            tile(x, w, panels, first + row, 1, ahead, pace)
             row += 1
-        ahead += w.panels.stride // passes
+        ahead += size // passes
 
 
 @inline
-def _biased(sums: Ptr, bias: Buffer | None, column: int, count: int) -> Vec:
+def _pair(a: _Product, index: int, other: Weight, other_index: int, first: int, count: int, sums: Ptr) -> None:
+    """sums[2, count, PANEL], for a panel of the weight and one of `other`."""
+    if count == 1:
+        panels = panel_of(a.weight, index, sums), panel_of(other, other_index, sums + PANEL)
+        tile(a.x, a.weight, panels, first, 1, _PREFETCH_BYTES, a.weight.step_bytes)
+    else:
+        _panel(a.x, a.weight, index, first, count, a.tile_rows, sums)
+        _panel(a.x, other, other_index, first, count, a.tile_rows, sums + count * PANEL)
+
+
+@inline
+def _biased(sums: Ptr, bias: Buffer, column: int, count: int) -> Vec:
     y = load(sums, PANEL)
     return y if bias is None else y + load_part(bias + column, PANEL, count)
 
 
+@routine
+def _finish(a: _Product, index: int, first: int, count: int, sums: Ptr) -> None:
+    column = index * PANEL
+    left = a.columns - column
+    for row in range(count):
+        y = _biased(sums + row * PANEL, a.bias, column, left)
+        if a.gate is not None:
+            y *= activate(_biased(sums + (count + row) * PANEL, a.gate_bias, column, left), a.activation)
+        else:
+            y = activate(y, a.activation)
+        if a.residual is not None:
+            y += load_part(row_at(a.residual, first + row) + column, PANEL, left)
+        store_part(row_at(a.out, first + row) + column, y, left)
+
+
 @Kernel
 def multiply(a: _Product, task: int, scratch: Ptr) -> None:
-    runs = (a.panel_share.rows + a.panel_share.each - 1) // a.panel_share.each
-    first = task // runs * a.row_share.each
-    count = min(a.row_share.each, a.row_share.rows - first)
-    sums = view(scratch, F32)
-    gate_sums = sums + count * PANEL
-    for panel in rows_for(a.panel_share, task % runs):
-        _panel(a.x, a.weight, panel, first, count, a.tile_rows, sums)
-        if a.gate is not None:
-            _panel(a.x, a.gate, panel, first, count, a.tile_rows, gate_sums)
-        column = panel * PANEL
-        left = a.columns - column
-        for row in range(count):
-            y = _biased(sums + row * PANEL, a.bias, column, left)
-            if a.gate is not None:
-                y *= activate(_biased(gate_sums + row * PANEL, a.gate_bias, column, left), a.activation)
-            else:
-                y = activate(y, a.activation)
-            if a.residual is not None:
-                y += load_part(row_at(a.residual, first + row) + column, PANEL, left)
-            store_part(row_at(a.out, first + row) + column, y, left)
+    blocks = (a.row_share.rows + a.row_share.each - 1) // a.row_share.each
+    first = task % blocks * a.row_share.each
+    count, sums = min(a.row_share.each, a.row_share.rows - first), view(scratch, F32)
+    start, stop = _run_of(a.runs, task // blocks)
+    if a.gate is not None:
+        for index in range(start, stop):
+            _pair(a, index, a.gate, index, first, count, sums)
+            _finish(a, index, first, count, sums)
+        return
+    half = (stop - start) // 2
+    for index in range(start, start + half):
+        _pair(a, index, a.weight, index + half, first, count, sums)
+        _finish(a, index, first, count, sums)
+        _finish(a, index + half, first, count, sums + count * PANEL)
+    if start + 2 * half < stop:
+        _panel(a.x, a.weight, stop - 1, first, count, a.tile_rows, sums)
+        _finish(a, stop - 1, first, count, sums)
 
 
 class _Widen(NamedTuple):
@@ -212,17 +150,17 @@ def widen(a: _Widen, task: int, scratch: Ptr) -> None:
         convert_row(row_at(a.out, row), row_at(a.x, row), a.width)
 
 
-def _prepare(x: torch.Tensor | QuantizedRows, weight: PackedWeight, target: Target) -> _Inputs:
+def _prepare(x: torch.Tensor | QuantizedRows, weight: PackedWeight, target: Target) -> Inputs:
     """The input in the form that the weight's tile reads."""
     if weight.format.bits and weight.group and isinstance(x, torch.Tensor):
         values, x = x, QuantizedRows.empty(x.shape, x.dtype, weight.group, empty)
         quantize_rows(values, None, x)
     if isinstance(x, QuantizedRows):
-        return _Inputs(rows_of(x.data), rows_of(x.statistics), dot_offset(target, weight.format.bits))
+        return Inputs(rows_of(x.data), rows_of(x.statistics), dot_offset(target, weight.format.bits))
     if x.dtype != torch.float32 or x.shape[1] != weight.padded_width:
         values, x, share = x, empty((len(x), weight.padded_width), torch.float32), Share.of(*x.shape)
         widen.launch(share.tasks, _Widen(share, values.shape[1], rows_of(values), rows_of(x)))
-    return _Inputs(rows_of(x), None, 0)
+    return Inputs(rows_of(x), None, 0)
 
 
 def _packed(weight: torch.Tensor | PackedWeight) -> PackedWeight:
@@ -259,12 +197,12 @@ def linear(
     tall = byte_tile_rows(target) if weight.format.bits else float_tile_rows(target)
     row_bytes = weight.padded_width * inputs.values.data.element_size()
     blocks = -(-rows // min(max(_INPUT_BLOCK_BYTES // row_bytes, 4 * tall), 256))
+    blocks = round_up(blocks, threads) if blocks > threads else blocks
     row_share = Share(rows, -(-rows // (blocks * tall)) * tall)
-    panels = weight.data.shape[0]
-    panel_share = Share(panels, -(-panels // -(-_TASKS_PER_THREAD * threads // row_share.tasks)))
+    runs = _Runs(weight.data.shape[0], _ROUNDS + (rows >= tall), -(-threads // row_share.tasks))
     arguments = _Product(
         row_share,
-        panel_share,
+        runs,
         columns,
         inputs,
         Weight.of(weight),
@@ -276,4 +214,4 @@ def linear(
         rows_of(out),
         tall,
     )
-    multiply.launch(row_share.tasks * panel_share.tasks, arguments, 2 * row_share.each * PANEL * 4)
+    multiply.launch(row_share.tasks * runs.rounds * runs.each, arguments, 2 * row_share.each * PANEL * 4)

@@ -13,7 +13,7 @@ class Heads(NamedTuple):
     data: Buffer
     token_stride: int
     head_stride: int
-    count: int
+    heads: int
     size: int
 
 

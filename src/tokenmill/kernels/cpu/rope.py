@@ -29,7 +29,7 @@ class _Tokens(NamedTuple):
     q: Heads | None
     k: _Store | None
     v: _Store | None
-    slots: Buffer | None
+    slots: Buffer
 
 
 @inline
@@ -56,7 +56,7 @@ def _rotate(x: Ptr, rotation: _Rotation, token: int) -> None:
 def _store(part: _Store, token: int, slot: int, rotation: _Rotation | None, values: Ptr) -> None:
     cache, size = part.cache, part.source.size
     row = cache.data + slot // cache.page_size * cache.page_stride + slot % cache.page_size * cache.token_stride
-    for head in range(part.source.count):
+    for head in range(part.source.heads):
         convert_row(values, head_at(part.source, token, head), size)
         if rotation is not None:
             _rotate(values, rotation, token)
@@ -71,10 +71,10 @@ def _store(part: _Store, token: int, slot: int, rotation: _Rotation | None, valu
 @Kernel
 def rotate_and_store(a: _Tokens, task: int, scratch: Ptr) -> None:
     for token in rows_for(a.share, task):
-        if a.q is not None:
-            for head in range(a.q.count):
+        if a.q is not None and a.rotation is not None:
+            for head in range(a.q.heads):
                 _rotate(head_at(a.q, token, head), a.rotation, token)
-        if a.slots is not None and a.slots[token] >= 0:
+        if a.k is not None and a.slots[token] >= 0:
             _store(a.k, token, a.slots[token], a.rotation, view(scratch, F32))
             if a.v is not None:
                 _store(a.v, token, a.slots[token], None, view(scratch, F32))

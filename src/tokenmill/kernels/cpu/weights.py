@@ -1,6 +1,6 @@
 """Reading and writing the packed layout that `formats.weights` describes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -48,18 +48,22 @@ class Weight(NamedTuple):
     """`PackedWeight` as a kernel sees it. A row of `panels` is a panel."""
 
     panels: Rows
-    scales: Buffer | None
-    minimums: Buffer | None
+    scales: Buffer  # None for floats
+    minimums: Buffer  # None if the format has none
     depth: int  # padded inputs
     groups: int
     format: WeightFormat
     step: Const  # inputs that a product takes at a time
+    step_bytes: Const  # of a panel
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "Weight":
         format, groups = weight.format, 0 if weight.scales is None else weight.scales.shape[1]
-        step = format.inputs_per_line if format.bits is None else 16 if format.group == 16 else SPAN
-        return cls(rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, format, step)
+        step = format.inputs_per_line if not format.bits else 16 if format.group == 16 else SPAN
+        step_bytes = step * PANEL * (format.bits or 8 * format.dtype.itemsize) // 8
+        return cls(
+            rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, format, step, step_bytes
+        )
 
 
 @inline
@@ -67,11 +71,11 @@ def group_size(w: Weight) -> int:
     return w.depth if w.format.group == "row" else w.format.group  # type: ignore[return-value]
 
 
-def load_codes(span: Ptr, step: Any, bits: int, lanes: int) -> Vec:
+def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
     """The bytes of one step of a span, for `lanes` rows. `step` may be known only at run time."""
 
-    def field(line: Any, shift: Any, width: int) -> Vec:
-        words = load(view(span + line * LINE, U32), lanes)
+    def field(line: int, shift: int, width: int) -> Vec:
+        words: Vec = load(view(span + line * LINE, U32), lanes)
         return (words >> shift) & ((1 << width) - 1) * 0x01010101
 
     if bits == 8:

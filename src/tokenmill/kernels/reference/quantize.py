@@ -9,7 +9,7 @@ _TINY = 1e-35  # a scale below this may have no finite inverse
 
 
 def _groups(x: torch.Tensor, padded_width: int, groups: int) -> torch.Tensor:
-    return pad(x.float(), (0, padded_width - x.shape[1])).unflatten(1, (groups, -1))
+    return pad(x.float(), (0, padded_width - x.shape[1])).reshape(len(x), groups, padded_width // groups)
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor, out: torch.Tensor) -> None:

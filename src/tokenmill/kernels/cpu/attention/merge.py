@@ -34,7 +34,7 @@ def _weighted(side: _Side, token: int, head: int, i: int, weight: Vec) -> Vec:
 def merge(a: _Merge, task: int, scratch: Ptr) -> None:
     size = a.merged.out.size
     for token in rows_for(a.share, task):
-        for head in range(a.merged.out.count):
+        for head in range(a.merged.out.heads):
             one, other = load(row_at(a.first.lse, token) + head, 1), load(row_at(a.second.lse, token) + head, 1)
             peak = maximum(one, other)
             shift = where(peak > -math.inf, peak, 0.0)

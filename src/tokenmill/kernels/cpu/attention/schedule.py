@@ -6,11 +6,11 @@ import torch
 
 from ....formats import PANEL
 from ....formats.memory import round_up
-from ..matmul import float_tile_rows
 from ..paging import head_at, heads_of, pages_of
 from ..rows import row_at, rows_of
 from ..runtime import Kernel, claim, empty, settings
 from ..simd import F32, I64, Ptr, copy, inline, load_part, local, routine, store_part, view
+from ..tiles import float_tile_rows
 from .block import clear, finish, fold, score, soften, weigh
 from .problem import BLOCK, PANELS, Problem, Workspace
 from .staging import locate, stage

@@ -80,6 +80,8 @@ def from_numba(numba_type: types.Type, value: ir.Value) -> Any:
         return Vec(numba_type.dtype, numba_type.lanes, parts)
     if isinstance(numba_type, PtrType):
         return Ptr(numba_type.dtype, value)
+    if isinstance(numba_type, types.BaseTuple):
+        return tuple(from_numba(member, builder().extract_value(value, i)) for i, member in enumerate(numba_type))
     if isinstance(numba_type, RecordType):
         return Ptr(I64, value)
     if isinstance(numba_type, ConstantType):

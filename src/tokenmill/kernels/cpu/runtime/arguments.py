@@ -22,7 +22,7 @@ def _constants(kind: Any) -> tuple[bool, ...]:
 def flatten(arguments: Any, slots: list[int], key: list[Any], tensors: list[torch.Tensor]) -> None:
     """Appends to the three lists. A tensor is passed as its address, an int as int64 and a float as float32."""
     key.append(type(arguments))
-    for value, constant in zip(arguments, _constants(type(arguments)), strict=False):
+    for value, constant in zip(arguments, _constants(arguments.__class__), strict=False):
         kind = type(value)
         if kind is int and not constant:
             slots.append(value)
@@ -48,7 +48,7 @@ def layout_of(arguments: Any) -> Layout:
 def _describe(arguments: Any, start: int) -> tuple[Layout, int]:
     fields: list[tuple[str, Any]] = []
     used = 0
-    for name, value, constant in zip(arguments._fields, arguments, _constants(type(arguments)), strict=True):
+    for name, value, constant in zip(arguments._fields, arguments, _constants(arguments.__class__), strict=True):
         field, size = value, 0
         if isinstance(value, torch.Tensor):
             field, size = Slot(used, BY_NAME[str(value.dtype).removeprefix("torch.")], is_pointer=True), 1

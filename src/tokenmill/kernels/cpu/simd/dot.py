@@ -12,7 +12,7 @@ from .target import Target
 from .vector import Ptr, Vec, builder, call, current_target, row_type
 
 
-def dot_offset(target: Target, bits: int | None) -> int:
+def dot_offset(target: Target, bits: int) -> int:
     """What `dot_bytes` adds to each weight code. VNNI multiplies unsigned by signed, so it shifts 8-bit codes."""
     return 128 if bits == 8 and target.byte_dot == "vnni" else 0
 
@@ -29,20 +29,20 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
     # Sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.
     run = min(steps, 1 << max(7 - bits, 0)) if target.byte_dot in ("maddubs", "plain") else 1
     totals = [split_lanes(row, lanes) for row in split_rows(total)]
-    for first in range(0, steps, run):
-        waiting: dict[tuple[int, int], Vec] = {}
-        for step in range(first, first + run):
-            columns = split_lanes(weights(step), 4 * lanes)
-            for row, start in enumerate(inputs):
-                x = bitcast(full(load(view(start, I32) + step, 1), I32, lanes), I8)
-                for column, w in enumerate(columns):
-                    result = lowering(totals[row][column], w, x, bits)
-                    if result.dtype == I32:
-                        totals[row][column] = result
-                    else:
-                        waiting[row, column] = _pinned(result + waiting[row, column] if step > first else result)
-        for (row, column), pairs in waiting.items():
-            totals[row][column] = _pinned(totals[row][column] + _add_pairs(pairs))
+    waiting: dict[tuple[int, int], Vec] = {}
+    for step in range(steps):
+        columns = split_lanes(weights(step), 4 * lanes)
+        for row, start in enumerate(inputs):
+            x = bitcast(full(load(view(start, I32) + step, 1), I32, lanes), I8)
+            for column, w in enumerate(columns):
+                result = lowering(totals[row][column], w, x, bits)
+                if result.dtype == I16:
+                    pairs = result + waiting[row, column] if step % run else result
+                    if (step + 1) % run:
+                        waiting[row, column] = _pinned(pairs)
+                        continue
+                    result = totals[row][column] + _add_pairs(pairs)
+                totals[row][column] = _pinned(result)
     return join_rows([join_lanes(row) for row in totals])
 
 

@@ -1,0 +1,167 @@
+"""The innermost loops of the matrix product: a few input rows against one panel of weights, or two side by side.
+
+Every output is summed in order of input by a single lane, so it depends on no other row and on no tile's shape.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from ...formats import PANEL, SPAN
+from ...formats.weights import STEP
+from .rows import Rows, row_at
+from .simd import (
+    F32,
+    I32,
+    U8,
+    U32,
+    Const,
+    DType,
+    Ptr,
+    Target,
+    Vec,
+    bitcast,
+    cast,
+    dot_bytes,
+    fma,
+    full,
+    inline,
+    join_lanes,
+    load,
+    prefetch,
+    primitive,
+    routine,
+    split_lanes,
+    split_rows,
+    store,
+    view,
+)
+from .weights import LINE, Weight, group_size, load_codes
+
+# A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
+Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
+Panels: TypeAlias = tuple[Panel, ...]
+
+_SCALES_AHEAD = 16 * PANEL
+
+
+class Inputs(NamedTuple):
+    values: Rows  # float32, or int8 codes
+    statistics: Any  # `Rows` of the codes' statistics, or None
+    offset: Const  # what this target's byte dot product adds to each weight code
+
+
+def float_tile_rows(target: Target) -> int:
+    """Rows of a tile one panel wide whose sums fill three quarters of the registers."""
+    return min(target.registers * 3 // 4 * target.lanes // PANEL, 12)
+
+
+def byte_tile_rows(target: Target) -> int:
+    """Half of the registers: unpacking the weights needs the rest."""
+    return min(target.registers // 2 * target.lanes // PANEL, 8)
+
+
+@inline
+def panel_of(w: Weight, index: int, sums: Ptr) -> Panel:
+    at = index * w.groups * PANEL
+    return (
+        row_at(w.panels, index),
+        None if w.scales is None else w.scales + at,
+        None if w.minimums is None else w.minimums + at,
+        sums,
+    )
+
+
+@primitive
+def _filled(element: Any, dtype: DType, panels: Panels, rows: int) -> Vec:
+    return full(element, dtype, PANEL * len(panels), rows)
+
+
+@primitive
+def _store_sums(panels: Panels, total: Vec) -> None:
+    for (*_, sums), part in zip(panels, split_lanes(total, PANEL), strict=True):
+        store(sums, part, PANEL)
+
+
+@primitive
+def _fetch(panels: Panels, ahead: int, size: int) -> None:
+    for lines, *_ in panels:
+        prefetch(view(lines, U8) + ahead, size)
+
+
+@primitive
+def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inputs: int) -> Vec:
+    starts = [lines + k * PANEL for lines, *_ in panels]
+    if inputs == 1:
+        weights = [join_lanes([load(line, PANEL) for line in starts])]
+    else:
+        pairs = join_lanes([load(view(line, U32), PANEL) for line in starts])
+        weights = [bitcast(pairs << 16, F32), bitcast(pairs & 0xFFFF0000, F32)]
+    for i, w in enumerate(weights):
+        total = fma(load(x + k + i, 1, total.rows, stride), w, total)
+    return total
+
+
+@inline
+def _float_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+    total = _filled(0, F32, panels, rows)
+    for k in range(0, w.depth, w.step):
+        _fetch(panels, ahead, 1)
+        total = _multiply_line(total, panels, row_at(x.values, row), x.values.stride, k, w.step)
+        ahead += pace
+    _store_sums(panels, total)
+
+
+@primitive
+def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, bits: int, inputs: int) -> Vec:
+    """Adds the products of `inputs` inputs from the k-th on: a span, or half of one."""
+    spans = [lines + (k >> 5) * (bits * LINE) for lines, *_ in panels]
+    first = 0 if inputs == SPAN else (k & 16) >> 2
+
+    def weights(step: int) -> Vec:
+        return join_lanes([load_codes(span, first + step, bits, PANEL) for span in spans])
+
+    return dot_bytes(dots, weights, [x + k + row * stride for row in range(dots.rows)], inputs // STEP, bits)
+
+
+@primitive
+def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, zero: int) -> None:
+    """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
+    for (_, scales, minimums, sums), part in zip(panels, split_lanes(dots, PANEL), strict=True):
+        prefetch(scales + group * PANEL + _SCALES_AHEAD)
+        w_scales = load(scales + group * PANEL, PANEL)
+        for row, row_dots in enumerate(split_rows(part)):
+            x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
+            exact = cast(row_dots, F32)
+            products = fma(exact, x_scale, x_sum * -zero) if zero else exact * x_scale
+            total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
+            if minimums is not None:
+                total = fma(x_sum, load(minimums + group * PANEL, PANEL), total)
+            store(sums + row * PANEL, total)
+
+
+@inline
+def _quantized_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+    codes, statistics = row_at(x.values, row), row_at(x.statistics, row)
+    _store_sums(panels, _filled(0, F32, panels, rows))
+    for group in range(w.groups):
+        if x.offset:  # taken out in integers, so that it costs no precision
+            code_sums = load(statistics + 2, 1, rows, x.statistics.stride)
+            dots = _filled(cast(code_sums, I32) * -x.offset, I32, panels, rows)
+        else:
+            dots = _filled(0, I32, panels, rows)
+        for i in range(0, group_size(w), w.step):
+            _fetch(panels, ahead, w.step_bytes // rows)
+            dots = _multiply_codes(
+                dots, panels, codes, x.values.stride, group * group_size(w) + i, w.format.bits, w.step
+            )
+            ahead += pace
+        _add_group(panels, dots, statistics, x.statistics.stride, group, w.format.zero)
+        statistics += 3
+
+
+@routine
+def tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+    """Fetches weights from `ahead` bytes into each panel, and moves that on by `pace` at every step."""
+    if w.format.bits == 0:
+        _float_tile(x, w, panels, row, rows, ahead, pace)
+    else:
+        _quantized_tile(x, w, panels, row, rows, ahead, pace)
