@@ -137,12 +137,12 @@ def test_the_wheel_runs_outside_the_checkout_without_a_compiler(tiny, tmp_path):
     assert re.search("Compiling kernels.*output: 3 tokens", done.stderr, re.DOTALL)
 
 
-def test_the_readme_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        done = python("-c", example)
-        assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/operators.md", "docs/kernels.md"])
+def test_the_example_in_the_docs_runs(page, tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    (tmp_path / "example.py").write_text(example)
+    done = python(tmp_path / "example.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_forked_child_goes_on_generating(tiny):

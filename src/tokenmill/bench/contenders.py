@@ -65,7 +65,11 @@ class Transformers:
 
 
 class LlamaCpp:
-    """Runs llama.cpp's own benchmark programs, with their default settings."""
+    """Runs llama.cpp's own benchmark programs.
+
+    Its flash attention is the default, but on a CPU it can halve the speed of deep decoding. So a workload's first run
+    tries both settings, and later runs keep the faster.
+    """
 
     name = "llama.cpp"
 
@@ -78,6 +82,7 @@ class LlamaCpp:
                 raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
         self._common = ["-m", str(file), "-t", str(threads)]
         self.weight_bytes = file.stat().st_size
+        self._flash: dict[Workload, str] = {}
 
     def _run(self, program: str, *arguments: object) -> str:
         command = [str(self._programs / program), *self._common, *map(str, arguments)]
@@ -93,12 +98,19 @@ class LlamaCpp:
         return json.loads(printed[0])
 
     def speed(self, workload: Workload) -> float:
+        settings = [self._flash[workload]] if workload in self._flash else ["on", "off"]
+        speed, self._flash[workload] = max((self._speed(workload, flash), flash) for flash in settings)
+        return speed
+
+    def _speed(self, workload: Workload, flash: str) -> float:
         _, sequences, prompt, steps = workload
         if sequences > 1:
             sizes = "-npl", sequences, "-npp", prompt, "-ntg", steps, "-c", sequences * 256
-            return float(self._report("llama-batched-bench", *sizes, "--output-format", "jsonl")["speed_tg"])
+            return float(
+                self._report("llama-batched-bench", *sizes, "-fa", flash, "--output-format", "jsonl")["speed_tg"]
+            )
         sizes = ("-p", 0, "-d", prompt, "-n", steps) if steps else ("-p", prompt, "-d", 0, "-n", 0)  # type: ignore[assignment]
-        return float(self._report("llama-bench", *sizes, "-r", 1, "-o", "jsonl")["avg_ts"])
+        return float(self._report("llama-bench", *sizes, "-fa", flash, "-r", 1, "-o", "jsonl")["avg_ts"])
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
         with tempfile.TemporaryDirectory() as folder:

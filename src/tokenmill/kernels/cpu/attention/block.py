@@ -16,12 +16,17 @@ from ..simd import (
     full,
     inline,
     iota,
+    join_lanes,
     load,
     log,
     max_lanes,
     maximum,
+    pinned,
     prefetch,
+    primitive,
+    register_lanes,
     routine,
+    split_lanes,
     store,
     store_part,
     sum_lanes,
@@ -31,14 +36,47 @@ from ..simd import (
 from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUES, VALUES_AT, WEIGHT, Problem
 
 
+@primitive
+def _multiply_add(total: Vec, factors: Vec, starts: tuple[Ptr, ...], offset: int) -> Vec:
+    """Loads b a register at a time. Two panels of it at once would not fit beside the sums."""
+    if len(starts) == 1:
+        return fma(factors, load(starts[0] + offset, PANEL), total)
+    lanes = register_lanes()
+    places = [start + offset + lane for start in starts for lane in range(0, PANEL, lanes)]
+    spread = full(factors, F32, lanes, total.rows)
+    parts = zip(places, split_lanes(total, lanes), strict=True)
+    return join_lanes([pinned(fma(spread, load(place, lanes), sums)) for place, sums in parts])
+
+
+@primitive
+def _fetch(starts: tuple[Ptr, ...], offset: int) -> None:
+    for start in starts:
+        prefetch(start + offset)
+
+
+@primitive
+def _listed(base: Ptr, offsets: Ptr, count: int) -> tuple[Ptr, ...]:
+    return tuple(base + load(offsets + i, 1) for i in range(count))
+
+
+@primitive
+def _spaced(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
+    return tuple(base + i * distance for i in range(count))
+
+
 @inline
-def _accumulate(start: Vec, a: Ptr, a_stride: int, b: Ptr, b_stride: int, count: int, ahead: Ptr | None) -> Vec:
-    """total[row, lane] += a[row, i] * b[i, lane] for each i in order. Fetches as much from `ahead` as it reads of b."""
+def _accumulate(
+    start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: tuple[Ptr, ...] | None
+) -> Vec:
+    """total[row, lane] += a[row, i] * b[i, lane] for each i in order, where b is one or two panels side by side.
+
+    Fetches as much from `ahead` as it reads of b.
+    """
     total = start
     for i in range(count):
         if ahead is not None:
-            prefetch(ahead + i * PANEL)
-        total = fma(load(a + i, 1, start.rows, a_stride), load(b + i * b_stride, PANEL), total)
+            _fetch(ahead, i * PANEL)
+        total = _multiply_add(total, load(a + i, 1, start.rows, a_stride), b, i * b_stride)
     return total
 
 
@@ -48,35 +86,47 @@ def score(a: Problem, work: Ptr, offsets: Ptr, queries: Ptr, start: int, stop: i
 
     Reading the cache in place, this fetches the block's values, and `weigh` fetches the next block's keys.
     """
-    rows = a.short if in_place else a.tall
-    for panel in range(start // PANEL, (stop + PANEL - 1) // PANEL):
-        total = full(0, F32, PANEL, rows)
+    rows, abreast = a.short if in_place else a.tall, a.abreast if in_place else 1
+    for panel in range(start // (abreast * PANEL) * abreast, (stop + PANEL - 1) // PANEL, abreast):
+        total = full(0, F32, abreast * PANEL, rows)
         if in_place:
-            keys, ahead = a.k.data + offsets[KEYS_AT + panel], a.v.data + offsets[VALUES_AT + panel]
+            keys = _listed(a.k.data, offsets + KEYS_AT + panel, abreast)
+            ahead = _listed(a.v.data, offsets + VALUES_AT + panel, abreast)
             total = _accumulate(total, queries, a.k.size, keys, a.k.channel_stride, a.k.size, ahead)
         else:
-            total = _accumulate(
-                total, queries, a.k.size, work + a.at.keys + panel * a.k.size * PANEL, PANEL, a.k.size, None
-            )
+            keys = (work + a.at.keys + panel * a.k.size * PANEL,)
+            total = _accumulate(total, queries, a.k.size, keys, PANEL, a.k.size, None)
         store(work + a.at.scores + panel * PANEL, total, BLOCK)
 
 
 @routine
 def weigh(a: Problem, work: Ptr, offsets: Ptr, start: int, stop: int, in_place: bool) -> None:
     """Sums values `start` to `stop` under a tile's weights. No other slot is read, so unused ones may hold NaN."""
-    rows = a.short if in_place else a.tall
+    rows, abreast = a.short if in_place else a.tall, a.abreast if in_place else 1
     weights = work + a.at.scores
-    for channel in range(0, a.v.size, PANEL):
-        total = full(0, F32, PANEL, rows)
+    next_keys, fetched = offsets + NEXT_KEYS_AT, 0  # the panels being fetched, and how far
+    for channel in range(0, a.v.size, abreast * PANEL):
+        total = full(0, F32, abreast * PANEL, rows)
         if in_place:
             for panel in range(start // PANEL, (stop + PANEL - 1) // PANEL):
                 first = max(start, panel * PANEL)
-                values = a.v.data + offsets[VALUES_AT + panel] + (first - panel * PANEL) * a.v.token_stride + channel
-                ahead = a.k.data + offsets[NEXT_KEYS_AT + panel] + channel * PANEL
                 count = min(stop, (panel + 1) * PANEL) - first
-                total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead)
+                row = a.v.data + offsets[VALUES_AT + panel] + (first - panel * PANEL) * a.v.token_stride
+                ahead = _listed(a.k.data + fetched, next_keys, abreast)
+                fetched += PANEL * PANEL
+                if fetched >= a.v.size * PANEL:
+                    next_keys, fetched = next_keys + abreast, 0
+                total = _accumulate(
+                    total,
+                    weights + first,
+                    BLOCK,
+                    _spaced(row + channel, PANEL, abreast),
+                    a.v.token_stride,
+                    count,
+                    ahead,
+                )
         else:
-            staged = work + a.at.values + channel * BLOCK + start * PANEL
+            staged = (work + a.at.values + channel * BLOCK + start * PANEL,)
             total = _accumulate(total, weights + start, BLOCK, staged, PANEL, stop - start, None)
         store(work + a.at.partials + VALUES + channel, total, a.partial_size)
 

@@ -14,7 +14,7 @@ PANELS = BLOCK // PANEL
 PEAK, WEIGHT, VALUES = 0, 1, PANEL
 
 # Three tables of an offset for each panel of a block, relative to the keys' and the values' base address.
-KEYS_AT, VALUES_AT, NEXT_KEYS_AT = 0, PANELS, 2 * PANELS
+KEYS_AT, NEXT_KEYS_AT, VALUES_AT = 0, PANELS, 2 * PANELS
 
 
 class Workspace(NamedTuple):
@@ -57,3 +57,4 @@ class Problem(NamedTuple):
     split_partials: Buffer
     tall: Const  # rows of a tile over a staged block
     short: Const  # rows of a tile that reads the cache in place; 0 if its layout does not allow that
+    abreast: Const  # panels in such a tile. Two keep more sums in flight, and draw on two streams of memory

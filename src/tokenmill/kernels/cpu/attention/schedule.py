@@ -232,6 +232,7 @@ def paged_attention(
     blocks = -(-page_table.shape[1] * page_size // BLOCK)
     split_partials = empty((split_heads * blocks * min(few_rows, tokens * group) * partial_size,), torch.float32)
 
+    short = _short_tile_rows(k_cache, v_cache, group, tall)
     behind = min(window or _UNLIMITED, _UNLIMITED) - 1
     problem = Problem(
         heads_of(q),
@@ -257,7 +258,8 @@ def paged_attention(
         shares,
         split_partials,
         tall,
-        _short_tile_rows(k_cache, v_cache, group, tall),
+        short,
+        2 if 0 < 2 * short <= tall and value_size % (2 * PANEL) == 0 else 1,
     )
     attend.launch(threads, problem, 4 * at.end)
     if split_heads:

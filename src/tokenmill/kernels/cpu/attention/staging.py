@@ -6,19 +6,21 @@ Staging takes any page size and strides, and pays for itself once many rows shar
 from ....formats import PANEL
 from ..paging import Pages, offset_in
 from ..simd import F32, Ptr, full, inline, load, load_part, routine, store, transpose
-from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PANELS, VALUES_AT, Problem
+from .problem import BLOCK, KEYS_AT, PANELS, VALUES_AT, Problem
 
 _SQUARE = 8  # side of the tiles in which keys are transposed
 
 
 @inline
 def locate(a: Problem, offsets: Ptr, table: Ptr, head: int, origin: int, length: int) -> None:
-    last = (length - 1) // PANEL * PANEL
-    for panel in range(PANELS):
-        position = origin + panel * PANEL
-        offsets[KEYS_AT + panel] = offset_in(a.k, table, head, min(position, last))
-        offsets[VALUES_AT + panel] = offset_in(a.v, table, head, min(position, last))
-        offsets[NEXT_KEYS_AT + panel] = offset_in(a.k, table, head, min(position + BLOCK, last))
+    """Fills the tables of offsets for the block at `origin`. Panels past the sequence's end repeat its last."""
+    page, row = origin // a.k.page_size, origin % a.k.page_size
+    for panel in range(2 * PANELS):
+        offsets[KEYS_AT + panel] = table[page] * a.k.page_stride + head * a.k.head_stride + row
+        if panel < PANELS:
+            offsets[VALUES_AT + panel] = table[page] * a.v.page_stride + head * a.v.head_stride + row * a.v.token_stride
+        if origin + (panel + 1) * PANEL < length:
+            page, row = (page + 1, 0) if row + PANEL == a.k.page_size else (page, row + PANEL)
 
 
 @inline

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from llvmlite import ir
-
 from .arithmetic import absolute, where
 from .dtypes import I8, I16, I32, U8, DType
-from .lanes import bitcast, full, join_lanes, join_rows, split_lanes, split_rows
+from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
 from .memory import load, view
 from .target import Target
-from .vector import Ptr, Vec, builder, call, current_target, row_type
+from .vector import Ptr, Vec, call, current_target, row_type
 
 
 def dot_offset(target: Target, bits: int) -> int:
@@ -39,23 +37,15 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
                 if result.dtype == I16:
                     pairs = result + waiting[row, column] if step % run else result
                     if (step + 1) % run:
-                        waiting[row, column] = _pinned(pairs)
+                        waiting[row, column] = pinned(pairs)
                         continue
                     result = totals[row][column] + _add_pairs(pairs)
-                totals[row][column] = _pinned(result)
+                totals[row][column] = pinned(result)
     return join_rows([join_lanes(row) for row in totals])
 
 
 def _instruction(name: str, dtype: DType, lanes: int, *operands: Vec) -> Vec:
     return Vec(dtype, lanes, [call(name, row_type(dtype, lanes), *(x.value for x in operands))])
-
-
-def _pinned(x: Vec) -> Vec:
-    """Keeps LLVM from regrouping a chain of integer sums, which makes all its terms live at once and spills them."""
-    if current_target().byte_dot != "maddubs":
-        return x
-    kind = ir.FunctionType(x.value.type, [x.value.type])
-    return Vec(x.dtype, x.lanes, [builder().asm(kind, "", "=v,0", [x.value], side_effect=True)])
 
 
 def _maddubs(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:

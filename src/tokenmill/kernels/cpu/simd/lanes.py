@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from .dtypes import I32, DType
 from .markers import primitive
-from .vector import Operand, Scalar, Vec, as_vec, broadcast_row, builder, row_type, shuffle
+from .vector import Operand, Scalar, Vec, as_vec, broadcast_row, builder, current_target, row_type, shuffle
 
 
 @primitive
@@ -42,6 +42,22 @@ def take_lanes(x: Vec, start: int, count: int, step: int = 1) -> Vec:
 @primitive
 def swap_pairs(x: Vec) -> Vec:
     return Vec(x.dtype, x.lanes, [shuffle(part, part, [lane ^ 1 for lane in range(x.lanes)]) for part in x.parts])
+
+
+def register_lanes() -> int:
+    """32-bit lanes in a register of the target that is being compiled for."""
+    return current_target().lanes
+
+
+def pinned(x: Vec) -> Vec:
+    """`x`, computed here and not later. Its rows must each fill one register.
+
+    Left alone, LLVM regroups sums and gathers loads, which makes too many values live at once and spills them.
+    """
+    if "avx2" not in current_target().features:
+        return x
+    kind = ir.FunctionType(x.parts[0].type, [x.parts[0].type])
+    return Vec(x.dtype, x.lanes, [builder().asm(kind, "", "=v,0", [part], side_effect=True) for part in x.parts])
 
 
 def split_lanes(x: Vec, lanes: int) -> list[Vec]:
