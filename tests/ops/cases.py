@@ -117,13 +117,82 @@ def embedding(g, dtype, kind):
     return {"ids": ids, "weight": make_weight(g, dtype, kind, vocabulary, width), "out": g.out(dtype, rows, 2, width)}
 
 
-def rms_norm(g, dtype, fused=False, quantize=None):
-    shape = g.rows(), g.width()
+def norm(g, dtype, fused=False, quantize=None):
+    shape = g.rows(), g.width() + 2
     call = {"x": g.floats(dtype, *shape), "eps": g.choice([1e-6, 0.1]), "quantize": quantize}
     if fused:
         stream = g.out(dtype, *shape)
-        call |= {"weight": g.floats(dtype, shape[1]), "residual": stream, "sum_out": stream}
+        call |= {name: g.floats(dtype, shape[1]) for name in ("weight", "shift", "bias")}
+        call |= {"residual": stream, "sum_out": stream}
+    if quantize in ("static", "row"):
+        call["smooth"] = g.floats(dtype, shape[1], scale=40)
     return call if quantize else call | {"out": g.out(dtype, *shape)}
+
+
+def activate(g, dtype, activation, gated=False, slope=None):
+    rows, width = g.rows(), g.width()
+    x, times = g.floats(dtype, rows, 2 * width, scale=3).chunk(2, -1)
+    return {
+        "x": x,
+        "activation": activation,
+        "times": times if gated else None,
+        "slope": slope,
+        "out": g.out(dtype, rows, width),
+    }
+
+
+def hadamard(g, dtype, order, runs):
+    block = order * g.choice(runs)
+    x = g.out(dtype, g.rows(40), block * g.randint(1, 3))
+    return {"x": x, "block": block, "out": x}
+
+
+def route(g, dtype, biased=False, masked=False, **options):
+    groups, size, rows = g.randint(1, 8), g.randint(1, 37), g.rows()
+    best = g.randint(1, groups)
+    call = {"logits": g.floats(dtype, rows, groups * size), "top_k": g.randint(1, min(best * size, 9)), "scale": 2.5}
+    call["bias"] = g.floats(F32, groups * size, scale=0.1) if biased else None
+    call["mask"] = g.integers(0, 2, rows, groups * size).to(dtype) if masked else None
+    return call | {"groups": groups, "best_groups": best} | options
+
+
+def sort_by_expert(g, dtype):
+    count = g.randint(1, 40)
+    return {"experts": g.embed(g.integers(0, count, g.rows(), g.randint(1, 6)), -1)[0], "count": count}
+
+
+def _experts(g, dtype, quant, *shape):
+    return ops.pack_experts((g.normal(*shape) * shape[2] ** -0.5).to(dtype), quant)
+
+
+def grouped_linear(g, dtype, quant):
+    count, rows, columns, width = g.randint(1, 6), g.rows(700), g.width(), g.width()
+    call = {name: _experts(g, dtype, quant, count, columns, width) for name in ("weight", "gate")}
+    call |= {name: g.floats(dtype, count, columns) for name in ("bias", "gate_bias")}
+    call["offsets"] = g.integers(0, rows + 1, count + 1).sort().values
+    return call | {"x": g.floats(dtype, rows, width), "activation": "silu", "out": g.out(dtype, rows, columns)}
+
+
+def combine_experts(g, dtype):
+    tokens, top_k, width = g.rows(), g.randint(1, 6), g.width()
+    rows = torch.randperm(tokens * top_k, generator=g.generator).view(tokens, top_k)
+    results, offsets = g.floats(dtype, tokens * top_k, width), g.integers(0, tokens * top_k + 1, 3).sort().values
+    results[: offsets[0]] = results[offsets[-1] :] = torch.nan
+    stream = g.out(dtype, tokens, width)
+    call = {"results": results, "weights": g.floats(F32, tokens, top_k), "rows": rows, "offsets": offsets}
+    return call | {"residual": stream, "out": stream}
+
+
+def fused_moe(g, dtype):
+    tokens, top_k, held, width, inner = g.rows(), g.randint(1, 4), g.randint(1, 5), g.width(), g.width()
+    call = {name: _experts(g, dtype, None, held, inner, width) for name in ("up", "gate")}
+    call |= {"down": _experts(g, dtype, None, held, width, inner), "down_bias": g.floats(dtype, held, width)}
+    call |= {
+        "x": g.floats(dtype, tokens, width),
+        "weights": g.floats(F32, tokens, top_k),
+        "out": g.out(dtype, tokens, width),
+    }
+    return call | {"experts": g.integers(0, held + 3, tokens, top_k), "first_expert": 2, "total_experts": held + 3}
 
 
 def quantize(g, dtype, to):
@@ -288,9 +357,30 @@ CASES = [
         Case("embedding", str(name), partial(embedding, kind=FORMATS.get(name, name)), name in ("plain", None, "q4_0"))
         for name in ("plain", None, *QUANTIZATIONS, *FORMATS)
     ),
-    Case("rms_norm", "bare", rms_norm),
-    Case("rms_norm", "fused", partial(rms_norm, fused=True), True),
-    *(Case("rms_norm", f"group-{n}", partial(rms_norm, fused=True, quantize=n), n == 16) for n in (16, 64, "row")),
+    Case("rms_norm", "bare", norm),
+    Case("rms_norm", "fused", partial(norm, fused=True), True),
+    *(Case("rms_norm", f"group-{n}", partial(norm, fused=True, quantize=n), n == 16) for n in (16, 64, "row")),
+    Case("layer_norm", "bare", norm),
+    Case("layer_norm", "static", partial(norm, quantize="static")),
+    Case("layer_norm", "row", partial(norm, fused=True, quantize="row")),
+    Case("layer_norm", "fused", partial(norm, fused=True), True),
+    *(Case("activate", name, partial(activate, activation=name)) for name in ("relu", "gelu_tanh", "quick_gelu")),
+    Case("activate", "swish", partial(activate, activation="silu", slope=0.6)),
+    Case("activate", "gated-gelu", partial(activate, activation="gelu", gated=True), True),
+    Case("hadamard", "short", partial(hadamard, order=1, runs=[1, 2, 8])),
+    Case("hadamard", "long", partial(hadamard, order=1, runs=[16, 32, 1024]), True),
+    Case("hadamard", "28", partial(hadamard, order=28, runs=[16, 128]), True),
+    Case("hadamard", "36", partial(hadamard, order=36, runs=[1, 4, 64])),
+    Case("route", "softmax", route),
+    Case("route", "masked", partial(route, masked=True, normalize="all")),
+    Case("route", "sigmoid", partial(route, scoring="sigmoid", biased=True, normalize="chosen"), True),
+    Case("sort_by_expert", "bare", sort_by_expert, True),
+    *(
+        Case("grouped_linear", str(quant), partial(grouped_linear, quant=quant), quant == "q4_0")
+        for quant in (None, *QUANTIZATIONS)
+    ),
+    Case("combine_experts", "range", combine_experts, True),
+    Case("fused_moe", "range", fused_moe),
     Case("quantize", "int8", partial(quantize, to=torch.int8), True),
     Case("quantize", "fp8", partial(quantize, to=torch.float8_e4m3fn), True),
     *(Case("quantize_rows", f"group-{n}", partial(quantize_rows, group=n)) for n in (16, 32, 128)),

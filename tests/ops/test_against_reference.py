@@ -16,12 +16,7 @@ def assert_agree(actual, expected, rounded_input=False):
         assert torch.equal(actual.data, expected.data)
         assert torch.equal(actual.scales, expected.scales)
     elif isinstance(actual, ops.QuantizedRows):
-        differences = (actual.data.int() - expected.data).abs()
-        if rounded_input:  # a value at the very middle between two codes may fall to either
-            assert (differences <= 1).all()
-            assert differences.sum() <= 1 + differences.numel() // 1000
-        else:
-            assert not differences.any()
+        assert_agree(actual.data, expected.data, rounded_input)
         torch.testing.assert_close(actual.scales, expected.scales, rtol=1e-6, atol=0)
         sums = actual.data.unflatten(1, (-1, actual.group_size)).sum(-1)
         assert torch.equal(actual.statistics[..., 1], actual.statistics[..., 0] * sums)
@@ -33,6 +28,10 @@ def assert_agree(actual, expected, rounded_input=False):
         assert expected is None
     elif actual.dtype in DTYPES:
         torch.testing.assert_close(actual, expected, rtol=max(torch.finfo(actual.dtype).eps, 1e-5), atol=1e-5)
+    elif rounded_input:  # a value at the very middle between two codes may fall to either
+        differences = (actual.int() - expected).abs()
+        assert (differences <= 1).all()
+        assert differences.sum() <= 1 + differences.numel() // 1000
     else:
         assert torch.equal(actual.double(), expected.double())
 
@@ -62,11 +61,17 @@ def test_kernel_agrees_with_reference(case, target, dtype):
         with ops.use_reference():
             expected = operator(**case.build(slow, dtype))
         assert fast.guards_are_intact(), f"seed {seed}"
-        assert_agree(actual, expected, rounded_input=case.operator == "rms_norm")
+        assert_agree(actual, expected, rounded_input=case.operator.endswith("_norm"))
         assert_agree(fast.guarded, slow.guarded)
 
 
 def test_every_operator_has_a_core_case():
     public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
-    assert {case.operator for case in CASES} == public - {"use_reference", "rope_tables"}
-    assert {case.operator for case in CASES if case.core} == public - {"use_reference", "rope_tables", "write_kv"}
+    assert {case.operator for case in CASES} == public - {"use_reference", "rope_tables", "pack_experts"}
+    assert {case.operator for case in CASES if case.core} == public - {
+        "use_reference",
+        "rope_tables",
+        "pack_experts",
+        "write_kv",
+        "fused_moe",
+    }

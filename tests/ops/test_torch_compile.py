@@ -8,7 +8,7 @@ from .cases import CASES, F32, Draw
 from .test_against_reference import assert_agree
 
 # Packing is done once, ahead of the compiled code, and looks at the values that it made.
-_EXTRA = {"write_kv-both", "linear-plain", "linear-q8_0-quantized-input"}
+_EXTRA = {"fused_moe-range", "write_kv-both", "linear-plain", "linear-q8_0-quantized-input"}
 _CASES = [c for c in CASES if (c.core and c.operator != "pack_weight") or str(c) in _EXTRA]
 _CASES = [c for c in _CASES if c.operator != "paged_attention" or c.label == "in-place-window"]
 

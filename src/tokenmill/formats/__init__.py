@@ -2,6 +2,16 @@
 
 from .activations import SPAN, Group, QuantizedRows
 from .plan import BatchPlan
-from .weights import PANEL, QUANTIZATIONS, PackedWeight, WeightFormat
+from .weights import PANEL, QUANTIZATIONS, PackedExperts, PackedWeight, WeightFormat
 
-__all__ = ["PANEL", "QUANTIZATIONS", "SPAN", "BatchPlan", "Group", "PackedWeight", "QuantizedRows", "WeightFormat"]
+__all__ = [
+    "PANEL",
+    "QUANTIZATIONS",
+    "SPAN",
+    "BatchPlan",
+    "Group",
+    "PackedExperts",
+    "PackedWeight",
+    "QuantizedRows",
+    "WeightFormat",
+]

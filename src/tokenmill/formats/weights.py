@@ -162,3 +162,23 @@ class PackedWeight:
         if self.minimums is not None:
             values = values + self.minimums[panel, :, lane, None]
         return values.flatten(1)[:, : self.shape[1]].to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedExperts:
+    """Matrices [experts, out_features, in_features], as `pack_experts` lays them out for `grouped_linear`."""
+
+    shape: tuple[int, int, int]
+    stacked: PackedWeight  # one after another, each padded to whole panels
+
+    @property
+    def group(self) -> Group | None:
+        return self.stacked.group
+
+    @property
+    def nbytes(self) -> int:
+        return self.stacked.nbytes
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        experts, rows, width = self.shape
+        return self.stacked.dequantize(dtype).reshape(experts, -1, width)[:, :rows]

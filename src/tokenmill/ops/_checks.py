@@ -150,6 +150,16 @@ def check_group(name: str, group: Any) -> None:
         raise ValueError(f"{name} must be 16, a multiple of {SPAN} or 'row', not {group!r}")
 
 
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: Any, most: int) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ValueError(f"{name} must be an integer from 1 to {most}, not {value!r}")
+
+
 def on_host(x: torch.Tensor) -> np.ndarray:
     return x.numpy(force=True)
 

@@ -1,5 +1,8 @@
 """Operators that read a weight matrix."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -11,12 +14,14 @@ from ._checks import (
     as_matrix,
     check,
     check_apart,
+    check_choice,
     check_range,
     check_rows,
     on_host,
     optional,
     output,
     output_matrix,
+    readable,
     unit_stride,
 )
 from ._dispatch import operator
@@ -28,9 +33,16 @@ def _check_ids(ids: torch.Tensor, weight: Weight) -> None:
     check_range("ids", ids, 0, weight.shape[0] - 1)
 
 
+def _check_offsets(offsets: torch.Tensor | None, out: torch.Tensor) -> None:
+    if offsets is not None:
+        check_range("offsets", offsets, 0, len(out))
+        if (np.diff(on_host(offsets)) < 0).any():
+            raise ValueError("offsets must not fall")
+
+
 _quantize_weight = operator("quantize_weight", mutates=["out"])
 _embedding = operator("embedding", mutates=["out"], check_values=_check_ids)
-_linear = operator("linear", mutates=["out"])
+_linear = operator("linear", mutates=["out"], check_values=_check_offsets)
 
 
 def _check_weight(name: str, weight: Weight, device: torch.device | None) -> None:
@@ -50,8 +62,7 @@ def pack_weight(weight: torch.Tensor, quant: str | None = None) -> PackedWeight:
     """
     check("weight", weight, FLOATS)
     _check_weight("weight", weight, None)
-    if quant not in (None, *QUANTIZATIONS):
-        raise ValueError(f"quant must be one of {', '.join(QUANTIZATIONS)} or None, not {quant!r}")
+    check_choice("quant", quant, [*QUANTIZATIONS, None])
     format = WeightFormat(weight.dtype) if quant is None else QUANTIZATIONS[quant]
     packed = PackedWeight.zeros(format, (weight.shape[0], weight.shape[1]), weight.device)
     if packed.scales is None:
@@ -115,11 +126,28 @@ def linear(
 
     Sums are float32. Returns `out`, or a new tensor in x's dtype.
     """
+    _check_weight("weight", weight, None)
+    return multiply(x, weight, weight.shape[:1], bias, activation, gate, gate_bias, residual, None, out)
+
+
+def multiply(
+    x: Any,
+    weight: Weight,
+    outputs: Sequence[int],
+    bias: Any,
+    activation: Any,
+    gate: Any,
+    gate_bias: Any,
+    residual: Any,
+    offsets: Any,
+    out: Any,
+) -> torch.Tensor:
+    """Checks and launches any product. `outputs` is [out_features] or, with offsets, [experts, out_features]."""
     if not isinstance(x, QuantizedRows):
         check_rows("x", x)
     device = x.device
     _check_weight("weight", weight, device)
-    columns, depth = weight.shape
+    columns, depth = outputs[-1], weight.shape[1]
     if x.shape[-1] != depth:
         raise ValueError(f"x has {x.shape[-1]} features, but weight takes {depth}")
     if isinstance(x, QuantizedRows) and x.group != (wanted := getattr(weight, "group", None)):
@@ -132,16 +160,19 @@ def linear(
             raise ValueError(f"gate must match weight, which is {_format_of(weight)} of shape {list(weight.shape)}")
     elif gate_bias is not None:
         raise ValueError("gate_bias needs a gate")
-    if activation not in (None, *ACTIVATIONS):
-        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)} or None, not {activation!r}")
+    check_choice("activation", activation, [*ACTIVATIONS, None])
     shape = (*x.shape[:-1], columns)
-    bias = optional("bias", bias, FLOATS, (columns,), device)
-    gate_bias = optional("gate_bias", gate_bias, FLOATS, (columns,), device)
+    bias, gate_bias = (
+        None if shift is None else readable(name, shift, FLOATS, outputs, device).contiguous()
+        for name, shift in (("bias", bias), ("gate_bias", gate_bias))
+    )
     residual = optional("residual", residual, FLOATS, shape, device)
     result = output("out", out, shape, x.dtype, device)
     if out is not None:
-        check_apart("out", out, x=x, bias=bias, gate_bias=gate_bias)
+        check_apart("out", out, x=x, bias=bias, gate_bias=gate_bias, offsets=offsets)
         check_apart("out", out, or_same=True, residual=residual)
     inputs = x if isinstance(x, QuantizedRows) else as_matrix(x)
-    _linear(inputs, weight, bias, gate, gate_bias, activation, as_matrix(residual), output_matrix("out", result))
+    _linear(
+        inputs, weight, bias, gate, gate_bias, activation, as_matrix(residual), offsets, output_matrix("out", result)
+    )
     return result

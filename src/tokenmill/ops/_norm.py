@@ -1,6 +1,6 @@
 """Normalisation."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -8,45 +8,89 @@ from ..formats import Group, QuantizedRows
 from ._checks import FLOATS, as_matrix, check_apart, check_group, check_rows, number, optional, output, output_matrix
 from ._dispatch import allocator, operator
 
-_rms_norm = operator("rms_norm", mutates=["sum_out", "out"])
+_normalize = operator("normalize", mutates=["sum_out", "out"])
 
 
 def rms_norm(
     x: torch.Tensor,
     weight: torch.Tensor | None = None,
+    shift: torch.Tensor | None = None,
     *,
     eps: float = 1e-6,
+    bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     sum_out: torch.Tensor | None = None,
-    quantize: Group | None = None,
+    quantize: Group | Literal["static"] | None = None,
+    smooth: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> Any:
-    """h / sqrt(mean(h^2) + eps) * weight over the last dimension, where h = x + residual, in float32.
+    """h / sqrt(mean(h^2) + eps) * weight + shift over the last dimension, where h = x + bias + residual, in float32.
 
-    x, residual: floats [..., width]. weight: [width].
+    x, residual: floats [..., width]. weight, shift, bias, smooth: [width].
     sum_out: receives h. It may be `x` or `residual`, and so may `out`.
-    quantize: a group size (16 or a multiple of 32) or "row". The result is then `QuantizedRows`, ready for a `linear`
-        whose `weight.group` this is.
+    quantize: a group size (16 or a multiple of 32) or "row" gives `QuantizedRows`, ready for a `linear` whose
+        `weight.group` this is. "static" gives int8, as the operator `quantize` does with `smooth` for its scale.
+    smooth: multiplies the result before it is quantised.
 
-    Otherwise returns `out`, or a new tensor in x's dtype.
+    Without `quantize`, returns `out` or a new tensor in x's dtype.
     """
+    return _norm(False, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
+
+
+def layer_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    shift: torch.Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    sum_out: torch.Tensor | None = None,
+    quantize: Group | Literal["static"] | None = None,
+    smooth: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """As `rms_norm`, but the row's mean is first subtracted from h. `sum_out` receives h from before that."""
+    return _norm(True, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
+
+
+def _norm(
+    centered: bool,
+    x: Any,
+    weight: Any,
+    shift: Any,
+    eps: Any,
+    bias: Any,
+    residual: Any,
+    sum_out: Any,
+    quantize: Any,
+    smooth: Any,
+    out: Any,
+) -> Any:
     check_rows("x", x)
     device, eps = x.device, number("eps", eps, 0)
-    weight = optional("weight", weight, FLOATS, x.shape[-1:], device)
+    given = {"bias": bias, "weight": weight, "shift": shift, "smooth": smooth}
+    bias, weight, shift, smooth = (optional(name, v, FLOATS, x.shape[-1:], device) for name, v in given.items())
     residual = optional("residual", residual, FLOATS, x.shape, device)
-    for name, given in (("sum_out", sum_out), ("out", out)):
-        if given is not None:
-            check_apart(name, output(name, given, x.shape, x.dtype, device), or_same=True, x=x, residual=residual)
-            check_apart(name, given, weight=weight, sum_out=sum_out if name == "out" else None)
+    if quantize is None and smooth is not None:
+        raise ValueError("smooth needs quantize")
     result: torch.Tensor | QuantizedRows
     if quantize is None:
         result = output("out", out, x.shape, x.dtype, device)
+    elif quantize == "static":
+        if smooth is None:
+            raise ValueError("quantize='static' needs smooth, which is its scale")
+        result = output("out", out, x.shape, torch.int8, device, [torch.int8])
     elif out is not None:
-        raise ValueError("out takes floats, so it cannot be combined with quantize")
+        raise ValueError("out takes a tensor, so it cannot be combined with quantize by groups")
     else:
         check_group("quantize", quantize)
         result = QuantizedRows.empty(x.shape, x.dtype, quantize, allocator(device))
-    sums = None if sum_out is None else output_matrix("sum_out", sum_out)
+    sums = None if sum_out is None else output_matrix("sum_out", output("sum_out", sum_out, x.shape, x.dtype, device))
+    for name, written in (("sum_out", sum_out), ("out", out)):
+        if written is not None:
+            check_apart(name, written, or_same=True, x=x, residual=residual)
+            check_apart(name, written, **given, sum_out=sum_out if name == "out" else None)
     rows = output_matrix("out", result) if isinstance(result, torch.Tensor) else result
-    _rms_norm(as_matrix(x), weight, as_matrix(residual), eps, sums, rows)
+    _normalize(as_matrix(x), bias, as_matrix(residual), weight, shift, smooth, eps, centered, sums, rows)
     return result

@@ -11,10 +11,10 @@ import torch
 
 from ...formats import PANEL, PackedWeight, QuantizedRows, WeightFormat
 from ...formats.memory import round_up
-from .activation import activate
+from .activation import activated
 from .quantize import quantize_rows
 from .rows import Rows, Share, convert_row, row_at, rows_for, rows_of
-from .runtime import Kernel, empty, host_step, settings
+from .runtime import Kernel, claim, empty, host_step, settings
 from .simd import F32, Buffer, Const, Ptr, Target, Vec, dot_offset, inline, load, load_part, routine, store_part, view
 from .tiles import Inputs, byte_tile_rows, float_tile_rows, panel_of, tile
 from .weights import Weight
@@ -36,26 +36,29 @@ class _Runs(NamedTuple):
 
 
 class _Product(NamedTuple):
-    row_share: Share
+    rows: int
+    block_rows: int
     runs: _Runs
     columns: int
     x: Inputs
     weight: Weight
-    bias: Buffer
+    bias: Buffer  # [experts, columns]
     gate: Weight | None
     gate_bias: Buffer
     activation: str | None
     residual: Rows | None
     out: Rows
     tile_rows: Const
+    offsets: Buffer  # where each expert's rows start; None if there is one weight for all
+    experts: int
 
 
 @inline
-def _run_of(runs: _Runs, index: int) -> tuple[int, int]:
+def _run_of(runs: _Runs, index: int, origin: int) -> tuple[int, int]:
     round, part = index // runs.each, index % runs.each
     left = runs.panels >> 2 * round
     size = left if round == runs.rounds - 1 else left - (left >> 2)
-    start = runs.panels - left
+    start = origin + runs.panels - left
     return start + size * part // runs.each, start + size * (part + 1) // runs.each
 
 
@@ -101,39 +104,55 @@ def _biased(sums: Ptr, bias: Buffer, column: int, count: int) -> Vec:
 
 
 @routine
-def _finish(a: _Product, index: int, first: int, count: int, sums: Ptr) -> None:
-    column = index * PANEL
-    left = a.columns - column
+def _finish(a: _Product, expert: int, index: int, first: int, count: int, sums: Ptr) -> None:
+    column = (index - expert * a.runs.panels) * PANEL
+    left, bias_at = a.columns - column, expert * a.columns + column
     for row in range(count):
-        y = _biased(sums + row * PANEL, a.bias, column, left)
+        y = _biased(sums + row * PANEL, a.bias, bias_at, left)
         if a.gate is not None:
-            y *= activate(_biased(sums + (count + row) * PANEL, a.gate_bias, column, left), a.activation)
+            y *= activated(_biased(sums + (count + row) * PANEL, a.gate_bias, bias_at, left), a.activation)
         else:
-            y = activate(y, a.activation)
+            y = activated(y, a.activation)
         if a.residual is not None:
             y += load_part(row_at(a.residual, first + row) + column, PANEL, left)
         store_part(row_at(a.out, first + row) + column, y, left)
 
 
-@Kernel
-def multiply(a: _Product, task: int, scratch: Ptr) -> None:
-    blocks = (a.row_share.rows + a.row_share.each - 1) // a.row_share.each
-    first = task % blocks * a.row_share.each
-    count, sums = min(a.row_share.each, a.row_share.rows - first), view(scratch, F32)
-    start, stop = _run_of(a.runs, task // blocks)
+@routine
+def _multiply_piece(a: _Product, expert: int, first_row: int, rows: int, piece: int, sums: Ptr) -> None:
+    """One block of an expert's rows, times one run of its panels."""
+    blocks = (rows + a.block_rows - 1) // a.block_rows
+    skipped = piece % blocks * a.block_rows
+    first, count = first_row + skipped, min(a.block_rows, rows - skipped)
+    start, stop = _run_of(a.runs, piece // blocks, expert * a.runs.panels)
     if a.gate is not None:
         for index in range(start, stop):
             _pair(a, index, a.gate, index, first, count, sums)
-            _finish(a, index, first, count, sums)
+            _finish(a, expert, index, first, count, sums)
         return
     half = (stop - start) // 2
     for index in range(start, start + half):
         _pair(a, index, a.weight, index + half, first, count, sums)
-        _finish(a, index, first, count, sums)
-        _finish(a, index + half, first, count, sums + count * PANEL)
+        _finish(a, expert, index, first, count, sums)
+        _finish(a, expert, index + half, first, count, sums + count * PANEL)
     if start + 2 * half < stop:
         _panel(a.x, a.weight, stop - 1, first, count, a.tile_rows, sums)
-        _finish(a, stop - 1, first, count, sums)
+        _finish(a, expert, stop - 1, first, count, sums)
+
+
+@Kernel
+def multiply(a: _Product, task: int, scratch: Ptr) -> None:
+    if a.offsets is None:
+        _multiply_piece(a, 0, 0, a.rows, task, view(scratch, F32))
+        return
+    piece, passed = claim(a), 0
+    for expert in range(a.experts):
+        rows = a.offsets[expert + 1] - a.offsets[expert]
+        pieces = (rows + a.block_rows - 1) // a.block_rows * a.runs.rounds * a.runs.each
+        while piece < passed + pieces:
+            _multiply_piece(a, expert, a.offsets[expert], rows, piece - passed, view(scratch, F32))
+            piece = claim(a)
+        passed += pieces
 
 
 class _Widen(NamedTuple):
@@ -186,6 +205,7 @@ def linear(
     gate_bias: torch.Tensor | None,
     activation: str | None,
     residual: torch.Tensor | None,
+    offsets: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     rows, columns = out.shape
@@ -195,23 +215,33 @@ def linear(
     target, threads = settings().target, settings().threads
     inputs = _prepare(x, weight, target)
     tall = byte_tile_rows(target) if weight.format.bits else float_tile_rows(target)
-    row_bytes = weight.padded_width * inputs.values.data.element_size()
-    blocks = -(-rows // min(max(_INPUT_BLOCK_BYTES // row_bytes, 4 * tall), 256))
-    blocks = round_up(blocks, threads) if blocks > threads else blocks
-    row_share = Share(rows, -(-rows // (blocks * tall)) * tall)
-    runs = _Runs(weight.data.shape[0], _ROUNDS + (rows >= tall), -(-threads // row_share.tasks))
+    most_rows = min(max(_INPUT_BLOCK_BYTES // (weight.padded_width * inputs.values.data.element_size()), 4 * tall), 256)
+    experts = 1 if offsets is None else offsets.shape[0] - 1
+    panels, blocks = weight.data.shape[0] // experts, -(-rows // most_rows)
+    if offsets is None:
+        block_rows = round_up(-(-rows // (round_up(blocks, threads) if blocks > threads else blocks)), tall)
+        blocks = -(-rows // block_rows)
+        runs = _Runs(panels, _ROUNDS + (rows >= tall), -(-threads // blocks))
+        tasks = blocks * runs.rounds * runs.each
+    else:  # how rows fall to experts is known only to the kernel
+        block_rows, runs, tasks = (
+            round_up(most_rows, tall),
+            _Runs(panels, 1, -(-4 * threads // min(experts, rows))),
+            threads,
+        )
+    weights = Weight.of(weight), bias, Weight.of(gate) if gate else None, gate_bias
     arguments = _Product(
-        row_share,
+        rows,
+        block_rows,
         runs,
         columns,
         inputs,
-        Weight.of(weight),
-        bias,
-        Weight.of(gate) if gate else None,
-        gate_bias,
+        *weights,
         activation,
         rows_of(residual),
         rows_of(out),
         tall,
+        offsets,
+        experts,
     )
-    multiply.launch(row_share.tasks * runs.rounds * runs.each, arguments, 2 * row_share.each * PANEL * 4)
+    multiply.launch(tasks, arguments, 2 * block_rows * PANEL * 4)

@@ -1,11 +1,12 @@
 """What kernels that work a row at a time have in common."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from .runtime import settings
-from .simd import Buffer, Ptr, inline, load_part, store_part
+from .simd import F32, Buffer, Ptr, Vec, any_lane, full, inline, item, load, load_part, max_lanes, maximum, store_part
 
 # Lanes of a row's vector on every target, so that sums have one order everywhere. LLVM splits it over registers.
 WIDTH = 16
@@ -54,3 +55,23 @@ def rows_for(share: Share, task: int) -> range:
 def convert_row(to: Ptr, source: Ptr, count: int) -> None:
     for i in range(0, count, WIDTH):
         store_part(to + i, load_part(source + i, WIDTH, count - i), count - i)
+
+
+@inline
+def peak_of(row: Ptr, count: int) -> Vec:
+    """The largest value that is not NaN."""
+    peaks = full(-math.inf, F32, 2 * WIDTH)
+    for i in range(0, count, 2 * WIDTH):
+        peaks = maximum(load_part(row + i, 2 * WIDTH, count - i, -math.inf), peaks)
+    return max_lanes(peaks)
+
+
+@inline
+def first_index(row: Ptr, value: Vec) -> int:
+    """`value` must be in the row, which must be followed by a vector of readable memory."""
+    i = 0
+    while not any_lane(load(row + i, WIDTH) == value):
+        i += WIDTH
+    while row[i] != item(value):
+        i += 1
+    return i

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats.memory import round_up
-from .rows import WIDTH, Rows, row_at, rows_of
+from .rows import WIDTH, Rows, first_index, peak_of, row_at, rows_of
 from .runtime import Kernel
 from .simd import (
     F32,
@@ -32,7 +32,6 @@ from .simd import (
     load,
     load_part,
     log,
-    max_lanes,
     maximum,
     minimum,
     primitive,
@@ -98,24 +97,6 @@ def _penalize(p: _Penalties, row: int, logits: Ptr, tallies: Ptr) -> None:
             tallies[token] = 0
 
 
-@inline
-def _peak(logits: Ptr, count: int) -> Vec:
-    peaks = full(-math.inf, F32, 2 * WIDTH)
-    for i in range(0, count, 2 * WIDTH):
-        peaks = maximum(load_part(logits + i, 2 * WIDTH, count - i, -math.inf), peaks)
-    return max_lanes(peaks)
-
-
-@inline
-def _first_index(logits: Ptr, value: Vec) -> int:
-    i = 0
-    while not any_lane(load(logits + i, WIDTH) == value):
-        i += WIDTH
-    while logits[i] != item(value):
-        i += 1
-    return i
-
-
 @primitive
 def _flip(bits: Vec) -> Vec:
     """Maps the bits of floats to integers in the same order, and back."""
@@ -161,7 +142,7 @@ def _keep_best(logits: Ptr, weights: Ptr, ids: Ptr, count: int, need: float, by_
     measure = weights if by_weight else None
     # Above `low` there is enough mass and above `high` there is not, so the last one kept is in (low, high].
     low = item(cast(_flip(bitcast(full(-math.inf, F32, 1), I32)), I64))
-    high = item(cast(_flip(bitcast(_peak(logits, count), I32)), I64))
+    high = item(cast(_flip(bitcast(peak_of(logits, count), I32)), I64))
     if _mass(logits, measure, count, _float_at(low)) <= need:
         return count
     above = 0.0
@@ -174,7 +155,7 @@ def _keep_best(logits: Ptr, weights: Ptr, ids: Ptr, count: int, need: float, by_
         low = middle
         if count > 1024 and _mass(logits, None, count, _float_at(low)) < count // 8:
             count = _keep_above(logits, weights, ids, count, _float_at(low), 0)
-    each = weights[_first_index(logits, _float_at(high))] if by_weight else 1.0
+    each = weights[first_index(logits, _float_at(high))] if by_weight else 1.0
     ties = 1
     while above + ties * each < need and ties < count:
         ties += 1
@@ -219,9 +200,9 @@ def choose(a: _Sample, row: int, scratch: Ptr) -> None:
         store(logits + i, _tamed(load_part(row_at(a.logits, row) + i, WIDTH, count - i, -math.inf)))
     if a.penalties is not None:
         _penalize(a.penalties, row, logits, ids)
-    peak = _peak(logits, count)
+    peak = peak_of(logits, count)
     if not (a.temperature[row] > 0 and item(peak) > -math.inf):
-        a.out[row] = _first_index(logits, peak)
+        a.out[row] = first_index(logits, peak)
         return
     for i in range(0, a.padded, WIDTH):
         store(weights + i, exp((load(logits + i, WIDTH) - peak) / a.temperature[row]))
@@ -276,7 +257,7 @@ class _Score(NamedTuple):
 @Kernel
 def score_tokens(a: _Score, row: int, scratch: Ptr) -> None:
     logits = row_at(a.logits, row)
-    peak, total = _peak(logits, a.vocabulary), full(0, F64, WIDTH)
+    peak, total = peak_of(logits, a.vocabulary), full(0, F64, WIDTH)
     for i in range(0, a.vocabulary, WIDTH):
         total += cast(exp(load_part(logits + i, WIDTH, a.vocabulary - i, -math.inf) - peak), F64)
     store(a.out + row, load(logits + a.tokens[row], 1) - peak - log(cast(sum_lanes(total), F32)))

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+import itertools
+
 import torch
 
 from ...formats import PackedWeight, QuantizedRows
@@ -16,8 +18,10 @@ def linear(
     gate_bias: torch.Tensor | None,
     activation: str | None,
     residual: torch.Tensor | None,
+    offsets: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
+    """With `offsets`, the weights hold one matrix for each expert, each padded to the same number of rows."""
     if isinstance(weight, PackedWeight) and weight.group and isinstance(x, torch.Tensor):
         values, x = (
             x,
@@ -25,11 +29,16 @@ def linear(
         )
         quantize_rows(values, None, x)
     inputs = wide(x).reshape(-1, x.shape[-1])
+    bounds = [0, len(out)] if offsets is None else offsets.tolist()
+    experts, columns = len(bounds) - 1, out.shape[1]
 
     def project(matrix: torch.Tensor | PackedWeight, shift: torch.Tensor | None) -> torch.Tensor:
-        return torch.nn.functional.linear(inputs, wide(matrix), None if shift is None else wide(shift))
+        matrices = wide(matrix).unflatten(0, (experts, -1))[:, :columns]
+        shifts = [None] * experts if shift is None else wide(shift).view(experts, columns)
+        parts = zip(itertools.pairwise(bounds), matrices, shifts, strict=True)
+        return torch.cat([torch.nn.functional.linear(inputs[start:stop], w, b) for (start, stop), w, b in parts])
 
     activate = ACTIVATIONS[activation] if activation else lambda y: y
-    y = project(weight, bias)
+    y, rows = project(weight, bias), slice(bounds[0], bounds[-1])
     y = activate(y) if gate is None else activate(project(gate, gate_bias)) * y
-    out.copy_(y if residual is None else y + wide(residual))
+    out[rows] = y if residual is None else y + wide(residual[rows])

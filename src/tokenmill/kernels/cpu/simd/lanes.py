@@ -40,8 +40,11 @@ def take_lanes(x: Vec, start: int, count: int, step: int = 1) -> Vec:
 
 
 @primitive
-def swap_pairs(x: Vec) -> Vec:
-    return Vec(x.dtype, x.lanes, [shuffle(part, part, [lane ^ 1 for lane in range(x.lanes)]) for part in x.parts])
+def swap_pairs(x: Vec, distance: int = 1) -> Vec:
+    """Exchanges lanes that are a power of two apart."""
+    return Vec(
+        x.dtype, x.lanes, [shuffle(part, part, [lane ^ distance for lane in range(x.lanes)]) for part in x.parts]
+    )
 
 
 def register_lanes() -> int:

@@ -1,0 +1,93 @@
+"""The Hadamard transform: butterflies within each power-of-two run, then a small dense product across runs."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...formats.paley import paley_matrix
+from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
+from .runtime import Kernel
+from .simd import (
+    F32,
+    Buffer,
+    Const,
+    Ptr,
+    Vec,
+    fma,
+    full,
+    inline,
+    iota,
+    load,
+    load_part,
+    primitive,
+    store,
+    store_part,
+    swap_pairs,
+    view,
+    where,
+)
+
+_RUNS_AT_ONCE = 4  # divides both 28 and 36
+
+
+class _Transform(NamedTuple):
+    share: Share
+    width: int
+    run: int
+    within: Const  # min(run, WIDTH)
+    order: int
+    paley: Buffer | None
+    scale: float
+    x: Rows
+    out: Rows
+
+
+@primitive
+def _butterflies(x: Vec, run: int) -> Vec:
+    for distance in (1 << bit for bit in range(run.bit_length() - 1)):
+        x = fma(x, where((iota(WIDTH) & distance) == 0, 1.0, -1.0), swap_pairs(x, distance))
+    return x
+
+
+@inline
+def _across_vectors(values: Ptr, width: int, run: int) -> None:
+    distance = WIDTH
+    while distance < run:
+        for start in range(0, width, 2 * distance):
+            for i in range(start, start + distance, WIDTH):
+                low, high = load(values + i, WIDTH), load(values + i + distance, WIDTH)
+                store(values + i, low + high)
+                store(values + i + distance, low - high)
+        distance *= 2
+
+
+@inline
+def _across_runs(a: _Transform, to: Ptr, values: Ptr, paley: Ptr) -> None:
+    for start in range(0, a.width, a.order * a.run):
+        for i in range(start, start + a.run, a.within):
+            for top in range(0, a.order, _RUNS_AT_ONCE):
+                total = full(0, F32, a.within, _RUNS_AT_ONCE)
+                for j in range(a.order):
+                    signs = load(paley + top * a.order + j, 1, _RUNS_AT_ONCE, a.order)
+                    total = fma(signs, load(values + i + j * a.run, a.within), total)
+                store(to + i + top * a.run, total * a.scale, a.run)
+
+
+@Kernel
+def transform(a: _Transform, task: int, scratch: Ptr) -> None:
+    values = view(scratch, F32)
+    for row in rows_for(a.share, task):
+        for i in range(0, a.width, WIDTH):
+            store(values + i, _butterflies(load_part(row_at(a.x, row) + i, WIDTH, a.width - i), a.within))
+        _across_vectors(values, a.width, a.run)
+        if a.paley is not None:
+            _across_runs(a, row_at(a.out, row), values, a.paley)
+        else:
+            for i in range(0, a.width, WIDTH):
+                store_part(row_at(a.out, row) + i, load(values + i, WIDTH) * a.scale, a.width - i)
+
+
+def hadamard(x: torch.Tensor, order: int, run: int, scale: float, out: torch.Tensor) -> None:
+    share, width, paley = Share.of(*x.shape), x.shape[1], paley_matrix(order) if order > 1 else None
+    arguments = _Transform(share, width, run, min(run, WIDTH), order, paley, scale, rows_of(x), rows_of(out))
+    transform.launch(share.tasks, arguments, 4 * (width + WIDTH))

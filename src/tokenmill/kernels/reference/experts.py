@@ -1,0 +1,59 @@
+"""Routing tokens to experts, and gathering their results."""
+
+import torch
+
+from .precision import wide
+
+
+def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    return scores.sort(descending=True, stable=True).indices[..., :count]
+
+
+def route(
+    logits: torch.Tensor,
+    sigmoid: bool,
+    mask: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    groups: int,
+    best_groups: int,
+    normalize: str | None,
+    scale: float,
+    weights: torch.Tensor,
+    experts: torch.Tensor,
+) -> None:
+    scores = wide(logits).sigmoid() if sigmoid else wide(logits).softmax(-1)
+    scores = scores if mask is None else scores * wide(mask)
+    lowest = torch.finfo(torch.float32).min
+    ranks = (
+        (scores if bias is None else scores + wide(bias)).nan_to_num(lowest, neginf=lowest).unflatten(1, (groups, -1))
+    )
+    group_ranks = ranks.topk(1 if bias is None else min(2, ranks.shape[2])).values.sum(-1)
+    dropped = torch.ones_like(group_ranks, dtype=torch.bool).scatter(1, _best(group_ranks, best_groups), False)
+    chosen = _best(ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1), experts.shape[1])
+    picked = scores.gather(1, chosen)
+    if normalize:
+        total = (picked if normalize == "chosen" else scores).sum(-1, keepdim=True)
+        picked = torch.where(total == 0, 0, picked / total)
+    weights.copy_(picked * scale)
+    experts.copy_(chosen)
+
+
+def sort_by_expert(experts: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor) -> None:
+    order = experts.flatten().argsort(stable=True)
+    tokens.copy_(order // experts.shape[1])
+    rows.copy_(order.argsort().view(rows.shape))
+    offsets.copy_((experts.flatten() < torch.arange(len(offsets), device=experts.device)[:, None]).sum(1))
+
+
+def combine_experts(
+    results: torch.Tensor,
+    weights: torch.Tensor,
+    rows: torch.Tensor,
+    offsets: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    terms = wide(results)[rows] * wide(weights)[..., None]
+    if offsets is not None:
+        terms = torch.where(((offsets[0] <= rows) & (rows < offsets[-1]))[..., None], terms, 0)
+    out.copy_(terms.sum(1) if residual is None else terms.sum(1) + wide(residual))
