@@ -1,17 +1,29 @@
-"""Data only: packed weights, quantised activations, and the plan of a step."""
+"""Data only: packed weights, quantised tensors, groups of arguments, and the plan of a step."""
 
 from .activations import SPAN, Group, QuantizedRows
+from .options import Destination, Epilogue, Norm, Rotation, Routing, Scoring, Sequences
 from .plan import BatchPlan
-from .weights import PANEL, QUANTIZATIONS, PackedExperts, PackedWeight, WeightFormat
+from .quantized import Cache, QuantizedTensor
+from .weights import PANEL, QUANTIZATIONS, Matrix, PackedExperts, PackedWeight, WeightFormat
 
 __all__ = [
     "PANEL",
     "QUANTIZATIONS",
     "SPAN",
     "BatchPlan",
+    "Cache",
+    "Destination",
+    "Epilogue",
     "Group",
+    "Matrix",
+    "Norm",
     "PackedExperts",
     "PackedWeight",
     "QuantizedRows",
+    "QuantizedTensor",
+    "Rotation",
+    "Routing",
+    "Scoring",
+    "Sequences",
     "WeightFormat",
 ]

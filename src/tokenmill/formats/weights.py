@@ -13,12 +13,14 @@ the remaining one or two bits, step after step from the lowest bit up.
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch.nn.functional import pad
 
 from .activations import SPAN, Group, grouping
 from .memory import large_zeros, round_up
+from .quantized import QuantizedTensor
 
 PANEL = 16
 STEP = 4
@@ -33,6 +35,7 @@ class WeightFormat:
     bits: int = 0  # 4, 5, 6 or 8; 0 for floats
     group: Group | None = None  # 16, a multiple of 32, or "row". Activations are quantised in the same groups
     minimum: bool = False
+    floating: bool = False  # the 8 bits are FP8 E4M3, and multiply float activations
 
     def __post_init__(self) -> None:
         grouped = self.group in ("row", 16) or (
@@ -110,6 +113,7 @@ class PackedWeight:
 
     def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
         """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups]."""
+        codes = codes.view(torch.int8) if self.format.floating else codes
         padded = pad(codes, (0, self.padded_width - codes.shape[1]), value=self.format.zero)
         steps = padded.to(torch.int16).to(torch.uint8).unflatten(1, (-1, SPAN // STEP, STEP))
         if self.format.bits < 8:
@@ -150,7 +154,7 @@ class PackedWeight:
         if self.scales is None:
             return lines.flatten(1)[:, : self.shape[1]].to(dtype)
         if self.format.bits == 8:
-            codes = lines.view(torch.int8)
+            codes = lines.view(torch.float8_e4m3fn if self.format.floating else torch.int8)
         else:
             spans, codes = lines.unflatten(1, (-1, self.format.bits)), lines.new_zeros(())
             for held, low, width in _fields(self.format.bits):
@@ -164,6 +168,19 @@ class PackedWeight:
         return values.flatten(1)[:, : self.shape[1]].to(dtype)
 
 
+Matrix: TypeAlias = torch.Tensor | QuantizedTensor | PackedWeight  # [out_features, in_features]
+
+
+def format_of(weight: Matrix) -> WeightFormat:
+    """The format that a weight has, or would have once packed."""
+    if isinstance(weight, PackedWeight):
+        return weight.format
+    if isinstance(weight, torch.Tensor):
+        return WeightFormat(weight.dtype)
+    group: Group = "row" if weight.scales.shape[-1] == 1 else weight.group_size
+    return WeightFormat(torch.float32, 4 if weight.nibbles else 8, group, floating=weight.codes.is_floating_point())
+
+
 @dataclass(frozen=True, eq=False)
 class PackedExperts:
     """Matrices [experts, out_features, in_features], as `pack_experts` lays them out for `grouped_linear`."""
@@ -174,6 +191,10 @@ class PackedExperts:
     @property
     def group(self) -> Group | None:
         return self.stacked.group
+
+    @property
+    def device(self) -> torch.device:
+        return self.stacked.device
 
     @property
     def nbytes(self) -> int:

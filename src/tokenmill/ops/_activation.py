@@ -4,35 +4,50 @@ import torch
 
 from ..kernels.reference.activation import ACTIVATIONS
 from ._checks import FLOATS, as_matrix, check_apart, check_choice, check_rows, number, optional, output, output_matrix
+from ._compound import check_routing, per_expert, routing_of
 from ._dispatch import operator
 
-_activate = operator("activate", mutates=["out"])
+ACTIVATION_NAMES = (*ACTIVATIONS, None)
+
+_activate = operator("activate", mutates=["out"], check_values=check_routing)
 
 
 def activate(
     x: torch.Tensor,
-    activation: str,
+    activation: str | None,
     *,
     times: torch.Tensor | None = None,
     slope: float | None = None,
+    bias: torch.Tensor | None = None,
+    times_bias: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """activation(x) * times, for floats [..., width]. For a gated unit, pass the two views from `chunk(2, -1)`.
+    """activation(x + bias) * (times + times_bias), for floats [..., width].
 
-    activation: "relu", "silu", "gelu", "gelu_tanh" or "quick_gelu".
+    For a gated unit, pass the two views from `chunk(2, -1)`.
+
+    activation: "relu", "silu", "gelu", "gelu_tanh", "quick_gelu" or None.
     slope: turns "silu" into x * sigmoid(slope * x).
+    bias, times_bias: [width] or, with `offsets`, [experts, width].
+    offsets: as in `grouped_linear`. Rows that belong to no expert are not written.
 
     Returns `out`, which may be `x` or `times`, or a new tensor in x's dtype.
     """
     check_rows("x", x)
-    check_choice("activation", activation, [*ACTIVATIONS])
+    check_choice("activation", activation, ACTIVATION_NAMES)
     if slope is not None and activation != "silu":
         raise ValueError(f"slope applies only to silu, not to {activation}")
-    slope = None if slope is None else number("slope", slope)
-    times = optional("times", times, FLOATS, x.shape, x.device)
-    result = output("out", out, x.shape, x.dtype, x.device)
+    if times is None and times_bias is not None:
+        raise ValueError("times_bias needs times")
+    slope, shape, device = None if slope is None else number("slope", slope), x.shape, x.device
+    times, routing = optional("times", times, FLOATS, shape, device), routing_of(offsets, None, device)
+    bias = per_expert("bias", bias, routing, shape[-1], device)
+    times_bias = per_expert("times_bias", times_bias, routing, shape[-1], device)
+    result = output("out", out, shape, x.dtype, device)
     rows, factors, target = as_matrix(x), as_matrix(times), output_matrix("out", result)
     if out is not None:
         check_apart("out", target, or_same=True, x=rows, times=factors)
-    _activate(rows, activation, slope, factors, target)
+        check_apart("out", target, bias=bias, times_bias=times_bias, offsets=offsets)
+    _activate(rows, bias, activation, slope, factors, times_bias, routing, target)
     return result

@@ -1,8 +1,11 @@
-"""Attention."""
+"""Attention. The three forms differ only in where the keys lie, and share their options and their kernels."""
+
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from ..formats import Cache, Scoring, Sequences
 from ._checks import (
     FLOAT32,
     FLOATS,
@@ -10,47 +13,115 @@ from ._checks import (
     check,
     check_apart,
     check_range,
+    check_starts,
     number,
     on_host,
-    optional,
     output,
     readable,
+    unit_stride,
+    within,
 )
-from ._dispatch import operator
+from ._compound import check_broadcasts, check_cache
+from ._dispatch import allocator, operator
+
+Window: TypeAlias = int | tuple[int | None, int | None] | None
+_UNLIMITED = 2**31 - 1
 
 
-def _check_pages(
-    q: torch.Tensor,
-    k_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    query_starts: torch.Tensor,
-    kv_lengths: torch.Tensor,
-) -> None:
+def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scoring: Scoring) -> None:
     pages, _, page_size, _ = k_cache.shape
-    starts, lengths, table = on_host(query_starts), on_host(kv_lengths), on_host(page_table)
-    if starts[0] != 0 or starts[-1] != len(q) or (starts[1:] < starts[:-1]).any():
-        raise ValueError(f"query_starts must rise from 0 to the number of queries, {len(q)}")
-    check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, 2**31 - 1))
-    check_range("page_table", table[np.arange(table.shape[1]) * page_size < lengths[:, None]], 0, pages - 1)
+    check_starts("query_starts", sequences.query_starts, q.shape[0])
+    if sequences.kv_starts is not None:
+        check_starts("kv_starts", sequences.kv_starts, page_size)
+    table, lengths = on_host(sequences.page_table), on_host(sequences.kv_lengths)
+    check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, _UNLIMITED))
+    if sequences.later is not None:
+        check_range("kv_lengths", sequences.later, 0, _UNLIMITED)
+    if table.size and not within(table, 0, pages - 1):
+        check_range("page_table", table[np.arange(table.shape[1]) * page_size < lengths[:, None]], 0, pages - 1)
+    if scoring.bias is not None and lengths.size:
+        needed = int(np.diff(on_host(sequences.query_starts)).max()), int(lengths.max())
+        if needed[0] > scoring.bias.shape[2] or needed[1] > scoring.bias.shape[3]:
+            raise ValueError(
+                f"bias must cover {needed[0]} queries and {needed[1]} keys, not {list(scoring.bias.shape)}"
+            )
 
 
-_paged_attention = operator("paged_attention", mutates=["out", "lse"], check_values=_check_pages)
+_attend = operator("paged_attention", mutates=["out", "lse"], check_values=_check_sequences)
 _merge_attention = operator("merge_attention", mutates=["out", "lse"])
+
+
+def _reach(window: Any, causal: bool) -> tuple[int, int]:
+    if window is None:
+        return _UNLIMITED, 0 if causal else _UNLIMITED
+    sides = (window - 1, window - 1) if type(window) is int else window
+    if type(sides) is not tuple or len(sides) != 2 or not all(n is None or (type(n) is int and n >= 0) for n in sides):
+        raise ValueError(f"window must be a positive integer, a pair of counts or None, not {window!r}")
+    before, after = [_UNLIMITED if n is None else min(n, _UNLIMITED) for n in sides]
+    return before, 0 if causal else after
+
+
+def _scoring(
+    q: torch.Tensor, count: int, scale: Any, causal: bool, window: Any, softcap: Any, slopes: Any, bias: Any
+) -> Scoring:
+    _, heads, size = q.shape
+    if slopes is not None:
+        shape = (count, heads) if getattr(slopes, "ndim", 1) == 2 else (heads,)
+        slopes = readable("alibi_slopes", slopes, FLOAT32, shape, q.device)
+        slopes = slopes if slopes.ndim == 2 else slopes[None]
+    if bias is not None:
+        bias = readable("bias", bias, FLOATS, (None,) * 4, q.device)
+        check_broadcasts("bias", bias.shape[:2], (count, heads))
+    softcap = None if softcap is None else number("softcap", softcap, 0, strictly=True)
+    return Scoring(
+        size**-0.5 if scale is None else number("scale", scale), softcap, slopes, bias, *_reach(window, causal)
+    )
+
+
+def _check_caches(q: torch.Tensor, k_cache: Any, v_cache: Any, k_name: str, v_name: str) -> None:
+    _, heads, size = q.shape
+    check_cache(k_name, k_cache, (None, None, None, size), q.device)
+    pages, kv_heads, page_size, _ = k_cache.shape
+    check_cache(v_name, v_cache, (pages, kv_heads, page_size, None), q.device)
+    if 0 in (heads, size, kv_heads, v_cache.shape[3]):
+        raise ValueError(f"q {list(q.shape)} or {v_name} {list(v_cache.shape)} has no heads or no channels")
+    if heads % kv_heads:
+        raise ValueError(f"q has {heads} heads, which is no multiple of the {kv_heads} in {k_name}")
+
+
+def _sequences(page_table: Any, query_starts: Any, kv_lengths: Any, device: torch.device) -> Sequences:
+    page_table = readable("page_table", page_table, INDICES, (None, None), device)
+    count = page_table.shape[0]
+    query_starts = readable("query_starts", query_starts, INDICES, (count + 1,), device)
+    return Sequences(page_table, query_starts, readable("kv_lengths", kv_lengths, INDICES, (count,), device))
+
+
+def _outputs(q: torch.Tensor, size: int, out: Any, lse_out: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
+    rows = q.shape[:-1]
+    result = output("out", out, (*rows, size), q.dtype, q.device)
+    if out is not None:
+        check_apart("out", out, q=q, **inputs)
+    if lse_out is not None:
+        output("lse_out", lse_out, rows, torch.float32, q.device, FLOAT32)
+        check_apart("lse_out", lse_out, q=q, out=out, **inputs)
+    return result, lse_out
 
 
 def paged_attention(
     q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
+    k_cache: Cache,
+    v_cache: Cache,
     page_table: torch.Tensor,
     query_starts: torch.Tensor,
     kv_lengths: torch.Tensor,
     *,
     scale: float | None = None,
     causal: bool = True,
-    window: int | None = None,
+    window: Window = None,
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    older: tuple[Cache, Cache, torch.Tensor, torch.Tensor] | None = None,
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -58,43 +129,154 @@ def paged_attention(
 
     q: [tokens, heads, size]. Sequence b owns tokens `query_starts[b]` to `query_starts[b + 1]`, and they are the last
         of its `kv_lengths[b]` positions. Query head h reads KV head `h // (heads / kv_heads)`.
-    k_cache, v_cache: [pages, kv_heads, page size, size or value size], with any strides. Position p of sequence b is in
-        page `page_table[b, p // page size]`. Entries and slots past a sequence's length are never used.
+    k_cache, v_cache: [pages, kv_heads, page size, size or value size], floats or `QuantizedTensor`, with any strides.
+        Position p of sequence b is in page `page_table[b, p // page size]`. What lies past its length is never used.
     scale: multiplies q . k; by default 1 / sqrt(size).
-    window: a query sees keys less than this far away, so if causal, `window` keys with its own.
+    window: a query sees keys less than this far away, so if causal, `window` keys with its own. A pair gives how many
+        keys it sees before and after its own, with None for all.
     softcap: scores become softcap * tanh(score / softcap).
-    alibi_slopes: float32 [heads]; slope * distance is then subtracted.
+    alibi_slopes: float32 [heads] or [sequences, heads]; slope * distance is then subtracted.
+    bias: [sequences or 1, heads or 1, queries, keys]; then added. A shorter sequence uses the top left corner.
+    older: (k_cache, v_cache, page_table, kv_lengths) of further keys that come before each sequence's others, as in a
+        mixed-precision cache. It does not combine with `bias`.
     lse_out: float32 [tokens, heads]; receives the natural log-sum-exp of each query's scores.
 
     Returns `out` or a new tensor [tokens, heads, value size] in q's dtype. A query that sees no key gets 0, and -inf.
     """
     check("q", q, FLOATS, (None, None, None))
-    (tokens, heads, size), device = q.shape, q.device
-    check("k_cache", k_cache, FLOATS, (None, None, None, size), device)
-    check("v_cache", v_cache, FLOATS, (*k_cache.shape[:3], None), device)
-    if 0 in (*q.shape[1:], *v_cache.shape[1:]):
-        raise ValueError(f"q {list(q.shape)} or v_cache {list(v_cache.shape)} has no heads, channels or rows in a page")
-    if heads % k_cache.shape[1]:
-        raise ValueError(f"q has {heads} heads, which is no multiple of the {k_cache.shape[1]} in k_cache")
-    page_table = readable("page_table", page_table, INDICES, (None, None), device)
-    query_starts = readable("query_starts", query_starts, INDICES, (page_table.shape[0] + 1,), device)
-    kv_lengths = readable("kv_lengths", kv_lengths, INDICES, page_table.shape[:1], device)
-    scale = size**-0.5 if scale is None else number("scale", scale)
-    if window is not None and (type(window) is not int or window < 1):
-        raise ValueError(f"window must be a positive integer or None, not {window!r}")
-    softcap = None if softcap is None else number("softcap", softcap, 0, strictly=True)
-    alibi_slopes = optional("alibi_slopes", alibi_slopes, FLOAT32, (heads,), device)
-    result = output("out", out, (tokens, heads, v_cache.shape[3]), q.dtype, device)
-    lse = None if lse_out is None else output("lse_out", lse_out, (tokens, heads), torch.float32, device, FLOAT32)
-    indices = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
-    for name, given in (("out", out), ("lse_out", lse)):
-        if given is not None:
-            check_apart(name, given, or_same=False, q=q, k_cache=k_cache, v_cache=v_cache, **indices)
-            check_apart(name, given, alibi_slopes=alibi_slopes, out=out if name == "lse_out" else None)
-    q = readable("q", q, FLOATS, None, device)
-    _paged_attention(
-        q, k_cache, v_cache, *indices.values(), scale, bool(causal), window, softcap, alibi_slopes, result, lse
+    _check_caches(q, k_cache, v_cache, "k_cache", "v_cache")
+    sequences = _sequences(page_table, query_starts, kv_lengths, q.device)
+    scoring = _scoring(q, page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
+    inputs = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
+    inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}  # type: ignore[dict-item]
+    result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
+    if older is None:
+        _attend(unit_stride(q), k_cache, None, None, v_cache, sequences, scoring, result, lse)
+    else:
+        _attend_to_both(unit_stride(q), older, (k_cache, v_cache, sequences), scoring, result, lse)
+    return result
+
+
+def _attend_to_both(q: torch.Tensor, older: Any, recent: Any, scoring: Scoring, out: torch.Tensor, lse: Any) -> None:
+    if not isinstance(older, tuple | list) or len(older) != 4:
+        raise TypeError("older must be (k_cache, v_cache, page_table, kv_lengths)")
+    if scoring.bias is not None:
+        raise ValueError("bias does not combine with older")
+    k_cache, v_cache, page_table, kv_lengths = older
+    _check_caches(q, k_cache, v_cache, "older k_cache", "older v_cache")
+    if v_cache.shape[3] != out.shape[2]:
+        raise ValueError(f"older v_cache must have the value size {out.shape[2]}, not {v_cache.shape[3]}")
+    page_table = readable("older page_table", page_table, INDICES, (recent[2].page_table.shape[0], None), q.device)
+    sequences = Sequences(
+        *_sequences(page_table, recent[2].query_starts, kv_lengths, q.device)[:4], recent[2].kv_lengths
     )
+    allocate, sides = allocator(q.device), []
+    for k, v, where in ((k_cache, v_cache, sequences), recent):
+        side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]
+        _attend(q, k, None, None, v, where, scoring, *side)
+        sides += side
+    _merge_attention(*sides, out, allocate(out.shape[:2], torch.float32) if lse is None else lse)
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    query_starts: torch.Tensor | None = None,
+    kv_starts: torch.Tensor | None = None,
+    kv_lengths: torch.Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi_slopes: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    lse_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`paged_attention` over keys and values that lie in plain tensors.
+
+    Padded: q, k and v are [sequences, tokens, heads, size]. With `kv_lengths`, only so many keys of each are used.
+    Packed: they are [tokens, heads, size], and `query_starts` and `kv_starts` [sequences + 1] cut them into sequences.
+
+    Returns `out` or a new tensor, in q's shape but for the value size. `lse_out` has that shape without the size.
+    """
+    packed = query_starts is not None or kv_starts is not None
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        check(name, x, FLOATS, (None,) * (3 if packed else 4), q.device if name != "q" else None)
+    if packed:
+        if kv_lengths is not None:
+            raise ValueError("kv_lengths is for padded sequences, so it does not combine with kv_starts")
+        sequences, rows, keys, values = _packed(query_starts, kv_starts, q.device), q, k[None], v[None]
+    else:
+        sequences, rows, keys, values = _padded(q, k, kv_lengths), q.flatten(0, 1), k, v
+    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+    _check_caches(rows, keys, values, "k", "v")
+    scoring = _scoring(rows, sequences.page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
+    indices = {"query_starts": query_starts, "kv_starts": kv_starts, "kv_lengths": kv_lengths}
+    result, lse = _outputs(q, v.shape[-1], out, lse_out, k=k, v=v, alibi_slopes=alibi_slopes, bias=bias, **indices)
+    flat = [result, lse] if packed else [_by_token("out", result), None if lse is None else _by_token("lse_out", lse)]
+    _attend(unit_stride(rows), keys, None, None, values, sequences, scoring, *flat)
+    return result
+
+
+def _by_token(name: str, x: torch.Tensor) -> torch.Tensor:
+    if x.shape[0] > 1 and x.shape[1] > 1 and x.stride(0) != x.shape[1] * x.stride(1):
+        raise ValueError(f"{name} is written in place, so its tokens must be evenly spaced in memory")
+    return x.flatten(0, 1)
+
+
+def _packed(query_starts: Any, kv_starts: Any, device: torch.device) -> Sequences:
+    """All keys are one page."""
+    query_starts = readable("query_starts", query_starts, INDICES, (None,), device)
+    kv_starts = readable("kv_starts", kv_starts, INDICES, query_starts.shape, device)
+    if query_starts.shape[0] == 0:
+        raise ValueError("query_starts is empty")
+    return Sequences(kv_starts.new_zeros(kv_starts.shape[0] - 1, 1), query_starts, kv_starts.diff(), kv_starts)
+
+
+def _padded(q: torch.Tensor, k: torch.Tensor, kv_lengths: Any) -> Sequences:
+    """Each sequence is a page."""
+    count, device = q.shape[0], q.device
+    check("k", k, FLOATS, (count, None, None, None))
+    numbers = torch.arange(count + 1, device=device)
+    lengths = numbers.new_full((count,), k.shape[1]) if kv_lengths is None else kv_lengths
+    return Sequences(
+        numbers[:-1, None], numbers * q.shape[1], readable("kv_lengths", lengths, INDICES, (count,), device)
+    )
+
+
+def mla_attention(
+    q: torch.Tensor,
+    q_rope: torch.Tensor,
+    latent_cache: Cache,
+    rope_cache: Cache,
+    page_table: torch.Tensor,
+    query_starts: torch.Tensor,
+    kv_lengths: torch.Tensor,
+    *,
+    scale: float,
+    causal: bool = True,
+    out: torch.Tensor | None = None,
+    lse_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Multi-head latent attention with its up-projections absorbed: the latent is both the key and the value.
+
+    q, q_rope: [tokens, heads, latent size or rope size], already rotated.
+    latent_cache, rope_cache: [pages, 1, page size, latent size or rope size].
+
+    A score is scale * (q . latent + q_rope . rope). The rest is as in `paged_attention`.
+    """
+    check("q", q, FLOATS, (None, None, None))
+    q_rope = readable("q_rope", q_rope, FLOATS, (*q.shape[:2], None), q.device)
+    _check_caches(q, latent_cache, latent_cache, "latent_cache", "latent_cache")
+    check_cache("rope_cache", rope_cache, (*latent_cache.shape[:3], q_rope.shape[2]), q.device)
+    sequences = _sequences(page_table, query_starts, kv_lengths, q.device)
+    scoring = Scoring(number("scale", scale), None, None, None, *_reach(None, causal))
+    inputs = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths, "q_rope": q_rope}
+    result, lse = _outputs(q, q.shape[2], out, lse_out, latent_cache=latent_cache, rope_cache=rope_cache, **inputs)
+    _attend(unit_stride(q), latent_cache, q_rope, rope_cache, latent_cache, sequences, scoring, result, lse)
     return result
 
 

@@ -8,19 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..formats import SPAN
+from ..formats import SPAN, QuantizedTensor
 from ._dispatch import allocator
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT32 = (torch.float32,)
 INDICES = (torch.int32, torch.int64)
+CODES = (torch.int8, torch.float8_e4m3fn)
+STORED = (*FLOATS, *INDICES, *CODES, torch.float64, torch.int16, torch.uint8, torch.bool)  # what can be copied as it is
 _FLOAT32 = torch.finfo(torch.float32)
+_FEW = 64  # values that Python looks through sooner than NumPy starts to
 Shape = Sequence[int | None]  # None matches any extent
 
 
-def _fits(actual: Sequence[int], shape: Shape) -> bool:
-    pairs = zip(shape, actual, strict=False)
-    return len(actual) == len(shape) and all(want is None or want == have for want, have in pairs)
+def check_shape(name: str, actual: Sequence[int], shape: Shape | None) -> None:
+    if shape is None:
+        return
+    if len(actual) == len(shape):
+        for want, have in zip(shape, actual, strict=False):
+            if want is not None and want != have:
+                break
+        else:
+            return
+    wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+    raise ValueError(f"{name} must have shape [{wanted}], not {list(actual)}")
 
 
 def check(
@@ -32,9 +43,8 @@ def check(
         raise TypeError(f"{name} must be {' or '.join(str(d).removeprefix('torch.') for d in dtypes)}, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested or (not torch.compiler.is_compiling() and x.is_neg()):
         raise TypeError(f"{name} must be a plain dense tensor")
-    if shape is not None and x.shape != shape and not _fits(x.shape, shape):
-        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
+    if shape is not None:
+        check_shape(name, x.shape, shape)
     if device is not None and x.device != device:
         raise ValueError(f"{name} is on {x.device}, but the other arguments are on {device}")
 
@@ -110,8 +120,10 @@ def output_matrix(name: str, out: torch.Tensor) -> torch.Tensor:
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Errs towards yes, but tells apart slices of the columns of one matrix."""
-    if a.numel() == 0 or b.numel() == 0 or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+    one, other = a.untyped_storage(), b.untyped_storage()
+    if not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes() or a.numel() == 0 or b.numel() == 0:
         return False
+    a, b = (x if x.ndim else x[None] for x in (a, b))
 
     def reach(x: torch.Tensor, first_dim: int) -> int:
         steps = zip(x.shape[first_dim:], x.stride()[first_dim:], strict=True)
@@ -128,10 +140,22 @@ def check_apart(name: str, out: torch.Tensor, /, *, or_same: bool = False, **inp
     if torch.compiler.is_compiling():
         return
     for other, x in inputs.items():
-        if isinstance(x, torch.Tensor) and _overlap(out, x):
+        if isinstance(x, QuantizedTensor):
+            check_apart(name, out, **{f"{other}.codes": x.codes, f"{other}.scales": x.scales})
+        elif isinstance(x, torch.Tensor) and _overlap(out, x):
             same = (x.data_ptr(), x.shape, x.stride(), x.dtype) == (out.data_ptr(), out.shape, out.stride(), out.dtype)
             if not (or_same and same):
                 raise ValueError(f"{name} overlaps {other}")
+
+
+def result_dtype(dtype: Any, out: Any, default: torch.dtype) -> torch.dtype:
+    if dtype is None:
+        return default
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
+    if out is not None:
+        check("out", out, (dtype,))
+    return dtype  # type: ignore[no-any-return]
 
 
 def number(name: str, value: Any, low: float = -math.inf, *, strictly: bool = False) -> float:
@@ -164,9 +188,22 @@ def on_host(x: torch.Tensor) -> np.ndarray:
     return x.numpy(force=True)
 
 
-def check_range(name: str, values: torch.Tensor | np.ndarray, low: float, high: float) -> None:
+def within(values: torch.Tensor | np.ndarray, low: float, high: float) -> bool:
     """Both ends are allowed."""
+    if values.ndim == 1 and values.shape[0] <= _FEW:
+        return all(low <= value <= high for value in values.tolist())
     values = on_host(values) if isinstance(values, torch.Tensor) else values
-    if values.size and not (low <= values.min() and values.max() <= high):
+    return values.size == 0 or bool(low <= values.min() and values.max() <= high)
+
+
+def check_range(name: str, values: torch.Tensor | np.ndarray, low: float, high: float) -> None:
+    if not within(values, low, high):
+        values = on_host(values) if isinstance(values, torch.Tensor) else values
         outside = values[~((values >= low) & (values <= high))].flat[0]
         raise ValueError(f"{name} must be between {low} and {high}, but holds {outside}")
+
+
+def check_starts(name: str, starts: torch.Tensor, total: int) -> None:
+    values = starts.tolist()
+    if values[0] != 0 or values[-1] != total or values != sorted(values):
+        raise ValueError(f"{name} must rise from 0 to the number of tokens, {total}")

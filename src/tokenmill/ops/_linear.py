@@ -1,178 +1,209 @@
-"""Operators that read a weight matrix."""
+"""Matrix products."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..formats import QUANTIZATIONS, PackedWeight, QuantizedRows, WeightFormat
-from ..kernels.reference.activation import ACTIVATIONS
+from ..formats import Epilogue, Matrix, PackedExperts, QuantizedRows, QuantizedTensor
+from ..formats.weights import format_of
+from ._activation import ACTIVATION_NAMES
 from ._checks import (
+    FLOAT32,
     FLOATS,
-    INDICES,
     as_matrix,
     check,
     check_apart,
     check_choice,
-    check_range,
     check_rows,
-    on_host,
+    number,
     optional,
     output,
     output_matrix,
     readable,
-    unit_stride,
+    result_dtype,
 )
+from ._compound import check_offsets, check_quantized, flattened
 from ._dispatch import operator
+from ._quantize import quantize_rows
+from ._weights import weight_of
 
-Weight = torch.Tensor | PackedWeight
+Input = torch.Tensor | QuantizedRows | QuantizedTensor
 
-
-def _check_ids(ids: torch.Tensor, weight: Weight) -> None:
-    check_range("ids", ids, 0, weight.shape[0] - 1)
-
-
-def _check_offsets(offsets: torch.Tensor | None, out: torch.Tensor) -> None:
-    if offsets is not None:
-        check_range("offsets", offsets, 0, len(out))
-        if (np.diff(on_host(offsets)) < 0).any():
-            raise ValueError("offsets must not fall")
-
-
-_quantize_weight = operator("quantize_weight", mutates=["out"])
-_embedding = operator("embedding", mutates=["out"], check_values=_check_ids)
-_linear = operator("linear", mutates=["out"], check_values=_check_offsets)
-
-
-def _check_weight(name: str, weight: Weight, device: torch.device | None) -> None:
-    if isinstance(weight, PackedWeight):
-        check(name, weight.data, (weight.data.dtype,), None, device)
-        return
-    check(name, weight, FLOATS, (None, None), device)
-    if 0 in weight.shape:
-        raise ValueError(f"{name} is empty: its shape is {list(weight.shape)}")
-
-
-def pack_weight(weight: torch.Tensor, quant: str | None = None) -> PackedWeight:
-    """Lays out a float matrix [out_features, in_features], of any size, for `linear` and `embedding`.
-
-    `quant` is "q8_0" or "q4_0" (8 or 4 bits, a scale for every 32 inputs), "w8a8" (8 bits, a scale for each row), or
-    None to keep the values as they are. The result shares no memory with `weight`.
-    """
-    check("weight", weight, FLOATS)
-    _check_weight("weight", weight, None)
-    check_choice("quant", quant, [*QUANTIZATIONS, None])
-    format = WeightFormat(weight.dtype) if quant is None else QUANTIZATIONS[quant]
-    packed = PackedWeight.zeros(format, (weight.shape[0], weight.shape[1]), weight.device)
-    if packed.scales is None:
-        packed.set_values(weight.detach())
-        return packed
-    _quantize_weight(unit_stride(weight), packed)
-    if not np.isfinite(on_host(packed.scales)).all():
-        raise ValueError(f"weight holds NaN, infinity or values too large for {quant}")
-    return packed
-
-
-def embedding(
-    ids: torch.Tensor, weight: Weight, *, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Rows of `weight` [vocabulary, width], plain or packed, for int32 or int64 `ids` [...]. Returns [..., width].
-
-    The result's dtype is that of `out`, else `dtype`, else the weight's (float32 if it is quantised).
-    """
-    check("ids", ids, INDICES)
-    _check_weight("weight", weight, ids.device)
-    if dtype not in (None, *FLOATS):
-        raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
-    if isinstance(weight, PackedWeight):
-        natural = torch.float32 if weight.format.bits else weight.format.dtype
-    else:
-        weight, natural = unit_stride(weight), weight.dtype
-    result = output(
-        "out", out, (*ids.shape, weight.shape[1]), dtype or natural, ids.device, [dtype] if dtype else FLOATS
-    )
-    if out is not None:
-        check_apart("out", out, ids=ids, weight=weight)
-    _embedding(unit_stride(ids.reshape(-1)), weight, output_matrix("out", result))
-    return result
-
-
-def _format_of(weight: Weight) -> object:
-    return weight.format if isinstance(weight, PackedWeight) else f"a plain {weight.dtype} tensor"
+_linear = operator("linear", mutates=["out"], check_values=check_offsets)
 
 
 def linear(
-    x: torch.Tensor | QuantizedRows,
-    weight: Weight,
+    x: Input,
+    weight: Matrix,
     bias: torch.Tensor | None = None,
     *,
     activation: str | None = None,
-    gate: Weight | None = None,
+    gate: Matrix | None = None,
     gate_bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
+    scale: float = 1.0,
+    residual_scale: float = 1.0,
+    smooth: torch.Tensor | None = None,
+    weight_only: bool = False,
+    dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """activation(x @ weight.T + bias) + residual or, with a gate,
-    activation(x @ gate.T + gate_bias) * (x @ weight.T + bias) + residual.
+    """scale * y + residual_scale * residual, where y = activation(x @ weight.T + bias) or, with a gate,
+    y = activation(x @ gate.T + gate_bias) * (x @ weight.T + bias).
 
-    x: floats [..., in_features]. A quantised weight has x quantised to int8 in groups of `weight.group`; x may also
-        arrive that way, from `rms_norm` or `quantize_rows`.
-    weight, gate: [out_features, in_features], in one format. Use `pack_weight`: a plain tensor is packed again at
-        every call.
+    x: [..., in_features]. Floats meet an integer weight as int8, quantised in the weight's groups. x may also arrive
+        quantised: as `QuantizedRows` in those groups or by row, or as any `QuantizedTensor`.
+    weight, gate: [out_features, in_features], in one format: floats, a `QuantizedTensor`, or from `pack_weight`, which
+        is fastest.
     bias, gate_bias: [out_features].
     activation: "relu", "silu", "gelu", "gelu_tanh", "quick_gelu" or None.
     residual, out: [..., out_features]; they may be the same tensor.
+    smooth: [in_features], for SmoothQuant. x * smooth is quantised with one scale for each token.
+    weight_only: x stays as floats, and is not quantised.
 
-    Sums are float32. Returns `out`, or a new tensor in x's dtype.
+    Sums are float32. Returns `out`, or a new tensor in `dtype`: by default x's, or float32 for a `QuantizedTensor`.
     """
-    _check_weight("weight", weight, None)
-    return multiply(x, weight, weight.shape[:1], bias, activation, gate, gate_bias, residual, None, out)
+    epilogue = Epilogue(bias, gate_bias, activation, False, residual, scale, residual_scale)
+    return multiply(x, weight, gate, epilogue, smooth, weight_only, None, dtype, out)
+
+
+def _checked_input(x: Any, weight: Matrix, smooth: Any, weight_only: bool, offsets: Any) -> Input:
+    """As a matrix."""
+    if weight_only or smooth is not None:
+        name = "weight_only" if weight_only else "smooth"
+        if not isinstance(x, torch.Tensor) or not format_of(weight).bits or (weight_only and smooth is not None):
+            raise ValueError(
+                f"{name} needs floats for x and a quantised weight, and excludes the other of the two options"
+            )
+    if smooth is not None:
+        x = quantize_rows(x, smooth=smooth, offsets=offsets)
+    if isinstance(x, torch.Tensor):
+        return as_matrix(x)  # type: ignore[no-any-return]
+    if isinstance(x, QuantizedTensor):
+        return flattened(x)
+    format = format_of(weight)
+    if x.group == format.group and not format.floating:
+        return x  # type: ignore[no-any-return]
+    if x.group == "row" and format.bits:
+        return QuantizedTensor(x.data[:, : x.shape[-1]], x.statistics[..., 0])
+    wanted = f"group {format.group!r}" if format.bits and not format.floating else "floats"
+    raise ValueError(f"x is quantised with group {x.group!r}, but weight takes {wanted}")
+
+
+def _factor(name: str, value: Any, experts: Any, device: torch.device) -> torch.Tensor | float:
+    if type(value) is float and value == 1.0:
+        return value
+    if experts and isinstance(value, torch.Tensor):
+        return readable(name, value, FLOAT32, experts, device)
+    return number(name, value)
+
+
+def _checked_epilogue(given: Epilogue, outputs: Any, shape: Any, device: torch.device) -> Epilogue:
+    bias, gate_bias, activation, last, residual, scale, residual_scale = given
+    check_choice("activation", activation, ACTIVATION_NAMES)
+    bias = None if bias is None else readable("bias", bias, FLOATS, outputs, device).contiguous()
+    gate_bias = None if gate_bias is None else readable("gate_bias", gate_bias, FLOATS, outputs, device).contiguous()
+    scale, residual_scale = (
+        _factor("scale", scale, outputs[:-1], device),
+        _factor("residual_scale", residual_scale, outputs[:-1], device),
+    )
+    if residual is None and not (type(residual_scale) is float and residual_scale == 1.0):
+        raise ValueError("residual_scale needs a residual")
+    residual = as_matrix(optional("residual", residual, FLOATS, shape, device))
+    return Epilogue(bias, gate_bias, activation, last, residual, scale, residual_scale)
 
 
 def multiply(
     x: Any,
-    weight: Weight,
-    outputs: Sequence[int],
-    bias: Any,
-    activation: Any,
+    weight: Any,
     gate: Any,
-    gate_bias: Any,
-    residual: Any,
+    epilogue: Epilogue,
+    smooth: Any,
+    weight_only: bool,
     offsets: Any,
+    dtype: Any,
     out: Any,
 ) -> torch.Tensor:
-    """Checks and launches any product. `outputs` is [out_features] or, with offsets, [experts, out_features]."""
-    if not isinstance(x, QuantizedRows):
+    """Checks and launches any product. With `offsets`, which the caller has checked, the weights are stacks."""
+    if isinstance(x, QuantizedTensor):
+        check_quantized("x", x, None, None)
+    elif not isinstance(x, QuantizedRows):
         check_rows("x", x)
-    device = x.device
-    _check_weight("weight", weight, device)
-    columns, depth = outputs[-1], weight.shape[1]
-    if x.shape[-1] != depth:
-        raise ValueError(f"x has {x.shape[-1]} features, but weight takes {depth}")
-    if isinstance(x, QuantizedRows) and x.group != (wanted := getattr(weight, "group", None)):
-        raise ValueError(
-            f"x is quantised with group {x.group!r}, but weight takes {f'group {wanted!r}' if wanted else 'floats'}"
-        )
+    device, rank, (*lead, features) = x.device, 2 if offsets is None else 3, x.shape
+    weight = weight_of("weight", weight, rank, device)
+    *outputs, depth = weight.shape
+    if features != depth:
+        raise ValueError(f"x has {features} features, but weight takes {depth}")
+    matrix = weight.stacked if isinstance(weight, PackedExperts) else weight
     if gate is not None:
-        _check_weight("gate", gate, device)
-        if gate.shape != weight.shape or _format_of(gate) != _format_of(weight):
-            raise ValueError(f"gate must match weight, which is {_format_of(weight)} of shape {list(weight.shape)}")
-    elif gate_bias is not None:
+        gate = weight_of("gate", gate, rank, device)
+        alike = type(gate) is type(weight) and gate.shape == weight.shape
+        gate = gate.stacked if isinstance(gate, PackedExperts) else gate
+        if not alike or format_of(gate) != format_of(matrix):
+            raise ValueError(
+                f"gate must match weight: a {type(weight).__name__} of {format_of(matrix)}, {list(weight.shape)}"
+            )
+    elif epilogue.gate_bias is not None:
         raise ValueError("gate_bias needs a gate")
-    check_choice("activation", activation, [*ACTIVATIONS, None])
-    shape = (*x.shape[:-1], columns)
-    bias, gate_bias = (
-        None if shift is None else readable(name, shift, FLOATS, outputs, device).contiguous()
-        for name, shift in (("bias", bias), ("gate_bias", gate_bias))
-    )
-    residual = optional("residual", residual, FLOATS, shape, device)
-    result = output("out", out, shape, x.dtype, device)
+    shape = (*lead, outputs[-1])
+    checked = _checked_epilogue(epilogue, outputs, shape, device)
+    natural = torch.float32 if isinstance(x, QuantizedTensor) else x.dtype
+    result = output("out", out, shape, result_dtype(dtype, out, natural), device)
     if out is not None:
-        check_apart("out", out, x=x, bias=bias, gate_bias=gate_bias, offsets=offsets)
-        check_apart("out", out, or_same=True, residual=residual)
-    inputs = x if isinstance(x, QuantizedRows) else as_matrix(x)
-    _linear(
-        inputs, weight, bias, gate, gate_bias, activation, as_matrix(residual), offsets, output_matrix("out", result)
+        check_apart(
+            "out", out, x=x, weight=weight, gate=gate, bias=checked.bias, gate_bias=checked.gate_bias, offsets=offsets
+        )
+        check_apart("out", out, or_same=True, residual=epilogue.residual)
+    inputs = _checked_input(x, matrix, smooth, weight_only, offsets)
+    _linear(inputs, matrix, gate, bool(weight_only), checked, offsets, output_matrix("out", result))
+    return result
+
+
+def _as_codes(x: torch.Tensor) -> Any:
+    return QuantizedTensor(x, torch.ones([1] * x.ndim, device=x.device)) if x.dtype == torch.int8 else x
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    addend: torch.Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    activation: str | None = None,
+    dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """activation(alpha * (a @ b + bias) + beta * addend), for matrices or batches of them.
+
+    a, b: [M, K] and [K, N], or [batch, M, K] and [batch, K, N]; both floats or both int8. Pass `.mT` to transpose.
+    bias: [N]. addend: the result's shape; it may be `out`, and is not read if `beta` is 0.
+
+    Returns `out`, or a new tensor in `dtype`: by default a's, or float32 for int8.
+    """
+    check("a", a, (*FLOATS, torch.int8))
+    if a.ndim not in (2, 3) or a.shape[-1] == 0:
+        raise ValueError(f"a must be a matrix or a batch of them, with at least one column, not {list(a.shape)}")
+    *batch, rows, depth = a.shape
+    check("b", b, FLOATS if a.dtype in FLOATS else (torch.int8,), (*batch, depth, None), a.device)
+    shape, alpha, beta = (*batch, rows, b.shape[-1]), number("alpha", alpha), number("beta", beta)
+    bias, addend = (
+        optional("bias", bias, FLOATS, shape[-1:], a.device),
+        optional("addend", addend, FLOATS, shape, a.device),
     )
+    result = output(
+        "out", out, shape, result_dtype(dtype, out, a.dtype if a.dtype in FLOATS else torch.float32), a.device
+    )
+    if out is not None:
+        check_apart("out", out, a=a, b=b, bias=bias)
+        check_apart("out", out, or_same=True, addend=addend)
+    check_choice("activation", activation, ACTIVATION_NAMES)
+    if 0 in shape:
+        return result
+    offsets = torch.arange(batch[0] + 1, device=a.device) * rows if batch else None
+    biases = bias.expand(*batch, -1).contiguous() if bias is not None else None
+    epilogue = Epilogue(biases, None, activation, True, None if beta == 0 else as_matrix(addend), alpha, beta)
+    weight = weight_of("b", _as_codes(b.mT), a.ndim, a.device)
+    _linear(_as_codes(as_matrix(a)), weight, None, False, epilogue, offsets, output_matrix("out", result))
     return result

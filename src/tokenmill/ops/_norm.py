@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 import torch
 
-from ..formats import Group, QuantizedRows
+from ..formats import Group, Norm, QuantizedRows
 from ._checks import FLOATS, as_matrix, check_apart, check_group, check_rows, number, optional, output, output_matrix
-from ._dispatch import allocator, operator
+from ._dispatch import operator
+from ._quantize import quantized_output
 
 _normalize = operator("normalize", mutates=["sum_out", "out"])
 
@@ -22,7 +23,7 @@ def rms_norm(
     sum_out: torch.Tensor | None = None,
     quantize: Group | Literal["static"] | None = None,
     smooth: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+    out: torch.Tensor | QuantizedRows | None = None,
 ) -> Any:
     """h / sqrt(mean(h^2) + eps) * weight + shift over the last dimension, where h = x + bias + residual, in float32.
 
@@ -32,7 +33,7 @@ def rms_norm(
         `weight.group` this is. "static" gives int8, as the operator `quantize` does with `smooth` for its scale.
     smooth: multiplies the result before it is quantised.
 
-    Without `quantize`, returns `out` or a new tensor in x's dtype.
+    Returns `out`, which must be of the result's kind, or a new result. Floats have x's dtype.
     """
     return _norm(False, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
 
@@ -48,7 +49,7 @@ def layer_norm(
     sum_out: torch.Tensor | None = None,
     quantize: Group | Literal["static"] | None = None,
     smooth: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+    out: torch.Tensor | QuantizedRows | None = None,
 ) -> Any:
     """As `rms_norm`, but the row's mean is first subtracted from h. `sum_out` receives h from before that."""
     return _norm(True, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
@@ -81,16 +82,14 @@ def _norm(
         if smooth is None:
             raise ValueError("quantize='static' needs smooth, which is its scale")
         result = output("out", out, x.shape, torch.int8, device, [torch.int8])
-    elif out is not None:
-        raise ValueError("out takes a tensor, so it cannot be combined with quantize by groups")
     else:
         check_group("quantize", quantize)
-        result = QuantizedRows.empty(x.shape, x.dtype, quantize, allocator(device))
+        result = quantized_output(out, tuple(x.shape), x, quantize)
     sums = None if sum_out is None else output_matrix("sum_out", output("sum_out", sum_out, x.shape, x.dtype, device))
     for name, written in (("sum_out", sum_out), ("out", out)):
-        if written is not None:
+        if isinstance(written, torch.Tensor):
             check_apart(name, written, or_same=True, x=x, residual=residual)
             check_apart(name, written, **given, sum_out=sum_out if name == "out" else None)
     rows = output_matrix("out", result) if isinstance(result, torch.Tensor) else result
-    _normalize(as_matrix(x), bias, as_matrix(residual), weight, shift, smooth, eps, centered, sums, rows)
+    _normalize(as_matrix(x), bias, as_matrix(residual), Norm(weight, shift, eps, centered), smooth, sums, rows)
     return result

@@ -2,28 +2,33 @@
 
 from .activation import activate
 from .attention import merge_attention, paged_attention
+from .cache import read_cache, rope_and_store
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
-from .matmul import linear
+from .move import copy_pages, move_rows, preload
 from .norm import normalize
+from .product import linear, quantize_weight, repack_weight
 from .quantize import quantize, quantize_rows
-from .rope import rope_and_store
 from .sampling import sample, token_logprobs
-from .weights import quantize_weight
 
 __all__ = [
     "activate",
     "combine_experts",
+    "copy_pages",
     "embedding",
     "hadamard",
     "linear",
     "merge_attention",
+    "move_rows",
     "normalize",
     "paged_attention",
+    "preload",
     "quantize",
     "quantize_rows",
     "quantize_weight",
+    "read_cache",
+    "repack_weight",
     "rope_and_store",
     "route",
     "sample",

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
+from ...formats import Routing
+from .rows import WIDTH, Route, Rows, Share, expert_of, row_at, rows_for, rows_of, table_of
 from .runtime import Kernel
-from .simd import Ptr, Vec, erfc, exp, load_part, maximum, primitive, store_part
+from .simd import Ptr, Vec, erfc, exp, inline, load_part, maximum, primitive, store_part
 
 
 @primitive
@@ -30,31 +31,51 @@ def activated(x: Vec, name: str | None) -> Vec:
     return x if name is None else _FUNCTIONS[name](x)
 
 
+class _Biased(NamedTuple):
+    x: Rows
+    bias: Rows | None
+
+
 class _Activate(NamedTuple):
     share: Share
     width: int
-    x: Rows
-    activation: str
+    route: Route
+    input: _Biased
+    activation: str | None
     slope: float | None
-    times: Rows | None
+    times: _Biased | None
     out: Rows
+
+
+@inline
+def _read(part: _Biased, row: int, expert: int, i: int, count: int) -> Vec:
+    x = load_part(row_at(part.x, row) + i, WIDTH, count)
+    return x if part.bias is None else x + load_part(row_at(part.bias, expert) + i, WIDTH, count)
 
 
 @Kernel
 def activate_rows(a: _Activate, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        for i in range(0, a.width, WIDTH):
-            x = load_part(row_at(a.x, row) + i, WIDTH, a.width - i)
+        expert = expert_of(a.route, row)
+        for i in range(0, a.width if expert >= 0 else 0, WIDTH):
+            x = _read(a.input, row, expert, i, a.width - i)
             y = activated(x, a.activation) if a.slope is None else _times_sigmoid(x, x * a.slope)
             if a.times is not None:
-                y *= load_part(row_at(a.times, row) + i, WIDTH, a.width - i)
+                y *= _read(a.times, row, expert, i, a.width - i)
             store_part(row_at(a.out, row) + i, y, a.width - i)
 
 
 def activate(
-    x: torch.Tensor, activation: str, slope: float | None, times: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    slope: float | None,
+    times: torch.Tensor | None,
+    times_bias: torch.Tensor | None,
+    routing: Routing,
+    out: torch.Tensor,
 ) -> None:
-    share = Share.of(*x.shape)
-    activate_rows.launch(
-        share.tasks, _Activate(share, x.shape[1], rows_of(x), activation, slope, rows_of(times), rows_of(out))
-    )
+    share, first = Share.of(*x.shape), _Biased(rows_of(x), table_of(bias))
+    second = None if times is None else _Biased(rows_of(times), table_of(times_bias))
+    arguments = _Activate(share, x.shape[1], Route.of(routing), first, activation, slope, second, rows_of(out))
+    activate_rows.launch(share.tasks, arguments)

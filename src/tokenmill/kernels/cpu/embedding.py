@@ -6,16 +6,18 @@ import torch
 
 from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
 from ...formats.weights import STEP
-from .rows import Rows, Share, convert_row, row_at, rows_for, rows_of
+from .product.weights import LINE, Weight, group_size, load_codes
+from .rows import WIDTH, Rows, Share, convert_row, row_at, rows_for, rows_of
 from .runtime import Kernel
-from .simd import F32, Buffer, Ptr, Vec, cast, inline, load, primitive, store_part
-from .weights import LINE, Weight, group_size, load_codes
+from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
 
 
 class _Gather(NamedTuple):
     share: Share
     width: int
     ids: Buffer
+    first_id: int | None
+    held: int  # rows of the matrix
     plain: Rows | None
     packed: Weight | None
     out: Rows
@@ -23,7 +25,8 @@ class _Gather(NamedTuple):
 
 @primitive
 def _four_codes(span: Ptr, step: int, format: WeightFormat) -> Vec:
-    return cast(load_codes(span, step, format.bits, 1), F32) - format.zero
+    codes = load_codes(span, step, format.bits, 1)
+    return cast(bitcast(codes, F8) if format.floating else codes, F32) - format.zero
 
 
 @inline
@@ -46,13 +49,18 @@ def _unpack_row(out: Ptr, w: Weight, row: int, width: int) -> None:
 @Kernel
 def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        if a.packed is not None:
-            _unpack_row(row_at(a.out, row), a.packed, a.ids[row], a.width)
+        out, index = row_at(a.out, row), a.ids[row] if a.first_id is None else a.ids[row] - a.first_id
+        if a.first_id is not None and not (a.ids[row] >= a.first_id and index < a.held):
+            for i in range(0, a.width, WIDTH):
+                store_part(out + i, full(0, F32, WIDTH), a.width - i)
+        elif a.packed is not None:
+            _unpack_row(out, a.packed, index, a.width)
         elif a.plain is not None:
-            convert_row(row_at(a.out, row), row_at(a.plain, a.ids[row]), a.width)
+            convert_row(out, row_at(a.plain, index), a.width)
 
 
-def embedding(ids: torch.Tensor, weight: torch.Tensor | PackedWeight, out: torch.Tensor) -> None:
+def embedding(ids: torch.Tensor, weight: torch.Tensor | PackedWeight, first_id: int | None, out: torch.Tensor) -> None:
     share = Share.of(*out.shape)
     plain, packed = (None, Weight.of(weight)) if isinstance(weight, PackedWeight) else (rows_of(weight), None)
-    gather_rows.launch(share.tasks, _Gather(share, out.shape[1], ids, plain, packed, rows_of(out)))
+    arguments = _Gather(share, out.shape[1], ids, first_id, weight.shape[0], plain, packed, rows_of(out))
+    gather_rows.launch(share.tasks, arguments)

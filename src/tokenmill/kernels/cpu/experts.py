@@ -1,12 +1,13 @@
-"""Routing tokens to experts, and gathering their results. The products between are `matmul`'s."""
+"""Routing tokens to experts, and gathering their results. The products between are `product`'s."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
+from ...formats import Routing
 from ...formats.memory import round_up
-from .rows import WIDTH, Rows, Share, first_index, peak_of, row_at, rows_for, rows_of
+from .rows import WIDTH, Route, Rows, Share, expert_of, first_index, peak_of, row_at, rows_for, rows_of, table_of
 from .runtime import Kernel
 from .simd import (
     F32,
@@ -30,7 +31,7 @@ from .simd import (
 _LOWEST = torch.finfo(torch.float32).min  # the rank of NaN; -inf marks what cannot be chosen
 
 
-class _Route(NamedTuple):
+class _Choice(NamedTuple):
     share: Share
     expert_count: int
     padded: int
@@ -48,7 +49,7 @@ class _Route(NamedTuple):
 
 
 @inline
-def _score(a: _Route, token: int, scores: Ptr, ranks: Ptr) -> Vec:
+def _score(a: _Choice, token: int, scores: Ptr, ranks: Ptr) -> Vec:
     """Fills both arrays, and returns the sum of the scores."""
     logits, total = row_at(a.logits, token), full(0, F32, WIDTH)
     peak = full(0, F32, 1) if a.sigmoid else peak_of(logits, a.expert_count)
@@ -78,7 +79,7 @@ def _take_best(ranks: Ptr, count: int) -> int:
 
 
 @inline
-def _drop_groups(a: _Route, ranks: Ptr, group_ranks: Ptr) -> None:
+def _drop_groups(a: _Choice, ranks: Ptr, group_ranks: Ptr) -> None:
     size = a.expert_count // a.groups
     for group in range(a.groups):
         members = ranks + group * size
@@ -97,7 +98,7 @@ def _drop_groups(a: _Route, ranks: Ptr, group_ranks: Ptr) -> None:
 
 
 @Kernel
-def choose_experts(a: _Route, task: int, scratch: Ptr) -> None:
+def choose_experts(a: _Choice, task: int, scratch: Ptr) -> None:
     scores = view(scratch, F32)
     ranks = scores + a.padded
     for token in rows_for(a.share, task):
@@ -127,7 +128,7 @@ def route(
 ) -> None:
     (tokens, count), top_k = logits.shape, experts.shape[1]
     share, padded = Share.of(tokens, count * top_k), round_up(count, WIDTH) + WIDTH
-    arguments = _Route(
+    arguments = _Choice(
         share,
         count,
         padded,
@@ -190,8 +191,8 @@ class _Combine(NamedTuple):
     results: Rows
     weights: Rows
     rows: Rows
-    offsets: Buffer | None
-    experts: int
+    route: Route
+    bias: Rows | None
     residual: Rows | None
     out: Rows
 
@@ -199,14 +200,19 @@ class _Combine(NamedTuple):
 @Kernel
 def weighted_sum(a: _Combine, task: int, scratch: Ptr) -> None:
     """Sums in order of choice, so a token's result does not depend on where its rows were sorted to."""
+    experts = view(scratch, I64)
     for token in rows_for(a.share, task):
+        rows, weights = row_at(a.rows, token), row_at(a.weights, token)
+        for choice in range(a.top_k):
+            experts[choice] = expert_of(a.route, rows[choice])
         for i in range(0, a.width, 2 * WIDTH):
             total, left = full(0, F32, 2 * WIDTH), a.width - i
             for choice in range(a.top_k):
-                row = row_at(a.rows, token)[choice]
-                if a.offsets is None or a.offsets[0] <= row < a.offsets[a.experts]:
-                    values = load_part(row_at(a.results, row) + i, 2 * WIDTH, left)
-                    total = fma(values, row_at(a.weights, token)[choice], total)
+                if experts[choice] >= 0:
+                    values = load_part(row_at(a.results, rows[choice]) + i, 2 * WIDTH, left)
+                    if a.bias is not None:
+                        values += load_part(row_at(a.bias, experts[choice]) + i, 2 * WIDTH, left)
+                    total = fma(values, weights[choice], total)
             if a.residual is not None:
                 total += load_part(row_at(a.residual, token) + i, 2 * WIDTH, left)
             store_part(row_at(a.out, token) + i, total, left)
@@ -217,21 +223,11 @@ def combine_experts(
     weights: torch.Tensor,
     rows: torch.Tensor,
     offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     (tokens, width), top_k = out.shape, rows.shape[1]
-    share, experts = Share.of(tokens, width * top_k), 0 if offsets is None else len(offsets) - 1
-    arguments = _Combine(
-        share,
-        width,
-        top_k,
-        rows_of(results),
-        rows_of(weights),
-        rows_of(rows),
-        offsets,
-        experts,
-        rows_of(residual),
-        rows_of(out),
-    )
-    weighted_sum.launch(share.tasks, arguments)
+    share, terms = Share.of(tokens, width * top_k), (rows_of(results), rows_of(weights), rows_of(rows))
+    extras = Route.of(Routing(offsets)), table_of(bias), rows_of(residual)
+    weighted_sum.launch(share.tasks, _Combine(share, width, top_k, *terms, *extras, rows_of(out)), 8 * top_k)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import QuantizedRows
+from ...formats import Norm, QuantizedRows
 from .quantize import Quantized, quantize_row
 from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
 from .runtime import Kernel
@@ -28,20 +28,31 @@ from .simd import (
 )
 
 
+class Normalizer(NamedTuple):
+    """`Norm` as a kernel sees it."""
+
+    weight: Buffer | None
+    shift: Buffer | None
+    eps: float
+    centered: bool
+
+
 class _Norm(NamedTuple):
     share: Share
     width: int
-    eps: float
-    centered: bool
+    norm: Normalizer
     x: Rows
     bias: Buffer | None
     residual: Rows | None
-    weight: Buffer | None
-    shift: Buffer | None
     smooth: Buffer | None
     sum_out: Rows | None
     out: Rows | None
     quantized: Quantized | None
+
+
+@inline
+def _tally(norm: Normalizer, sums: Vec, h: Vec) -> Vec:
+    return sums + h if norm.centered else fma(h, h, sums)
 
 
 @inline
@@ -53,6 +64,30 @@ def _center(values: Ptr, width: int, mean: Vec) -> Vec:
         store(values + i, h)
         squares = fma(h, h, squares)
     return squares
+
+
+@inline
+def _finish(norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None) -> None:
+    squares = _center(values, width, sum_lanes(sums) / width) if norm.centered else sums
+    factor = 1.0 / sqrt(sum_lanes(squares) / width + norm.eps)
+    for i in range(0, width, WIDTH):
+        y = load(values + i, WIDTH) * factor
+        if norm.weight is not None:
+            y *= load_part(norm.weight + i, WIDTH, width - i)
+        if norm.shift is not None:
+            y += load_part(norm.shift + i, WIDTH, width - i)
+        if smooth is not None:
+            y *= load_part(smooth + i, WIDTH, width - i)
+        store_part(to + i, y, width - i)
+
+
+@inline
+def normalize_row(norm: Normalizer, values: Ptr, width: int) -> None:
+    """In place, on float32 values that have a vector to spare."""
+    sums = full(0, F32, WIDTH)
+    for i in range(0, width, WIDTH):
+        sums = _tally(norm, sums, load_part(values + i, WIDTH, width - i))
+    _finish(norm, values, values, width, sums, None)
 
 
 @Kernel
@@ -69,21 +104,8 @@ def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
             if a.sum_out is not None:
                 store_part(row_at(a.sum_out, row) + i, h, a.width - i)
             store(values + i, h)
-            sums = sums + h if a.centered else fma(h, h, sums)
-        squares = _center(values, a.width, sum_lanes(sums) / a.width) if a.centered else sums
-        factor = 1.0 / sqrt(sum_lanes(squares) / a.width + a.eps)
-        for i in range(0, a.width, WIDTH):
-            y = load(values + i, WIDTH) * factor
-            if a.weight is not None:
-                y *= load_part(a.weight + i, WIDTH, a.width - i)
-            if a.shift is not None:
-                y += load_part(a.shift + i, WIDTH, a.width - i)
-            if a.smooth is not None:
-                y *= load_part(a.smooth + i, WIDTH, a.width - i)
-            if a.out is not None:
-                store_part(row_at(a.out, row) + i, y, a.width - i)
-            else:
-                store(values + i, y)
+            sums = _tally(a.norm, sums, h)
+        _finish(a.norm, values if a.out is None else row_at(a.out, row), values, a.width, sums, a.smooth)
         if a.quantized is not None:
             quantize_row(a.quantized, row, values, a.width)
 
@@ -92,16 +114,13 @@ def normalize(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
-    weight: torch.Tensor | None,
-    shift: torch.Tensor | None,
+    norm: Norm,
     smooth: torch.Tensor | None,
-    eps: float,
-    centered: bool,
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
     share, width = Share.of(*x.shape), x.shape[1]
     plain, quantized = (None, Quantized.of(out)) if isinstance(out, QuantizedRows) else (rows_of(out), None)
-    inputs = rows_of(x), bias, rows_of(residual), weight, shift, smooth
-    arguments = _Norm(share, width, eps, centered, *inputs, rows_of(sum_out), plain, quantized)
+    inputs = rows_of(x), bias, rows_of(residual), smooth
+    arguments = _Norm(share, width, Normalizer(*norm), *inputs, rows_of(sum_out), plain, quantized)
     normalize_rows.launch(share.tasks, arguments, 4 * (width + WIDTH))

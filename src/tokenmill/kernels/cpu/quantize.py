@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import SPAN, QuantizedRows
-from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
+from ...formats import SPAN, QuantizedRows, Routing
+from .rows import WIDTH, Route, Rows, Share, expert_of, row_at, rows_for, rows_of, source_of, table_of
 from .runtime import Kernel
 from .simd import (
     F32,
     I8,
     I32,
-    Buffer,
     Const,
     Ptr,
     Vec,
@@ -56,6 +55,14 @@ def magnitude_bits(x: Vec) -> Vec:
 
 
 @inline
+def store_statistics(at: Ptr, scale: Vec, code_sums: Vec) -> None:
+    code_sum = cast(sum_lanes(code_sums), F32)
+    store(at, scale)
+    store(at + 1, scale * code_sum)
+    store(at + 2, code_sum)
+
+
+@inline
 def quantize_row(out: Quantized, row: int, values: Ptr, width: int) -> None:
     codes, statistics = row_at(out.codes, row), row_at(out.statistics, row)
     for group in range(out.groups):
@@ -70,18 +77,17 @@ def quantize_row(out: Quantized, row: int, values: Ptr, width: int) -> None:
             rounded = round_to_int(load_part(values + i, out.lanes, width - i) * inverse)
             store(codes + i, cast(rounded, I8))
             total += rounded
-        scale, code_sum = peak / 127.0, cast(sum_lanes(total), F32)
-        store(statistics + 3 * group, scale)
-        store(statistics + 3 * group + 1, scale * code_sum)
-        store(statistics + 3 * group + 2, code_sum)
+        store_statistics(statistics + 3 * group, peak / 127.0, total)
 
 
-class _Dynamic(NamedTuple):
+class _Rows(NamedTuple):
     share: Share
     width: int
+    route: Route
     x: Rows
-    smooth: Buffer | None
-    out: Quantized
+    factors: Rows | None
+    static: Rows | None
+    dynamic: Quantized | None
 
 
 @inline
@@ -92,34 +98,26 @@ def _scale_row(to: Ptr, source: Ptr, factors: Ptr, width: int) -> None:
 
 
 @Kernel
-def quantize_dynamic(a: _Dynamic, task: int, scratch: Ptr) -> None:
+def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        if a.smooth is None:
-            quantize_row(a.out, row, row_at(a.x, row), a.width)
-        else:
-            _scale_row(view(scratch, F32), row_at(a.x, row), a.smooth, a.width)
-            quantize_row(a.out, row, view(scratch, F32), a.width)
+        expert = expert_of(a.route, row)
+        if expert < 0:
+            continue
+        x = row_at(a.x, source_of(a.route, row))
+        if a.factors is not None:
+            scaled = view(scratch, F32) if a.static is None else row_at(a.static, row)
+            _scale_row(scaled, x, row_at(a.factors, expert), a.width)
+        if a.dynamic is not None:
+            quantize_row(a.dynamic, row, x if a.factors is None else view(scratch, F32), a.width)
 
 
-def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, out: QuantizedRows) -> None:
-    share, width = Share.of(*x.shape), x.shape[1]
-    quantize_dynamic.launch(share.tasks, _Dynamic(share, width, rows_of(x), smooth, Quantized.of(out)), 4 * width)
+def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing, out: QuantizedRows) -> None:
+    share, width = Share.of(out.data.shape[0], x.shape[1]), x.shape[1]
+    arguments = _Rows(share, width, Route.of(routing), rows_of(x), table_of(smooth), None, Quantized.of(out))
+    quantize_each_row.launch(share.tasks, arguments, 4 * width)
 
 
-class _Static(NamedTuple):
-    share: Share
-    width: int
-    x: Rows
-    scale: Buffer
-    out: Rows
-
-
-@Kernel
-def quantize_static(a: _Static, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
-        _scale_row(row_at(a.out, row), row_at(a.x, row), a.scale, a.width)
-
-
-def quantize(x: torch.Tensor, scale: torch.Tensor, out: torch.Tensor) -> None:
-    share = Share.of(*x.shape)
-    quantize_static.launch(share.tasks, _Static(share, x.shape[1], rows_of(x), scale, rows_of(out)))
+def quantize(x: torch.Tensor, scale: torch.Tensor, routing: Routing, out: torch.Tensor) -> None:
+    share = Share.of(*out.shape)
+    arguments = _Rows(share, x.shape[1], Route.of(routing), rows_of(x), table_of(scale), rows_of(out), None)
+    quantize_each_row.launch(share.tasks, arguments)

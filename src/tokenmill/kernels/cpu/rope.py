@@ -1,50 +1,51 @@
-"""Rotary position embedding and the write to a paged cache, apart or in one launch."""
+"""Rotary position embedding, with a norm of the head before or after it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-
-from .paging import Heads, Pages, head_at, heads_of, pages_of, scatter
-from .rows import WIDTH, Rows, Share, convert_row, row_at, rows_for, rows_of
-from .runtime import Kernel
-from .simd import F32, Buffer, Ptr, fma, inline, iota, load_part, store_part, swap_pairs, view, where
+from ...formats import Norm, Rotation
+from .norm import Normalizer, normalize_row
+from .rows import WIDTH, Rows, convert_row, row_at
+from .simd import Buffer, Ptr, fma, inline, iota, load_part, store_part, swap_pairs, where
 
 
-class _Rotation(NamedTuple):
+class Turn(NamedTuple):
+    """`Rotation` as a kernel sees it, for either the queries or the keys."""
+
     cos: Rows
     sin: Rows
+    cos_table_stride: int
+    sin_table_stride: int
     positions: Buffer
+    tables: Buffer | None
     width: int
     interleaved: bool
+    norm: Normalizer | None
+    norm_last: bool
 
-
-class _Store(NamedTuple):
-    source: Heads
-    cache: Pages
-
-
-class _Tokens(NamedTuple):
-    share: Share
-    rotation: _Rotation | None
-    q: Heads | None
-    k: _Store | None
-    v: _Store | None
-    slots: Buffer
+    @classmethod
+    def of(cls, rotation: Rotation, norm: Norm | None) -> Any:
+        cos, sin, positions, tables, interleaved, _, _, norm_last = rotation
+        rows, strides = (Rows(cos, cos.stride(-2)), Rows(sin, sin.stride(-2))), (cos.stride(0), sin.stride(0))
+        return cls(
+            *rows, *strides, positions, tables, cos.shape[-1], interleaved, norm and Normalizer(*norm), norm_last
+        )
 
 
 @inline
-def _rotate(x: Ptr, rotation: _Rotation, token: int) -> None:
-    """In place. The two columns of a pair each take their own entry of the tables."""
-    position = rotation.positions[token]
-    cos, sin = row_at(rotation.cos, position), row_at(rotation.sin, position)
-    if rotation.interleaved:
-        for i in range(0, rotation.width, WIDTH):
-            left = rotation.width - i
+def _rotate(x: Ptr, turn: Turn, token: int) -> None:
+    """The two columns of a pair each take their own entry of the tables."""
+    position = turn.positions[token]
+    cos, sin = row_at(turn.cos, position), row_at(turn.sin, position)
+    if turn.tables is not None:
+        cos, sin = cos + turn.tables[token] * turn.cos_table_stride, sin + turn.tables[token] * turn.sin_table_stride
+    if turn.interleaved:
+        for i in range(0, turn.width, WIDTH):
+            left = turn.width - i
             pairs = load_part(x + i, WIDTH, left)
             turned = swap_pairs(pairs) * where((iota(WIDTH) & 1) == 0, -1.0, 1.0) * load_part(sin + i, WIDTH, left)
             store_part(x + i, fma(pairs, load_part(cos + i, WIDTH, left), turned), left)
         return
-    half = rotation.width // 2
+    half = turn.width // 2
     for i in range(0, half, WIDTH):
         j, left = half + i, half - i
         low, high = load_part(x + i, WIDTH, left), load_part(x + j, WIDTH, left)
@@ -53,50 +54,21 @@ def _rotate(x: Ptr, rotation: _Rotation, token: int) -> None:
 
 
 @inline
-def _store(part: _Store, token: int, slot: int, rotation: _Rotation | None, values: Ptr) -> None:
-    cache, size = part.cache, part.source.size
-    row = cache.data + slot // cache.page_size * cache.page_stride + slot % cache.page_size * cache.token_stride
-    for head in range(part.source.heads):
-        convert_row(values, head_at(part.source, token, head), size)
-        if rotation is not None:
-            _rotate(values, rotation, token)
-        if cache.channel_stride == 1:
-            convert_row(row + head * cache.head_stride, values, size)
-        else:
-            narrowed = view(values + size, cache.data.dtype)
-            convert_row(narrowed, values, size)
-            scatter(row + head * cache.head_stride, cache.channel_stride, narrowed, size)
+def turned_copy(values: Ptr, x: Ptr, size: int, turn: Turn | None, token: int) -> None:
+    """Fills float32 `values`, which have a vector to spare, with a head as the cache should hold it."""
+    convert_row(values, x, size)
+    if turn is not None:
+        if turn.norm is not None and not turn.norm_last:
+            normalize_row(turn.norm, values, size)
+        _rotate(values, turn, token)
+        if turn.norm is not None and turn.norm_last:
+            normalize_row(turn.norm, values, size)
 
 
-@Kernel
-def rotate_and_store(a: _Tokens, task: int, scratch: Ptr) -> None:
-    for token in rows_for(a.share, task):
-        if a.q is not None and a.rotation is not None:
-            for head in range(a.q.heads):
-                _rotate(head_at(a.q, token, head), a.rotation, token)
-        if a.k is not None and a.slots[token] >= 0:
-            _store(a.k, token, a.slots[token], a.rotation, view(scratch, F32))
-            if a.v is not None:
-                _store(a.v, token, a.slots[token], None, view(scratch, F32))
-
-
-def rope_and_store(
-    q: torch.Tensor | None,
-    k: torch.Tensor | None,
-    v: torch.Tensor | None,
-    cos: torch.Tensor | None,
-    sin: torch.Tensor | None,
-    positions: torch.Tensor | None,
-    interleaved: bool,
-    k_cache: torch.Tensor | None,
-    v_cache: torch.Tensor | None,
-    slots: torch.Tensor | None,
-) -> None:
-    given = [x for x in (q, k, v) if x is not None]
-    share = Share.of(len(given[0]), sum(x.shape[1] * x.shape[2] for x in given))
-    rotation = None if cos is None else _Rotation(rows_of(cos), rows_of(sin), positions, cos.shape[1], interleaved)
-    keys, values = (
-        None if x is None else _Store(heads_of(x), pages_of(cache)) for x, cache in ((k, k_cache), (v, v_cache))
-    )
-    arguments = _Tokens(share, rotation, heads_of(q), keys, values, slots)
-    rotate_and_store.launch(share.tasks, arguments, 8 * max(x.shape[2] for x in given))
+@inline
+def turn_in_place(x: Ptr, size: int, turn: Turn, token: int, values: Ptr) -> None:
+    if turn.norm is None:
+        _rotate(x, turn, token)
+    else:
+        turned_copy(values, x, size, turn, token)
+        convert_row(x, values, size)

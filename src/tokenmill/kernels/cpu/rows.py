@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...formats import Routing
 from .runtime import settings
 from .simd import F32, Buffer, Ptr, Vec, any_lane, full, inline, item, load, load_part, max_lanes, maximum, store_part
 
@@ -49,6 +50,40 @@ class Share(NamedTuple):
 @inline
 def rows_for(share: Share, task: int) -> range:
     return range(task * share.each, min((task + 1) * share.each, share.rows))
+
+
+class Route(NamedTuple):
+    """`Routing` as a kernel sees it."""
+
+    offsets: Buffer | None
+    sources: Buffer | None
+    experts: int
+
+    @classmethod
+    def of(cls, routing: Routing) -> "Route":
+        return cls(*routing, 0 if routing.offsets is None else routing.offsets.shape[0] - 1)
+
+
+@inline
+def expert_of(route: Route, row: int) -> int:
+    """-1 if the row belongs to none, and 0 if there are no experts."""
+    if route.offsets is None:
+        return 0
+    low, high = 0, route.experts + 1  # how many offsets are at most `row`
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if route.offsets[middle] <= row else (low, middle)
+    return low - 1 if low <= route.experts else -1
+
+
+@inline
+def source_of(route: Route, row: int) -> int:
+    return row if route.sources is None else route.sources[row]  # type: ignore[no-any-return]
+
+
+def table_of(vectors: torch.Tensor | None) -> Any:
+    """`Rows` with a vector for each expert, from [experts, width] or from one [width] for all."""
+    return None if vectors is None else Rows(vectors, 0 if vectors.ndim == 1 else vectors.stride(0))
 
 
 @inline

@@ -5,27 +5,33 @@ Every backend's functions take checked arguments, with leading dimensions flatte
 
 from .activation import activate
 from .attention import merge_attention, paged_attention
+from .cache import read_cache, rope_and_store
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
-from .matmul import linear
+from .move import copy_pages, move_rows, preload
 from .norm import normalize
-from .quantize import quantize, quantize_rows, quantize_weight
-from .rope import rope_and_store
+from .product import linear
+from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
 from .sampling import sample, token_logprobs
 
 __all__ = [
     "activate",
     "combine_experts",
+    "copy_pages",
     "embedding",
     "hadamard",
     "linear",
     "merge_attention",
+    "move_rows",
     "normalize",
     "paged_attention",
+    "preload",
     "quantize",
     "quantize_rows",
     "quantize_weight",
+    "read_cache",
+    "repack_weight",
     "rope_and_store",
     "route",
     "sample",

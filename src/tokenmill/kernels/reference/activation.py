@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
+from ...formats import Routing
 from .precision import wide
+from .routing import of_experts, routed_rows
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": functional.relu,
@@ -17,8 +19,25 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def activated(x: torch.Tensor, name: str | None) -> torch.Tensor:
+    return x if name is None else ACTIVATIONS[name](x)
+
+
 def activate(
-    x: torch.Tensor, activation: str, slope: float | None, times: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    slope: float | None,
+    times: torch.Tensor | None,
+    times_bias: torch.Tensor | None,
+    routing: Routing,
+    out: torch.Tensor,
 ) -> None:
-    y = ACTIVATIONS[activation](wide(x)) if slope is None else wide(x) * torch.sigmoid(slope * wide(x))
-    out.copy_(y if times is None else y * wide(times))
+    rows, _, experts = routed_rows(routing, len(out), x.device)
+
+    def biased(values: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
+        return wide(values[rows]) if shift is None else wide(values[rows]) + wide(of_experts(shift, experts))
+
+    y = biased(x, bias)
+    y = activated(y, activation) if slope is None else y * torch.sigmoid(slope * y)
+    out[rows] = (y if times is None else y * biased(times, times_bias)).to(out.dtype)

@@ -1,46 +1,49 @@
 """Attention."""
 
+import itertools
+
 import torch
 
+from ...formats import Cache, Scoring, Sequences
+from .cache import gather
 from .precision import wide
 
 
 def paged_attention(
     q: torch.Tensor,
-    k_cache: torch.Tensor,
-    v_cache: torch.Tensor,
-    page_table: torch.Tensor,
-    query_starts: torch.Tensor,
-    kv_lengths: torch.Tensor,
-    scale: float,
-    causal: bool,
-    window: int | None,
-    softcap: float | None,
-    alibi_slopes: torch.Tensor | None,
+    k_cache: Cache,
+    q_tail: torch.Tensor | None,
+    k_tail: Cache | None,
+    v_cache: Cache,
+    sequences: Sequences,
+    scoring: Scoring,
     out: torch.Tensor,
     lse: torch.Tensor | None,
 ) -> None:
+    """`q_tail` and `k_tail` hold further channels of the queries and the keys."""
     _, kv_heads, page_size, _ = k_cache.shape
-    starts = query_starts.tolist()
-    for pages, start, stop, length in zip(page_table, starts, starts[1:], kv_lengths.tolist(), strict=False):
+    q = q if q_tail is None else torch.cat([wide(q), wide(q_tail)], 2)
+    for b, (start, stop) in enumerate(itertools.pairwise(sequences.query_starts.tolist())):
+        length = int(sequences.kv_lengths[b])
         keys = torch.arange(length, device=q.device)
-        k, v = (
-            wide(cache[pages[keys // page_size], :, keys % page_size]).repeat_interleave(q.shape[1] // kv_heads, 1)
-            for cache in (k_cache, v_cache)
-        )
-        scores = scale * torch.einsum("qhd,khd->qhk", wide(q[start:stop]), k)
-        distance = torch.arange(length - (stop - start), length, device=q.device)[:, None, None] - keys
-        if softcap is not None:
-            scores = softcap * torch.tanh(scores / softcap)
-        if alibi_slopes is not None:
-            scores = scores - wide(alibi_slopes)[:, None] * distance.abs()
-        if causal:
-            scores = scores.masked_fill(distance < 0, -torch.inf)
-        if window is not None:
-            scores = scores.masked_fill(distance.abs() >= window, -torch.inf)
+        rows = keys if sequences.kv_starts is None else keys + sequences.kv_starts[b]
+        place = sequences.page_table[b, rows // page_size], rows % page_size
+        k, v = gather(k_cache, *place), gather(v_cache, *place)
+        k = k if k_tail is None else torch.cat([k, gather(k_tail, *place)], 2)
+        queries = wide(q[start:stop]).unflatten(1, (kv_heads, -1))
+        scores = scoring.scale * torch.einsum("qhgd,khd->qhgk", queries, k).flatten(1, 2)
+        end = length if sequences.later is None else length + int(sequences.later[b])
+        distance = torch.arange(end - (stop - start), end, device=q.device)[:, None, None] - keys
+        if scoring.softcap is not None:
+            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+        if scoring.slopes is not None:
+            scores = scores - wide(scoring.slopes[b % len(scoring.slopes)])[:, None] * distance.abs()
+        if scoring.bias is not None:
+            scores = scores + wide(scoring.bias[b % len(scoring.bias), :, : stop - start, :length]).transpose(0, 1)
+        scores = scores.masked_fill((distance > scoring.before) | (distance < -scoring.after), -torch.inf)
         total = scores.logsumexp(-1)
         weights = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
-        out[start:stop] = torch.einsum("qhk,khd->qhd", weights, v)
+        out[start:stop] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)
         if lse is not None:
             lse[start:stop] = total
 

@@ -2,7 +2,9 @@
 
 import torch
 
+from ...formats import Routing
 from .precision import wide
+from .routing import of_experts, routed_rows
 
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
@@ -50,10 +52,12 @@ def combine_experts(
     weights: torch.Tensor,
     rows: torch.Tensor,
     offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    terms = wide(results)[rows] * wide(weights)[..., None]
-    if offsets is not None:
-        terms = torch.where(((offsets[0] <= rows) & (rows < offsets[-1]))[..., None], terms, 0)
-    out.copy_(terms.sum(1) if residual is None else terms.sum(1) + wide(residual))
+    own, _, experts = routed_rows(Routing(offsets), len(results), results.device)
+    values = torch.zeros_like(wide(results))
+    values[own] = wide(results[own]) if bias is None else wide(results[own]) + wide(of_experts(bias, experts))
+    total = (values[rows] * wide(weights)[..., None]).sum(1)
+    out.copy_(total if residual is None else total + wide(residual))

@@ -2,33 +2,34 @@
 
 import torch
 
-from ...formats import QuantizedRows
+from ...formats import Norm, QuantizedRows, Routing
 from .precision import wide
 from .quantize import quantize, quantize_rows
+
+
+def normalized(h: torch.Tensor, norm: Norm) -> torch.Tensor:
+    y = h - h.mean(-1, keepdim=True) if norm.centered else h
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + norm.eps)
+    y = y if norm.weight is None else y * wide(norm.weight)
+    return y if norm.shift is None else y + wide(norm.shift)
 
 
 def normalize(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
-    weight: torch.Tensor | None,
-    shift: torch.Tensor | None,
+    norm: Norm,
     smooth: torch.Tensor | None,
-    eps: float,
-    centered: bool,
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
     h = sum((wide(term) for term in (bias, residual) if term is not None), wide(x))
-    y = h - h.mean(-1, keepdim=True) if centered else h
-    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
-    y = y if weight is None else y * wide(weight)
-    y = y if shift is None else y + wide(shift)
+    y = normalized(h, norm)
     if sum_out is not None:
         sum_out.copy_(h)
     if isinstance(out, QuantizedRows):
-        quantize_rows(y, smooth, out)
+        quantize_rows(y, smooth, Routing(), out)
     elif out.dtype == torch.int8 and smooth is not None:
-        quantize(y, smooth, out)
+        quantize(y, smooth, Routing(), out)
     else:
         out.copy_(y)

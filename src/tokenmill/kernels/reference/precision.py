@@ -2,10 +2,10 @@
 
 import torch
 
-from ...formats import PackedWeight, QuantizedRows
+from ...formats import Matrix, QuantizedRows
 
 
-def wide(x: torch.Tensor | PackedWeight | QuantizedRows) -> torch.Tensor:
+def wide(x: Matrix | QuantizedRows) -> torch.Tensor:
     """Float64 on the CPU, where references judge the kernels. Float32 elsewhere, where they stand in for them."""
     dtype = torch.float64 if x.device.type == "cpu" else torch.float32
     return x.to(dtype) if isinstance(x, torch.Tensor) else x.dequantize(dtype)

@@ -3,7 +3,9 @@
 import torch
 from torch.nn.functional import pad
 
-from ...formats import PackedWeight, QuantizedRows
+from ...formats import PANEL, PackedWeight, QuantizedRows, QuantizedTensor, Routing
+from ...formats.quantized import largest_code, scaled_by_row, unpacked_codes
+from .routing import of_experts, routed_rows
 
 _TINY = 1e-35  # a scale below this may have no finite inverse
 
@@ -12,17 +14,38 @@ def _groups(x: torch.Tensor, padded_width: int, groups: int) -> torch.Tensor:
     return pad(x.float(), (0, padded_width - x.shape[1])).reshape(len(x), groups, padded_width // groups)
 
 
-def quantize(x: torch.Tensor, scale: torch.Tensor, out: torch.Tensor) -> None:
-    y = x.float() * scale.float()
-    out.copy_(y.nan_to_num(-128).round().clamp(-128, 127) if out.dtype == torch.int8 else y.clamp(-448, 448))
+def _saturated(y: torch.Tensor, dtype: torch.dtype, top: int = 127) -> torch.Tensor:
+    return (y.nan_to_num(-128).round().clamp(-top - 1, top) if dtype == torch.int8 else y.clamp(-448, 448)).to(dtype)
 
 
-def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, out: QuantizedRows) -> None:
-    groups = _groups(x if smooth is None else x.float() * smooth.float(), out.data.shape[1], out.statistics.shape[1])
+def _normalized(groups: torch.Tensor, top: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """(values whose largest magnitude in each group is `top`, the scales that undo that)"""
     peak = groups.abs().amax(-1)
-    codes = (groups * torch.where(peak > _TINY, peak.new_tensor(127.0) / peak, 0.0)[..., None]).round()
-    out.data.copy_(codes.flatten(1))
-    out.statistics.copy_(torch.stack([peak / 127, peak / 127 * codes.sum(-1), codes.sum(-1)], -1))
+    return groups * torch.where(peak > _TINY, peak.new_tensor(top) / peak, 0.0)[..., None], peak / top
+
+
+def encode(x: torch.Tensor, like: QuantizedTensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """(a code for each value, scales). Without `scales`, they are found."""
+    groups = x.float().unflatten(-1, (like.scales.shape[-1], like.group_size))
+    if scales is None:
+        groups, scales = _normalized(groups, largest_code(like))
+    else:
+        groups = torch.where(scales[..., None] == 0, 0, groups / scales[..., None])
+    return _saturated(groups.flatten(-2), like.codes.dtype, int(largest_code(like))), scales
+
+
+def quantize(x: torch.Tensor, scale: torch.Tensor, routing: Routing, out: torch.Tensor) -> None:
+    rows, sources, experts = routed_rows(routing, len(out), x.device)
+    out[rows] = _saturated(x[sources].float() * of_experts(scale, experts).float(), out.dtype)
+
+
+def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing, out: QuantizedRows) -> None:
+    rows, sources, experts = routed_rows(routing, len(out.data), x.device)
+    y = x[sources] if smooth is None else x[sources].float() * of_experts(smooth, experts).float()
+    scaled, scales = _normalized(_groups(y, out.data.shape[1], out.statistics.shape[1]), 127.0)
+    codes = scaled.round()
+    out.data[rows] = codes.flatten(1).to(torch.int8)
+    out.statistics[rows] = torch.stack([scales, scales * codes.sum(-1), codes.sum(-1)], -1)
 
 
 def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
@@ -39,3 +62,11 @@ def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
     else:
         codes = (scaled + torch.full_like(scaled, 0.49999997).copysign(scaled)).trunc()  # halves away from zero
     out.set_codes(codes.flatten(1), scales[..., 0])
+
+
+def repack_weight(weight: QuantizedTensor, out: PackedWeight) -> None:
+    """Each expert's rows are padded to whole panels."""
+    codes, scales = unpacked_codes(weight).view(torch.int8), scaled_by_row(weight).scales
+    scales, missing = scales.expand(*codes.shape[:-1], -1), -codes.shape[-2] % PANEL
+    codes, scales = (pad(part, (0, 0, 0, missing)).flatten(0, -2) for part in (codes, scales))
+    out.set_codes(codes + out.format.zero, scales)

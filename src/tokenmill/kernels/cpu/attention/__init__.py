@@ -6,7 +6,7 @@ one thread does that as it goes, or a long context is split among threads and fo
 same, and so are the bits.
 """
 
+from .launch import paged_attention
 from .merge import merge_attention
-from .schedule import paged_attention
 
 __all__ = ["merge_attention", "paged_attention"]

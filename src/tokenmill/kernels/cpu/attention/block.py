@@ -1,6 +1,7 @@
 """The arithmetic: a tile of rows against a block of keys, and the folding of partials."""
 
 import math
+from typing import Any
 
 from ....formats import PANEL
 from ..paging import head_at
@@ -18,6 +19,7 @@ from ..simd import (
     iota,
     join_lanes,
     load,
+    load_part,
     log,
     max_lanes,
     maximum,
@@ -33,7 +35,7 @@ from ..simd import (
     tanh,
     where,
 )
-from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUES, VALUES_AT, WEIGHT, Problem
+from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUE_PANEL, VALUES, VALUES_AT, WEIGHT, Problem, Tile
 
 
 @primitive
@@ -68,7 +70,7 @@ def _spaced(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
 def _accumulate(
     start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: tuple[Ptr, ...] | None
 ) -> Vec:
-    """total[row, lane] += a[row, i] * b[i, lane] for each i in order, where b is one or two panels side by side.
+    """total[row, lane] += a[row, i] * b[i, lane] for each i in order, where b is panels side by side.
 
     Fetches as much from `ahead` as it reads of b.
     """
@@ -81,70 +83,69 @@ def _accumulate(
 
 
 @routine
-def score(a: Problem, work: Ptr, offsets: Ptr, queries: Ptr, start: int, stop: int, in_place: bool) -> None:
+def score(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, queries: Ptr, start: int, stop: int) -> None:
     """Scores a tile against the panels that hold keys `start` to `stop` of the block.
 
     Reading the cache in place, this fetches the block's values, and `weigh` fetches the next block's keys.
     """
-    rows, abreast = a.short if in_place else a.tall, a.abreast if in_place else 1
-    for panel in range(start // (abreast * PANEL) * abreast, (stop + PANEL - 1) // PANEL, abreast):
-        total = full(0, F32, abreast * PANEL, rows)
-        if in_place:
-            keys = _listed(a.k.data, offsets + KEYS_AT + panel, abreast)
-            ahead = _listed(a.v.data, offsets + VALUES_AT + panel, abreast)
-            total = _accumulate(total, queries, a.k.size, keys, a.k.channel_stride, a.k.size, ahead)
+    for panel in range(start // (tile.panels * PANEL) * tile.panels, (stop + PANEL - 1) // PANEL, tile.panels):
+        total = full(0, F32, tile.panels * PANEL, tile.rows)
+        if tile.in_place:
+            keys = _listed(a.k.data, offsets + KEYS_AT + panel, tile.panels)
+            ahead = _listed(a.v.data, offsets + VALUES_AT + panel, tile.panels)
+            total = _accumulate(total, queries, a.depth, keys, a.k.channel_stride, a.depth, ahead)
         else:
-            keys = (work + a.at.keys + panel * a.k.size * PANEL,)
-            total = _accumulate(total, queries, a.k.size, keys, PANEL, a.k.size, None)
+            keys = _spaced(work + a.at.keys + panel * a.depth * PANEL, a.depth * PANEL, tile.panels)
+            total = _accumulate(total, queries, a.depth, keys, PANEL, a.depth, None)
         store(work + a.at.scores + panel * PANEL, total, BLOCK)
 
 
 @routine
-def weigh(a: Problem, work: Ptr, offsets: Ptr, start: int, stop: int, in_place: bool) -> None:
+def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int) -> None:
     """Sums values `start` to `stop` under a tile's weights. No other slot is read, so unused ones may hold NaN."""
-    rows, abreast = a.short if in_place else a.tall, a.abreast if in_place else 1
     weights = work + a.at.scores
     next_keys, fetched = offsets + NEXT_KEYS_AT, 0  # the panels being fetched, and how far
-    for channel in range(0, a.v.size, abreast * PANEL):
-        total = full(0, F32, abreast * PANEL, rows)
-        if in_place:
+    for channel in range(0, a.v.size, tile.panels * PANEL):
+        total = full(0, F32, tile.panels * PANEL, tile.rows)
+        if tile.in_place:
             for panel in range(start // PANEL, (stop + PANEL - 1) // PANEL):
                 first = max(start, panel * PANEL)
                 count = min(stop, (panel + 1) * PANEL) - first
                 row = a.v.data + offsets[VALUES_AT + panel] + (first - panel * PANEL) * a.v.token_stride
-                ahead = _listed(a.k.data + fetched, next_keys, abreast)
+                values, ahead = (
+                    _spaced(row + channel, PANEL, tile.panels),
+                    _listed(a.k.data + fetched, next_keys, tile.panels),
+                )
                 fetched += PANEL * PANEL
                 if fetched >= a.v.size * PANEL:
-                    next_keys, fetched = next_keys + abreast, 0
-                total = _accumulate(
-                    total,
-                    weights + first,
-                    BLOCK,
-                    _spaced(row + channel, PANEL, abreast),
-                    a.v.token_stride,
-                    count,
-                    ahead,
-                )
+                    next_keys, fetched = next_keys + tile.panels, 0
+                total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead)
         else:
-            staged = (work + a.at.values + channel * BLOCK + start * PANEL,)
-            total = _accumulate(total, weights + start, BLOCK, staged, PANEL, stop - start, None)
+            staged = work + a.at.values + channel // PANEL * VALUE_PANEL + start * PANEL
+            values = _spaced(staged, VALUE_PANEL, tile.panels)
+            total = _accumulate(total, weights + start, BLOCK, values, PANEL, stop - start, None)
         store(work + a.at.partials + VALUES + channel, total, a.partial_size)
 
 
 @inline
-def soften(a: Problem, scores: Ptr, start: int, stop: int, position: int, last: int, head: int, partial: Ptr) -> None:
+def soften(
+    a: Problem, scores: Ptr, start: int, stop: int, position: int, last: int, terms: tuple[Any, Any], partial: Ptr
+) -> None:
     """Turns a row's scores into weights, in the panels of keys `start` to `stop`, and fills its partial's header.
 
-    The query's `position` and the sequence's `last` key count from the start of the block.
+    The query's `position` and the sequence's `last` key count from the start of the block. `terms` point to the row's
+    slope, and to its bias for the block.
     """
     begin, low, high = start // PANEL * PANEL, position - a.behind, min(position + a.beyond, last)
-    peaks = full(-math.inf, F32, PANEL)
+    peaks, (slope, bias) = full(-math.inf, F32, PANEL), terms
     for i in range(begin, stop, PANEL):
         s, keys = load(scores + i, PANEL), iota(PANEL) + i
         if a.softcap is not None:
             s = tanh(s / a.softcap) * a.softcap
         if a.slopes is not None:
-            s -= absolute(cast(keys - position, F32)) * a.slopes[head]
+            s -= absolute(cast(keys - position, F32)) * slope[0]
+        if a.bias is not None:
+            s += load_part(bias + i, PANEL, stop - i)
         if i < low or i + PANEL - 1 > high:
             s = where((keys >= max(low, 0)) & (keys <= min(max(high, -1), BLOCK)), s, -math.inf)
         store(scores + i, s)

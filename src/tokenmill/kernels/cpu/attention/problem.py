@@ -9,6 +9,7 @@ from ..simd import Buffer, Const
 
 BLOCK = 128  # keys. Changing it changes the rounding of every result
 PANELS = BLOCK // PANEL
+VALUE_PANEL = (BLOCK + 1) * PANEL  # staged values; the spare line keeps the panels out of each other's cache sets
 
 # A partial is a row of floats: a header of one vector, then the weighted sum of values.
 PEAK, WEIGHT, VALUES = 0, 1, PANEL
@@ -25,9 +26,26 @@ class Workspace(NamedTuple):
     partials: int  # a partial for each row of a tile: the current block
     scores: int  # [tile rows, BLOCK]
     keys: int  # a staged block: [PANELS, key size, PANEL]
-    values: int  # a staged block: [value size / PANEL, BLOCK, PANEL]
-    staging: int  # [PANEL, key or value size]
+    values: int  # a staged block: [value size / PANEL, VALUE_PANEL]
+    staging: int  # [PANEL, key size]
     end: int
+
+
+class Tile(NamedTuple):
+    """The shape of the sums that stay in registers."""
+
+    rows: Const
+    panels: Const  # side by side. More of them keep more sums in flight, and draw on more streams of memory
+    in_place: bool  # reads the cache itself, and not a staged block
+
+
+class Bias(NamedTuple):
+    """[sequences, heads, queries, keys], where a stride of 0 shares it."""
+
+    data: Buffer
+    sequence_stride: int
+    head_stride: int
+    query_stride: int
 
 
 class Problem(NamedTuple):
@@ -35,26 +53,31 @@ class Problem(NamedTuple):
 
     q: Heads
     k: Pages
+    q_tail: Heads | None  # further channels of the queries and the keys
+    k_tail: Pages | None
+    depth: int  # channels of both parts
     v: Pages
     out: Heads
     lse: Rows | None
     page_table: Rows
     query_starts: Buffer
     kv_lengths: Buffer
+    kv_starts: Buffer | None
+    later: Buffer | None
     sequences: int
     kv_heads: int
     group: int  # query heads to a KV head
     scale: float
+    softcap: float | None
+    slopes: Rows | None
+    bias: Bias | None
     behind: int  # a query sees this many keys before its own position
     beyond: int  # and this many after it
-    softcap: float | None
-    slopes: Buffer | None
     at: Workspace
     partial_size: int
     chunk_rows: int  # rows that share one staging of each block
-    few_rows: int  # a sequence with no more rows than this is decoding: it may be split, and read in place
+    few_rows: int  # a sequence with no more rows than this is decoding: it takes short tiles, and may be split
     shares: int  # how many pieces the decoding work is cut into
     split_partials: Buffer
-    tall: Const  # rows of a tile over a staged block
-    short: Const  # rows of a tile that reads the cache in place; 0 if its layout does not allow that
-    abreast: Const  # panels in such a tile. Two keep more sums in flight, and draw on two streams of memory
+    tall: Tile
+    short: Tile

@@ -4,11 +4,10 @@ Staging takes any page size and strides, and pays for itself once many rows shar
 """
 
 from ....formats import PANEL
-from ..paging import Pages, offset_in
-from ..simd import F32, Ptr, full, inline, load, load_part, routine, store, transpose
-from .problem import BLOCK, KEYS_AT, PANELS, VALUES_AT, Problem
-
-_SQUARE = 8  # side of the tiles in which keys are transposed
+from ..codec import decode
+from ..paging import Pages, row_in
+from ..simd import Ptr, inline, load, register_lanes, routine, store, transpose
+from .problem import KEYS_AT, PANELS, VALUE_PANEL, VALUES, VALUES_AT, Problem
 
 
 @inline
@@ -24,43 +23,40 @@ def locate(a: Problem, offsets: Ptr, table: Ptr, head: int, origin: int, length:
 
 
 @inline
-def _read_token(to: Ptr, vector_stride: int, cache: Pages, source: Ptr) -> None:
-    """Copies a token's head as vectors of PANEL channels, `vector_stride` apart, the last padded with zeros."""
-    for i in range(0, cache.size, PANEL):
-        if cache.channel_stride == 1:
-            store(to, load_part(source + i, PANEL, cache.size - i))
-        else:
-            store(to, full(0, F32, PANEL))
-            for lane in range(min(PANEL, cache.size - i)):
-                to[lane] = source[(i + lane) * cache.channel_stride]
-        to += vector_stride
+def _next_row(cache: Pages, page: int, row: int) -> tuple[int, int]:
+    return (page + 1, 0) if row + 1 == cache.page_size else (page, row + 1)
 
 
 @inline
-def _stage_key_panel(a: Problem, to: Ptr, rows: Ptr, table: Ptr, head: int, position: int, count: int) -> None:
-    k = a.k
-    if k.token_stride == 1 and k.page_size % PANEL == 0:
-        source = k.data + offset_in(k, table, head, position)
+def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, position: int, count: int) -> None:
+    """Tokens past `count` repeat the last one, or hold what the page does."""
+    page, row = position // k.page_size, position % k.page_size
+    if k.scales is None and k.token_stride == 1 and row + PANEL <= k.page_size:
+        source = row_in(k, table[page], head, row)
         for channel in range(k.size):
             store(to + channel * PANEL, load(source + channel * k.channel_stride, PANEL))
         return
     padded = (k.size + PANEL - 1) // PANEL * PANEL
+    side = register_lanes()
     for token in range(PANEL):
-        _read_token(
-            rows + token * padded, PANEL, k, k.data + offset_in(k, table, head, position + min(token, count - 1))
-        )
-    for channel in range(0, k.size, _SQUARE):  # may run into the next panel, which is staged later
-        for token in range(0, PANEL, _SQUARE):
-            square = load(rows + token * padded + channel, _SQUARE, _SQUARE, padded)
+        decode(rows + token * padded, PANEL, k, table[page], head, row, padded)
+        if token + 1 < count:
+            page, row = _next_row(k, page, row)
+    for channel in range(0, k.size, side):  # may run into what is staged next
+        for token in range(0, PANEL, side):
+            square = load(rows + token * padded + channel, side, side, padded)
             store(to + channel * PANEL + token, transpose(square), PANEL)
 
 
 @routine
 def stage(a: Problem, work: Ptr, table: Ptr, head: int, origin: int, start: int, stop: int) -> None:
-    """Stages keys and values `start` to `stop` of the block that begins at position `origin`."""
+    """Stages keys and values `start` to `stop` of the block that begins at row `origin` of the sequence's pages."""
     for first in range(start // PANEL * PANEL, stop, PANEL):
-        keys = work + a.at.keys + first * a.k.size
-        _stage_key_panel(a, keys, work + a.at.staging, table, head, origin + first, stop - first)
+        keys, rows = work + a.at.keys + first * a.depth, work + a.at.staging
+        _stage_key_panel(a.k, keys, rows, table, head, origin + first, stop - first)
+        if a.k_tail is not None:
+            _stage_key_panel(a.k_tail, keys + a.k.size * PANEL, rows, table, head, origin + first, stop - first)
+    page, row = (origin + start) // a.v.page_size, (origin + start) % a.v.page_size
     for token in range(start, stop):
-        source = a.v.data + offset_in(a.v, table, head, origin + token)
-        _read_token(work + a.at.values + token * PANEL, BLOCK * PANEL, a.v, source)
+        decode(work + a.at.values + token * PANEL, VALUE_PANEL, a.v, table[page], head, row, a.partial_size - VALUES)
+        page, row = _next_row(a.v, page, row)

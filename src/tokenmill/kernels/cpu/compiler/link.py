@@ -41,6 +41,7 @@ def _reachable(library: CodeLibrary) -> dict[CodeLibrary, None]:
 
 def _optimised(body: Routine, layout: Layout, symbol: str, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     machine = target_machine(target)
+    llvm.initialize_native_asmparser()  # for inline assembly
     linked = llvm.parse_assembly("")
     linked.triple, linked.data_layout = target.triple, str(machine.target_data)
     for library in _reachable(_entry_point(body, layout, symbol, target)):

@@ -20,7 +20,7 @@ from .arithmetic import (
     where,
 )
 from .convert import cast
-from .dot import dot_bytes, dot_offset
+from .dot import dot_bytes, dot_offset, dot_pairs, dots_any_byte
 from .dtypes import BF16, F8, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from .lanes import (
     bitcast,
@@ -95,6 +95,8 @@ __all__ = [
     "copysign",
     "dot_bytes",
     "dot_offset",
+    "dot_pairs",
+    "dots_any_byte",
     "erfc",
     "exp",
     "fma",

@@ -1,18 +1,35 @@
-"""The byte dot product, on which every quantised matrix product rests, in each instruction set."""
+"""Dot products within a lane, in each instruction set: of bytes, for quantised weights, and of bfloat16 pairs."""
 
 from collections.abc import Callable, Sequence
 
+from llvmlite import ir
+
 from .arithmetic import absolute, where
-from .dtypes import I8, I16, I32, U8, DType
+from .dtypes import F32, I8, I16, I32, U8, DType
 from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
 from .memory import load, view
 from .target import Target
-from .vector import Ptr, Vec, call, current_target, row_type
+from .vector import Ptr, Vec, builder, call, current_target, row_type
 
 
 def dot_offset(target: Target, bits: int) -> int:
     """What `dot_bytes` adds to each weight code. VNNI multiplies unsigned by signed, so it shifts 8-bit codes."""
     return 128 if bits == 8 and target.byte_dot == "vnni" else 0
+
+
+def dots_any_byte(target: Target, bits: int) -> bool:
+    """Whether `dot_bytes` also takes inputs of -128."""
+    return bits < 8 or target.byte_dot != "maddubs"
+
+
+def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
+    """total + a.low * b.low + a.high * b.high, on a register of 32-bit lanes that each hold two bfloat16.
+
+    Only for targets with `pair_dot`. Subnormal numbers count as zero.
+    """
+    kind = ir.FunctionType(total.value.type, [x.value.type for x in (total, a, b)])
+    operands = [total.value, a.value, b.value]  # llvmlite has no bfloat16 type for the intrinsic to take
+    return Vec(F32, total.lanes, [builder().asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, False)])
 
 
 def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:

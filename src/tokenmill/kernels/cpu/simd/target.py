@@ -21,6 +21,7 @@ class Target:
     registers: int
     byte_dot: Literal["maddubs", "vnni", "sdot", "plain"]
     converts_half: bool = True
+    pair_dot: bool = False  # multiplies bfloat16 pairs at twice the rate of float32
 
     def __hash__(self) -> int:
         return hash(self.name)  # every launch hashes its target
@@ -38,6 +39,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
+        Target("avx512-bf16", "x86_64", "x86-64", (*_AVX512, "avx512vnni", "avx512bf16"), 16, 32, "vnni", True, True),
         Target("avx512-vnni", "x86_64", "x86-64", (*_AVX512, "avx512vnni"), 16, 32, "vnni"),
         Target("avx512", "x86_64", "x86-64", _AVX512, 16, 32, "maddubs"),
         Target("avx-vnni", "x86_64", "x86-64", (*_AVX2, "avxvnni"), 8, 16, "vnni"),

@@ -5,10 +5,11 @@ Every output is summed in order of input by a single lane, so it depends on no o
 
 from typing import Any, NamedTuple, TypeAlias
 
-from ...formats import PANEL, SPAN
-from ...formats.weights import STEP
-from .rows import Rows, row_at
-from .simd import (
+from ....formats import PANEL, SPAN
+from ....formats.weights import STEP
+from ..rows import Rows, row_at
+from ..simd import (
+    BF16,
     F32,
     I32,
     U8,
@@ -21,10 +22,12 @@ from .simd import (
     bitcast,
     cast,
     dot_bytes,
+    dot_pairs,
     fma,
     full,
     inline,
     join_lanes,
+    join_rows,
     load,
     prefetch,
     primitive,
@@ -34,7 +37,7 @@ from .simd import (
     store,
     view,
 )
-from .weights import LINE, Weight, group_size, load_codes
+from .weights import LINE, Weight, decode_byte, group_size, load_codes
 
 # A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
 Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
@@ -44,19 +47,21 @@ _SCALES_AHEAD = 16 * PANEL
 
 
 class Inputs(NamedTuple):
-    values: Rows  # float32, or int8 codes
+    values: Rows  # float32, bfloat16 for `dot_pairs`, or int8 codes
     statistics: Any  # `Rows` of the codes' statistics, or None
     offset: Const  # what this target's byte dot product adds to each weight code
 
 
-def float_tile_rows(target: Target) -> int:
-    """Rows of a tile one panel wide whose sums fill three quarters of the registers."""
-    return min(target.registers * 3 // 4 * target.lanes // PANEL, 12)
+def float_tile(target: Target) -> tuple[int, int]:
+    """(rows, panels) of a tile whose sums fill three quarters of the registers."""
+    vectors = target.registers * 3 // 4 * target.lanes // PANEL
+    return (vectors // 2, 2) if vectors > 12 else (vectors, 1)
 
 
-def byte_tile_rows(target: Target) -> int:
+def byte_tile(target: Target) -> tuple[int, int]:
     """Half of the registers: unpacking the weights needs the rest."""
-    return min(target.registers // 2 * target.lanes // PANEL, 8)
+    vectors = target.registers // 2 * target.lanes // PANEL
+    return (vectors // 2, 2) if vectors > 8 else (vectors, 1)
 
 
 @inline
@@ -68,6 +73,11 @@ def panel_of(w: Weight, index: int, sums: Ptr) -> Panel:
         None if w.minimums is None else w.minimums + at,
         sums,
     )
+
+
+@primitive
+def moved_down(panels: Panels, rows: int) -> Panels:
+    return tuple((lines, scales, minimums, sums + rows * PANEL) for lines, scales, minimums, sums in panels)
 
 
 @primitive
@@ -90,6 +100,15 @@ def _fetch(panels: Panels, ahead: int, size: int) -> None:
 @primitive
 def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inputs: int) -> Vec:
     starts = [lines + k * PANEL for lines, *_ in panels]
+    if x.dtype == BF16:
+        lines = [load(view(line, U32), PANEL) for line in starts]
+        pairs = [full(load(view(x + k + row * stride, U32), 1), U32, PANEL) for row in range(total.rows)]
+        return join_rows(
+            [
+                join_lanes([dot_pairs(sums, w, pair) for sums, w in zip(split_lanes(row, PANEL), lines, strict=True)])
+                for row, pair in zip(split_rows(total), pairs, strict=True)
+            ]
+        )
     if inputs == 1:
         weights = [join_lanes([load(line, PANEL) for line in starts])]
     else:
@@ -107,6 +126,30 @@ def _float_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahe
         _fetch(panels, ahead, 1)
         total = _multiply_line(total, panels, row_at(x.values, row), x.values.stride, k, w.step)
         ahead += pace
+    _store_sums(panels, total)
+
+
+@primitive
+def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, group: int, format: WeightFormat) -> Vec:
+    """Adds the products of float inputs with one step of weights, which become floats in registers."""
+    spans = [lines + (k >> 5) * (format.bits * LINE) for lines, *_ in panels]
+    words = join_lanes([load_codes(span, (k & 31) >> 2, format.bits, PANEL) for span in spans])
+    scales = join_lanes([load(panel[1] + group * PANEL, PANEL) for panel in panels])
+    for byte in range(STEP):
+        w = decode_byte(words, byte, format) * scales
+        if format.minimum:
+            w += join_lanes([load(panel[2] + group * PANEL, PANEL) for panel in panels])
+        total = fma(load(x + k + byte, 1, total.rows, stride), w, total)
+    return total
+
+
+@inline
+def _decoding_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+    total, start = _filled(0, F32, panels, rows), row_at(x.values, row)
+    for group in range(w.groups):
+        for k in range(group * group_size(w), (group + 1) * group_size(w), STEP):
+            _fetch(panels, ahead + k * pace // w.step, 1)
+            total = _multiply_decoded(total, panels, start, x.values.stride, k, group, w.format)
     _store_sums(panels, total)
 
 
@@ -163,5 +206,7 @@ def tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int
     """Fetches weights from `ahead` bytes into each panel, and moves that on by `pace` at every step."""
     if w.format.bits == 0:
         _float_tile(x, w, panels, row, rows, ahead, pace)
+    elif x.statistics is None:
+        _decoding_tile(x, w, panels, row, rows, ahead, pace)
     else:
         _quantized_tile(x, w, panels, row, rows, ahead, pace)

@@ -1,15 +1,17 @@
 """Reading and writing the packed layout that `formats.weights` describes."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 
-from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ...formats.weights import STEP
-from .quantize import TINY, magnitude_bits
-from .rows import Rows, Share, row_at, rows_for, rows_of
-from .runtime import Kernel
-from .simd import (
+from ....formats import PANEL, SPAN, PackedWeight, WeightFormat
+from ....formats.weights import STEP
+from ..quantize import TINY, magnitude_bits
+from ..rows import Rows, Share, row_at, rows_for, rows_of
+from ..runtime import Kernel
+from ..simd import (
+    F8,
     F32,
     I8,
     I32,
@@ -47,7 +49,7 @@ LINE = PANEL * STEP  # bytes in a line of codes
 class Weight(NamedTuple):
     """`PackedWeight` as a kernel sees it. A row of `panels` is a panel."""
 
-    panels: Rows
+    panels: Any  # `Rows`; None if the panels are staged from a loose weight
     scales: Buffer  # None for floats
     minimums: Buffer  # None if the format has none
     depth: int  # padded inputs
@@ -59,11 +61,14 @@ class Weight(NamedTuple):
     @classmethod
     def of(cls, weight: PackedWeight) -> "Weight":
         format, groups = weight.format, 0 if weight.scales is None else weight.scales.shape[1]
-        step = format.inputs_per_line if not format.bits else 16 if format.group == 16 else SPAN
-        step_bytes = step * PANEL * (format.bits or 8 * format.dtype.itemsize) // 8
-        return cls(
-            rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, format, step, step_bytes
-        )
+        return cls(rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, *steps_of(format))
+
+
+@functools.cache
+def steps_of(format: WeightFormat) -> tuple[WeightFormat, int, int]:
+    """The last three fields of `Weight`."""
+    step = format.inputs_per_line if not format.bits else 16 if format.group == 16 else SPAN
+    return format, step, step * PANEL * (format.bits or 8 * format.dtype.itemsize) // 8
 
 
 @inline
@@ -85,6 +90,13 @@ def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
         position = step * (bits - 4)
         codes |= field(4 + (position >> 3), position & 7, bits - 4) << 4
     return bitcast(codes, U8)
+
+
+def decode_byte(words: Vec, byte: int, format: WeightFormat) -> Vec:
+    """code - zero as float32, for one of the four codes in each 32-bit lane."""
+    if format.floating:
+        return cast(bitcast(cast(bitcast(words, U32) >> 8 * byte, U8), F8), F32)
+    return cast((bitcast(words, I32) << 24 - 8 * byte >> 24) - format.zero, F32)
 
 
 class _Quantize(NamedTuple):

@@ -1,0 +1,124 @@
+"""The host's side of attention: choosing tiles, and laying out memory."""
+
+import functools
+import itertools
+
+import torch
+
+from ....formats import PANEL, Cache, Scoring, Sequences
+from ....formats.memory import round_up
+from ....formats.quantized import broadcast_strides
+from ..paging import Pages, heads_of, pages_of
+from ..product.tiles import float_tile
+from ..rows import Rows, rows_of
+from ..runtime import empty, settings
+from ..simd import Target
+from .problem import BLOCK, VALUE_PANEL, Bias, Problem, Tile, Workspace
+from .schedule import attend, fold_splits
+
+_FEW_ROWS = 16
+_CHUNK_FLOATS_PER_LANE = 4 << 10  # a chunk stays in the second-level cache, which is larger where vectors are wider
+_SHARES_PER_THREAD = 16
+
+
+def _lies_in_vectors(k: Pages, v: Pages) -> bool:
+    """The cache can be read in place if a vector of keys is PANEL tokens, and a vector of values PANEL channels."""
+    plain = k.scales is None and v.scales is None
+    return plain and k.token_stride == v.channel_stride == 1 and k.page_size % PANEL == v.size % PANEL == 0
+
+
+@functools.lru_cache(256)
+def _tiles(target: Target, group: int, value_size: int, in_place: bool) -> tuple[Tile, Tile]:
+    """(tall, short). The short one cuts a token's rows evenly."""
+    rows, panels = float_tile(target)
+    height = -(-group // -(-group // rows))
+    if not in_place or group > _FEW_ROWS:
+        return Tile(rows, panels, False), Tile(min(round_up(height, 4), rows), panels, False)
+    widths = (n for n in (4, 2, 1) if n * height <= rows * panels and value_size % (n * PANEL) == 0 and n <= 2 * panels)
+    return Tile(rows, panels, False), Tile(height, next(widths), True)
+
+
+@functools.lru_cache(256)
+def _workspace(chunk_rows: int, depth: int, partial_size: int, tall: int) -> Workspace:
+    padded = round_up(depth, PANEL)
+    areas = (
+        (chunk_rows + tall) * padded,
+        chunk_rows * partial_size,
+        tall * partial_size,
+        tall * BLOCK,
+        BLOCK * padded + PANEL * PANEL,
+        partial_size // PANEL * VALUE_PANEL,
+        PANEL * padded,
+    )
+    return Workspace(0, *itertools.accumulate(areas))
+
+
+def paged_attention(
+    q: torch.Tensor,
+    k_cache: Cache,
+    q_tail: torch.Tensor | None,
+    k_tail: Cache | None,
+    v_cache: Cache,
+    sequences: Sequences,
+    scoring: Scoring,
+    out: torch.Tensor,
+    lse: torch.Tensor | None,
+) -> None:
+    tokens, heads, depth = q.shape
+    if tokens == 0:
+        return
+    k, v, kv_heads, (count, most_pages) = (
+        pages_of(k_cache),
+        pages_of(v_cache),
+        v_cache.shape[1],
+        sequences.page_table.shape,
+    )
+    group, target, threads = heads // kv_heads, settings().target, settings().threads
+    depth += 0 if q_tail is None else q_tail.shape[2]
+    in_place = k_tail is None and sequences.kv_starts is None and _lies_in_vectors(k, v)
+    tall, short = _tiles(target, group, v.size, in_place)
+    few_rows, partial_size = max(group, _FEW_ROWS), PANEL + round_up(v.size, tall.panels * PANEL)
+    fitting_rows = _CHUNK_FLOATS_PER_LANE * target.lanes // (depth + partial_size)
+    chunk_rows = round_up(max(min(fitting_rows, tokens * heads // (4 * threads)), few_rows), tall.rows)
+    at = _workspace(chunk_rows, depth, partial_size, tall.rows)
+
+    # A split sequence holds more than one share of the blocks, so fewer than shares / kv_heads are split. It saves a
+    # partial for every row and block, so the more rows it has, the less it pays to split.
+    shares = max(_SHARES_PER_THREAD * _FEW_ROWS // few_rows, 4) * threads if threads > 1 else 1
+    blocks = -(-most_pages * k.page_size // BLOCK)
+    split_heads = min(count, (shares - 1) // kv_heads) * kv_heads * (blocks > 1)
+    partials = split_heads * blocks * min(few_rows, tokens * group) * partial_size
+
+    slopes, bias = scoring.slopes, scoring.bias
+    problem = Problem(
+        heads_of(q),
+        k,
+        heads_of(q_tail),
+        pages_of(k_tail),
+        depth,
+        v,
+        heads_of(out),
+        rows_of(lse),
+        rows_of(sequences.page_table),
+        *sequences[1:],
+        count,
+        kv_heads,
+        group,
+        scoring.scale,
+        scoring.softcap,
+        None if slopes is None else Rows(slopes, broadcast_strides(slopes)[0]),
+        None if bias is None else Bias(bias, *broadcast_strides(bias)[:3]),
+        scoring.before,
+        scoring.after,
+        at,
+        partial_size,
+        chunk_rows,
+        few_rows,
+        shares,
+        empty((partials,), torch.float32),
+        tall,
+        short,
+    )
+    attend.launch(min(threads, tokens * heads * max(blocks, 1)), problem, 4 * at.end)
+    if split_heads:
+        fold_splits.launch(min(threads, tokens * heads), problem, 4 * partial_size)

@@ -1,0 +1,119 @@
+"""Writing tokens to a paged cache, with the rotation in the same launch, and reading them back."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats import Cache, Destination, Rotation
+from .codec import decode, encode
+from .paging import Heads, Pages, head_at, heads_of, pages_of
+from .rope import Turn, turn_in_place, turned_copy
+from .rows import WIDTH, Share, rows_for
+from .runtime import Kernel
+from .simd import F32, Buffer, Ptr, inline, routine, view
+
+_SCATTER = 0x9E3779B1  # odd, and near 2^32 over the golden ratio: products with it spread evenly
+
+
+class _Store(NamedTuple):
+    source: Heads
+    turn: Turn | None
+    cache: Pages
+    slots: Buffer | None
+
+
+class _Tokens(NamedTuple):
+    share: Share
+    q: Heads | None
+    q_turn: Turn | None
+    k: _Store | None
+    v: _Store | None
+    second_k: _Store | None
+    second_v: _Store | None
+
+
+@inline
+def _slot_of(slots: Buffer | None, token: int) -> int:
+    return token if slots is None else slots[token]  # type: ignore[no-any-return]
+
+
+@inline
+def _store_token(part: _Store, token: int, values: Ptr) -> None:
+    slot, cache = _slot_of(part.slots, token), part.cache
+    if slot >= 0:
+        page, row = slot // cache.page_size, slot % cache.page_size
+        for head in range(part.source.heads):
+            turned_copy(values, head_at(part.source, token, head), cache.size, part.turn, token)
+            encode(cache, page, head, row, values)
+
+
+@routine
+def _store(part: _Store | None, share: Share, task: int, values: Ptr) -> None:
+    if part is None:
+        return
+    if part.cache.nibbles == -2:  # two slots share each byte, so one task must write both
+        tasks = (share.rows + share.each - 1) // share.each
+        for token in range(share.rows):
+            if ((_slot_of(part.slots, token) >> 4) * _SCATTER & 0xFFFFFFFF) * tasks >> 32 == task:
+                _store_token(part, token, values)
+    else:
+        for token in rows_for(share, task):
+            _store_token(part, token, values)
+
+
+@Kernel
+def rotate_and_store(a: _Tokens, task: int, scratch: Ptr) -> None:
+    values = view(scratch, F32)
+    if a.q is not None and a.q_turn is not None:
+        for token in rows_for(a.share, task):
+            for head in range(a.q.heads):
+                turn_in_place(head_at(a.q, token, head), a.q.size, a.q_turn, token, values)
+    _store(a.k, a.share, task, values)
+    _store(a.v, a.share, task, values)
+    _store(a.second_k, a.share, task, values)
+    _store(a.second_v, a.share, task, values)
+
+
+def _stores(k: Heads, v: Heads | None, turn: Turn | None, to: Destination | None) -> tuple[Any, Any]:
+    if to is None:
+        return None, None
+    return _Store(k, turn, pages_of(to.k_cache), to.slots), v and _Store(v, None, pages_of(to.v_cache), to.slots)
+
+
+def rope_and_store(
+    q: torch.Tensor | None,
+    k: torch.Tensor | None,
+    v: torch.Tensor | None,
+    rotation: Rotation | None,
+    first: Destination | None,
+    second: Destination | None,
+) -> None:
+    shapes = [x.shape for x in (q, k, v) if x is not None]
+    share = Share.of(shapes[0][0], sum([heads * size for _, heads, size in shapes]))
+    q_turn = rotation and Turn.of(rotation, rotation.q_norm)
+    parts = heads_of(k), heads_of(v), rotation and first and Turn.of(rotation, rotation.k_norm)
+    arguments = _Tokens(share, heads_of(q), q_turn, *_stores(*parts, first), *_stores(*parts, second))
+    rotate_and_store.launch(share.tasks, arguments, 4 * (max([shape[2] for shape in shapes]) + WIDTH))
+
+
+class _Read(NamedTuple):
+    share: Share
+    cache: Pages
+    slots: Buffer | None
+    out: Heads
+
+
+@Kernel
+def read_tokens(a: _Read, task: int, scratch: Ptr) -> None:
+    for token in rows_for(a.share, task):
+        slot = _slot_of(a.slots, token)
+        if slot >= 0:
+            page, row = slot // a.cache.page_size, slot % a.cache.page_size
+            for head in range(a.out.heads):
+                decode(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, a.cache.size)
+
+
+def read_cache(cache: Cache, slots: torch.Tensor | None, out: torch.Tensor) -> None:
+    tokens, heads, size = out.shape
+    share = Share.of(tokens, heads * size)
+    read_tokens.launch(share.tasks, _Read(share, pages_of(cache), slots, heads_of(out)))

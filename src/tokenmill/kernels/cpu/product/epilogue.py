@@ -1,0 +1,59 @@
+"""What happens to a panel's sums on their way out."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ....formats import PANEL, Epilogue
+from ..activation import activated
+from ..rows import Rows, row_at, rows_of
+from ..simd import Buffer, Ptr, Vec, inline, load, load_part, primitive, routine, store_part
+
+
+class Output(NamedTuple):
+    """`Epilogue` as a kernel sees it. A scale is None, a number, or a pointer to one for each expert."""
+
+    columns: int
+    bias: Buffer | None
+    gate_bias: Buffer | None
+    activation: str | None
+    last: bool
+    residual: Rows | None
+    scale: Any
+    residual_scale: Any
+    out: Rows
+
+    @classmethod
+    def of(cls, epilogue: Epilogue, out: torch.Tensor) -> "Output":
+        bias, gate_bias, activation, last, residual, *scales = epilogue
+        scale, residual_scale = [None if type(factor) is float and factor == 1 else factor for factor in scales]
+        return cls(
+            out.shape[1], bias, gate_bias, activation, last, rows_of(residual), scale, residual_scale, rows_of(out)
+        )
+
+
+@inline
+def _biased(sums: Ptr, bias: Buffer, column: int, count: int) -> Vec:
+    y = load(sums, PANEL)
+    return y if bias is None else y + load_part(bias + column, PANEL, count)
+
+
+@primitive
+def _scaled(y: Vec, scale: Any, expert: int) -> Vec:
+    return y if scale is None else y * (load(scale + expert, 1) if isinstance(scale, Ptr) else scale)
+
+
+@routine
+def finish(a: Output, expert: int, panel: int, first: int, count: int, sums: Ptr, gate_sums: Ptr | None) -> None:
+    column = panel * PANEL
+    left, bias_at = a.columns - column, expert * a.columns + column
+    for row in range(count):
+        y = _biased(sums + row * PANEL, a.bias, bias_at, left)
+        if gate_sums is not None:
+            y *= activated(_biased(gate_sums + row * PANEL, a.gate_bias, bias_at, left), a.activation)
+        elif not a.last:
+            y = activated(y, a.activation)
+        y = _scaled(y, a.scale, expert)
+        if a.residual is not None:
+            y += _scaled(load_part(row_at(a.residual, first + row) + column, PANEL, left), a.residual_scale, expert)
+        store_part(row_at(a.out, first + row) + column, activated(y, a.activation) if a.last else y, left)

@@ -1,0 +1,34 @@
+"""Moving rows between tensors."""
+
+import torch
+
+from .precision import wide
+
+
+def _selection(x: torch.Tensor, rows: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    if rows is None:
+        return ()
+    i, j = (torch.arange(extent, device=x.device) for extent in x.shape[:2])
+    return i[:, None, None], j[:, None], rows.to(x.device)[i[:, None] % rows.shape[0], j % rows.shape[1]]
+
+
+def move_rows(
+    source: torch.Tensor,
+    source_rows: torch.Tensor | None,
+    target_rows: torch.Tensor | None,
+    add: bool,
+    target: torch.Tensor,
+) -> None:
+    """Both are [outer, inner, rows, width]. Indices [outer, inner, moved] repeat along the first two dimensions."""
+    if source.numel() and target.numel():
+        moved, place = source[_selection(source, source_rows)].to(target.device), _selection(target, target_rows)
+        target[place] = (wide(target[place]) + wide(moved) if add else moved).to(target.dtype)
+
+
+def preload(weight: torch.Tensor, size: int) -> None:
+    """A hint, which changes no result."""
+
+
+def copy_pages(source: torch.Tensor | None, sources: torch.Tensor, targets: torch.Tensor, target: torch.Tensor) -> None:
+    """Without `source`, the pages come from `target` itself."""
+    target[targets] = (target if source is None else source)[sources]

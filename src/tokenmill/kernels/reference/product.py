@@ -1,0 +1,52 @@
+"""Matrix products."""
+
+import itertools
+
+import torch
+
+from ...formats import Epilogue, Matrix, QuantizedRows, QuantizedTensor, Routing
+from ...formats.weights import format_of
+from .activation import activated
+from .precision import wide
+from .quantize import quantize_rows
+
+
+def linear(
+    x: torch.Tensor | QuantizedRows | QuantizedTensor,
+    weight: Matrix,
+    gate: Matrix | None,
+    weight_only: bool,
+    epilogue: Epilogue,
+    offsets: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """With `offsets`, the weights hold a matrix for each expert. Packed ones are padded to the same number of rows."""
+    format = format_of(weight)
+    if isinstance(x, torch.Tensor) and format.group and not (weight_only or format.floating):
+        codes = QuantizedRows.empty(
+            x.shape, x.dtype, format.group, lambda shape, kind: out.new_zeros(shape, dtype=kind)
+        )
+        quantize_rows(x, None, Routing(offsets), codes)
+        x = codes
+    inputs = wide(x).reshape(-1, x.shape[-1])
+    bounds = [0, len(out)] if offsets is None else offsets.tolist()
+    experts, columns = len(bounds) - 1, out.shape[1]
+    matrices, gates = (None if w is None else wide(w).reshape(experts, -1, x.shape[-1]) for w in (weight, gate))
+
+    def project(rows: torch.Tensor, stack: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+        shift = None if bias is None else wide(bias).view(experts, columns)[expert]
+        return torch.nn.functional.linear(rows, stack[expert, :columns], shift)
+
+    for expert, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        assert matrices is not None
+        scale, residual_scale = (
+            factor[expert] if isinstance(factor, torch.Tensor) else factor
+            for factor in (epilogue.scale, epilogue.residual_scale)
+        )
+        y = project(inputs[start:stop], matrices, epilogue.bias, expert)
+        if gates is not None:
+            y = y * activated(project(inputs[start:stop], gates, epilogue.gate_bias, expert), epilogue.activation)
+        elif not epilogue.last:
+            y = activated(y, epilogue.activation)
+        y = scale * y if epilogue.residual is None else scale * y + residual_scale * wide(epilogue.residual[start:stop])
+        out[start:stop] = activated(y, epilogue.activation) if epilogue.last else y
