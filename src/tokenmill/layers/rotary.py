@@ -1,7 +1,6 @@
 """Rotary position tables, from a checkpoint's settings."""
 
-import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,58 +10,37 @@ from ..formats.memory import large_zeros
 
 _CHUNK = 64  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
 
-# (settings, unscaled frequencies, base, context) -> (frequencies, factor on cos and sin)
-Scaling = Callable[[Config, torch.Tensor, float, int], tuple[torch.Tensor, float]]
+
+def _unscaled(rope: Config, context: int) -> dict[str, Any]:
+    return {}
 
 
-def _unscaled(rope: Config, frequencies: torch.Tensor, base: float, context: int) -> tuple[torch.Tensor, float]:
-    return frequencies, 1.0
+def _linear(rope: Config, context: int) -> dict[str, Any]:
+    return {"scaling": "linear", "factor": rope.positive("factor")}
 
 
-def _linear(rope: Config, frequencies: torch.Tensor, base: float, context: int) -> tuple[torch.Tensor, float]:
-    return frequencies / rope.positive("factor"), 1.0
+def _llama3(rope: Config, context: int) -> dict[str, Any]:
+    required = {key: rope.positive(key) for key in ("low_freq_factor", "high_freq_factor", "factor")}
+    return {"scaling": "llama3", "original_length": rope.count("original_max_position_embeddings", context), **required}
 
 
-def _blend(frequencies: torch.Tensor, factor: float, kept: torch.Tensor) -> torch.Tensor:
-    kept = kept.clamp(0, 1)
-    return (1 - kept) * frequencies / factor + kept * frequencies
+def _yarn(rope: Config, context: int) -> dict[str, Any]:
+    original = rope.count("original_max_position_embeddings", context)
+    optional = ["beta_fast", "beta_slow"]
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):  # transformers ignores one without the other
+        optional += ["mscale", "mscale_all_dim"]
+    return {
+        "scaling": "yarn",
+        "factor": rope.positive("factor", context / original),
+        "original_length": original,
+        "truncate": rope.flag("truncate", True),
+        **{key: rope.positive(key) for key in optional if key in rope},
+    }
 
 
-def _llama3(rope: Config, frequencies: torch.Tensor, base: float, context: int) -> tuple[torch.Tensor, float]:
-    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
-    turns = rope.count("original_max_position_embeddings", context) * frequencies / (2 * math.pi)
-    return _blend(frequencies, rope.positive("factor"), (turns - low) / max(high - low, 1e-30)), 1.0
-
-
-def _yarn(rope: Config, frequencies: torch.Tensor, base: float, context: int) -> tuple[torch.Tensor, float]:
-    pairs, original = len(frequencies), rope.count("original_max_position_embeddings", context)
-    factor = rope.positive("factor", context / original)
-    low, high = (
-        pairs * math.log(original / (2 * math.pi * turns)) / math.log(base)
-        for turns in (rope.positive("beta_fast", 32), rope.positive("beta_slow", 1))
-    )
-    if rope.flag("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
-    kept = 1 - (torch.arange(pairs, dtype=torch.float32) - low) / (high - low or 0.001)
-
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    scale = magnitude(1)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        scale = magnitude(rope.positive("mscale")) / magnitude(rope.positive("mscale_all_dim"))
-    return _blend(frequencies, factor, kept), rope.positive("attention_factor", scale)
-
-
-# Dynamic NTK changes the base only past max_position_embeddings, which is where the context ends.
-_SCALINGS: dict[str, Scaling] = {
-    "default": _unscaled,
-    "linear": _linear,
-    "dynamic": _unscaled,
-    "llama3": _llama3,
-    "yarn": _yarn,
-}
+# Each reads the options of `ops.rope_frequencies`. Dynamic NTK changes the base only past max_position_embeddings,
+# which is where the context ends.
+_SCALINGS = {"default": _unscaled, "linear": _linear, "dynamic": _unscaled, "llama3": _llama3, "yarn": _yarn}
 
 
 def _settings(config: Config, layer_type: str) -> Config:
@@ -91,8 +69,8 @@ class Rotary:
         width, base = int(head_size * rope.positive("partial_rotary_factor", 1)), rope.positive("rope_theta", 10000)
         if width % 2 or not 0 < width <= head_size or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {width} of {head_size} channels with base {base:g}")
-        unscaled = 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-        self._frequencies, self._scale = _SCALINGS[kind](rope, unscaled, base, context)
+        self._frequencies, scale = ops.rope_frequencies(width, base, **_SCALINGS[kind](rope, context))
+        self._scale = rope.positive("attention_factor", scale) if kind == "yarn" else scale
         self.cos, self.sin = (large_zeros((context, width), torch.float32) for _ in range(2))
         self._filled = 0
 
