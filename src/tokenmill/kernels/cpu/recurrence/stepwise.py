@@ -1,0 +1,45 @@
+"""The recurrence a token at a time.
+
+Nothing but the float32 state passes from one token to the next, and every sum runs down its rows in order. So the bits
+do not depend on where a sequence is cut, on the tile, or on where the state lies.
+"""
+
+from ..simd import F32, Ptr, Vec, fma, full, inline, load, prefetch, routine, store
+from .layout import BETA, QUERY, Records
+
+
+@inline
+def _recall(r: Records, record: Ptr, tile: Ptr, stride: int) -> Vec:
+    total = full(0, F32, r.lanes)
+    for i in range(r.size):
+        total = fma(load(record + r.probe + i, 1), load(tile + i * stride, r.lanes), total)
+    return total
+
+
+@routine
+def step_through(
+    r: Records, records: Ptr, count: int, column: int, before: Ptr, after: Ptr, stride: int, ahead: Ptr | None
+) -> None:
+    """Takes a tile of the state through `count` tokens, at least one, and fetches as much memory from `ahead`.
+
+    A token makes one pass over the tile, in which the next one's key also recalls from it.
+    """
+    recalled = _recall(r, records, before, stride) if r.delta else full(0, F32, r.lanes)
+    source = before
+    for t in range(count):
+        record, following = records + t * r.pitch, records + min(t + 1, count - 1) * r.pitch
+        written = load(record + r.values + column, r.lanes)
+        if r.delta:
+            written = (written - recalled) * load(record + BETA, 1)
+        output, recalled = full(0, F32, r.lanes), full(0, F32, r.lanes)
+        for i in range(r.size):
+            if ahead is not None:
+                prefetch(ahead + i * r.lanes, r.lanes)
+            kept = load(source + i * stride, r.lanes) * load(record + r.decay + i, 1)
+            row = fma(load(record + r.key + i, 1), written, kept)
+            store(after + i * stride, row)
+            output = fma(load(record + QUERY + i, 1), row, output)
+            if r.delta:
+                recalled = fma(load(following + r.probe + i, 1), row, recalled)
+        store(record + r.values + column, output)
+        source = after
