@@ -15,6 +15,10 @@ def assert_agree(actual, expected, rounded_input=False):
     if isinstance(actual, ops.PackedWeight):
         assert torch.equal(actual.data, expected.data)
         assert torch.equal(actual.scales, expected.scales)
+    elif isinstance(actual, ops.PackedExperts):
+        assert_agree(actual.stacked, expected.stacked)
+    elif isinstance(actual, ops.QuantizedTensor):
+        assert_agree([actual.codes, actual.scales], [expected.codes, expected.scales])
     elif isinstance(actual, ops.QuantizedRows):
         assert_agree(actual.data, expected.data, rounded_input)
         torch.testing.assert_close(actual.scales, expected.scales, rtol=1e-6, atol=0)
@@ -65,13 +69,15 @@ def test_kernel_agrees_with_reference(case, target, dtype):
         assert_agree(fast.guarded, slow.guarded)
 
 
+# These build small tables with plain torch calls, and have tests of their own.
+_TABLES = {
+    *("rope_frequencies", "rope_tables", "update_rope_tables", "multimodal_positions", "alibi_slopes", "causal_mask"),
+    *("next_glm_positions", "advance_glm_positions", "split_starts", "chunk_starts"),
+}
+_COMPOSED = {"fused_moe", "mul_mat_id", "project", "feed_forward"}  # of kernels that other core cases reach
+
+
 def test_every_operator_has_a_core_case():
-    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
-    assert {case.operator for case in CASES} == public - {"use_reference", "rope_tables", "pack_experts"}
-    assert {case.operator for case in CASES if case.core} == public - {
-        "use_reference",
-        "rope_tables",
-        "pack_experts",
-        "write_kv",
-        "fused_moe",
-    }
+    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))} - _TABLES - {"use_reference"}
+    assert {case.operator for case in CASES} == public
+    assert {case.operator for case in CASES if case.core} == public - _COMPOSED

@@ -12,8 +12,8 @@ from torch.nn import functional
 from tokenmill import ops
 from tokenmill.kernels.cpu import runtime
 
-from . import recurrent_cases
 from .cases import Case
+from .cases import recurrent as recurrent_cases
 from .test_bad_arguments import assert_refused, filled
 from .test_same_bits import same_bits
 

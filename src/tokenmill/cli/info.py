@@ -19,14 +19,15 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show the processor, the instruction set, the threads and the kernels chosen."""
+    from ..kernels.cpu.product.tiles import byte_tile, float_tile
     from ..kernels.cpu.runtime import settings
     from ..kernels.cpu.runtime.cache import cache_folder
     from ..kernels.cpu.simd.target import runnable_targets
-    from ..kernels.cpu.tiles import byte_tile_rows, float_tile_rows
 
     if model is None and (quant, kv_cache, threads) != (None, "auto", None):
         raise ValueError("--quant, --kv-cache and --threads need --model")
     target = settings().target
+    (byte_rows, byte_panels), (float_rows, float_panels) = byte_tile(target), float_tile(target)
     facts: dict[str, Any] = {
         "versions": ", ".join(
             [f"tokenmill {__version__}", *(f"{name} {version(name)}" for name in ("torch", "numba"))]
@@ -36,8 +37,8 @@ def info(
         "also runs": [name for name in runnable_targets() if name != target.name],
         "threads": usable_cores(),
         "free memory": f"{available_memory() / 1e9:.1f} GB",
-        "quantised product": f"{target.byte_dot} byte dot product, tiles of {byte_tile_rows(target)} x 16",
-        "float product": f"{32 * target.lanes}-bit vectors, tiles of {float_tile_rows(target)} x 16",
+        "quantised product": f"{target.byte_dot} byte dot product, tiles of {byte_rows} x {16 * byte_panels}",
+        "float product": f"{32 * target.lanes}-bit vectors, tiles of {float_rows} x {16 * float_panels}",
         "kernel cache": str(cache_folder() or "none"),
     }
     if model is not None:

@@ -14,10 +14,13 @@ from ._hadamard import hadamard
 from ._linear import linear, matmul
 from ._norm import layer_norm, rms_norm
 from ._quantize import dequantize, quantize, quantize_groups, quantize_rows
-from ._rope_tables import rope_tables
+from ._recurrent import causal_conv, gated_delta_rule, gated_linear_attention
+from ._rope_tables import multimodal_positions, rope_frequencies, rope_tables, update_rope_tables
 from ._routing import combine_experts, route, sort_by_expert
 from ._rows import acc, embedding, get_rows, set, set_rows
 from ._sampling import Penalties, sample, token_logprobs
+from ._score_biases import alibi_slopes, causal_mask
+from ._sequences import advance_glm_positions, chunk_starts, next_glm_positions, split_starts
 from ._weights import pack_experts, pack_weight, preload
 
 __all__ = [
@@ -29,13 +32,20 @@ __all__ = [
     "QuantizedTensor",
     "acc",
     "activate",
+    "advance_glm_positions",
+    "alibi_slopes",
     "attention",
+    "causal_conv",
+    "causal_mask",
+    "chunk_starts",
     "combine_experts",
     "copy_pages",
     "dequantize",
     "embedding",
     "feed_forward",
     "fused_moe",
+    "gated_delta_rule",
+    "gated_linear_attention",
     "get_rows",
     "grouped_linear",
     "hadamard",
@@ -45,6 +55,8 @@ __all__ = [
     "merge_attention",
     "mla_attention",
     "mul_mat_id",
+    "multimodal_positions",
+    "next_glm_positions",
     "pack_experts",
     "pack_weight",
     "paged_attention",
@@ -56,6 +68,7 @@ __all__ = [
     "read_cache",
     "rms_norm",
     "rope",
+    "rope_frequencies",
     "rope_tables",
     "rope_write_kv",
     "route",
@@ -63,7 +76,9 @@ __all__ = [
     "set",
     "set_rows",
     "sort_by_expert",
+    "split_starts",
     "token_logprobs",
+    "update_rope_tables",
     "use_reference",
     "write_kv",
 ]

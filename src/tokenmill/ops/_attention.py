@@ -10,6 +10,7 @@ from ._checks import (
     FLOAT32,
     FLOATS,
     INDICES,
+    INT32_MAX,
     check,
     check_apart,
     check_range,
@@ -25,7 +26,6 @@ from ._compound import check_broadcasts, check_cache
 from ._dispatch import allocator, operator
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
-_UNLIMITED = 2**31 - 1
 
 
 def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scoring: Scoring) -> None:
@@ -34,9 +34,9 @@ def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scor
     if sequences.kv_starts is not None:
         check_starts("kv_starts", sequences.kv_starts, page_size)
     table, lengths = on_host(sequences.page_table), on_host(sequences.kv_lengths)
-    check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, _UNLIMITED))
+    check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, INT32_MAX))
     if sequences.later is not None:
-        check_range("kv_lengths", sequences.later, 0, _UNLIMITED)
+        check_range("kv_lengths", sequences.later, 0, INT32_MAX)
     if table.size and not within(table, 0, pages - 1):
         check_range("page_table", table[np.arange(table.shape[1]) * page_size < lengths[:, None]], 0, pages - 1)
     if scoring.bias is not None and lengths.size:
@@ -53,11 +53,11 @@ _merge_attention = operator("merge_attention", mutates=["out", "lse"])
 
 def _reach(window: Any, causal: bool) -> tuple[int, int]:
     if window is None:
-        return _UNLIMITED, 0 if causal else _UNLIMITED
+        return INT32_MAX, 0 if causal else INT32_MAX
     sides = (window - 1, window - 1) if type(window) is int else window
     if type(sides) is not tuple or len(sides) != 2 or not all(n is None or (type(n) is int and n >= 0) for n in sides):
         raise ValueError(f"window must be a positive integer, a pair of counts or None, not {window!r}")
-    before, after = [_UNLIMITED if n is None else min(n, _UNLIMITED) for n in sides]
+    before, after = [INT32_MAX if n is None else min(n, INT32_MAX) for n in sides]
     return before, 0 if causal else after
 
 

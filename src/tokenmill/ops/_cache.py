@@ -138,7 +138,7 @@ def rope_write_kv(
     (tokens, _, size), device = q.shape, q.device
     if q_norm is not None or k_norm is not None:
         norms = norm_of("q_norm", q_norm, size, device), norm_of("k_norm", k_norm, size, device)
-        rotation = Rotation(*rotation[:5], *norms, bool(norm_last))  # type: ignore[call-arg]
+        rotation = Rotation(*rotation[:5], *norms, bool(norm_last))
     elif norm_last:
         raise ValueError("norm_last needs q_norm or k_norm")
     k = readable("k", k, FLOATS, (tokens, None, size), device)

@@ -16,6 +16,7 @@ FLOAT32 = (torch.float32,)
 INDICES = (torch.int32, torch.int64)
 CODES = (torch.int8, torch.float8_e4m3fn)
 STORED = (*FLOATS, *INDICES, *CODES, torch.float64, torch.int16, torch.uint8, torch.bool)  # what can be copied as it is
+INT32_MAX = 2**31 - 1
 _FLOAT32 = torch.finfo(torch.float32)
 _FEW = 64  # values that Python looks through sooner than NumPy starts to
 Shape = Sequence[int | None]  # None matches any extent
@@ -141,7 +142,7 @@ def check_apart(name: str, out: torch.Tensor, /, *, or_same: bool = False, **inp
         return
     for other, x in inputs.items():
         if isinstance(x, QuantizedTensor):
-            check_apart(name, out, **{f"{other}.codes": x.codes, f"{other}.scales": x.scales})
+            check_apart(name, out, or_same=False, **{f"{other}.codes": x.codes, f"{other}.scales": x.scales})
         elif isinstance(x, torch.Tensor) and _overlap(out, x):
             same = (x.data_ptr(), x.shape, x.stride(), x.dtype) == (out.data_ptr(), out.shape, out.stride(), out.dtype)
             if not (or_same and same):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..kernels.reference.activation import ACTIVATIONS
+from ._activation import ACTIVATION_NAMES
 from ._checks import (
     FLOAT32,
     FLOATS,
@@ -12,6 +12,8 @@ from ._checks import (
     check,
     check_apart,
     check_choice,
+    check_range,
+    check_starts,
     check_writable,
     number,
     optional,
@@ -22,7 +24,6 @@ from ._checks import (
 from ._dispatch import operator
 
 _FLAGS = (torch.bool, *INDICES)
-_ACTIVATIONS = (None, *ACTIVATIONS)
 
 
 def _check_indices(
@@ -33,14 +34,10 @@ def _check_indices(
     out: torch.Tensor,
 ) -> None:
     if starts is not None:
-        bounds = starts.tolist()
-        if bounds[0] != 0 or bounds[-1] != out.shape[0] or bounds != sorted(bounds):
-            raise ValueError(f"starts must rise from 0 to the number of tokens, {out.shape[0]}")
+        check_starts("starts", starts, out.shape[0])
     pool = state_out if state is None else state
     if slots is not None and pool is not None and (chosen := slots.tolist()):
-        low, high = min(chosen), max(chosen)
-        if low < 0 or high >= pool.shape[0]:
-            raise ValueError(f"slots must be between 0 and {pool.shape[0] - 1}, but holds {low if low < 0 else high}")
+        check_range("slots", slots, 0, pool.shape[0] - 1)
         if len(set(chosen)) < len(chosen):
             raise ValueError("slots must not give two sequences the same slot")
 
@@ -134,7 +131,7 @@ def causal_conv(
     if taps == 0:
         raise ValueError(f"weight must have at least one tap, but its shape is {list(weight.shape)}")
     bias = optional("bias", bias, FLOATS, (channels,), device)
-    check_choice("activation", activation, _ACTIVATIONS)
+    check_choice("activation", activation, ACTIVATION_NAMES)
     inputs = {"x": x, "weight": weight, "bias": bias}
     carried = _carry(inputs, "x", (taps - 1, channels), starts, slots, fresh, state, state_out, out)
     _causal_conv(x, weight, bias, activation, *carried)

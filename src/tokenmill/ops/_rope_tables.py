@@ -12,6 +12,7 @@ from ._checks import (
     FLOAT32,
     FLOATS,
     INDICES,
+    INT32_MAX,
     check,
     check_apart,
     check_choice,
@@ -22,7 +23,6 @@ from ._checks import (
     output_matrix,
 )
 
-_MOST = torch.iinfo(torch.int32).max
 _Scaled = tuple[torch.Tensor, float]  # frequencies, and the factor on cos and sin
 
 
@@ -143,7 +143,7 @@ def _checked_base(base: Any) -> float:
 
 def _checked_option(name: str, value: Any) -> Any:
     if name in ("original_length", "length"):
-        check_count(name, value, _MOST)
+        check_count(name, value, INT32_MAX)
     elif name == "truncate":
         check_choice(name, value, (True, False))
     else:
@@ -186,7 +186,7 @@ def rope_frequencies(
     ggml_yarn: ggml's form, with `beta_slow`, `beta_fast` and `ext_factor` (1), which multiplies the unscaled share of
         the blend. The scale is `1 + 0.1 * ln(factor)`, or 1 if `ext_factor` is 0.
     """
-    check_count("width", width, _MOST)
+    check_count("width", width, INT32_MAX)
     if width % 2:
         raise ValueError(f"width must be even, not {width}")
     base = _checked_base(base)
@@ -250,8 +250,8 @@ def rope_tables(
 
     Angles are float32 products, as in the training of the common models, so `frequencies` must be float32.
 
-    Positions [B, P], frequencies [B, pairs] or both give a table for each sequence, [B, P, 2 * pairs]. `rope` takes
-    those as `cos.flatten(0, 1)`, in which row p of sequence b is row `b * P + p`.
+    Positions [B, P], frequencies [B, pairs] or both give a table for each sequence, [B, P, 2 * pairs], for the
+    `tables` of `rope`.
 
     sections: how many pairs follow each axis of multi-axis positions, which then have a first dimension of that many
     axes. The axes take consecutive runs of pairs (Qwen2-VL). With `interleave_sections` (Qwen3-VL), pair i follows axis
@@ -308,7 +308,7 @@ def update_rope_tables(
     check("sin", sin, FLOATS, cos.shape, device)
     check("alphas", alphas, FLOAT32, (batch,), device)
     check("lengths", lengths, INDICES, (batch,), device)
-    check_count("original_length", original_length, _MOST)
+    check_count("original_length", original_length, INT32_MAX)
     base = _checked_base(base)
     check_writable("cos", cos)
     check_writable("sin", sin)
@@ -323,7 +323,7 @@ def update_rope_tables(
     if torch.compiler.is_compiling():  # no shape in a graph may depend on values, so every table is worked out
         chosen = torch.arange(batch, device=device)
     else:
-        check_range("lengths", lengths, 0, _MOST)
+        check_range("lengths", lengths, 0, INT32_MAX)
         chosen = stale.nonzero()[:, 0]
     bases = (base * wanted[chosen, None].double() ** _ntk_power(width)).float()
     fresh = rope_tables(torch.arange(size, device=device), _geometric(width, bases), interleaved=interleaved)
@@ -340,7 +340,7 @@ def _segment_positions(name: str, segment: Any) -> torch.Tensor:
     if not isinstance(segment, list | tuple) or len(segment) not in (3, 4):
         raise TypeError(f"{name} must be an integer, (t, h, w) or (t, h, w, time step), not {segment!r}")
     for extent in segment[:3]:
-        check_count(f"an extent of {name}", extent, _MOST)
+        check_count(f"an extent of {name}", extent, INT32_MAX)
     time_step = number(f"the time step of {name}", segment[3], 0) if len(segment) == 4 else 1
     frames, rows, columns = (torch.arange(extent, device="cpu") for extent in segment[:3])
     return torch.cartesian_prod((frames.float() * time_step).long(), rows, columns).T

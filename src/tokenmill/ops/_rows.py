@@ -118,10 +118,10 @@ def get_rows(
 
 
 def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """target[..., indices[..., r], :] = source[..., r, :] in place, with up to two leading dimensions. Returns `target`.
+    """target[..., indices[..., r], :] = source[..., r, :] in place, with up to two leading dimensions.
 
-    Each leading dimension of `indices` divides that of `target`, and repeats along it. Floats convert to the target's
-    dtype. A row that is named twice gets either's values.
+    Each leading dimension of `indices` divides that of `target`, and repeats along it. Floats convert to the dtype of
+    `target`, which is returned. A row that is named twice gets either's values.
     """
     dtypes = _check_table("target", target, 2)
     check_writable("target", target)

@@ -20,6 +20,7 @@ _FIELDS = {
     for name, kind in _RECORDS.items()
 }
 _SPELLINGS = {torch.Tensor: "Tensor{alias}", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_LEAVES: tuple[Any, ...] = torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat)
 PARTS = 4
 
 
@@ -39,7 +40,7 @@ def _form(x: Any, leaves: tuple[list[Any], ...]) -> str:
         return f"{x}"
     if isinstance(x, str):
         return f"'{x}'"
-    for which, kind in enumerate((torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat))):
+    for which, kind in enumerate(_LEAVES):
         if isinstance(x, kind):
             leaves[which].append(x)
             return f"[{which}]"

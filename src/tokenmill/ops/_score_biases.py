@@ -4,9 +4,7 @@ import math
 
 import torch
 
-from ._checks import FLOATS, INDICES, check, check_choice, check_count, check_range, number
-
-_MOST = torch.iinfo(torch.int32).max
+from ._checks import FLOATS, INDICES, INT32_MAX, check, check_choice, check_count, check_range, number
 
 
 def alibi_slopes(
@@ -27,7 +25,7 @@ def alibi_slopes(
     `lengths` [B] and `original_length` give the dynamic form, [B, count] on the device of `lengths`: in a sequence that
     is a > 1 times the original length, the slopes of heads h < P are divided by `a ** (h / (heads - 1))`.
     """
-    check_count("heads", heads, _MOST)
+    check_count("heads", heads, INT32_MAX)
     if type(first) is not int or not 0 <= first < heads:
         raise ValueError(f"first must be an integer from 0 to {heads - 1}, not {first!r}")
     count = heads - first if count is None else count
@@ -42,11 +40,11 @@ def alibi_slopes(
         return torch.tensor(slopes, dtype=torch.float32, device=device)
 
     check("lengths", lengths, INDICES, (None,))
-    check_count("original_length", original_length, _MOST)
+    check_count("original_length", original_length, INT32_MAX)
     if device is not None:
         raise ValueError("device does not apply with lengths, whose device the result takes")
     if not torch.compiler.is_compiling():
-        check_range("lengths", lengths, 0, _MOST)
+        check_range("lengths", lengths, 0, INT32_MAX)
     exponents = [head / max(heads - 1, 1) if head < power else 0.0 for head in chosen]
     stretch = (lengths.float()[:, None] / original_length).clamp(min=1)
     return stretch.new_tensor(slopes) / stretch ** stretch.new_tensor(exponents)
@@ -61,7 +59,7 @@ def causal_mask(
     may be -inf, but a softmax of such a row is then NaN.
     """
     check("lengths", lengths, INDICES, (None,))
-    check_count("size", size, _MOST)
+    check_count("size", size, INT32_MAX)
     check_choice("dtype", dtype, FLOATS)
     if not (isinstance(fill, float) and fill == -math.inf) and abs(number("fill", fill)) > torch.finfo(dtype).max:
         raise ValueError(f"fill is outside the range of {dtype}: {fill}")

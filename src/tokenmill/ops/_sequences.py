@@ -2,9 +2,7 @@
 
 import torch
 
-from ._checks import INDICES, check, check_count, check_writable
-
-_MOST = torch.iinfo(torch.int32).max
+from ._checks import INDICES, INT32_MAX, check, check_count, check_writable
 
 
 def next_glm_positions(positions: torch.Tensor) -> torch.Tensor:
@@ -35,7 +33,7 @@ def split_starts(starts: torch.Tensor, parts: int) -> torch.Tensor:
     may be fewer runs than `parts`. [0, 2, 5, 9] in 2 parts gives [0, 2, 5, 0, 4].
     """
     check("starts", starts, INDICES, (None,))
-    check_count("parts", parts, _MOST)
+    check_count("parts", parts, INT32_MAX)
     if len(starts) == 0 or (not torch.compiler.is_compiling() and (starts[0] != 0 or (starts[1:] < starts[:-1]).any())):
         raise ValueError("starts must begin at 0 and never fall")
     batch = len(starts) - 1
@@ -53,8 +51,8 @@ def chunk_starts(
     Each is int32 [2 * chunks], with a pair (0, n) for each chunk: its number of queries, or of the keys that they see.
     Those reach to the chunk's end if `causal`, else to the sequence's. There may be fewer chunks than `parts`.
     """
-    check_count("length", length, _MOST)
-    check_count("parts", parts, _MOST)
+    check_count("length", length, INT32_MAX)
+    check_count("parts", parts, INT32_MAX)
     chunk = (length + parts - 1) // parts
     spans = [(first, min(first + chunk, length)) for first in range(0, length, chunk)]
     queries = [(0, stop - first) for first, stop in spans]

@@ -3,6 +3,7 @@
 from .activation import activate
 from .attention import merge_attention, paged_attention
 from .cache import read_cache, rope_and_store
+from .convolution import causal_conv
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
@@ -10,13 +11,16 @@ from .move import copy_pages, move_rows, preload
 from .norm import normalize
 from .product import linear, quantize_weight, repack_weight
 from .quantize import quantize, quantize_rows
+from .recurrence import gated_recurrence
 from .sampling import sample, token_logprobs
 
 __all__ = [
     "activate",
+    "causal_conv",
     "combine_experts",
     "copy_pages",
     "embedding",
+    "gated_recurrence",
     "hadamard",
     "linear",
     "merge_attention",

@@ -34,7 +34,7 @@ class _Tokens(NamedTuple):
 
 @inline
 def _slot_of(slots: Buffer | None, token: int) -> int:
-    return token if slots is None else slots[token]  # type: ignore[no-any-return]
+    return token if slots is None else slots[token]
 
 
 @inline

@@ -92,7 +92,8 @@ def move_rows(
 
 def _in_runs(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
     """Views [..., pages, run] of both, of rank 4 or more, where a run is as much as is contiguous in both."""
-    run, outer = 1, []
+    run = 1
+    outer: list[int] = []
     for dim in sorted(range(1, target.ndim), key=target.stride):
         if source.stride(dim) == target.stride(dim) == run:
             run *= target.shape[dim]

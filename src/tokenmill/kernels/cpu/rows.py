@@ -78,7 +78,7 @@ def expert_of(route: Route, row: int) -> int:
 
 @inline
 def source_of(route: Route, row: int) -> int:
-    return row if route.sources is None else route.sources[row]  # type: ignore[no-any-return]
+    return row if route.sources is None else route.sources[row]
 
 
 def table_of(vectors: torch.Tensor | None) -> Any:

@@ -13,13 +13,16 @@ from .move import copy_pages, move_rows, preload
 from .norm import normalize
 from .product import linear
 from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
+from .recurrent import causal_conv, gated_recurrence
 from .sampling import sample, token_logprobs
 
 __all__ = [
     "activate",
+    "causal_conv",
     "combine_experts",
     "copy_pages",
     "embedding",
+    "gated_recurrence",
     "hadamard",
     "linear",
     "merge_attention",

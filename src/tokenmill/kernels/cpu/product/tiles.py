@@ -5,7 +5,7 @@ Every output is summed in order of input by a single lane, so it depends on no o
 
 from typing import Any, NamedTuple, TypeAlias
 
-from ....formats import PANEL, SPAN
+from ....formats import PANEL, SPAN, WeightFormat
 from ....formats.weights import STEP
 from ..rows import Rows, row_at
 from ..simd import (
@@ -97,18 +97,20 @@ def _fetch(panels: Panels, ahead: int, size: int) -> None:
         prefetch(view(lines, U8) + ahead, size)
 
 
+def _multiply_pairs(total: Vec, starts: list[Ptr], x: Ptr, stride: int) -> Vec:
+    lines, rows = [load(view(line, U32), PANEL) for line in starts], []
+    for row, sums in enumerate(split_rows(total)):
+        pair = full(load(view(x + row * stride, U32), 1), U32, PANEL)
+        parts = zip(split_lanes(sums, PANEL), lines, strict=True)
+        rows.append(join_lanes([dot_pairs(part, line, pair) for part, line in parts]))
+    return join_rows(rows)
+
+
 @primitive
 def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inputs: int) -> Vec:
     starts = [lines + k * PANEL for lines, *_ in panels]
     if x.dtype == BF16:
-        lines = [load(view(line, U32), PANEL) for line in starts]
-        pairs = [full(load(view(x + k + row * stride, U32), 1), U32, PANEL) for row in range(total.rows)]
-        return join_rows(
-            [
-                join_lanes([dot_pairs(sums, w, pair) for sums, w in zip(split_lanes(row, PANEL), lines, strict=True)])
-                for row, pair in zip(split_rows(total), pairs, strict=True)
-            ]
-        )
+        return _multiply_pairs(total, starts, x + k, stride)
     if inputs == 1:
         weights = [join_lanes([load(line, PANEL) for line in starts])]
     else:

@@ -1,8 +1,11 @@
 """Builders of calls to the recurrent operators, for the table of cases. `g` is its `Draw`."""
 
 import itertools
+from functools import partial
 
 import torch
+
+from .draw import Case
 
 
 def _sequences(g, state_shape, carry, many):
@@ -61,3 +64,12 @@ def gated_delta_rule(g, dtype, carry="pool", l2_norm_eps=1e-6):
     call, log_decay = _recurrence(g, dtype, carry)
     beta = g.floats(dtype, *call["v"].shape[:-1]).sigmoid_()
     return call | {"log_decay": log_decay, "beta": beta, "l2_norm_eps": l2_norm_eps}
+
+
+CASES = [
+    Case("causal_conv", "bare", partial(causal_conv, carry=None, fused=False)),
+    Case("causal_conv", "pool", causal_conv, True),
+    Case("gated_linear_attention", "copy", partial(gated_linear_attention, carry="copy"), True),
+    Case("gated_delta_rule", "bare", partial(gated_delta_rule, carry=None, l2_norm_eps=None)),
+    Case("gated_delta_rule", "pool", gated_delta_rule, True),
+]
