@@ -1,0 +1,155 @@
+"""Attention."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from ... import ops
+from ..machine import fastest_product
+from .problem import Benchmark, Problem, codes, normal, positive, size_of
+
+
+def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) -> Problem:
+    q, (k, v) = normal(dtype, 1, queries, heads, size), normal(dtype, 2, 1, keys, 1, size)
+    mask = None if queries == keys else torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+
+    def plain(precision: torch.dtype) -> torch.Tensor:
+        a, b, c = (x.transpose(1, 2).to(precision) for x in (q, k, v))
+        result = scaled_dot_product_attention(a, b, c, mask, is_causal=mask is None, enable_gqa=True)
+        return result.transpose(1, 2).to(dtype)
+
+    seen = queries * keys - queries * (queries - 1) // 2
+    forms = [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}]
+    return Problem(lambda out: ops.attention(q, k, v, out=out), forms, size_of(q, q, k, v), 4 * seen * heads * size)
+
+
+def _plan(sequences: int, length: int, page_size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    table = torch.randperm(sequences * -(-length // page_size), dtype=torch.int32).view(sequences, -1)
+    return table, torch.arange(sequences + 1, dtype=torch.int32), torch.full((sequences,), length, dtype=torch.int32)
+
+
+def _caches(dtype: torch.dtype, kind: str, pages: int, size: int) -> list[ops.QuantizedTensor | torch.Tensor]:
+    if kind == "float":
+        return [normal(dtype, pages, 1, size, 16).mT, normal(dtype, pages, 1, 16, size)]
+    if kind == "int8":
+        return [ops.QuantizedTensor(codes(pages, 1, 16, size), positive(1, 1, 1, size, scale=0.03)) for _ in "kv"]
+    shapes = {-1: (16, size // 2), -2: (8, size)}
+    return [
+        ops.QuantizedTensor(codes(pages, 1, *shape), positive(pages, 1, 16, 1, scale=0.2), nibbles=n)
+        for n, shape in shapes.items()
+    ]
+
+
+def _gathered(
+    cache: ops.QuantizedTensor | torch.Tensor, table: torch.Tensor, length: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """[sequences, 1, length, size]"""
+    pages = table.flatten()
+    if isinstance(cache, torch.Tensor):
+        values = cache.index_select(0, pages).to(dtype)
+    else:
+        stored = cache.codes.index_select(0, pages)
+        stored = torch.stack([stored << 4 >> 4, stored >> 4], cache.nibbles) if cache.nibbles else stored
+        scales = cache.scales if len(cache.scales) == 1 else cache.scales.index_select(0, pages)
+        values = stored.view(-1, *cache.shape[1:]).to(dtype).mul_(scales.to(dtype))
+    return values.reshape(len(table), 1, -1, cache.shape[3])[:, :, :length]
+
+
+def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, kind: str) -> Problem:
+    """A mixed cache holds its last 32 tokens in int8 and the others in int4."""
+    q, parts = normal(dtype, sequences, heads, size), []
+    for held, count in {"mixed": (("int4", length - 32), ("int8", 32))}.get(kind, ((kind, length),)):
+        plan = _plan(sequences, count, 16)
+        parts.append((_caches(dtype, held, plan[0].numel(), size), plan, count))
+    (old_caches, (old_table, _, old_lengths), _), ((k_cache, v_cache), plan, _) = parts[0], parts[-1]
+    older = (old_caches[0], old_caches[1], old_table, old_lengths) if kind == "mixed" else None
+
+    def plain(precision: torch.dtype) -> torch.Tensor:
+        pieces = [
+            [_gathered(caches[i], table, count, precision) for caches, (table, *_), count in parts] for i in (0, 1)
+        ]
+        k, v = (torch.cat(some, 2) if older else some[0] for some in pieces)
+        return scaled_dot_product_attention(q[:, None].to(precision), k, v)[:, 0].to(
+            dtype
+        )  # heads stand in for queries
+
+    stored = sum(size_of(c if isinstance(c, torch.Tensor) else c.codes) for caches, *_ in parts for c in caches)
+    forms = [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}]
+    operations = 4 * sequences * length * heads * size
+    return Problem(
+        lambda out: ops.paged_attention(q, k_cache, v_cache, *plan, older=older, out=out), forms, stored, operations
+    )
+
+
+def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: int, latent: int) -> Problem:
+    """Lengths fall evenly from the longest."""
+    table, starts, _ = _plan(sequences, longest, 128)
+    lengths = (longest - torch.arange(sequences) * (longest // sequences)).int()
+    q, q_rope = (normal(dtype, sequences * queries, heads, size) for size in (latent, latent // 8))
+    caches = [normal(dtype, table.numel(), 1, 128, size) for size in (latent, latent // 8)]
+    scale, plan = (latent * 9 / 8) ** -0.5, (table, starts * queries, lengths)
+
+    def plain(precision: torch.dtype) -> torch.Tensor:
+        results = []
+        for rows, pages, length in zip(
+            torch.cat([q, q_rope], 2).to(precision).split(queries), table, lengths.tolist(), strict=True
+        ):
+            keys = torch.cat(
+                [_gathered(cache, pages[None, : -(-length // 128)], length, precision)[0, 0] for cache in caches], 1
+            )
+            scores = (rows * scale) @ keys.T
+            for query in range(queries - 1):
+                scores[query, :, length - queries + query + 1 :] = -torch.inf
+            results.append(scores.softmax(-1) @ keys[:, :latent])
+        return torch.cat(results).to(dtype)
+
+    def ours(out: torch.Tensor | None) -> torch.Tensor:
+        return ops.mla_attention(q, q_rope, caches[0], caches[1], *plan, scale=scale, out=out)
+
+    keys, forms = (
+        int(lengths.sum()),
+        [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}],
+    )
+    return Problem(ours, forms, keys * latent * 9 // 8 * dtype.itemsize, 2 * keys * queries * heads * latent * 17 // 8)
+
+
+def merge(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Problem:
+    (first, second), (first_lse, second_lse) = normal(dtype, 2, tokens, heads, size), torch.randn(2, tokens, heads)
+
+    def ours(outs: tuple[torch.Tensor, torch.Tensor] | None) -> object:
+        out, lse = outs or (None, None)
+        return ops.merge_attention(first, first_lse, second, second_lse, out=out, lse_out=lse)
+
+    def plain() -> object:
+        weight = (second_lse - first_lse).sigmoid()[..., None].to(dtype)
+        return first.lerp(second, weight), first_lse.logaddexp(second_lse)
+
+    return Problem(ours, plain, 3 * size_of(first, first_lse))
+
+
+_DECODES = [(1, 48, 2, 32), (16, 4096, 8, 128), (128, 4096, 8, 128), (16, 32768, 8, 128)]
+_MLA = [
+    (1, 1, 8, 2, 32),
+    (1, 1, 4096, 128, 512),
+    (16, 1, 4096, 128, 512),
+    (8, 4, 2048, 128, 512),
+    (16, 1, 4096, 16, 512),
+]
+TABLE = [
+    Benchmark(
+        "attention",
+        prefill,
+        "queries keys heads size",
+        [(2, 2, 2, 32), (512, 512, 8, 128), (8192, 8192, 8, 128), (2048, 8192, 8, 128)],
+        True,
+    ),
+    *(
+        Benchmark(f"decode_{kind}", partial(decode, kind=kind), "sequences keys heads size", _DECODES)
+        for kind in ("float", "int8", "int4", "mixed")
+    ),
+    Benchmark("mla_attention", mla, "sequences queries keys heads latent", _MLA, True),
+    Benchmark(
+        "merge_attention", merge, "tokens heads size", [(1, 8, 128), (1024, 8, 128), (32768, 8, 128)], fusion=True
+    ),
+]

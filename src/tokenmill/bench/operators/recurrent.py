@@ -1,0 +1,96 @@
+"""Recurrent layers."""
+
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from ... import ops
+from .problem import Benchmark, Problem, normal, size_of
+
+_CHUNK = 64
+
+
+def causal_conv(dtype: torch.dtype, sequences: int, length: int, channels: int) -> Problem:
+    x, weight, state = (
+        normal(dtype, sequences, length, channels),
+        normal(dtype, channels, 4),
+        torch.randn(sequences, 3, channels),
+    )
+
+    def plain() -> torch.Tensor:
+        inputs = torch.cat([state.to(dtype), x], 1)
+        total = inputs[:, :length] * weight[:, 0].contiguous()
+        for tap in range(1, 4):
+            total.addcmul_(inputs[:, tap : tap + length], weight[:, tap].contiguous())
+        return functional.silu(total, inplace=True)
+
+    return Problem(
+        lambda out: ops.causal_conv(x, weight, activation="silu", state=state, out=out),
+        plain,
+        2 * x.nbytes + state.nbytes,
+    )
+
+
+def _stepwise(
+    state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor | None
+) -> torch.Tensor:
+    """The state is [batch, size, size], and the others [batch, length, size or 1]."""
+    out = []
+    for t in (slice(i, i + 1) for i in range(q.shape[1])):
+        state.mul_(g[:, t].exp())
+        state.baddbmm_(k[:, t].mT, v[:, t] if beta is None else beta[:, t] * (v[:, t] - k[:, t] @ state))
+        out.append(q[:, t] @ state)
+    return torch.cat(out, 1)
+
+
+def _chunked(
+    state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor | None
+) -> torch.Tensor:
+    out = []
+    for t in (slice(i, i + _CHUNK) for i in range(0, q.shape[1], _CHUNK)):
+        sums = g[:, t].cumsum(1)
+        decays, updates = (sums - sums.mT).clamp(max=0).exp().tril(), v[:, t]
+        if beta is not None:
+            wanted, earlier = (
+                beta[:, t] * (v[:, t] - sums.exp() * k[:, t] @ state),
+                beta[:, t] * (k[:, t] @ k[:, t].mT) * decays,
+            )
+            updates = torch.linalg.solve_triangular(earlier, wanted, upper=False, unitriangular=True)
+        out.append(torch.baddbmm(sums.exp() * q[:, t] @ state, q[:, t] @ k[:, t].mT * decays, updates))
+        state.mul_(sums[:, -1:].exp()).baddbmm_((k[:, t] * (sums[:, -1:] - sums).exp()).mT, updates)
+    return torch.cat(out, 1)
+
+
+def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, delta: bool) -> Problem:
+    shape = sequences, length, heads
+    q, k, v = normal(dtype, 3, *shape, size, scale=size**-0.5)
+    g, beta, state = -torch.rand(shape) / 8, torch.rand(shape), normal(torch.float32, sequences, heads, size, size)
+    decay = g.exp()
+
+    def ours(out: torch.Tensor | None) -> torch.Tensor:
+        if delta:
+            return ops.gated_delta_rule(q, k, v, g, beta, scale=1, state=state, state_out=state, out=out)
+        return ops.gated_linear_attention(q, k, v, decay, scale=1, state=state, state_out=state, out=out)
+
+    def plain(own: torch.Tensor) -> object:
+        a, b, c, d, e = (x.float().transpose(1, 2).flatten(0, 1) for x in (q, k, v, g[..., None], beta[..., None]))
+        result = (_stepwise if length == 1 else _chunked)(own, a, b, c, d, e if delta else None)
+        return result.unflatten(0, (sequences, heads)).transpose(1, 2).to(dtype)
+
+    operations = (6 if delta else 4) * length * state.numel()
+    return Problem(ours, partial(plain, state.flatten(0, 1).clone()), size_of(q, k, v, v, state, state), operations)
+
+
+_SHAPES = [(1, 1, 1, 32), (1, 1, 32, 128), (64, 1, 32, 128), (1, 2048, 32, 128)]
+TABLE = [
+    Benchmark(
+        "causal_conv",
+        causal_conv,
+        "sequences length channels",
+        [(1, 1, 128), (32, 1, 8192), (1, 8192, 8192)],
+        fusion=True,
+    ),
+    Benchmark("gated_linear_attention", partial(recurrence, delta=False), "sequences length heads size", _SHAPES),
+    Benchmark("gated_delta_rule", partial(recurrence, delta=True), "sequences length heads size", _SHAPES),
+]
