@@ -41,7 +41,13 @@ def test_every_task_and_claim_comes_once_a_replay(threads):
     assert [part.tolist() for part in counts] == [[150] * 1000 + [0]] * 2
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.operator != "pack_weight"], ids=str)
+# These work out some indices with torch, which a recording refuses.
+_EAGER = {"linear-fp8-blocks", "matmul-batched", "matmul-int8", "get_rows-q8_0", "attention-packed-biased"}
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if not c.operator.startswith("pack_") and str(c) not in _EAGER], ids=str
+)
 def test_replay_equals_the_direct_call(case):
     operator, recorded, direct = getattr(ops, case.operator), Draw(4), Draw(4)
     call = case.build(recorded, F32)

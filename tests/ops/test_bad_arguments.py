@@ -1,5 +1,7 @@
 """A bad argument raises an error that names it, before anything is written."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from tokenmill import ops
 from tokenmill.formats import WeightFormat
 
 from .cases import CASES, F32, Draw
+from .test_repeated_calls import REPEATS
 
 _BY_NAME = {str(case): case for case in CASES}
 LINEAR, NORM, ROPE = "linear-q8_0-gated", "rms_norm-fused", "rope_write_kv-halves"
@@ -19,6 +22,9 @@ class _Wide(Draw):
 
 
 def assert_refused(case, name, spoil, named=None):
+    """Also after good calls of the same signature."""
+    for _ in range(REPEATS):
+        getattr(ops, case.operator)(**case.build(_Wide(8), F32))
     g = _Wide(8)
     call = case.build(g, F32)
     call[name] = spoil(call) if callable(spoil) else spoil
@@ -31,19 +37,29 @@ def assert_refused(case, name, spoil, named=None):
 @pytest.mark.parametrize("case", {c.operator: c for c in CASES if c.core or c.label == "both"}.values(), ids=str)
 @pytest.mark.parametrize(
     "spoil",
-    [torch.Tensor.double, torch.Tensor.tolist, lambda x: x.flatten()[0], lambda x: x.float().to_sparse()],
+    [torch.Tensor.cfloat, torch.Tensor.tolist, lambda x: x.flatten()[0], lambda x: x.float().to_sparse()],
     ids=["dtype", "list", "no-dimensions", "sparse"],
 )
 def test_every_tensor_is_checked(case, spoil):
     for name, value in case.build(_Wide(8), F32).items():
         if isinstance(value, torch.Tensor):
             spoilt = spoil(value)
-            scalar_ids = name == "ids" and getattr(spoilt, "shape", None) == ()  # fine, but then `out` does not fit
-            assert_refused(case, name, spoilt, "out" if scalar_ids else None)
+            scalar = getattr(spoilt, "shape", None) == ()
+            if not (scalar and case.operator == "preload"):
+                assert_refused(case, name, spoilt, "out" if scalar and name == "ids" else None)  # then `out` is wrong
 
 
 def filled(name, value):
-    return lambda call: torch.full_like(call[name], value)
+    return lambda call: call[name].fill_(value)
+
+
+def changed(name, **changes):
+    """Replaces fields of a `QuantizedTensor`, each by a value or by a function of the old one."""
+
+    def spoil(call):
+        return replace(call[name], **{k: v(getattr(call[name], k)) if callable(v) else v for k, v in changes.items()})
+
+    return spoil
 
 
 def penalties(**changes):
@@ -122,6 +138,66 @@ def penalties(**changes):
         (SAMPLE, "seeds", 2**64),
         (SAMPLE, "penalties", (1, 2)),
         ("token_logprobs-bare", "tokens", filled("tokens", 10**6)),
+        ("linear-w4a8", "weight", changed("weight", nibbles=1)),
+        ("linear-w4a8", "weight", changed("weight", nibbles=-2)),
+        ("linear-w4a8", "weight", changed("weight", nibbles=None)),
+        ("linear-w4a8", "weight", changed("weight", codes=torch.Tensor.int)),
+        ("linear-w4a8", "weight", changed("weight", scales=lambda s: s[1:])),
+        ("linear-w4a8", "weight", changed("weight", scales=lambda s: s[0])),
+        ("linear-w4a8", "weight", changed("weight", scales=lambda s: s.repeat(1, 16))),
+        ("linear-w4a8", "weight", changed("weight", scales=lambda s: s.to("meta"))),
+        ("linear-w4a8", "x", changed("x", scales=lambda s: s[:, :0])),
+        ("linear-w4a8", "weight_only", True),
+        ("linear-loose", "smooth", lambda c: c["x"][0]),
+        ("linear-loose", "scale", float("nan")),
+        ("linear-loose", "residual", None),
+        ("linear-smoothquant", "smooth", lambda c: c["smooth"][1:]),
+        ("linear-fp8-blocks", "weight", changed("weight", block=(8, 32))),
+        ("linear-fp8-blocks", "weight", changed("weight", block=(0, 32))),
+        ("linear-fp8-blocks", "gate", lambda c: ops.pack_weight(c["gate"])),
+        ("matmul-batched", "b", lambda c: c["b"][:, 1:]),
+        ("matmul-batched", "b", lambda c: c["b"].to(torch.int8)),
+        ("grouped_linear-loose", "scale", lambda c: c["scale"].repeat(2)),
+        ("quantize_rows-experts", "tokens", filled("tokens", 99)),
+        ("quantize_rows-experts", "offsets", filled("offsets", 999)),
+        ("quantize_rows-experts", "smooth", lambda c: c["smooth"].repeat(2, 1)),
+        ("quantize_rows-experts", "out", lambda c: ops.quantize_rows(c["x"], 32)),
+        ("activate-experts", "offsets", filled("offsets", -1)),
+        ("combine_experts-range", "offsets", filled("offsets", 10**6)),
+        ("mul_mat_id-floats", "experts", filled("experts", 5)),
+        ("quantize_groups-int8", "codes", "int3"),
+        ("embedding-shard", "first_id", -1),
+        ("get_rows-floats", "indices", filled("indices", 33)),
+        ("get_rows-q8_0", "indices", filled("indices", 33)),
+        ("set_rows-broadcast", "indices", filled("indices", -1)),
+        ("set_rows-broadcast", "indices", lambda c: c["indices"][:1].expand(3, 1, -1)),
+        ("set-strided", "offset", 10**6),
+        ("set-strided", "strides", (1, 1)),
+        ("acc-strided", "strides", (-1, 99)),
+        ("preload-bare", "size", 0),
+        ("rope-tables", "tables", filled("tables", 3)),
+        ("write_kv-int4", "k_cache", changed("k_cache", scales=lambda s: s[:1])),
+        ("write_kv-int4", "k_cache", changed("k_cache", scales=lambda s: s[:1].expand_as(s))),
+        ("write_kv-int4", "v_cache", changed("v_cache", scales=torch.Tensor.half)),
+        ("write_kv-int4", "v_cache", changed("v_cache", nibbles=-1)),
+        ("write_kv-int4", "slots", filled("slots", 10**6)),
+        ("rope_write_kv-norm-last", "k_norm", lambda c: ops.Norm(torch.ones(1))),
+        ("rope_write_kv-norm-last", "also", ()),
+        ("read_cache-int4-values", "slots", filled("slots", 10**6)),
+        ("copy_pages-within", "sources", filled("sources", 10**6)),
+        ("copy_pages-within", "sources", lambda c: c["targets"].clone()),
+        ("copy_pages-within", "targets", lambda c: c["targets"][:1].repeat(len(c["targets"]))),
+        ("copy_pages-between", "into", lambda c: c["into"][:1]),
+        ("paged_attention-mixed", "older", lambda c: c["older"][:3]),
+        ("paged_attention-mixed", "older", lambda c: (*c["older"][:2], c["older"][2].repeat(2, 1), c["older"][3])),
+        ("paged_attention-mixed", "kv_lengths", filled("kv_lengths", 10**6)),
+        ("attention-packed-biased", "kv_starts", lambda c: c["kv_starts"] * 2),
+        ("attention-packed-biased", "kv_starts", None),
+        ("attention-packed-biased", "bias", lambda c: c["bias"][..., 1:]),
+        ("attention-packed-biased", "bias", lambda c: c["bias"][:, :, 1:]),
+        ("attention-packed-biased", "window", (-1, 0)),
+        ("attention-padded", "kv_lengths", filled("kv_lengths", 10**6)),
+        ("mla_attention-uneven", "rope_cache", lambda c: c["rope_cache"][1:]),
     ],
 )
 def test_bad_value_is_refused(case, name, spoil):

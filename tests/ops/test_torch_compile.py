@@ -8,9 +8,11 @@ from .cases import CASES, F32, Draw
 from .test_against_reference import assert_agree
 
 # Packing is done once, ahead of the compiled code, and looks at the values that it made.
-_EXTRA = {"fused_moe-range", "write_kv-both", "linear-plain", "linear-q8_0-quantized-input"}
-_CASES = [c for c in CASES if (c.core and c.operator != "pack_weight") or str(c) in _EXTRA]
+_EXTRA = {"fused_moe-range", "mul_mat_id-q8_0-shared", "project-three", "feed_forward-gated", "attention-padded"}
+_EXTRA |= {"linear-q8_0-quantized-input", "linear-fp8-blocks", "rope_write_kv-norm-last", "get_rows-q8_0"}
+_CASES = [c for c in CASES if (c.core and not c.operator.startswith("pack_")) or str(c) in _EXTRA]
 _CASES = [c for c in _CASES if c.operator != "paged_attention" or c.label == "in-place-window"]
+_CASES += [c for c in CASES if str(c) == "paged_attention-mixed"]
 
 
 @pytest.mark.parametrize("case", _CASES, ids=str)
@@ -52,7 +54,7 @@ def test_registered_operator_passes_opcheck(case, monkeypatch):
     with monkeypatch.context() as patch, _Calls() as calls:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)  # go through the dispatcher
         getattr(ops, case.operator)(**call)
-    [(registered, arguments)] = calls.seen
+    registered, arguments = calls.seen[0]
     # opcheck takes NaN for a change, and cannot tell the aliases of one tensor apart.
     arguments = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda x: x.nan_to_num() if x.dtype == F32 else x.clone(), arguments

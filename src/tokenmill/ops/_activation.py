@@ -6,12 +6,14 @@ from ..kernels.reference.activation import ACTIVATIONS
 from ._checks import FLOATS, as_matrix, check_apart, check_choice, check_rows, number, optional, output, output_matrix
 from ._compound import check_routing, per_expert, routing_of
 from ._dispatch import operator
+from ._shortcut import shortcut
 
 ACTIVATION_NAMES = (*ACTIVATIONS, None)
 
 _activate = operator("activate", mutates=["out"], check_values=check_routing)
 
 
+@shortcut
 def activate(
     x: torch.Tensor,
     activation: str | None,

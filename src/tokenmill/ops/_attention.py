@@ -23,7 +23,8 @@ from ._checks import (
     within,
 )
 from ._compound import check_broadcasts, check_cache
-from ._dispatch import allocator, operator
+from ._dispatch import allocator, operator, steps
+from ._shortcut import shortcut
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
 
@@ -107,6 +108,7 @@ def _outputs(q: torch.Tensor, size: int, out: Any, lse_out: Any, **inputs: Any) 
     return result, lse_out
 
 
+@shortcut
 def paged_attention(
     q: torch.Tensor,
     k_cache: Cache,
@@ -178,6 +180,7 @@ def _attend_to_both(q: torch.Tensor, older: Any, recent: Any, scoring: Scoring, 
     _merge_attention(*sides, out, allocate(out.shape[:2], torch.float32) if lse is None else lse)
 
 
+@shortcut
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -240,13 +243,12 @@ def _padded(q: torch.Tensor, k: torch.Tensor, kv_lengths: Any) -> Sequences:
     """Each sequence is a page."""
     count, device = q.shape[0], q.device
     check("k", k, FLOATS, (count, None, None, None))
-    numbers = torch.arange(count + 1, device=device)
-    lengths = numbers.new_full((count,), k.shape[1]) if kv_lengths is None else kv_lengths
-    return Sequences(
-        numbers[:-1, None], numbers * q.shape[1], readable("kv_lengths", lengths, INDICES, (count,), device)
-    )
+    lengths = steps(count, 0, device, k.shape[1]) if kv_lengths is None else kv_lengths
+    lengths = readable("kv_lengths", lengths, INDICES, (count,), device)
+    return Sequences(steps(count, 1, device)[:, None], steps(count + 1, q.shape[1], device), lengths)
 
 
+@shortcut
 def mla_attention(
     q: torch.Tensor,
     q_rope: torch.Tensor,
@@ -280,6 +282,7 @@ def mla_attention(
     return result
 
 
+@shortcut
 def merge_attention(
     first: torch.Tensor,
     first_lse: torch.Tensor,

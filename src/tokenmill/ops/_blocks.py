@@ -12,6 +12,7 @@ from ._compound import norm_of
 from ._linear import Input, linear
 from ._norm import layer_norm, rms_norm
 from ._quantize import quantize_rows
+from ._shortcut import shortcut
 from ._weights import weight_of
 
 
@@ -41,6 +42,7 @@ def _projection(name: str, weight: Any, bias: Any, features: int, device: torch.
     return weight  # type: ignore[no-any-return]
 
 
+@shortcut
 def project(
     x: torch.Tensor,
     weights: Sequence[Matrix],
@@ -64,6 +66,7 @@ def project(
     return [linear(inputs, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 
+@shortcut
 def feed_forward(
     x: torch.Tensor,
     up: Matrix,

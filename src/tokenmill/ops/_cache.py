@@ -21,6 +21,7 @@ from ._checks import (
 )
 from ._compound import check_cache, check_cache_writable, norm_of
 from ._dispatch import operator
+from ._shortcut import shortcut
 
 
 def _check_slots(cache: Cache, slots: torch.Tensor | None) -> None:
@@ -77,6 +78,7 @@ def _values(v: torch.Tensor | None, k: torch.Tensor) -> torch.Tensor | None:
     return None if v is None else readable("v", v, FLOATS, (*k.shape[:2], None), k.device)
 
 
+@shortcut
 def rope(
     x: torch.Tensor,
     cos: torch.Tensor,
@@ -96,6 +98,7 @@ def rope(
     return x
 
 
+@shortcut
 def write_kv(
     k: torch.Tensor, v: torch.Tensor | None, k_cache: Cache, v_cache: Cache | None, slots: torch.Tensor
 ) -> None:
@@ -111,6 +114,7 @@ def write_kv(
     store(None, unit_stride(k), v, None, to, None)
 
 
+@shortcut
 def rope_write_kv(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -145,7 +149,7 @@ def rope_write_kv(
     v = _values(v, k)
     if also is not None and (not isinstance(also, tuple | list) or len(also) != 3):
         raise TypeError("also must be (k_cache, v_cache, slots)")
-    first, second = _destination(k, v, k_cache, v_cache, slots), also and _destination(k, v, *also)
+    first, second = _destination(k, v, k_cache, v_cache, slots), None if also is None else _destination(k, v, *also)
     indices = {"slots": slots, "also": also and also[2], "positions": positions, "tables": tables}
     check_apart("q", q, k=k, v=v, slots=slots, also=indices["also"])
     for to in (first, second):
@@ -154,6 +158,7 @@ def rope_write_kv(
     store(q, k, v, rotation, first, second)
 
 
+@shortcut
 def read_cache(
     cache: Cache, slots: torch.Tensor, *, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -198,6 +203,7 @@ def _paged_parts(name: str, caches: Any) -> list[torch.Tensor]:
     return [caches]
 
 
+@shortcut
 def copy_pages(
     caches: Cache | Sequence[Cache],
     sources: torch.Tensor,

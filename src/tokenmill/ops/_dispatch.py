@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import typing
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -15,24 +16,37 @@ from ..kernels import cpu, reference
 from ..kernels.cpu import runtime
 from . import _schema
 
+_CACHED_STEPS = 1024
 _library = torch.library.Library("tokenmill", "DEF")
-_reference_only: ContextVar[bool] = ContextVar("reference_only", default=False)
+reference_only: ContextVar[bool] = ContextVar("reference_only", default=False)
 
 
 @contextlib.contextmanager
 def use_reference() -> Iterator[None]:
     """Inside the block, operators run their plain PyTorch reference: slowly, and on the CPU in float64."""
-    token = _reference_only.set(True)
+    token = reference_only.set(True)
     try:
         yield
     finally:
-        _reference_only.reset(token)
+        reference_only.reset(token)
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
     if device.type == "cpu" and not torch.compiler.is_compiling():
         return runtime.empty
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+@functools.lru_cache(256)
+def _cached_steps(count: int, step: int, first: int) -> torch.Tensor:
+    return torch.frombuffer(array("q", [first + i * step for i in range(count)]), dtype=torch.int64)
+
+
+def steps(count: int, step: int, device: torch.device, first: int = 0) -> torch.Tensor:
+    """Read-only int64 first, first + step and so on. Short ones on the CPU take no torch call, so can be recorded."""
+    if torch.compiler.is_compiling() or device.type != "cpu" or not 0 < count <= _CACHED_STEPS:
+        return torch.arange(count, device=device) * step + first
+    return _cached_steps(count, step, first)
 
 
 def operator(
@@ -51,10 +65,12 @@ def operator(
     nested = [_schema.is_nested(hints[n]) for n in names]
 
     def run(*arguments: Any) -> None:
-        if check_values and not runtime.is_recording():
-            check_values(*(arguments[index] for index in checked))
+        if check_values and (recording := runtime.active_recording()):
+            recording.add_check(check_values, [arguments[index] for index in checked])
+        elif check_values:
+            check_values(*[arguments[index] for index in checked])
         first = next(x for x in arguments if x is not None)
-        if first.device.type == "cpu" and not _reference_only.get():
+        if first.device.type == "cpu" and not reference_only.get():
             fast(*arguments)
         else:
             runtime.host_step(functools.partial(torch.no_grad()(slow), *arguments))

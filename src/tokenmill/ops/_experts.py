@@ -9,11 +9,13 @@ from ._linear import Input, multiply
 from ._quantize import quantize_rows
 from ._routing import MOST_EXPERTS, combine_experts, sort_by_expert
 from ._rows import embedding
+from ._shortcut import shortcut
 from ._weights import weight_of
 
 Experts = torch.Tensor | QuantizedTensor | PackedExperts  # [experts, out_features, in_features]
 
 
+@shortcut
 def grouped_linear(
     x: Input,
     weight: Experts,
@@ -64,6 +66,7 @@ def _sorted_input(
     return quantize_rows(x, group, smooth=smooth, offsets=offsets, tokens=tokens)
 
 
+@shortcut
 def fused_moe(
     x: torch.Tensor,
     weights: torch.Tensor,
@@ -124,6 +127,7 @@ def fused_moe(
     return combine_experts(results, weights, rows, offsets=own, residual=residual, out=result)
 
 
+@shortcut
 def mul_mat_id(weight: Experts, x: torch.Tensor, experts: torch.Tensor, *, weight_only: bool = False) -> torch.Tensor:
     """out[t, j] = weight[experts[t, j]] @ x[t, j], with no routing weights and no sum.
 

@@ -4,10 +4,12 @@ import torch
 
 from ._checks import as_matrix, check_apart, check_count, check_rows, number, output, output_matrix
 from ._dispatch import operator
+from ._shortcut import shortcut
 
 _hadamard = operator("hadamard", mutates=["out"])
 
 
+@shortcut
 def hadamard(
     x: torch.Tensor, *, block: int | None = None, scale: float | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:

@@ -23,8 +23,9 @@ from ._checks import (
     result_dtype,
 )
 from ._compound import check_offsets, check_quantized, flattened
-from ._dispatch import operator
+from ._dispatch import operator, steps
 from ._quantize import quantize_rows
+from ._shortcut import shortcut
 from ._weights import weight_of
 
 Input = torch.Tensor | QuantizedRows | QuantizedTensor
@@ -32,6 +33,7 @@ Input = torch.Tensor | QuantizedRows | QuantizedTensor
 _linear = operator("linear", mutates=["out"], check_values=check_offsets)
 
 
+@shortcut
 def linear(
     x: Input,
     weight: Matrix,
@@ -163,6 +165,7 @@ def _as_codes(x: torch.Tensor) -> Any:
     return QuantizedTensor(x, torch.ones([1] * x.ndim, device=x.device)) if x.dtype == torch.int8 else x
 
 
+@shortcut
 def matmul(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -201,7 +204,7 @@ def matmul(
     check_choice("activation", activation, ACTIVATION_NAMES)
     if 0 in shape:
         return result
-    offsets = torch.arange(batch[0] + 1, device=a.device) * rows if batch else None
+    offsets = steps(batch[0] + 1, rows, a.device) if batch else None
     biases = bias.expand(*batch, -1).contiguous() if bias is not None else None
     epilogue = Epilogue(biases, None, activation, True, None if beta == 0 else as_matrix(addend), alpha, beta)
     weight = weight_of("b", _as_codes(b.mT), a.ndim, a.device)

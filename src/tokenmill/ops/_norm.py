@@ -8,10 +8,12 @@ from ..formats import Group, Norm, QuantizedRows
 from ._checks import FLOATS, as_matrix, check_apart, check_group, check_rows, number, optional, output, output_matrix
 from ._dispatch import operator
 from ._quantize import quantized_output
+from ._shortcut import shortcut
 
 _normalize = operator("normalize", mutates=["sum_out", "out"])
 
 
+@shortcut
 def rms_norm(
     x: torch.Tensor,
     weight: torch.Tensor | None = None,
@@ -38,6 +40,7 @@ def rms_norm(
     return _norm(False, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
 
 
+@shortcut
 def layer_norm(
     x: torch.Tensor,
     weight: torch.Tensor | None = None,

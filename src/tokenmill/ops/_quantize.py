@@ -20,6 +20,7 @@ from ._checks import (
 )
 from ._compound import check_quantized, check_routing, flattened, per_expert, routing_of
 from ._dispatch import allocator, operator
+from ._shortcut import shortcut
 
 _quantize = operator("quantize", mutates=["out"], check_values=check_routing)
 _quantize_rows = operator("quantize_rows", mutates=["out"], check_values=check_routing)
@@ -29,6 +30,7 @@ def _result_shape(x: torch.Tensor, routing: Routing) -> tuple[int, ...]:
     return tuple(x.shape) if routing.sources is None else (routing.sources.shape[0], x.shape[-1])
 
 
+@shortcut
 def quantize(
     x: torch.Tensor,
     scale: torch.Tensor,
@@ -57,6 +59,7 @@ def quantize(
     return result
 
 
+@shortcut
 def quantize_rows(
     x: torch.Tensor,
     group: Group = "row",
@@ -88,7 +91,9 @@ def quantized_output(out: object, shape: tuple[int, ...], x: torch.Tensor, group
     if out is None:
         return QuantizedRows.empty(shape, x.dtype, group, allocator(x.device))
     if not isinstance(out, QuantizedRows) or (out.shape, out.group, out.device) != (shape, group, x.device):
-        raise ValueError(f"out must be QuantizedRows of shape {list(shape)} and group {group!r} on {x.device}")
+        raise ValueError(
+            f"to quantize in groups of {group!r}, out must be such QuantizedRows {list(shape)} on {x.device}"
+        )
     return out
 
 
@@ -96,6 +101,7 @@ def _as_cache(x: QuantizedTensor) -> QuantizedTensor:
     return replace(x, codes=x.codes[None, None], scales=x.scales[None, None])
 
 
+@shortcut
 def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "int8") -> QuantizedTensor:
     """Quantises floats [..., rows, width], with a float32 scale for every `group` values or, by default, each row.
 
@@ -116,6 +122,7 @@ def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "
     return result
 
 
+@shortcut
 def dequantize(
     x: QuantizedTensor, *, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:

@@ -22,6 +22,7 @@ from ._checks import (
     unit_stride,
 )
 from ._dispatch import operator
+from ._shortcut import shortcut
 
 _FLAGS = (torch.bool, *INDICES)
 
@@ -98,6 +99,7 @@ def _carry(
     return starts, slots, fresh, state, state_out, result
 
 
+@shortcut
 def causal_conv(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -173,6 +175,7 @@ def _recur(
     return carried[-1]  # type: ignore[no-any-return]
 
 
+@shortcut
 def gated_linear_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -199,6 +202,7 @@ def gated_linear_attention(
     return _recur(q, k, v, gates, scale, None, head_order, stepwise, starts, slots, fresh, state, state_out, out)
 
 
+@shortcut
 def gated_delta_rule(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -26,6 +26,7 @@ from ._checks import (
 )
 from ._compound import check_offsets, per_expert, routing_of
 from ._dispatch import allocator, operator
+from ._shortcut import shortcut
 
 MOST_EXPERTS = 1 << 20
 
@@ -50,6 +51,7 @@ _sort_by_expert = operator("sort_by_expert", mutates=["tokens", "rows", "offsets
 _combine_experts = operator("combine_experts", mutates=["out"], check_values=_check_rows)
 
 
+@shortcut
 def route(
     logits: torch.Tensor,
     top_k: int,
@@ -100,6 +102,7 @@ def route(
     return weights, experts
 
 
+@shortcut
 def sort_by_expert(experts: torch.Tensor, count: int) -> SortedRows:
     """Sorts the choices `experts` [tokens, top_k] among `count` experts. `embedding(tokens, x)` then gathers inputs."""
     check("experts", experts, INDICES, (None, None))
@@ -112,6 +115,7 @@ def sort_by_expert(experts: torch.Tensor, count: int) -> SortedRows:
     return result
 
 
+@shortcut
 def combine_experts(
     results: torch.Tensor,
     weights: torch.Tensor,

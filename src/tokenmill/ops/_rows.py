@@ -21,6 +21,7 @@ from ._checks import (
     unit_stride,
 )
 from ._dispatch import operator
+from ._shortcut import shortcut
 from ._weights import weight_of
 
 
@@ -39,6 +40,7 @@ _embedding = operator("embedding", mutates=["out"], check_values=_check_ids)
 _move_rows = operator("move_rows", mutates=["target"], check_values=_check_indices)
 
 
+@shortcut
 def embedding(
     ids: torch.Tensor,
     weight: torch.Tensor | PackedWeight,
@@ -91,6 +93,7 @@ def _packed_rows(source: PackedExperts, indices: torch.Tensor, dtype: Any, out: 
     return embedding(ids, source.stacked, dtype=dtype, out=out)
 
 
+@shortcut
 def get_rows(
     source: torch.Tensor | PackedExperts,
     indices: torch.Tensor,
@@ -117,6 +120,7 @@ def get_rows(
     return result
 
 
+@shortcut
 def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """target[..., indices[..., r], :] = source[..., r, :] in place, with up to two leading dimensions.
 
@@ -158,6 +162,7 @@ def _into_view(target: Any, source: Any, strides: Any, offset: Any, in_place: bo
     return result
 
 
+@shortcut
 def set(
     target: torch.Tensor, source: torch.Tensor, strides: Sequence[int], offset: int = 0, *, in_place: bool = False
 ) -> torch.Tensor:
@@ -169,6 +174,7 @@ def set(
     return _into_view(target, source, strides, offset, in_place, False)
 
 
+@shortcut
 def acc(
     target: torch.Tensor, source: torch.Tensor, strides: Sequence[int], offset: int = 0, *, in_place: bool = False
 ) -> torch.Tensor:

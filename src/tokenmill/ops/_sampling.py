@@ -7,6 +7,7 @@ import torch
 
 from ._checks import FLOAT32, FLOATS, INDICES, check_apart, check_range, check_rows, number, on_host, output, readable
 from ._dispatch import operator
+from ._shortcut import shortcut
 
 PerRow = torch.Tensor | float  # a tensor [rows], or one number for all rows
 _FLOAT32 = torch.finfo(torch.float32)
@@ -68,6 +69,7 @@ def _logits(logits: torch.Tensor) -> torch.Tensor:
     return readable("logits", logits, FLOATS, (None, None), logits.device)
 
 
+@shortcut
 def sample(
     logits: torch.Tensor,
     *,
@@ -120,6 +122,7 @@ def sample(
     return result
 
 
+@shortcut
 def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """log_softmax(logits)[row, tokens[row]] as float32 [rows], for `logits` [rows, vocabulary]."""
     logits = _logits(logits)

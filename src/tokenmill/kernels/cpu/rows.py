@@ -11,6 +11,7 @@ from .simd import F32, Buffer, Ptr, Vec, any_lane, full, inline, item, load, loa
 
 # Lanes of a row's vector on every target, so that sums have one order everywhere. LLVM splits it over registers.
 WIDTH = 16
+LEAST_WORK = 1 << 16  # multiplications that are worth waking another thread for
 _TASKS_PER_THREAD = 8
 _ELEMENTS_PER_TASK = 8192  # less work than this is not worth handing to another thread
 

@@ -10,7 +10,7 @@ from ....formats.memory import round_up
 from ....formats.quantized import broadcast_strides
 from ..paging import Pages, heads_of, pages_of
 from ..product.tiles import float_tile
-from ..rows import Rows, rows_of
+from ..rows import LEAST_WORK, Rows, rows_of
 from ..runtime import empty, settings
 from ..simd import Target
 from .problem import BLOCK, VALUE_PANEL, Bias, Problem, Tile, Workspace
@@ -75,6 +75,7 @@ def paged_attention(
     )
     group, target, threads = heads // kv_heads, settings().target, settings().threads
     depth += 0 if q_tail is None else q_tail.shape[2]
+    threads = threads if tokens * heads * most_pages * k.page_size * depth >= LEAST_WORK else 1
     in_place = k_tail is None and sequences.kv_starts is None and _lies_in_vectors(k, v)
     tall, short = _tiles(target, group, v.size, in_place)
     few_rows, partial_size = max(group, _FEW_ROWS), PANEL + round_up(v.size, tall.panels * PANEL)
@@ -119,6 +120,6 @@ def paged_attention(
         tall,
         short,
     )
-    attend.launch(min(threads, tokens * heads * max(blocks, 1)), problem, 4 * at.end)
+    attend.launch(threads, problem, 4 * at.end)
     if split_heads:
-        fold_splits.launch(min(threads, tokens * heads), problem, 4 * partial_size)
+        fold_splits.launch(threads, problem, 4 * partial_size)

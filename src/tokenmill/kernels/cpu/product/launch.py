@@ -4,6 +4,7 @@ import torch
 
 from ....formats import PANEL, Epilogue, Matrix, PackedWeight, QuantizedRows, QuantizedTensor, Routing
 from ....formats.memory import round_up
+from ..rows import LEAST_WORK
 from ..runtime import settings
 from .epilogue import Output
 from .inputs import prepare
@@ -14,7 +15,6 @@ from .weights import Weight
 
 _INPUT_BYTES_PER_LANE = 24 << 10  # a block of rows stays in the second-level cache, which is larger where vectors are
 _ROUNDS = 2
-_LEAST_WORK = 1 << 16  # multiplications that are worth waking another thread for
 
 
 def _operand(weight: Matrix) -> Operand:
@@ -35,6 +35,7 @@ def linear(
         return
     operand, target, threads = _operand(weight), settings().target, settings().threads
     w, panels = operand.packed, -(-columns // PANEL)
+    threads = threads if rows * columns * w.depth >= LEAST_WORK else 1
     inputs = prepare(x, w, weight_only, Routing(offsets), target)
     tall, abreast = byte_tile(target) if w.format.bits else float_tile(target)
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // (w.depth * inputs.values.data.element_size())
@@ -43,13 +44,11 @@ def linear(
     if offsets is not None:  # how rows fall to experts is known only to the kernel
         block_rows, tasks = round_up(most_rows, tall), threads
         runs = Runs(panels, unit, 1, -(-4 * threads // min(experts, rows)))
-    elif rows <= most_rows and rows * columns * w.depth < _LEAST_WORK:
-        block_rows, runs, tasks = rows, Runs(panels, unit, 1, 1), 1
     else:
         blocks = -(-rows // most_rows)
         block_rows = round_up(-(-rows // (round_up(blocks, threads) if blocks > threads else blocks)), tall)
         blocks = -(-rows // block_rows)
-        runs = Runs(panels, unit, _ROUNDS + (rows >= tall), -(-threads // blocks))
+        runs = Runs(panels, unit, _ROUNDS + (rows >= tall) if threads > 1 else 1, -(-threads // blocks))
         tasks = blocks * runs.rounds * runs.each
     staged = 0 if operand.loose is None else stage_floats(w, operand.loose)
     operands = inputs, operand, None if gate is None else _operand(gate), Output.of(epilogue, out)

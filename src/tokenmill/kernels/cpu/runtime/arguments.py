@@ -1,41 +1,60 @@
 """Turns a kernel's arguments, a NamedTuple, into 64-bit slots and the key of the code that reads them."""
 
-import functools
 import struct
-from typing import Any
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, get_type_hints
 
 import torch
 
 from ..simd.dtypes import BY_NAME, F32, I64
-from ..simd.markers import constant_names
+from ..simd.markers import Const
 from ..simd.record import Layout, Slot
 
 _as_float, _as_integer = struct.Struct("=f4x").pack, struct.Struct("=q").unpack
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-@functools.cache
-def _constants(kind: Any) -> tuple[bool, ...]:
-    return tuple(name in constant_names(kind) for name in kind._fields)
+def _getter(indices: list[int]) -> Callable[[Any], tuple[Any, ...]]:
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))  # a slice, to get a tuple
+
+
+class _Fields(dict[type, Any]):
+    """For each class, getters of its (integers, constants, other fields). Only the last are looked at one by one."""
+
+    def __missing__(self, kind: type) -> Any:
+        groups: tuple[list[int], ...] = [], [], []
+        for index, hint in enumerate(get_type_hints(kind, include_extras=True).values()):
+            groups[0 if hint is int else 1 if hint in (Const, bool, str, str | None) else 2].append(index)
+        return self.setdefault(kind, tuple(map(_getter, groups)))
+
+
+_fields = _Fields()
 
 
 def flatten(arguments: Any, slots: list[int], key: list[Any], tensors: list[torch.Tensor]) -> None:
     """Appends to the three lists. A tensor is passed as its address, an int as int64 and a float as float32."""
-    key.append(type(arguments))
-    for value, constant in zip(arguments, _constants(arguments.__class__), strict=False):
-        kind = type(value)
-        if kind is int and not constant:
-            slots.append(value)
-            key.append(int)
+    integers, constants, others = _fields[type(arguments)]
+    slots += integers(arguments)
+    key += constants(arguments)
+    for value in others(arguments):
+        if value is None:
+            key.append(None)
+        elif isinstance(value, tuple):
+            key.append(type(value))
+            flatten(value, slots, key, tensors)
         elif isinstance(value, torch.Tensor):
             slots.append(value.data_ptr())
             key.append(value.dtype)
             tensors.append(value)
-        elif kind is float:
+        elif type(value) is float:
             slots += _as_integer(_as_float(value if abs(value) <= _FLOAT32_MAX else value * float("inf")))
             key.append(float)
-        elif isinstance(value, tuple):
-            flatten(value, slots, key, tensors)
+        elif type(value) is int:
+            slots.append(value)
+            key.append(int)
         else:
             key.append(value)
 
@@ -46,16 +65,18 @@ def layout_of(arguments: Any) -> Layout:
 
 
 def _describe(arguments: Any, start: int) -> tuple[Layout, int]:
-    fields: list[tuple[str, Any]] = []
-    used = 0
-    for name, value, constant in zip(arguments._fields, arguments, _constants(arguments.__class__), strict=True):
-        field, size = value, 0
+    integers, _, others = (pick(arguments._fields) for pick in _fields[type(arguments)])
+    fields = arguments._asdict() | {name: Slot(index, I64) for index, name in enumerate(integers)}
+    used = len(integers)
+    for name in others:
+        value, size = fields[name], 1
         if isinstance(value, torch.Tensor):
-            field, size = Slot(used, BY_NAME[str(value.dtype).removeprefix("torch.")], is_pointer=True), 1
-        elif type(value) in (int, float) and not constant:
-            field, size = Slot(used, I64 if type(value) is int else F32), 1
+            fields[name] = Slot(used, BY_NAME[str(value.dtype).removeprefix("torch.")], is_pointer=True)
+        elif type(value) in (int, float):
+            fields[name] = Slot(used, I64 if type(value) is int else F32)
         elif isinstance(value, tuple):
-            field, size = _describe(value, used)
-        fields.append((name, field))
+            fields[name], size = _describe(value, used)
+        else:
+            size = 0
         used += size
-    return Layout(tuple(fields), start), used
+    return Layout(tuple(fields.items()), start), used

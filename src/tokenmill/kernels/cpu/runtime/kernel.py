@@ -11,7 +11,7 @@ from ..simd.record import Layout, Slot
 from . import team
 from .arguments import flatten, layout_of
 from .cache import entry_point
-from .program import CLAIMED, HEADER, Program
+from .program import CLAIMED, HEADER, Code, Program
 from .recording import active_recording
 from .settings import settings
 
@@ -27,7 +27,7 @@ class Kernel(Generic[Arguments]):
 
     def __init__(self, body: Callable[[Arguments, int, Ptr], None]) -> None:
         self.body = Routine(body, inline=True)
-        self._variants: dict[tuple[Any, ...], tuple[int, str]] = {}
+        self._variants: dict[tuple[Any, ...], Code] = {}
 
     def launch(self, tasks: int, arguments: Arguments, scratch_bytes: int = 0) -> None:
         """Runs now, or joins the active recording. Nothing is checked: the caller has proved every access."""
@@ -35,22 +35,30 @@ class Kernel(Generic[Arguments]):
             return
         current = settings()
         slots: list[int] = []
-        key: list[Any] = [current.target]
+        key: list[Any] = [current.target, type(arguments)]
         tensors: list[torch.Tensor] = []
         flatten(arguments, slots, key, tensors)
-        variant = self._variants.get(tuple(key))
-        if variant is None:
+        code = self._variants.get(tuple(key))
+        if code is None:
             layout = layout_of(arguments)
-            description = f"{self.body.function.__name__}({_summary(layout)})"
-            variant = self._variants[tuple(key)] = entry_point(self.body, layout, current.target), description
-        entry, description = variant
+            entry, name = entry_point(self.body, layout, current.target), self.body.function.__name__
+            code = self._variants[tuple(key)] = Code(entry, f"{name}({_summary(layout)})", _pointer_slots(layout))
         if recording := active_recording():
-            recording.program_using(tensors).add(entry, tasks, slots, scratch_bytes)
-            recording.kernels[description] += 1
+            recording.add_launch(code, tasks, slots, scratch_bytes, tensors)
         else:
             program = Program()
-            program.add(entry, tasks, slots, scratch_bytes)
+            program.add(code.entry, tasks, slots, scratch_bytes)
             team.run(program, min(current.threads, tasks))
+
+
+def _pointer_slots(layout: Layout) -> list[int]:
+    slots = []
+    for _, field in layout.fields:
+        if isinstance(field, Layout):
+            slots += _pointer_slots(field)
+        elif isinstance(field, Slot) and field.is_pointer:
+            slots.append(field.index)
+    return [layout.start + slot for slot in slots]
 
 
 def _summary(layout: Layout) -> str:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ....formats.memory import fresh
 from . import team
-from .program import Program
+from .program import Code, Program
 from .settings import settings
 
 
@@ -39,14 +40,19 @@ class Recording:
             else:
                 step()
 
-    def program_using(self, tensors: Sequence[torch.Tensor]) -> Program:
-        """The program that the next launch joins."""
+    def add_launch(
+        self, code: Code, tasks: int, slots: list[int], scratch_bytes: int, tensors: list[torch.Tensor]
+    ) -> None:
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._held += [storage for storage in storages if storage.data_ptr() not in self._pool]
         if not self._steps or not isinstance(self._steps[-1], Program):
             self._steps.append(Program())
         assert isinstance(self._steps[-1], Program)
-        return self._steps[-1]
+        self._steps[-1].add(code.entry, tasks, slots, scratch_bytes)
+        self.kernels[code.description] += 1
+
+    def add_check(self, check: Callable[..., None], arguments: Sequence[Any]) -> None:
+        """A check of the tensors' contents. A recording leaves those to whoever replays it."""
 
     def add_host_step(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
@@ -70,6 +76,10 @@ class Recording:
         return torch.frombuffer(lease, dtype=dtype).view(shape)
 
 
+class NotRecordable(RuntimeError):
+    pass
+
+
 class _OnlyViews(TorchDispatchMode):
     """Stops any torch call that computes: it would run once, now, and be missing from every replay."""
 
@@ -79,7 +89,7 @@ class _OnlyViews(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func.is_view or func is torch.ops.aten.empty.memory_format):
-            raise RuntimeError(f"{func} was called while recording; use an operator, or declare it with host_step")
+            raise NotRecordable(f"{func} was called while recording; use an operator, or declare it with host_step")
         return func(*args, **(kwargs or {}))
 
 
@@ -92,10 +102,10 @@ def is_recording() -> bool:
 
 
 @contextlib.contextmanager
-def record() -> Iterator[Recording]:
+def record(into: Recording | None = None) -> Iterator[Recording]:
     if is_recording():
         raise RuntimeError("recordings do not nest")
-    recording = Recording()
+    recording = into or Recording()
     token = _active.set(recording)
     try:
         with _OnlyViews():  # type: ignore[no-untyped-call]
@@ -115,4 +125,4 @@ def host_step(step: Callable[[], object]) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """`torch.empty` on the CPU, from the recording's pool if there is one."""
     recording = _active.get()
-    return recording.allocate(shape, dtype) if recording else torch.empty(shape, dtype=dtype, device="cpu")
+    return recording.allocate(shape, dtype) if recording else fresh(shape, dtype)

@@ -19,7 +19,7 @@ def dot_offset(target: Target, bits: int) -> int:
 
 def dots_any_byte(target: Target, bits: int) -> bool:
     """Whether `dot_bytes` also takes inputs of -128."""
-    return bits < 8 or target.byte_dot != "maddubs"
+    return bits < 8 or target.byte_dot in ("vnni", "sdot")
 
 
 def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:

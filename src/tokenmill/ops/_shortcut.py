@@ -1,0 +1,194 @@
+"""Makes a repeated call cheap.
+
+Checking arguments and laying out launches is tens of microseconds of Python, and its outcome depends only on a call's
+*signature*: the tensors' shapes, strides, dtypes and overlaps, the other arguments' values, and the settings. So when
+a signature recurs, the call is traced. From then on, such a call only checks the contents of its indices, allocates its
+results, and runs the traced launches on its own addresses.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from ..formats import PackedExperts, PackedWeight, QuantizedRows, QuantizedTensor, WeightFormat
+from ..formats.memory import fresh
+from ..kernels.cpu import runtime
+from ..kernels.cpu.runtime.trace import reach
+from ._dispatch import reference_only
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Builder = Callable[[list[torch.Tensor]], Any]  # from a call's input tensors, followed by its new ones
+
+_MOST_SIGNATURES = 256  # of an operator
+_CALLS_BEFORE_TRACING = 2
+_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
+_PLAIN = frozenset([type(None), bool, int, float, str, torch.dtype, torch.Size, WeightFormat])
+_FIELDS = {
+    kind: attrgetter(*(field.name for field in dataclasses.fields(kind)))
+    for kind in (PackedWeight, PackedExperts, QuantizedRows, QuantizedTensor)
+}
+
+
+def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _TENSORS:
+            key += value.shape, value.stride(), value.dtype, value.is_cpu, value.is_neg(), value.layout
+            tensors.append(value)
+        elif kind in _PLAIN:
+            key += kind, value
+        else:
+            members = value if isinstance(value, tuple | list) else _FIELDS[kind](value)
+            key += kind, len(members)
+            _describe(members, key, tensors)
+
+
+def _overlaps(addresses: list[int], reaches: list[int]) -> tuple[int, ...]:
+    """For each tensor that starts within the reach of those before it in memory: itself, their first, and the gap."""
+    found: tuple[int, ...] = ()
+    first = end = 0
+    for index in sorted(range(len(addresses)), key=addresses.__getitem__):
+        start = addresses[index]
+        if start < end:
+            found += index, first, start - addresses[first]
+            end = max(end, start + reaches[index])
+        else:
+            first, end = index, start + reaches[index]
+    return found
+
+
+def _leaves(x: Any) -> list[torch.Tensor]:
+    if isinstance(x, torch.Tensor):
+        return [x]
+    members = x if isinstance(x, tuple | list) else _FIELDS[type(x)](x) if type(x) in _FIELDS else ()
+    return [leaf for member in members for leaf in _leaves(member)]
+
+
+def _builder(x: Any, leaf: Callable[[torch.Tensor], Builder]) -> Builder:
+    """Makes what stands to another call's tensors as `x` does to the traced call's."""
+    if isinstance(x, torch.Tensor):
+        return leaf(x)
+    if not _leaves(x):
+        return lambda _: x
+    kind = type(x)
+    parts = [_builder(member, leaf) for member in (_FIELDS[kind](x) if kind in _FIELDS else x)]
+    if kind in _FIELDS:
+        names = [field.name for field in dataclasses.fields(kind)]
+        return lambda tensors: kind(**{name: part(tensors) for name, part in zip(names, parts, strict=True)})
+    make = getattr(kind, "_make", kind)
+    return lambda tensors: make([part(tensors) for part in parts])
+
+
+def _is_index(x: torch.Tensor) -> bool:
+    return x.dtype in (torch.int32, torch.int64)
+
+
+def _checked_tensor(trace: runtime.Trace, x: torch.Tensor) -> Builder:
+    """An input, a view of indices in one, a constant, or else just the shape."""
+    for index, given in enumerate(trace.tensors[: trace.inputs]):
+        if x is given:
+            return itemgetter(index)
+    origin, shape, strides = trace.origin(x), x.shape, x.stride()
+    if origin and origin[0] < trace.inputs and _is_index(x) and trace.tensors[origin[0]].dtype == x.dtype:
+        index, offset = origin[0], origin[1] // x.element_size()
+        return lambda tensors: tensors[index].as_strided(shape, strides, tensors[index].storage_offset() + offset)
+    stand_in = torch.empty(shape, dtype=x.dtype, device="meta") if origin else x
+    return lambda _: stand_in
+
+
+def _needs_checking(trace: runtime.Trace, arguments: Sequence[Any]) -> bool:
+    """Indices that are constants, or that the call's own kernels make, need no check."""
+    origins = [trace.origin(x) for x in _leaves(arguments) if _is_index(x)]
+    return not origins or any(origin and origin[0] < trace.inputs for origin in origins)
+
+
+class _Shortcut:
+    def __init__(self, trace: runtime.Trace, result: Any, returns_out: bool) -> None:
+        numbers = {id(x): index for index, x in enumerate(trace.tensors)}
+        if any(id(x) not in numbers for x in _leaves(result)):
+            raise runtime.NotRecordable("a result is a view")
+        made = [numbers[id(x)] for x in _leaves(result) if numbers[id(x)] >= trace.inputs]
+        order = [*range(trace.inputs), *made]
+        self._new = [(trace.tensors[index].shape, trace.tensors[index].dtype) for index in made]
+        self._result = None if returns_out else _builder(result, lambda x: itemgetter(order.index(numbers[id(x)])))
+        self._checks = [
+            (check, _builder(arguments, functools.partial(_checked_tensor, trace)))
+            for check, arguments in trace.checks
+            if _needs_checking(trace, arguments)
+        ]
+        self._run = trace.runner(made)
+
+    def __call__(self, tensors: list[torch.Tensor], addresses: list[int], out: Any) -> Any:
+        for check, arguments in self._checks:
+            check(*arguments(tensors))
+        for shape, dtype in self._new:
+            tensors.append(new := fresh(shape, dtype))
+            addresses.append(new.data_ptr())
+        self._run(addresses)
+        return out if self._result is None else self._result(tensors)
+
+
+class _Signature:
+    """What is known of the calls that differ only in their addresses."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.reaches = [reach(x) for x in tensors]
+        self.traceable = all(self.reaches) and all(x.is_cpu for x in tensors)
+        self.calls = 0
+        self.shortcuts: dict[tuple[int, ...], _Shortcut] = {}  # by overlaps
+
+
+def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
+    """`operator` may look at the contents of tensors only through the `check_values` of what it launches."""
+    signatures: dict[tuple[Any, ...], _Signature] = {}
+
+    def learn(
+        signature: _Signature, overlaps: tuple[int, ...], tensors: list[torch.Tensor], args: Any, kwargs: Any
+    ) -> None:
+        trace = runtime.Trace(tensors)
+        try:
+            with runtime.record(trace):
+                result = operator(*args, **kwargs)
+            found = _Shortcut(trace, result, result is not None and result is kwargs.get("out"))
+        except runtime.NotRecordable:
+            signature.traceable = False
+        else:
+            _remember(signature.shortcuts, overlaps, found)
+
+    @functools.wraps(operator)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling() or runtime.active_recording() or reference_only.get():
+            return operator(*args, **kwargs)
+        current = runtime.settings()
+        key: list[Any] = [current.target, current.threads, *kwargs]
+        tensors: list[torch.Tensor] = []
+        try:
+            _describe((*args, *kwargs.values()), key, tensors)
+            addresses = [x.data_ptr() for x in tensors]
+        except (KeyError, RuntimeError):  # an argument of an unusual kind, for the operator to judge
+            return operator(*args, **kwargs)
+        signature = signatures.get(tuple(key)) or _remember(signatures, tuple(key), _Signature(tensors))
+        if not signature.traceable:
+            return operator(*args, **kwargs)
+        overlaps = _overlaps(addresses, signature.reaches)
+        if found := signature.shortcuts.get(overlaps):
+            return found(tensors, addresses, kwargs.get("out"))  # type: ignore[no-any-return]
+        result = operator(*args, **kwargs)
+        signature.calls += 1
+        if signature.calls % _CALLS_BEFORE_TRACING == 0:
+            learn(signature, overlaps, tensors, args, kwargs)
+        return result
+
+    return call
+
+
+def _remember(known: dict[Any, R], key: Any, value: R) -> R:
+    if len(known) >= _MOST_SIGNATURES:
+        known.clear()
+    known[key] = value
+    return value
