@@ -1,0 +1,1 @@
+"""The interfaces of other operator libraries, served by `tokenmill.ops`."""

@@ -1,0 +1,245 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...formats import QuantizedTensor
+from ...ops._checks import FLOAT32, FLOATS, check, check_choice, number, optional
+from ._arguments import (
+    INT8,
+    activation_of,
+    check_bound,
+    check_output,
+    deliver,
+    known_as,
+    offsets_of,
+    refuse,
+    token_view,
+)
+from ._layouts import check_groups, coded_experts
+
+
+def _operands(a: Tensor, b: Tensor, rank: int, trans_a: bool, trans_b: bool) -> tuple[Tensor, Tensor]:
+    """Views [..., M, K] and [..., K, N]."""
+    check("a", a, (*FLOATS, *INT8), (None,) * rank)
+    check("b", b, INT8 if a.dtype in INT8 else FLOATS, (*a.shape[:-2], None, None), a.device)
+    a, b = a.mT if trans_a else a, b.mT if trans_b else b
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"a has {a.shape[-1]} features, but b takes {b.shape[-2]}")
+    return a, b
+
+
+def _divisor(a: Tensor, a_scale: float, b_scale: float) -> float:
+    if a.dtype in FLOATS and (a_scale != 1 or b_scale != 1):
+        raise ValueError("a_scale and b_scale apply only to int8 inputs")
+    return number("a_scale", a_scale, 0, strictly=True) * number("b_scale", b_scale, 0, strictly=True)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    act_mode: str = "none",
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    fast_act: bool = True,
+    approximate: bool = True,
+    dtype: torch.dtype | None = None,
+    a_scale: float = 1.0,
+    b_scale: float = 1.0,
+    trans_a: bool = False,
+    trans_b: bool = True,
+) -> Tensor:
+    """act(alpha * (a @ b.T + bias) + beta * c), for `a` [M, K] and `b` [N, K].
+
+    The product of int8 inputs is divided by a_scale * b_scale, and needs `dtype`.
+    """
+    a, b = _operands(a, b, 2, trans_a, trans_b)
+    activation = "gelu_tanh" if act_mode == "gelu" and approximate else activation_of(act_mode)
+    if a.dtype in INT8 and dtype is None:
+        raise ValueError("dtype is needed for int8 inputs")
+    divisor = _divisor(a, a_scale, b_scale)
+    if bias is not None:
+        check("bias", bias, FLOATS, (1, b.shape[1]) if getattr(bias, "ndim", 1) == 2 else b.shape[1:], a.device)
+        bias = bias.flatten() if divisor == 1 else bias.flatten().float() * divisor  # alpha divides it again
+    alpha = number("alpha", alpha) / divisor
+    with known_as(addend="c"):
+        return ops.matmul(a, b, bias, addend=c, alpha=alpha, beta=beta, activation=activation, dtype=dtype)
+
+
+def batch_matmul(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    a_scale: float = 1.0,
+    b_scale: float = 1.0,
+    trans_a: bool = False,
+    trans_b: bool = True,
+) -> Tensor:
+    """alpha * (a @ b.mT) + beta * c, for `a` [B, M, K] and `b` [B, N, K]. The result overwrites a given `c`."""
+    a, b = _operands(a, b, 3, trans_a, trans_b)
+    check_output("c", c, (*a.shape[:2], b.shape[2]), a.device)
+    alpha = number("alpha", alpha) / _divisor(a, a_scale, b_scale)
+    dtype = c.dtype if c is not None else torch.float16 if a.dtype in INT8 else a.dtype
+    target = None if token_view(c, 1) is None else c
+    with known_as(addend="c", out="c"):
+        return deliver(ops.matmul(a, b, addend=c, alpha=alpha, beta=beta, dtype=dtype, out=target), c)
+
+
+def scaled_sum(alpha: float, residual: Tensor | None, beta: float) -> dict[str, Any]:
+    """The options of `linear` for alpha * y + beta * residual."""
+    alpha, beta = number("alpha", alpha), number("beta", beta)
+    return {"scale": alpha} | ({} if residual is None else {"residual": residual, "residual_scale": beta})
+
+
+def _coded_rows(a: Tensor, a_scale: Tensor | None) -> QuantizedTensor:
+    if a_scale is None:
+        return QuantizedTensor(a, a.new_ones(1, 1, dtype=torch.float32))
+    check("a_scale", a_scale, FLOAT32, (len(a),), a.device)
+    return QuantizedTensor(a, a_scale[:, None])
+
+
+def smooth_quant_matmul(
+    a: Tensor,
+    a_scale: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    act_mode: str = "none",
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    use_hp_active: bool = False,
+) -> Tensor:
+    """alpha * act(a @ b.T + bias) + beta * c, for int8 `a` [M, K] and `b` [N, K] times their scales [M] and [N]."""
+    check("a", a, INT8, (None, None))
+    check("b", b, INT8, (None, a.shape[1]), a.device)
+    check("b_scale", b_scale, FLOAT32, (len(b),), a.device)
+    check_choice("dtype", dtype, FLOATS)
+    x, weight = _coded_rows(a, a_scale), QuantizedTensor(b, b_scale[:, None])
+    with known_as(x="a", weight="b", residual="c"):
+        return ops.linear(
+            x, weight, bias, activation=activation_of(act_mode), dtype=dtype, **scaled_sum(alpha, c, beta)
+        )
+
+
+def weight_only_quant_matmul(
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    act_mode: str = "none",
+    quant_bit_size: int = 8,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    use_hp_active: bool = False,
+) -> Tensor:
+    """alpha * act(a @ (b * scale).T + bias) + beta * c, for floats `a` [M, K] and `scale` [N] or [N, G].
+
+    `b` is int8 [N, K], or int4 [N, K / 2].
+    """
+    refuse("because quantisation is symmetric", zero=zero)
+    check_choice("quant_bit_size", quant_bit_size, (4, 8))
+    check("b", b, INT8, (None, None))
+    check("a", a, FLOATS, (None, b.shape[1] * 8 // quant_bit_size), b.device)
+    check("scale", scale, FLOATS, (len(b), None) if getattr(scale, "ndim", 1) == 2 else (len(b),), a.device)
+    scales = scale if scale.ndim == 2 else scale[:, None]
+    check_groups("scale", scales.shape[1], a.shape[1])
+    weight, options = (
+        QuantizedTensor(b, scales, nibbles=-1 if quant_bit_size == 4 else None),
+        scaled_sum(alpha, c, beta),
+    )
+    with known_as(x="a", weight="b", residual="c"):
+        return ops.linear(a, weight, bias, activation=activation_of(act_mode), weight_only=True, **options)
+
+
+def _expanded(a: Tensor, expand_idx: Tensor | None) -> Tensor:
+    with known_as(indices="expand_idx"):
+        return a if expand_idx is None else ops.get_rows(a, expand_idx)
+
+
+def _grouped(
+    x: Tensor | QuantizedTensor,
+    weight: Tensor | QuantizedTensor,
+    m_list: Tensor,
+    c: Tensor | None,
+    alpha: Tensor | None,
+    beta: Tensor | None,
+    max_m: int | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    (experts, columns, _), rows, device = weight.shape, x.shape[0], x.device
+    offsets = offsets_of("m_list", m_list, experts, rows, device)
+    if max_m is not None:
+        check_bound("max_m", max_m, m_list)
+    alpha, beta = (optional(name, v, FLOAT32, (experts,), device) for name, v in (("alpha", alpha), ("beta", beta)))
+    c = optional("c", c, FLOATS, (rows, columns), device)
+    options: dict[str, Any] = {} if c is None or beta is None else {"residual": c, "residual_scale": beta}
+    options["scale"] = 1.0 if alpha is None else alpha
+    with known_as(x="a", weight="b"):
+        if alpha is None or bias is None:
+            return ops.grouped_linear(x, weight, offsets, bias, dtype=dtype, **options)
+        # The product's own bias would be multiplied by alpha.
+        sums = ops.grouped_linear(x, weight, offsets, dtype=torch.float32, **options)
+        return ops.activate(sums, None, bias=bias, offsets=offsets, out=torch.empty_like(sums, dtype=dtype))
+
+
+def group_gemm(
+    a: Tensor,
+    b: Tensor,
+    m_list: Tensor,
+    expand_idx: Tensor | None,
+    c: Tensor | None,
+    alpha: Tensor | None,
+    beta: Tensor | None,
+    max_m: int | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """alpha[e] * (a @ b[e].T) + beta[e] * c + bias[e], for runs of `m_list` [E] rows of `a` or of `a[expand_idx]`.
+
+    `b` is [E, N, K]. Rows after the last run are left unwritten.
+    """
+    check("a", a, FLOATS, (None, None))
+    check("b", b, FLOATS, (None, None, a.shape[1]), a.device)
+    return _grouped(_expanded(a, expand_idx), b, m_list, c, alpha, beta, max_m, bias, a.dtype)
+
+
+def smooth_quant_group_gemm(
+    a: Tensor,
+    b: Tensor,
+    m_list: Tensor,
+    expand_idx: Tensor | None,
+    c: Tensor | None,
+    alpha: Tensor | None,
+    beta: Tensor | None,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    dtype: torch.dtype,
+    max_m: int | None = None,
+    bias: Tensor | None = None,
+    quant_flag: Sequence[int] | None = None,
+) -> Tensor:
+    """`group_gemm` of int8 `a`, with `a_scale` for each row after expansion, and `b_scale` [E, N] or [G, E, N].
+
+    `b` is int8 [E, N, K], int4 [E, N, K / 2], or flat bytes whose E * G widths `quant_flag` lists.
+    """
+    check("a", a, INT8, (None, None))
+    check_choice("dtype", dtype, FLOATS)
+    weight = coded_experts("b", b, "b_scale", b_scale, "quant_flag", quant_flag, a.shape[1])
+    return _grouped(_coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
+
+
+def preload(weight: Tensor, size: int) -> None:
+    """Asks the processor to cache the first `size` bytes of a contiguous weight."""
+    ops.preload(weight, size)

@@ -1,0 +1,124 @@
+"""Activations, norms and quantisers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...formats import SPAN, QuantizedRows
+from ...ops._checks import FLOATS, check, check_apart, check_choice, check_rows
+from ._arguments import INT8, check_output, deliver, halves, known_as, offsets_of, refuse, token_view
+
+
+def active(input: Tensor, act_mode: str, is_gated: bool, active_coef: float = 1.0) -> Tensor:
+    """Activates `input` [..., C] or, if gated, multiplies its activated first half by its second."""
+    check_rows("input", input)
+    check_choice("act_mode", act_mode, ("silu", "gelu", "quick_gelu", "swish"))
+    if act_mode != "swish" and active_coef != 1 and (act_mode, active_coef) != ("quick_gelu", 1.702):
+        raise ValueError(f"active_coef applies only to swish, not to {act_mode}")
+    x, times = halves("input", input) if is_gated else (input, None)
+    if act_mode != "swish":
+        return ops.activate(x, act_mode, times=times)
+    with known_as(slope="active_coef"):
+        return ops.activate(x, "silu", times=times, slope=active_coef)
+
+
+def rows_over(out: Tensor | None, dtype: torch.dtype) -> QuantizedRows | None:
+    """Lets a kernel quantise straight into `out`, which is possible if its rows need no padding."""
+    if out is None or not out.is_contiguous() or out.shape[-1] % SPAN:
+        return None
+    codes = out.view(-1, out.shape[-1])
+    return QuantizedRows(codes, out.new_empty(len(codes), 1, 3, dtype=torch.float32), tuple(out.shape), dtype, "row")
+
+
+def codes_and_scales(
+    rows: QuantizedRows, out: Tensor | None = None, scale_out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    codes = rows.codes.contiguous() if out is None else deliver(rows.codes, out)
+    return codes, deliver(rows.scales[..., 0].contiguous(), scale_out)
+
+
+def _fused_norm(
+    norm: Callable[..., Any],
+    x: Tensor,
+    store_sum: bool,
+    out: Tensor | None,
+    dynamic: bool,
+    eps: float,
+    **given: Tensor | None,
+) -> Any:
+    check_rows("x", x)
+    quantized = given["smooth"] is not None
+    if dynamic and not quantized:
+        raise ValueError("dynamic_quant needs quant_scale")
+    check_output("out", out, x.shape, x.device, INT8 if quantized else FLOATS)
+    sums = x.new_empty(x.shape) if store_sum else None
+    with known_as(weight="gamma", shift="beta", smooth="quant_scale"):
+        if dynamic:
+            if out is not None:
+                check_apart("out", out, or_same=False, x=x, **given)
+            rows = norm(x, eps=eps, sum_out=sums, quantize="row", out=rows_over(out, x.dtype), **given)
+            y, scales = codes_and_scales(rows, out)
+        else:
+            target = None if token_view(out, 1) is None else out
+            y = norm(x, eps=eps, sum_out=sums, quantize="static" if quantized else None, out=target, **given)
+            y, scales = deliver(y, out), None
+    results = tuple(result for result in (y, sums, scales) if result is not None)
+    return results if len(results) > 1 else y
+
+
+def fused_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    store_output_before_norm: bool,
+    quant_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    dynamic_quant: bool = False,
+) -> Any:
+    """The layer norm of h = x + bias + residual, [..., C]. With `quant_scale` [C], it is scaled and becomes int8.
+
+    Returns the result, bare or in a tuple with h (`store_output_before_norm`) and the rows' scales (`dynamic_quant`).
+    """
+    given = {"weight": gamma, "shift": beta, "bias": bias, "residual": residual, "smooth": quant_scale}
+    return _fused_norm(ops.layer_norm, x, store_output_before_norm, out, dynamic_quant, eps, **given)
+
+
+def fused_rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    store_output_before_norm: bool,
+    quant_scale: Tensor | None = None,
+    out: Tensor | None = None,
+    dynamic_quant: bool = False,
+) -> Any:
+    """As `fused_layer_norm`, without subtracting the mean."""
+    given = {"weight": gamma, "shift": beta, "bias": bias, "residual": residual, "smooth": quant_scale}
+    return _fused_norm(ops.rms_norm, x, store_output_before_norm, out, dynamic_quant, eps, **given)
+
+
+def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    """x * scale as int8, for `x` [..., C] and `scale` [C]."""
+    refuse("because quantisation is symmetric", zero=zero)
+    return ops.quantize(x, scale)
+
+
+def per_token_smooth_quantize(
+    x: Tensor, smooth: Tensor, zero: Tensor | None = None, token_count: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """(int8 [..., C], scales [...]) of x * smooth. `smooth` is [C], or [G, C] for runs of `token_count` [G] rows."""
+    refuse("because quantisation is symmetric", zero=zero)
+    check_rows("x", x)
+    check("smooth", smooth, FLOATS)
+    rows = x.shape[:-1].numel()
+    offsets = None if token_count is None else offsets_of("token_count", token_count, None, rows, x.device)
+    return codes_and_scales(ops.quantize_rows(x, smooth=smooth, offsets=offsets))
