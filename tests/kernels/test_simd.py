@@ -75,9 +75,8 @@ def _sweep(low, high):
         ("exp", _sweep(-80, 88), 3e-7, 0),
         ("log", torch.cat([torch.logspace(-37.9, 38.5, 10**6), torch.linspace(0.5, 2, 10**6)]), 3e-7, 0),
         ("tanh", _sweep(-12, 12), 1e-6, 0),
-        ("erfc", _sweep(-10, 10), 0, 7e-7),
     ],
-    ids=["exp", "log", "tanh", "erfc"],
+    ids=["exp", "log", "tanh"],
 )
 def test_accuracy(lowering, name, x, rtol, atol):
     torch.testing.assert_close(mapped(x, name).double(), getattr(torch, name)(x.double()), rtol=rtol, atol=atol)
@@ -89,12 +88,16 @@ def test_accuracy(lowering, name, x, rtol, atol):
         ("exp", {0: 1, -80.01: 0, -torch.inf: 0}),
         ("log", {1: 0, 0: -torch.inf, -1: torch.nan}),
         ("tanh", {0: 0, 50: 1, torch.inf: 1, -torch.inf: -1}),
-        ("erfc", {torch.inf: 0, -torch.inf: 2}),
     ],
 )
 def test_special_values(lowering, name, pairs):
     x, expected = (torch.tensor([*side, torch.nan]) for side in (pairs, pairs.values()))
     assert_same_values(mapped(x, name), expected)
+
+
+def test_normal_tail(lowering):
+    x = torch.linspace(0, 9, 10**6)
+    torch.testing.assert_close(mapped(x, "normal_tail").double(), torch.special.ndtr(-x.double()), rtol=0, atol=3e-7)
 
 
 def test_exp_stops_growing(lowering):

@@ -7,9 +7,23 @@ from typing import NamedTuple
 import torch
 
 from ...formats import Routing
-from .rows import WIDTH, Route, Rows, Share, expert_of, row_at, rows_for, rows_of, table_of
+from .rows import Route, Rows, Share, expert_of, row_at, rows_for, rows_of, sweep_lanes, table_of
 from .runtime import Kernel
-from .simd import Ptr, Vec, erfc, exp, inline, load_part, maximum, primitive, store_part
+from .simd import (
+    Ptr,
+    Vec,
+    absolute,
+    exp,
+    fma,
+    inline,
+    load_ahead,
+    load_part,
+    maximum,
+    minimum,
+    normal_tail,
+    primitive,
+    store_ahead,
+)
 
 
 @primitive
@@ -17,10 +31,15 @@ def _times_sigmoid(x: Vec, argument: Vec) -> Vec:
     return x / (1.0 + exp(-argument))
 
 
+def _gelu(x: Vec) -> Vec:
+    distance = minimum(absolute(x), 9.0)
+    return fma(-distance, normal_tail(distance), maximum(0.0, x))
+
+
 _FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
     "relu": lambda x: maximum(0.0, x),
     "silu": lambda x: _times_sigmoid(x, x),
-    "gelu": lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)),
+    "gelu": _gelu,
     "gelu_tanh": lambda x: _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1.0 + 0.044715 * x * x)),
     "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
 }
@@ -49,20 +68,20 @@ class _Activate(NamedTuple):
 
 @inline
 def _read(part: _Biased, row: int, expert: int, i: int, count: int) -> Vec:
-    x = load_part(row_at(part.x, row) + i, WIDTH, count)
-    return x if part.bias is None else x + load_part(row_at(part.bias, expert) + i, WIDTH, count)
+    x = load_ahead(row_at(part.x, row) + i, sweep_lanes(), count)
+    return x if part.bias is None else x + load_part(row_at(part.bias, expert) + i, sweep_lanes(), count)
 
 
 @Kernel
 def activate_rows(a: _Activate, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
         expert = expert_of(a.route, row)
-        for i in range(0, a.width if expert >= 0 else 0, WIDTH):
+        for i in range(0, a.width if expert >= 0 else 0, sweep_lanes()):
             x = _read(a.input, row, expert, i, a.width - i)
             y = activated(x, a.activation) if a.slope is None else _times_sigmoid(x, x * a.slope)
             if a.times is not None:
                 y *= _read(a.times, row, expert, i, a.width - i)
-            store_part(row_at(a.out, row) + i, y, a.width - i)
+            store_ahead(row_at(a.out, row) + i, y, a.width - i)
 
 
 def activate(

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats import Cache, Destination, Rotation
-from .codec import decode, encode
+from .codec import decode, encode, fetch_elements, fetch_row
 from .paging import Heads, Pages, head_at, heads_of, pages_of
 from .rope import Turn, turn_in_place, turned_copy
-from .rows import WIDTH, Share, rows_for
+from .rows import WIDTH, Share, rows_for, upcoming_row
 from .runtime import Kernel
 from .simd import F32, Buffer, Ptr, inline, routine, view
 
@@ -38,13 +38,26 @@ def _slot_of(slots: Buffer | None, token: int) -> int:
 
 
 @inline
-def _store_token(part: _Store, token: int, values: Ptr) -> None:
-    slot, cache = _slot_of(part.slots, token), part.cache
-    if slot >= 0:
-        page, row = slot // cache.page_size, slot % cache.page_size
-        for head in range(part.source.heads):
+def _place_of(cache: Pages, slot: int) -> tuple[int, int]:
+    page = slot // cache.page_size
+    return page, slot - page * cache.page_size
+
+
+@inline
+def _store_token(part: _Store, share: Share, token: int, values: Ptr) -> None:
+    cache, slot = part.cache, _slot_of(part.slots, token)
+    if slot < 0:
+        return
+    later = upcoming_row(share, token, part.source.heads * cache.size)
+    (page, row), (later_page, later_row) = _place_of(cache, slot), _place_of(cache, _slot_of(part.slots, later))
+    for head in range(part.source.heads):
+        fetch_elements(head_at(part.source, later, head), cache.size)
+        fetch_row(cache, later_page, head, later_row)
+        if part.turn is None:
+            encode(cache, page, head, row, head_at(part.source, token, head), values)
+        else:
             turned_copy(values, head_at(part.source, token, head), cache.size, part.turn, token)
-            encode(cache, page, head, row, values)
+            encode(cache, page, head, row, values, values + cache.size + WIDTH)
 
 
 @routine
@@ -55,10 +68,10 @@ def _store(part: _Store | None, share: Share, task: int, values: Ptr) -> None:
         tasks = (share.rows + share.each - 1) // share.each
         for token in range(share.rows):
             if ((_slot_of(part.slots, token) >> 4) * _SCATTER & 0xFFFFFFFF) * tasks >> 32 == task:
-                _store_token(part, token, values)
+                _store_token(part, share, token, values)
     else:
         for token in rows_for(share, task):
-            _store_token(part, token, values)
+            _store_token(part, share, token, values)
 
 
 @Kernel
@@ -93,7 +106,7 @@ def rope_and_store(
     q_turn = rotation and Turn.of(rotation, rotation.q_norm)
     parts = heads_of(k), heads_of(v), rotation and first and Turn.of(rotation, rotation.k_norm)
     arguments = _Tokens(share, heads_of(q), q_turn, *_stores(*parts, first), *_stores(*parts, second))
-    rotate_and_store.launch(share.tasks, arguments, 4 * (max([shape[2] for shape in shapes]) + WIDTH))
+    rotate_and_store.launch(share.tasks, arguments, 8 * (max([shape[2] for shape in shapes]) + WIDTH))
 
 
 class _Read(NamedTuple):
@@ -108,8 +121,12 @@ def read_tokens(a: _Read, task: int, scratch: Ptr) -> None:
     for token in rows_for(a.share, task):
         slot = _slot_of(a.slots, token)
         if slot >= 0:
-            page, row = slot // a.cache.page_size, slot % a.cache.page_size
+            later = upcoming_row(a.share, token, a.out.heads * a.out.size)
+            page, row = _place_of(a.cache, slot)
+            later_page, later_row = _place_of(a.cache, _slot_of(a.slots, later))
             for head in range(a.out.heads):
+                fetch_row(a.cache, later_page, head, later_row)
+                fetch_elements(head_at(a.out, later, head), a.out.size)
                 decode(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, a.cache.size)
 
 

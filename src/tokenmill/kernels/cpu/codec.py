@@ -4,12 +4,14 @@ from .paging import Pages, Scales, row_in, scales_in
 from .quantize import TINY, magnitude_bits
 from .rows import WIDTH
 from .simd import (
+    CACHE_LINE,
     F32,
     I8,
     I16,
     I32,
     U8,
     U16,
+    Const,
     Ptr,
     Vec,
     bitcast,
@@ -23,49 +25,67 @@ from .simd import (
     max_lanes,
     maximum,
     minimum,
+    prefetch,
     primitive,
     round_to_int,
+    split_lanes,
     store,
     store_part,
+    view,
     where,
 )
 
-
-@inline
-def _load_spaced(at: Ptr, stride: int, like: Vec, count: int) -> Vec:
-    """`load_part` of elements that lie `stride` apart, as wide as `like`."""
-    if stride == 1:
-        return load_part(at, like.lanes, count)
-    gathered = local(at.dtype, like.lanes)
-    for lane in range(min(like.lanes, count)):
-        copy(gathered + lane, at + lane * stride, 1)
-    return load_part(gathered, like.lanes, count)
+_FETCHED_BYTES = 4096  # of a long row. The processor foresees the rest
 
 
 @inline
-def _store_spaced(at: Ptr, stride: int, x: Vec, count: int) -> None:
-    if stride == 1:
-        store_part(at, x, count)
-    else:
-        narrowed = local(at.dtype, x.lanes)
-        store(narrowed, x)
-        for lane in range(min(x.lanes, count)):
-            copy(at + lane * stride, narrowed + lane, 1)
+def fetch_elements(at: Ptr, count: int) -> None:
+    for i in range(0, min(count * at.dtype.size, _FETCHED_BYTES), CACHE_LINE):
+        prefetch(view(at, U8) + i)
 
 
 @inline
-def _scales_at(scales: Scales, at: Ptr, channel: int, size: int) -> Vec:
-    """Of a vector of channels."""
+def fetch_row(cache: Pages, page: int, head: int, row: int) -> None:
+    if cache.contiguous:
+        fetch_elements(row_in(cache, page, head, row), cache.size >> 1 if cache.nibbles == -1 else cache.size)
+    if cache.scales is not None and not cache.scales.static:
+        prefetch(scales_in(cache.scales, page, head, row))
+
+
+@inline
+def _load_channels(cache: Pages, row: Ptr, first: int, lanes: Const, count: int) -> Vec:
+    if cache.contiguous:
+        return load_part(row + first, lanes, count)
+    gathered = local(row.dtype, lanes)
+    for lane in range(min(lanes, count)):
+        copy(gathered + lane, row + (first + lane) * cache.channel_stride, 1)
+    return load_part(gathered, lanes, count)
+
+
+@inline
+def _store_channels(cache: Pages, row: Ptr, first: int, x: Vec, count: int) -> None:
+    if cache.contiguous:
+        store_part(row + first, x, count)
+        return
+    narrowed = local(row.dtype, x.lanes)
+    store(narrowed, x)
+    for lane in range(min(x.lanes, count)):
+        copy(row + (first + lane) * cache.channel_stride, narrowed + lane, 1)
+
+
+@inline
+def _spread(cache: Pages, scales: Scales, at: Ptr, stride: int, channel: int) -> Vec:
+    """The factors of a vector of channels, from one for each group."""
     if scales.spread == "head":
         return load(at, 1)
     if scales.spread == "vectors":
-        return load(at + channel // scales.group_size * scales.group_stride, 1)
+        return load(at + channel // scales.group_size * stride, 1)
     if scales.spread == "channel":
-        return load_part(at + channel, WIDTH, size - channel)
-    gathered = local(F32, WIDTH)
-    for lane in range(WIDTH):
-        gathered[lane] = at[min(channel + lane, size - 1) // scales.group_size * scales.group_stride]
-    return load(gathered, WIDTH)
+        return load_part(at + channel, cache.lanes, cache.size - channel)
+    gathered = local(F32, cache.lanes)
+    for lane in range(cache.lanes):
+        gathered[lane] = at[min(channel + lane, cache.size - 1) // scales.group_size * stride]
+    return load(gathered, cache.lanes)
 
 
 @primitive
@@ -80,38 +100,42 @@ def _join_nibbles(codes: Vec) -> Vec:
     return cast((pairs & 0x0F) | (pairs >> 4 & 0xF0), I8)
 
 
+@primitive
+def _store_vectors(to: Ptr, vector_stride: int, values: Vec, count: int) -> None:
+    for i, part in enumerate(split_lanes(values, WIDTH)):
+        store_part(to + i * vector_stride, part, count - i * WIDTH)
+
+
 @inline
 def decode(to: Ptr, vector_stride: int, cache: Pages, page: int, head: int, row: int, count: int) -> None:
     """Writes `count` channels as vectors that start `vector_stride` apart. Those past the head's size are zeros."""
-    at, stride, size, whole = row_in(cache, page, head, row), cache.channel_stride, cache.size, full(0, F32, WIDTH)
-    for i in range(0, count, WIDTH):
+    at, size = row_in(cache, page, head, row), cache.size
+    for i in range(0, count, cache.lanes):
         if cache.nibbles == -1:
-            pairs = _load_spaced(at + (i >> 1) * stride, stride, full(0, F32, WIDTH // 2), (size - i) >> 1)
-            values = cast(_split_nibbles(pairs), F32)
+            values = cast(_split_nibbles(_load_channels(cache, at, i >> 1, cache.lanes // 2, (size - i) >> 1)), F32)
         elif cache.nibbles == -2:
-            pairs = _load_spaced(at + i * stride, stride, whole, size - i)
+            pairs = _load_channels(cache, at, i, cache.lanes, size - i)
             values = cast(cast(pairs, I32) << (28 - 4 * (row & 1)) >> 28, F32)
         else:
-            values = cast(_load_spaced(at + i * stride, stride, whole, size - i), F32)
+            values = cast(_load_channels(cache, at, i, cache.lanes, size - i), F32)
         if cache.scales is not None and i < size:
-            values *= _scales_at(cache.scales, scales_in(cache.scales, page, head, row), i, size)
-        store_part(to, values, count - i)
-        to += vector_stride
+            values *= _spread(
+                cache, cache.scales, scales_in(cache.scales, page, head, row), cache.scales.group_stride, i
+            )
+        _store_vectors(to, vector_stride, values, count - i)
+        to += cache.lanes // WIDTH * vector_stride
 
 
 @inline
-def _scale_groups(values: Ptr, size: int, scales: Scales, at: Ptr) -> None:
-    """Sets each group's scale, and divides its values by it."""
-    for start in range(0, size, scales.group_size):
-        stop, peaks = start + scales.group_size, full(0, I32, WIDTH)
-        for i in range(start, stop, WIDTH):
-            peaks = maximum(peaks, magnitude_bits(load_part(values + i, WIDTH, stop - i)))
+def _find_scales(cache: Pages, scales: Scales, at: Ptr, values: Ptr, inverses: Ptr) -> None:
+    for start in range(0, cache.size, scales.group_size):
+        stop, peaks = start + scales.group_size, full(0, I32, cache.lanes)
+        for i in range(start, stop, cache.lanes):
+            peaks = maximum(peaks, magnitude_bits(load_part(values + i, cache.lanes, stop - i)))
         peak = bitcast(max_lanes(peaks), F32)
-        inverse = where(peak > TINY, scales.largest_code / peak, 0.0)
-        for i in range(start, stop, WIDTH):
-            store_part(values + i, load_part(values + i, WIDTH, stop - i) * inverse, stop - i)
+        store(inverses, where(peak > TINY, scales.largest_code / peak, 0.0))
         store(at, peak / scales.largest_code)
-        at += scales.group_stride
+        at, inverses = at + scales.group_stride, inverses + 1
 
 
 @primitive
@@ -120,21 +144,25 @@ def _four_bits(x: Vec) -> Vec:
 
 
 @inline
-def encode(cache: Pages, page: int, head: int, row: int, values: Ptr) -> None:
-    """Spoils `values`, which are float32 and followed by a vector of readable memory."""
-    at, stride, size = row_in(cache, page, head, row), cache.channel_stride, cache.size
+def encode(cache: Pages, page: int, head: int, row: int, values: Ptr, spare: Ptr) -> None:
+    """`spare` has room for a float32 for each channel."""
+    at, size = row_in(cache, page, head, row), cache.size
     if cache.scales is not None and not cache.scales.static:
-        _scale_groups(values, size, cache.scales, scales_in(cache.scales, page, head, row))
-    for i in range(0, size, WIDTH):
-        x = load(values + i, WIDTH)
+        _find_scales(cache, cache.scales, scales_in(cache.scales, page, head, row), values, spare)
+    for i in range(0, size, cache.lanes):
+        x = load_part(values + i, cache.lanes, size - i)
         if cache.scales is not None and cache.scales.static:
-            scales = _scales_at(cache.scales, scales_in(cache.scales, page, head, row), i, size)
-            x = where(scales == 0.0, 0.0, x / scales)
+            divisors = _spread(
+                cache, cache.scales, scales_in(cache.scales, page, head, row), cache.scales.group_stride, i
+            )
+            x = where(divisors == 0.0, 0.0, x / divisors)
+        elif cache.scales is not None:
+            x *= _spread(cache, cache.scales, spare, 1, i)
         if cache.nibbles == -1:
-            _store_spaced(at + (i >> 1) * stride, stride, _join_nibbles(_four_bits(x)), (size - i) >> 1)
+            _store_channels(cache, at, i >> 1, _join_nibbles(_four_bits(x)), (size - i) >> 1)
         elif cache.nibbles == -2:
             shift = 4 * (row & 1)
-            other = cast(_load_spaced(at + i * stride, stride, x, size - i), I32) & (0xF0 >> shift)
-            _store_spaced(at + i * stride, stride, other | (_four_bits(x) << shift), size - i)
+            other = cast(_load_channels(cache, at, i, cache.lanes, size - i), I32) & (0xF0 >> shift)
+            _store_channels(cache, at, i, other | (_four_bits(x) << shift), size - i)
         else:
-            _store_spaced(at + i * stride, stride, x, size - i)
+            _store_channels(cache, at, i, x, size - i)

@@ -7,7 +7,7 @@ import torch
 from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
 from ...formats.weights import STEP
 from .product.weights import LINE, Weight, group_size, load_codes
-from .rows import WIDTH, Rows, Share, convert_row, row_at, rows_for, rows_of
+from .rows import WIDTH, Rows, Share, is_huge, move_row, row_at, rows_for, rows_of, upcoming_row
 from .runtime import Kernel
 from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
 
@@ -21,6 +21,7 @@ class _Gather(NamedTuple):
     plain: Rows | None
     packed: Weight | None
     out: Rows
+    huge: int
 
 
 @primitive
@@ -46,21 +47,30 @@ def _unpack_row(out: Ptr, w: Weight, row: int, width: int) -> None:
         store_part(out + i, values, width - i)
 
 
+@inline
+def _index_of(a: _Gather, row: int) -> int:
+    return a.ids[row] if a.first_id is None else a.ids[row] - a.first_id  # type: ignore[no-any-return]
+
+
 @Kernel
 def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        out, index = row_at(a.out, row), a.ids[row] if a.first_id is None else a.ids[row] - a.first_id
+        out, index = row_at(a.out, row), _index_of(a, row)
         if a.first_id is not None and not (a.ids[row] >= a.first_id and index < a.held):
             for i in range(0, a.width, WIDTH):
                 store_part(out + i, full(0, F32, WIDTH), a.width - i)
         elif a.packed is not None:
             _unpack_row(out, a.packed, index, a.width)
         elif a.plain is not None:
-            convert_row(out, row_at(a.plain, index), a.width)
+            later = upcoming_row(a.share, row, a.width)
+            upcoming = row_at(a.out, later), row_at(a.plain, _index_of(a, later))
+            move_row(out, row_at(a.plain, index), a.width, upcoming, a.huge)
 
 
 def embedding(ids: torch.Tensor, weight: torch.Tensor | PackedWeight, first_id: int | None, out: torch.Tensor) -> None:
     share = Share.of(*out.shape)
     plain, packed = (None, Weight.of(weight)) if isinstance(weight, PackedWeight) else (rows_of(weight), None)
-    arguments = _Gather(share, out.shape[1], ids, first_id, weight.shape[0], plain, packed, rows_of(out))
+    arguments = _Gather(
+        share, out.shape[1], ids, first_id, weight.shape[0], plain, packed, rows_of(out), is_huge(out.nbytes)
+    )
     gather_rows.launch(share.tasks, arguments)

@@ -7,7 +7,20 @@ import torch
 
 from ...formats import Routing
 from ...formats.memory import round_up
-from .rows import WIDTH, Route, Rows, Share, expert_of, first_index, peak_of, row_at, rows_for, rows_of, table_of
+from .rows import (
+    WIDTH,
+    Route,
+    Rows,
+    Share,
+    expert_of,
+    first_index,
+    peak_of,
+    row_at,
+    rows_for,
+    rows_of,
+    table_of,
+    upcoming_row,
+)
 from .runtime import Kernel
 from .simd import (
     F32,
@@ -19,10 +32,12 @@ from .simd import (
     fma,
     full,
     inline,
+    load_ahead,
     load_part,
     maximum,
+    prefetch,
     store,
-    store_part,
+    store_ahead,
     sum_lanes,
     view,
     where,
@@ -203,19 +218,21 @@ def weighted_sum(a: _Combine, task: int, scratch: Ptr) -> None:
     experts = view(scratch, I64)
     for token in rows_for(a.share, task):
         rows, weights = row_at(a.rows, token), row_at(a.weights, token)
+        next_rows = row_at(a.rows, upcoming_row(a.share, token, a.width * a.top_k))
         for choice in range(a.top_k):
             experts[choice] = expert_of(a.route, rows[choice])
         for i in range(0, a.width, 2 * WIDTH):
             total, left = full(0, F32, 2 * WIDTH), a.width - i
             for choice in range(a.top_k):
-                if experts[choice] >= 0:
+                if a.route.offsets is None or experts[choice] >= 0:
+                    prefetch(row_at(a.results, next_rows[choice]) + i, 2 * WIDTH)
                     values = load_part(row_at(a.results, rows[choice]) + i, 2 * WIDTH, left)
                     if a.bias is not None:
                         values += load_part(row_at(a.bias, experts[choice]) + i, 2 * WIDTH, left)
                     total = fma(values, weights[choice], total)
             if a.residual is not None:
-                total += load_part(row_at(a.residual, token) + i, 2 * WIDTH, left)
-            store_part(row_at(a.out, token) + i, total, left)
+                total += load_ahead(row_at(a.residual, token) + i, 2 * WIDTH, left)
+            store_ahead(row_at(a.out, token) + i, total, left)
 
 
 def combine_experts(

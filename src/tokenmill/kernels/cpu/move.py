@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .rows import WIDTH, Share, convert_row, rows_for
+from .rows import WIDTH, Share, fetch_rows, is_huge, move_row, rows_for, upcoming_row
 from .runtime import Kernel
-from .simd import CACHE_LINE, U8, Buffer, Ptr, copy, inline, load_part, prefetch, store_part, view
+from .simd import CACHE_LINE, U8, Buffer, Ptr, inline, load_part, prefetch, store_part, view
 
 _PIECE = 1 << 14  # elements; long rows are cut up, so that threads can share even one
 
@@ -41,6 +41,7 @@ class _Move(NamedTuple):
     source: _Side
     target: _Side
     add: bool
+    huge: int
 
 
 @inline
@@ -54,21 +55,26 @@ def _row_of(side: _Side, i: int, j: int, row: int) -> Ptr:
     return side.data + i * side.outer_stride + j * side.inner_stride + at * side.row_stride  # type: ignore[no-any-return]
 
 
+@inline
+def _ends(a: _Move, number: int) -> tuple[Ptr, Ptr]:
+    """Where a piece goes to, and where it comes from."""
+    start, line = number % a.pieces * _PIECE, number // a.pieces
+    i, j, row = line // a.rows // a.inner, line // a.rows % a.inner, line % a.rows
+    return _row_of(a.target, i, j, row) + start, _row_of(a.source, i, j, row) + start
+
+
 @Kernel
 def move_pieces(a: _Move, task: int, scratch: Ptr) -> None:
     for number in rows_for(a.share, task):
-        start, line = number % a.pieces * _PIECE, number // a.pieces
-        i, j, row = line // a.rows // a.inner, line // a.rows % a.inner, line % a.rows
-        source, target = _row_of(a.source, i, j, row) + start, _row_of(a.target, i, j, row) + start
-        count = min(_PIECE, a.width - start)
+        (target, source), upcoming = _ends(a, number), _ends(a, upcoming_row(a.share, number, a.width))
+        count = min(_PIECE, a.width - number % a.pieces * _PIECE)
         if a.add:
             for k in range(0, count, WIDTH):
+                fetch_rows(upcoming, k, WIDTH)
                 total = load_part(target + k, WIDTH, count - k) + load_part(source + k, WIDTH, count - k)
                 store_part(target + k, total, count - k)
-        elif a.source.data.dtype == a.target.data.dtype:
-            copy(target, source, count)
         else:
-            convert_row(target, source, count)
+            move_row(target, source, count, upcoming, a.huge)
 
 
 def _side(x: torch.Tensor, picks: torch.Tensor | None) -> Any:
@@ -87,7 +93,19 @@ def move_rows(
     rows, pieces = rows if source_rows is None else source_rows.shape[2], -(-width // _PIECE)
     share = Share.of(outer * inner * rows * pieces, min(width, _PIECE))
     sides = _side(source, source_rows), _side(target, target_rows)
-    move_pieces.launch(share.tasks, _Move(share, inner, rows, width, pieces, *sides, add))
+    move_pieces.launch(
+        share.tasks,
+        _Move(
+            share,
+            inner,
+            rows,
+            width,
+            pieces,
+            *sides,
+            add,
+            is_huge(outer * inner * rows * width * target.element_size()),
+        ),
+    )
 
 
 def _in_runs(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:

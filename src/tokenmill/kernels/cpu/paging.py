@@ -8,6 +8,7 @@ import torch
 from ...formats import Cache, QuantizedTensor
 from ...formats.quantized import broadcast_strides, largest_code, scaled_by_row
 from .rows import WIDTH
+from .runtime import settings
 from .simd import Buffer, Const, Ptr, inline
 
 
@@ -73,6 +74,8 @@ class Pages(NamedTuple):
     size: int
     scales: Scales | None
     nibbles: Const  # as in `QuantizedTensor`, or 0
+    contiguous: bool  # along the channels
+    lanes: Const  # channels that are converted together
 
 
 def pages_of(cache: Cache | None) -> Any:
@@ -84,7 +87,9 @@ def pages_of(cache: Cache | None) -> Any:
     )
     page, head, token, channel = _padded(data.stride())
     *_, page_size, size = cache.shape
-    return Pages(data, page, head, token, channel, page_size, size, scales, nibbles)
+    target, grouped = settings().target, scales is not None and scales.spread in ("vectors", "any")
+    lanes = 4 * WIDTH if target.lanes == WIDTH and channel == 1 and not grouped else WIDTH
+    return Pages(data, page, head, token, channel, page_size, size, scales, nibbles, channel == 1, lanes)
 
 
 @inline

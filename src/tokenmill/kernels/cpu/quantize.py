@@ -1,11 +1,25 @@
 """Quantising activations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...formats import SPAN, QuantizedRows, Routing
-from .rows import WIDTH, Route, Rows, Share, expert_of, row_at, rows_for, rows_of, source_of, table_of
+from .rows import (
+    WIDTH,
+    Route,
+    Rows,
+    Share,
+    expert_of,
+    fetch_rows,
+    row_at,
+    rows_for,
+    rows_of,
+    source_of,
+    sweep_lanes,
+    table_of,
+    upcoming_row,
+)
 from .runtime import Kernel
 from .simd import (
     F32,
@@ -24,7 +38,7 @@ from .simd import (
     primitive,
     round_to_int,
     store,
-    store_part,
+    store_ahead,
     sum_lanes,
     view,
     where,
@@ -63,19 +77,22 @@ def store_statistics(at: Ptr, scale: Vec, code_sums: Vec) -> None:
 
 
 @inline
-def quantize_row(out: Quantized, row: int, values: Ptr, width: int) -> None:
+def quantize_row(out: Quantized, row: int, values: Ptr, width: int, upcoming: Any) -> None:
+    """Fetches the second half of the `upcoming` rows."""
     codes, statistics = row_at(out.codes, row), row_at(out.statistics, row)
     for group in range(out.groups):
         start = group * out.size
         peaks = full(0, I32, out.lanes)
         for i in range(start, start + out.size, out.lanes):
+            fetch_rows(upcoming, width // 2 + (i >> 2), 1)
             peaks = maximum(peaks, magnitude_bits(load_part(values + i, out.lanes, width - i)))
         peak = bitcast(max_lanes(peaks), F32)
         inverse = where(peak > TINY, 127.0 / peak, 0.0)
         total = full(0, I32, out.lanes)
         for i in range(start, start + out.size, out.lanes):
             rounded = round_to_int(load_part(values + i, out.lanes, width - i) * inverse)
-            store(codes + i, cast(rounded, I8))
+            fetch_rows(upcoming, width - width // 4 + (i >> 2), 1)
+            store_ahead(codes + i, cast(rounded, I8), out.lanes)
             total += rounded
         store_statistics(statistics + 3 * group, peak / 127.0, total)
 
@@ -90,31 +107,33 @@ class _Rows(NamedTuple):
     dynamic: Quantized | None
 
 
-@inline
-def _scale_row(to: Ptr, source: Ptr, factors: Ptr, width: int) -> None:
-    for i in range(0, width, WIDTH):
-        left = width - i
-        store_part(to + i, load_part(source + i, WIDTH, left) * load_part(factors + i, WIDTH, left), left)
-
-
 @Kernel
 def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
+    lanes = sweep_lanes()
     for row in rows_for(a.share, task):
         expert = expert_of(a.route, row)
         if expert < 0:
             continue
-        x = row_at(a.x, source_of(a.route, row))
-        if a.factors is not None:
-            scaled = view(scratch, F32) if a.static is None else row_at(a.static, row)
-            _scale_row(scaled, x, row_at(a.factors, expert), a.width)
+        x, values = row_at(a.x, source_of(a.route, row)), view(scratch, F32)
+        upcoming = (row_at(a.x, source_of(a.route, upcoming_row(a.share, row, a.width))),)
+        for i in range(0, a.width, lanes):
+            y, left = load_part(x + i, lanes, a.width - i), a.width - i
+            if a.factors is not None:
+                y *= load_part(row_at(a.factors, expert) + i, lanes, left)
+            if a.static is None:
+                fetch_rows(upcoming, i >> 1, lanes // 2)
+                store(values + i, y)
+            else:
+                fetch_rows(upcoming, i, lanes)
+                store_ahead(row_at(a.static, row) + i, y, left)
         if a.dynamic is not None:
-            quantize_row(a.dynamic, row, x if a.factors is None else view(scratch, F32), a.width)
+            quantize_row(a.dynamic, row, values, a.width, upcoming)
 
 
 def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing, out: QuantizedRows) -> None:
     share, width = Share.of(out.data.shape[0], x.shape[1]), x.shape[1]
     arguments = _Rows(share, width, Route.of(routing), rows_of(x), table_of(smooth), None, Quantized.of(out))
-    quantize_each_row.launch(share.tasks, arguments, 4 * width)
+    quantize_each_row.launch(share.tasks, arguments, 4 * (width + 4 * WIDTH))
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor, routing: Routing, out: torch.Tensor) -> None:

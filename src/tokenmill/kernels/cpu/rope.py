@@ -54,15 +54,14 @@ def _rotate(x: Ptr, turn: Turn, token: int) -> None:
 
 
 @inline
-def turned_copy(values: Ptr, x: Ptr, size: int, turn: Turn | None, token: int) -> None:
+def turned_copy(values: Ptr, x: Ptr, size: int, turn: Turn, token: int) -> None:
     """Fills float32 `values`, which have a vector to spare, with a head as the cache should hold it."""
     convert_row(values, x, size)
-    if turn is not None:
-        if turn.norm is not None and not turn.norm_last:
-            normalize_row(turn.norm, values, size)
-        _rotate(values, turn, token)
-        if turn.norm is not None and turn.norm_last:
-            normalize_row(turn.norm, values, size)
+    if turn.norm is not None and not turn.norm_last:
+        normalize_row(turn.norm, values, size)
+    _rotate(values, turn, token)
+    if turn.norm is not None and turn.norm_last:
+        normalize_row(turn.norm, values, size)
 
 
 @inline

@@ -7,13 +7,41 @@ import torch
 
 from ...formats import Routing
 from .runtime import settings
-from .simd import F32, Buffer, Ptr, Vec, any_lane, full, inline, item, load, load_part, max_lanes, maximum, store_part
+from .simd import (
+    CACHE_LINE,
+    F32,
+    U8,
+    Buffer,
+    Ptr,
+    Vec,
+    any_lane,
+    full,
+    inline,
+    is_aligned,
+    item,
+    load,
+    load_part,
+    max_lanes,
+    maximum,
+    prefetch,
+    primitive,
+    register_lanes,
+    store_around_cache,
+    store_part,
+    view,
+)
 
 # Lanes of a row's vector on every target, so that sums have one order everywhere. LLVM splits it over registers.
 WIDTH = 16
 LEAST_WORK = 1 << 16  # multiplications that are worth waking another thread for
+_ELEMENTS_AHEAD = 2048
 _TASKS_PER_THREAD = 8
 _ELEMENTS_PER_TASK = 8192  # less work than this is not worth handing to another thread
+
+
+def sweep_lanes() -> int:
+    """Lanes for work without sums across them. Several registers at once keep long chains of operations in flight."""
+    return max(4 * register_lanes() if register_lanes() > 8 else 2 * register_lanes(), WIDTH)
 
 
 class Rows(NamedTuple):
@@ -30,6 +58,11 @@ def rows_of(matrix: torch.Tensor | None) -> Any:
 @inline
 def row_at(rows: Rows, row: int) -> Ptr:
     return rows.data + row * rows.stride  # type: ignore[no-any-return]
+
+
+@inline
+def row_if_any(rows: Rows | None, row: int) -> Ptr | None:
+    return None if rows is None else row_at(rows, row)
 
 
 class Share(NamedTuple):
@@ -88,9 +121,50 @@ def table_of(vectors: torch.Tensor | None) -> Any:
 
 
 @inline
+def upcoming_row(share: Share, row: int, width: int) -> int:
+    """The row to fetch while working on `row`."""
+    return min(row + 1 + _ELEMENTS_AHEAD // (width + 1), share.rows - 1)
+
+
+@primitive
+def fetch_rows(rows: tuple[Ptr | None, ...], start: int, count: int) -> None:
+    """A kernel that passes over a row twice fetches half of an upcoming one in each pass, so memory is never idle."""
+    for row in rows:
+        if row is not None:
+            prefetch(row + start, count)
+
+
+@inline
 def convert_row(to: Ptr, source: Ptr, count: int) -> None:
     for i in range(0, count, WIDTH):
         store_part(to + i, load_part(source + i, WIDTH, count - i), count - i)
+
+
+@inline
+def move_row(to: Ptr, source: Ptr, count: int, upcoming: tuple[Ptr, Ptr], huge: int) -> None:
+    """Copies the very bits if the types are equal. `upcoming` are the next (to, source), to be fetched meanwhile.
+
+    A `huge` result would not stay in the cache anyway, so it goes around it.
+    """
+    if to.dtype != source.dtype:
+        for i in range(0, count, 2 * WIDTH):
+            fetch_rows(upcoming, i, 2 * WIDTH)
+            store_part(to + i, load_part(source + i, 2 * WIDTH, count - i), count - i)
+        return
+    size, done = count * to.dtype.size, 0
+    if huge and is_aligned(to):
+        done = size // CACHE_LINE * CACHE_LINE
+        for i in range(0, done, CACHE_LINE):
+            prefetch(view(upcoming[1], U8) + i)
+            store_around_cache(view(to, U8) + i, load(view(source, U8) + i, CACHE_LINE))
+    for i in range(done, size, CACHE_LINE):
+        fetch_rows((view(upcoming[0], U8), view(upcoming[1], U8)), i, 1)
+        store_part(view(to, U8) + i, load_part(view(source, U8) + i, CACHE_LINE, size - i), size - i)
+
+
+def is_huge(written_bytes: int) -> int:
+    """Not a bool, which would compile a kernel twice."""
+    return int(written_bytes >= 32 << 20)
 
 
 @inline

@@ -12,6 +12,7 @@ from ..simd import (
     Vec,
     absolute,
     cast,
+    dot_pairs,
     exp,
     fma,
     full,
@@ -39,14 +40,16 @@ from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUE_PANEL, VALUES, VA
 
 
 @primitive
-def _multiply_add(total: Vec, factors: Vec, starts: tuple[Ptr, ...], offset: int) -> Vec:
+def _multiply_add(total: Vec, factors: Vec, starts: tuple[Ptr, ...], offset: int, paired: bool) -> Vec:
     """Loads b a register at a time. Two panels of it at once would not fit beside the sums."""
-    if len(starts) == 1:
+    if len(starts) == 1 and not paired:
         return fma(factors, load(starts[0] + offset, PANEL), total)
     lanes = register_lanes()
     places = [start + offset + lane for start in starts for lane in range(0, PANEL, lanes)]
     spread = full(factors, F32, lanes, total.rows)
     parts = zip(places, split_lanes(total, lanes), strict=True)
+    if paired:
+        return join_lanes([dot_pairs(sums, load(place, lanes), spread) for place, sums in parts])
     return join_lanes([pinned(fma(spread, load(place, lanes), sums)) for place, sums in parts])
 
 
@@ -68,7 +71,7 @@ def _spaced(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
 
 @inline
 def _accumulate(
-    start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: tuple[Ptr, ...] | None
+    start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: Any, paired: bool
 ) -> Vec:
     """total[row, lane] += a[row, i] * b[i, lane] for each i in order, where b is panels side by side.
 
@@ -78,7 +81,7 @@ def _accumulate(
     for i in range(count):
         if ahead is not None:
             _fetch(ahead, i * PANEL)
-        total = _multiply_add(total, load(a + i, 1, start.rows, a_stride), b, i * b_stride)
+        total = _multiply_add(total, load(a + i, 1, start.rows, a_stride), b, i * b_stride, paired)
     return total
 
 
@@ -93,11 +96,11 @@ def score(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, queries: Ptr, start: 
         if tile.in_place:
             keys = _listed(a.k.data, offsets + KEYS_AT + panel, tile.panels)
             ahead = _listed(a.v.data, offsets + VALUES_AT + panel, tile.panels)
-            total = _accumulate(total, queries, a.depth, keys, a.k.channel_stride, a.depth, ahead)
+            total = _accumulate(total, queries, a.depth, keys, a.k.channel_stride, a.depth, ahead, False)
         else:
             keys = _spaced(work + a.at.keys + panel * a.depth * PANEL, a.depth * PANEL, tile.panels)
-            total = _accumulate(total, queries, a.depth, keys, PANEL, a.depth, None)
-        store(work + a.at.scores + panel * PANEL, total, BLOCK)
+            total = _accumulate(total, queries, a.depth, keys, PANEL, a.depth, None, a.paired)
+        store(work + a.at.scores + panel * PANEL, total * a.scale if a.paired else total, BLOCK)
 
 
 @routine
@@ -119,11 +122,11 @@ def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int
                 fetched += PANEL * PANEL
                 if fetched >= a.v.size * PANEL:
                     next_keys, fetched = next_keys + tile.panels, 0
-                total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead)
+                total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead, False)
         else:
             staged = work + a.at.values + channel // PANEL * VALUE_PANEL + start * PANEL
             values = _spaced(staged, VALUE_PANEL, tile.panels)
-            total = _accumulate(total, weights + start, BLOCK, values, PANEL, stop - start, None)
+            total = _accumulate(total, weights + start, BLOCK, values, PANEL, stop - start, None, False)
         store(work + a.at.partials + VALUES + channel, total, a.partial_size)
 
 

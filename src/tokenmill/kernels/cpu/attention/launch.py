@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 
@@ -25,6 +26,13 @@ def _lies_in_vectors(k: Pages, v: Pages) -> bool:
     """The cache can be read in place if a vector of keys is PANEL tokens, and a vector of values PANEL channels."""
     plain = k.scales is None and v.scales is None
     return plain and k.token_stride == v.channel_stride == 1 and k.page_size % PANEL == v.size % PANEL == 0
+
+
+def _is_in_pairs(x: Cache | None) -> bool:
+    if not isinstance(x, torch.Tensor):
+        return x is None
+    even = not any(n % 2 for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
+    return x.dtype == torch.bfloat16 and x.stride(-1) == 1 and even
 
 
 @functools.lru_cache(256)
@@ -64,19 +72,17 @@ def paged_attention(
     out: torch.Tensor,
     lse: torch.Tensor | None,
 ) -> None:
-    tokens, heads, depth = q.shape
-    if tokens == 0:
+    if q.shape[0] == 0:
         return
-    k, v, kv_heads, (count, most_pages) = (
-        pages_of(k_cache),
-        pages_of(v_cache),
-        v_cache.shape[1],
-        sequences.page_table.shape,
-    )
-    group, target, threads = heads // kv_heads, settings().target, settings().threads
-    depth += 0 if q_tail is None else q_tail.shape[2]
+    target, threads, v = settings().target, settings().threads, pages_of(v_cache)
+    factors: Any = q, k_cache, q_tail, k_tail
+    if paired := target.pair_dot and all(map(_is_in_pairs, factors)):
+        q, k_cache, q_tail, k_tail = (None if x is None else x.view(torch.float32) for x in factors)  # type: ignore[assignment]
+    (tokens, heads, depth), k, (count, most_pages) = q.shape, pages_of(k_cache), sequences.page_table.shape
+    kv_heads = v_cache.shape[1]
+    group, depth = heads // kv_heads, depth if q_tail is None else depth + q_tail.shape[2]
     threads = threads if tokens * heads * most_pages * k.page_size * depth >= LEAST_WORK else 1
-    in_place = k_tail is None and sequences.kv_starts is None and _lies_in_vectors(k, v)
+    in_place = not paired and k_tail is None and sequences.kv_starts is None and _lies_in_vectors(k, v)
     tall, short = _tiles(target, group, v.size, in_place)
     few_rows, partial_size = max(group, _FEW_ROWS), PANEL + round_up(v.size, tall.panels * PANEL)
     fitting_rows = _CHUNK_FLOATS_PER_LANE * target.lanes // (depth + partial_size)
@@ -97,6 +103,7 @@ def paged_attention(
         heads_of(q_tail),
         pages_of(k_tail),
         depth,
+        paired,
         v,
         heads_of(out),
         rows_of(lse),

@@ -8,7 +8,7 @@ import torch
 from ..paging import Heads, head_at, heads_of
 from ..rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
 from ..runtime import Kernel
-from ..simd import Ptr, Vec, exp, inline, load, load_part, log, maximum, store, store_part, where
+from ..simd import Ptr, Vec, exp, inline, load, load_ahead, log, maximum, store, store_ahead, where
 
 
 class _Side(NamedTuple):
@@ -26,7 +26,7 @@ class _Merge(NamedTuple):
 @inline
 def _weighted(side: _Side, token: int, head: int, i: int, weight: Vec) -> Vec:
     """A side without keys adds nothing, even if its output is NaN."""
-    values = load_part(head_at(side.out, token, head) + i, WIDTH, side.out.size - i)
+    values = load_ahead(head_at(side.out, token, head) + i, WIDTH, side.out.size - i)
     return where(weight == 0.0, 0.0, values * weight)
 
 
@@ -44,7 +44,7 @@ def merge(a: _Merge, task: int, scratch: Ptr) -> None:
                 y = _weighted(a.first, token, head, i, one * inverse) + _weighted(
                     a.second, token, head, i, other * inverse
                 )
-                store_part(head_at(a.merged.out, token, head) + i, y, size - i)
+                store_ahead(head_at(a.merged.out, token, head) + i, y, size - i)
             store(row_at(a.merged.lse, token) + head, log(one + other) + shift)
 
 

@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     q_tail: Heads | None  # further channels of the queries and the keys
     k_tail: Pages | None
     depth: int  # channels of both parts
+    paired: bool  # each float32 "channel" of the queries and keys holds two bfloat16, for `dot_pairs`
     v: Pages
     out: Heads
     lse: Rows | None

@@ -59,9 +59,10 @@ def _blocks_per_piece(a: Problem) -> int:
 
 
 @inline
-def _scale_head(to: Ptr, q: Heads, token: int, head: int, scale: float) -> None:
+def _load_head(a: Problem, to: Ptr, q: Heads, token: int, head: int) -> None:
     for i in range(0, q.size, PANEL):
-        store_part(to + i, load_part(head_at(q, token, head) + i, PANEL, q.size - i) * scale, q.size - i)
+        x = load_part(head_at(q, token, head) + i, PANEL, q.size - i)
+        store_part(to + i, x if a.paired else x * a.scale, q.size - i)
 
 
 @inline
@@ -70,9 +71,9 @@ def _load_queries(a: Problem, work: Ptr, sequence: int, kv_head: int, first_row:
     for index in range((rows + height - 1) // height * height):
         row, to = first_row + min(index, rows - 1), work + a.at.queries + index * a.depth
         token, head = a.query_starts[sequence] + row // a.group, kv_head * a.group + row % a.group
-        _scale_head(to, a.q, token, head, a.scale)
+        _load_head(a, to, a.q, token, head)
         if a.q_tail is not None:
-            _scale_head(to + a.q.size, a.q_tail, token, head, a.scale)
+            _load_head(a, to + a.q.size, a.q_tail, token, head)
 
 
 @inline
@@ -119,7 +120,7 @@ def _attend(
         if tile.in_place:
             locate(a, offsets, table, head, origin, length)
         else:
-            stage(a, work, table, head, skipped + origin, max(low - origin, 0), min(high - origin, BLOCK))
+            stage(a, work, table, head, skipped + origin, max(low - origin, 0), high - origin)
         for top in range(0, rows, tile.rows):
             count = min(tile.rows, rows - top)
             start, stop = _visible(a, sequence, first_row + top, count)

@@ -4,10 +4,12 @@ Staging takes any page size and strides, and pays for itself once many rows shar
 """
 
 from ....formats import PANEL
-from ..codec import decode
+from ..codec import decode, fetch_row
 from ..paging import Pages, row_in
 from ..simd import Ptr, inline, load, register_lanes, routine, store, transpose
-from .problem import KEYS_AT, PANELS, VALUE_PANEL, VALUES, VALUES_AT, Problem
+from .problem import BLOCK, KEYS_AT, PANELS, VALUE_PANEL, VALUES, VALUES_AT, Problem
+
+_AHEAD = 2 * PANEL  # tokens
 
 
 @inline
@@ -48,15 +50,28 @@ def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, positi
             store(to + channel * PANEL + token, transpose(square), PANEL)
 
 
+@inline
+def _fetch_panel(a: Problem, table: Ptr, head: int, position: int, count: int) -> None:
+    page, row = position // a.k.page_size, position % a.k.page_size
+    for _ in range(count):
+        fetch_row(a.k, table[page], head, row)
+        fetch_row(a.v, table[page], head, row)
+        if a.k_tail is not None:
+            fetch_row(a.k_tail, table[page], head, row)
+        page, row = _next_row(a.k, page, row)
+
+
 @routine
-def stage(a: Problem, work: Ptr, table: Ptr, head: int, origin: int, start: int, stop: int) -> None:
-    """Stages keys and values `start` to `stop` of the block that begins at row `origin` of the sequence's pages."""
+def stage(a: Problem, work: Ptr, table: Ptr, head: int, origin: int, start: int, end: int) -> None:
+    """Stages the block that begins at row `origin` of a sequence's pages, from `start` up to the last row, `end`."""
+    stop, width = min(end, BLOCK), a.partial_size - VALUES
+    page, row = (origin + start) // a.v.page_size, (origin + start) % a.v.page_size
     for first in range(start // PANEL * PANEL, stop, PANEL):
+        _fetch_panel(a, table, head, origin + first + _AHEAD, min(end - first - _AHEAD, PANEL))
         keys, rows = work + a.at.keys + first * a.depth, work + a.at.staging
         _stage_key_panel(a.k, keys, rows, table, head, origin + first, stop - first)
         if a.k_tail is not None:
             _stage_key_panel(a.k_tail, keys + a.k.size * PANEL, rows, table, head, origin + first, stop - first)
-    page, row = (origin + start) // a.v.page_size, (origin + start) % a.v.page_size
-    for token in range(start, stop):
-        decode(work + a.at.values + token * PANEL, VALUE_PANEL, a.v, table[page], head, row, a.partial_size - VALUES)
-        page, row = _next_row(a.v, page, row)
+        for token in range(max(first, start), min(first + PANEL, stop)):
+            decode(work + a.at.values + token * PANEL, VALUE_PANEL, a.v, table[page], head, row, width)
+            page, row = _next_row(a.v, page, row)

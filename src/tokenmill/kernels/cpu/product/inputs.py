@@ -1,35 +1,30 @@
 """Bringing a product's input into the form that its tile reads: floats, or int8 codes with their statistics."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ....formats import SPAN, QuantizedRows, QuantizedTensor, Routing, WeightFormat
-from ..codec import decode
+from ....formats.memory import round_up
 from ..paging import Pages, pages_of, row_in, scales_in
 from ..quantize import Quantized, quantize_rows, store_statistics
-from ..rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
+from ..rows import Share, row_at, rows_for, rows_of
 from ..runtime import Kernel, empty
-from ..simd import I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
+from ..simd import BF16, F32, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
 from .tiles import Inputs
 from .weights import Weight
 
+_CACHE_WAY = 4096  # bytes. Rows that lie a multiple of this apart compete for one set of the first-level cache
 
-class _Copy(NamedTuple):
+
+class _Regroup(NamedTuple):
     share: Share
     x: Pages  # one page of one head
-    width: int  # with the padding
-    out: Any
+    out: Quantized
 
 
 @Kernel
-def widen(a: _Copy, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
-        decode(row_at(a.out, row), WIDTH, a.x, 0, 0, row, a.width)
-
-
-@Kernel
-def regroup(a: _Copy, task: int, scratch: Ptr) -> None:
+def regroup(a: _Regroup, task: int, scratch: Ptr) -> None:
     """Pads codes that have a scale for each row, and sums them over the weight's groups."""
     for row in rows_for(a.share, task):
         codes, scale = row_in(a.x, 0, 0, row), load(scales_in(a.x.scales, 0, 0, row), 1)  # type: ignore[arg-type]
@@ -40,11 +35,6 @@ def regroup(a: _Copy, task: int, scratch: Ptr) -> None:
                 store(row_at(a.out.codes, row) + i, part)
                 total += cast(part, I32)
             store_statistics(row_at(a.out.statistics, row) + 3 * group, scale, total)
-
-
-def _copied(kernel: Kernel[_Copy], x: torch.Tensor | QuantizedTensor, width: int, out: Rows | Quantized) -> None:
-    share = Share.of(x.shape[0], width)
-    kernel.launch(share.tasks, _Copy(share, pages_of(x), width, out))
 
 
 def _takes_codes(x: QuantizedTensor, format: WeightFormat, target: Target) -> bool:
@@ -61,14 +51,14 @@ def prepare(
         quantize_rows(values, None, routing, x)
     elif isinstance(x, QuantizedTensor) and _takes_codes(x, format, target):
         codes, x = x, QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)
-        _copied(regroup, codes, w.depth, Quantized.of(x))
+        share = Share.of(*codes.shape)
+        regroup.launch(share.tasks, _Regroup(share, pages_of(codes), Quantized.of(x)))
     if isinstance(x, QuantizedRows):
-        return Inputs(rows_of(x.data), rows_of(x.statistics), dot_offset(target, format.bits))
-    given = x.dtype if isinstance(x, torch.Tensor) else None
-    paired = target.pair_dot and not format.bits and given == format.dtype == torch.bfloat16
-    dtype = torch.bfloat16 if paired else torch.float32
-    if isinstance(x, torch.Tensor) and given == dtype and x.shape[1] == w.depth:
-        return Inputs(rows_of(x), None, 0)
-    floats = rows_of(empty((x.shape[0], w.depth), dtype))
-    _copied(widen, x, w.depth, floats)
-    return Inputs(floats, None, 0)
+        return Inputs(x.data, x.data.stride(0), rows_of(x.statistics), dot_offset(target, format.bits))
+    in_bfloat16 = format.dtype == torch.bfloat16 if not format.bits else not format.minimum
+    paired = target.pair_dot and in_bfloat16 and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16
+    if isinstance(x, torch.Tensor) and (paired or x.dtype == torch.float32) and x.shape[1] == w.depth:
+        crowded = x.shape[0] > 4 and x.stride(0) * x.element_size() % _CACHE_WAY == 0
+        if not crowded:
+            return Inputs(x, x.stride(0), None, 0)
+    return Inputs(None, round_up(w.depth, 4 * SPAN) + SPAN, None, 0, pages_of(x), BF16 if paired else F32)

@@ -119,12 +119,11 @@ def _store_square(to: Ptr, square: Vec, bits: int) -> None:
 
 
 @primitive
-def _whole_square(at: Ptr, stride: int, per_word: int) -> Vec:
-    """Fetches the same place in the next panel."""
-    rows = [at + row * stride for row in range(register_lanes())]
-    for row in rows:
-        prefetch(row + PANEL * stride)
-    return join_rows([_words(row, per_word) for row in rows])
+def _whole_square(at: Ptr, stride: int, per_word: int, ahead: Ptr) -> Vec:
+    """Fetches as much from `ahead`."""
+    side = register_lanes()
+    prefetch(ahead, side * side * per_word)
+    return join_rows([_words(at + row * stride, per_word) for row in range(side)])
 
 
 @routine
@@ -137,7 +136,9 @@ def _stage_lines(w: Loose, bits: Const, expert: int, index: int, to: Ptr) -> Non
         rows = w.rows - index * PANEL - top
         whole = width // (side * w.per_word) * side if rows >= side else 0
         for line in range(0, whole, side):
-            _store_square(to + line * PANEL + top, _whole_square(source + line * w.per_word, stride, w.per_word), bits)
+            ahead = source + PANEL * stride + line * w.per_word * side  # the next panel, in order of address
+            square = _whole_square(source + line * w.per_word, stride, w.per_word, ahead)
+            _store_square(to + line * PANEL + top, square, bits)
         for line in range(whole, w.lines, side):
             for row in range(side):
                 left = width - line * w.per_word if row < rows else 0

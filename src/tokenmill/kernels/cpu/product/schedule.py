@@ -8,6 +8,7 @@ pairs: with the gate's, or else with the one half a run further on.
 from typing import NamedTuple
 
 from ....formats import PANEL
+from ..codec import decode, fetch_row
 from ..runtime import Kernel, claim
 from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
 from .epilogue import Output, finish
@@ -47,7 +48,7 @@ class Product(NamedTuple):
     abreast: bool  # a tall tile holds both panels of a pair
     offsets: Buffer  # where each expert's rows start; None if there is one weight for all
     experts: int
-    stage_floats: int  # of scratch memory for a staged panel. Two of these follow the sums
+    stage_floats: int  # of scratch memory for a staged panel. After the sums come two of these, then the inputs
 
 
 @inline
@@ -60,7 +61,7 @@ def _run_of(runs: Runs, index: int) -> tuple[int, int]:
 
 
 @routine
-def _sweep(x: Inputs, w: Weight, panels: Panels, first: int, count: int, tall: Const) -> None:
+def _sweep(x: Inputs, block: Ptr, w: Weight, panels: Panels, first: int, count: int, tall: Const) -> None:
     """The panels' sums [count, PANEL] = their product with `count` rows.
 
     One pass fetches a little ahead of itself. Several passes share the fetching of the next panel, and so keep memory
@@ -71,18 +72,18 @@ def _sweep(x: Inputs, w: Weight, panels: Panels, first: int, count: int, tall: C
     ahead, pace = size if passes > 1 else _PREFETCH_BYTES, (w.step_bytes + passes - 1) // passes
     row = 0
     while row < count:
-        below = moved_down(panels, row)
+        below, values = moved_down(panels, row), block + row * x.stride
         if count - row >= tall:
-            tile(x, w, below, first + row, tall, ahead, pace)
+            tile(x, values, w, below, first + row, tall, ahead, pace)
             row += tall
         elif tall > 4 and count - row >= 4:
-            tile(x, w, below, first + row, 4, ahead, pace)
+            tile(x, values, w, below, first + row, 4, ahead, pace)
             row += 4
         elif count - row >= 2:
-            tile(x, w, below, first + row, 2, ahead, pace)
+            tile(x, values, w, below, first + row, 2, ahead, pace)
             row += 2
         else:
-            tile(x, w, below, first + row, 1, ahead, pace)
+            tile(x, values, w, below, first + row, 1, ahead, pace)
             row += 1
         ahead += size // passes
 
@@ -98,15 +99,27 @@ def _panel(a: Product, w: Operand, expert: int, index: int, side: int, scratch: 
 
 
 @inline
-def _pair(a: Product, one: Panel, other: Panel, first: int, count: int) -> None:
+def _block(a: Product, first: int, count: int, stage: Ptr) -> Ptr:
+    """The input rows, as the tile reads them."""
+    if a.x.source is None:
+        return a.x.data + first * a.x.stride  # type: ignore[operator, return-value]
+    block = view(stage, a.x.staged_type)  # type: ignore[arg-type]
+    for row in range(count):
+        fetch_row(a.x.source, 0, 0, first + row + 1)
+        decode(block + row * a.x.stride, PANEL, a.x.source, 0, 0, first + row, a.weight.packed.depth)
+    return block
+
+
+@inline
+def _pair(a: Product, block: Ptr, one: Panel, other: Panel, first: int, count: int) -> None:
     w = a.weight.packed
     if a.abreast:
-        _sweep(a.x, w, (one, other), first, count, a.tile_rows)
+        _sweep(a.x, block, w, (one, other), first, count, a.tile_rows)
     elif count == 1:
-        tile(a.x, w, (one, other), first, 1, _PREFETCH_BYTES, w.step_bytes)
+        tile(a.x, block, w, (one, other), first, 1, _PREFETCH_BYTES, w.step_bytes)
     else:
-        _sweep(a.x, w, (one,), first, count, a.tile_rows)
-        _sweep(a.x, w, (other,), first, count, a.tile_rows)
+        _sweep(a.x, block, w, (one,), first, count, a.tile_rows)
+        _sweep(a.x, block, w, (other,), first, count, a.tile_rows)
 
 
 @routine
@@ -117,10 +130,13 @@ def _multiply_piece(a: Product, expert: int, first_row: int, rows: int, piece: i
     first, count = first_row + skipped, min(a.block_rows, rows - skipped)
     start, stop = _run_of(a.runs, piece // blocks)
     pairs, other_sums = stop - start if a.gate is not None else (stop - start + 1) // 2, scratch + a.block_rows * PANEL
+    block = _block(a, first, count if pairs else 0, other_sums + a.block_rows * PANEL + 2 * a.stage_floats)
     for index in range(start, start + pairs):
         partner = index if a.gate is not None or index + pairs == stop else index + pairs
         one = _panel(a, a.weight, expert, index, 0, scratch)
-        _pair(a, one, _panel(a, a.weight if a.gate is None else a.gate, expert, partner, 1, scratch), first, count)
+        _pair(
+            a, block, one, _panel(a, a.weight if a.gate is None else a.gate, expert, partner, 1, scratch), first, count
+        )
         finish(a.output, expert, index, first, count, scratch, None if a.gate is None else other_sums)
         if a.gate is None and partner != index:
             finish(a.output, expert, partner, first, count, other_sums, None)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ....formats import PANEL, SPAN, WeightFormat
 from ....formats.weights import STEP
-from ..rows import Rows, row_at
+from ..paging import Pages
+from ..rows import row_at
 from ..simd import (
     BF16,
     F32,
     I32,
     U8,
     U32,
+    Buffer,
     Const,
     DType,
     Ptr,
@@ -47,9 +49,14 @@ _SCALES_AHEAD = 16 * PANEL
 
 
 class Inputs(NamedTuple):
-    values: Rows  # float32, bfloat16 for `dot_pairs`, or int8 codes
+    """Rows of float32, of bfloat16 for `dot_pairs`, or of int8 codes."""
+
+    data: Buffer | None
+    stride: int
     statistics: Any  # `Rows` of the codes' statistics, or None
     offset: Const  # what this target's byte dot product adds to each weight code
+    source: Pages | None = None  # instead of `data`: what a task converts to `staged_type`, a block at a time
+    staged_type: DType | None = None
 
 
 def float_tile(target: Target) -> tuple[int, int]:
@@ -97,24 +104,21 @@ def _fetch(panels: Panels, ahead: int, size: int) -> None:
         prefetch(view(lines, U8) + ahead, size)
 
 
-def _multiply_pairs(total: Vec, starts: list[Ptr], x: Ptr, stride: int) -> Vec:
-    lines, rows = [load(view(line, U32), PANEL) for line in starts], []
-    for row, sums in enumerate(split_rows(total)):
-        pair = full(load(view(x + row * stride, U32), 1), U32, PANEL)
-        parts = zip(split_lanes(sums, PANEL), lines, strict=True)
-        rows.append(join_lanes([dot_pairs(part, line, pair) for part, line in parts]))
-    return join_rows(rows)
+def _multiply_pairs(total: Vec, pairs: Vec, x: Ptr, stride: int) -> Vec:
+    inputs = join_rows([load(view(x + row * stride, U32), 1) for row in range(total.rows)])
+    parts = zip(split_lanes(total, PANEL), split_lanes(pairs, PANEL), strict=True)
+    return join_lanes([dot_pairs(sums, w, full(inputs, U32, PANEL, total.rows)) for sums, w in parts])
 
 
 @primitive
 def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inputs: int) -> Vec:
     starts = [lines + k * PANEL for lines, *_ in panels]
-    if x.dtype == BF16:
-        return _multiply_pairs(total, starts, x + k, stride)
     if inputs == 1:
         weights = [join_lanes([load(line, PANEL) for line in starts])]
     else:
         pairs = join_lanes([load(view(line, U32), PANEL) for line in starts])
+        if x.dtype == BF16:
+            return _multiply_pairs(total, pairs, x + k, stride)
         weights = [bitcast(pairs << 16, F32), bitcast(pairs & 0xFFFF0000, F32)]
     for i, w in enumerate(weights):
         total = fma(load(x + k + i, 1, total.rows, stride), w, total)
@@ -122,20 +126,28 @@ def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inpu
 
 
 @inline
-def _float_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+def _float_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, pace: int) -> None:
     total = _filled(0, F32, panels, rows)
     for k in range(0, w.depth, w.step):
         _fetch(panels, ahead, 1)
-        total = _multiply_line(total, panels, row_at(x.values, row), x.values.stride, k, w.step)
+        total = _multiply_line(total, panels, values, x.stride, k, w.step)
         ahead += pace
     _store_sums(panels, total)
 
 
 @primitive
 def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, group: int, format: WeightFormat) -> Vec:
-    """Adds the products of float inputs with one step of weights, which become floats in registers."""
+    """Adds the products of float inputs with one step of codes, which become floats in registers.
+
+    Every code is exact in bfloat16, so inputs of that type take them in pairs, and leave the scales for later.
+    """
     spans = [lines + (k >> 5) * (format.bits * LINE) for lines, *_ in panels]
     words = join_lanes([load_codes(span, (k & 31) >> 2, format.bits, PANEL) for span in spans])
+    if x.dtype == BF16:
+        for byte in range(0, STEP, 2):
+            low, high = (bitcast(decode_byte(words, byte + i, format), U32) for i in (0, 1))
+            total = _multiply_pairs(total, low >> 16 | high, x + k + byte, stride)
+        return total
     scales = join_lanes([load(panel[1] + group * PANEL, PANEL) for panel in panels])
     for byte in range(STEP):
         w = decode_byte(words, byte, format) * scales
@@ -145,14 +157,26 @@ def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, g
     return total
 
 
+@primitive
+def _add_scaled(panels: Panels, total: Vec, group: int) -> None:
+    for (_, scales, _, sums), part in zip(panels, split_lanes(total, PANEL), strict=True):
+        for row, one in enumerate(split_rows(part)):
+            store(sums + row * PANEL, fma(one, load(scales + group * PANEL, PANEL), load(sums + row * PANEL, PANEL)))
+
+
 @inline
-def _decoding_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
-    total, start = _filled(0, F32, panels, rows), row_at(x.values, row)
+def _decoding_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, pace: int) -> None:
+    total = _filled(0, F32, panels, rows)
+    _store_sums(panels, total)
     for group in range(w.groups):
         for k in range(group * group_size(w), (group + 1) * group_size(w), STEP):
             _fetch(panels, ahead + k * pace // w.step, 1)
-            total = _multiply_decoded(total, panels, start, x.values.stride, k, group, w.format)
-    _store_sums(panels, total)
+            total = _multiply_decoded(total, panels, values, x.stride, k, group, w.format)
+        if values.dtype == BF16:
+            _add_scaled(panels, total, group)
+            total = _filled(0, F32, panels, rows)
+    if values.dtype != BF16:
+        _store_sums(panels, total)
 
 
 @primitive
@@ -184,8 +208,10 @@ def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: i
 
 
 @inline
-def _quantized_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
-    codes, statistics = row_at(x.values, row), row_at(x.statistics, row)
+def _quantized_tile(
+    x: Inputs, codes: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int
+) -> None:
+    statistics = row_at(x.statistics, row)
     _store_sums(panels, _filled(0, F32, panels, rows))
     for group in range(w.groups):
         if x.offset:  # taken out in integers, so that it costs no precision
@@ -195,20 +221,21 @@ def _quantized_tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const,
             dots = _filled(0, I32, panels, rows)
         for i in range(0, group_size(w), w.step):
             _fetch(panels, ahead, w.step_bytes // rows)
-            dots = _multiply_codes(
-                dots, panels, codes, x.values.stride, group * group_size(w) + i, w.format.bits, w.step
-            )
+            dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format.bits, w.step)
             ahead += pace
         _add_group(panels, dots, statistics, x.statistics.stride, group, w.format.zero)
         statistics += 3
 
 
 @routine
-def tile(x: Inputs, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
-    """Fetches weights from `ahead` bytes into each panel, and moves that on by `pace` at every step."""
+def tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
+    """`values` are the inputs from `row` on.
+
+    Fetches weights from `ahead` bytes into each panel, and moves that on by `pace` at every step.
+    """
     if w.format.bits == 0:
-        _float_tile(x, w, panels, row, rows, ahead, pace)
+        _float_tile(x, values, w, panels, rows, ahead, pace)
     elif x.statistics is None:
-        _decoding_tile(x, w, panels, row, rows, ahead, pace)
+        _decoding_tile(x, values, w, panels, rows, ahead, pace)
     else:
-        _quantized_tile(x, w, panels, row, rows, ahead, pace)
+        _quantized_tile(x, values, w, panels, row, rows, ahead, pace)

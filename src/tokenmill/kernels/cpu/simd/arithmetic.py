@@ -158,8 +158,13 @@ def tanh(x: Vec) -> Vec:
 
 
 @primitive
-def erfc(x: Vec) -> Vec:
-    """Absolute error below 7e-7, mostly rounding near 0: formula 7.1.26 of Abramowitz and Stegun."""
-    t = 1.0 / fma(absolute(x), 0.3275911, 1.0)
-    tail = t * polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592) * exp(-(x * x))
-    return where(x < 0.0, 2.0 - tail, tail)
+def normal_tail(x: Vec) -> Vec:
+    """The chance that a standard normal value exceeds x, for x from 0 to 9. Absolute error below 3e-7.
+
+    Both polynomials are minimax fits: of the tail's base-2 logarithm, weighted by the tail, and of 2^r near 0.
+    """
+    power = polynomial(x, 2.38614793e-5, -6.89340115e-4, 7.82349985e-3, -0.0530276597, -0.459041536, -1.15112185, -1.0)
+    shifted = power + (ROUNDING_BIAS + 127)
+    r = power - (shifted - (ROUNDING_BIAS + 127))
+    rest = polynomial(r, 1.32647424e-3, 9.67151765e-3, 0.0555073358, 0.240222424, 0.693147004, 1.0)
+    return bitcast(bitcast(shifted, U32) << 23, F32) * rest

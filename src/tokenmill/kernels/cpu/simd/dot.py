@@ -9,7 +9,7 @@ from .dtypes import F32, I8, I16, I32, U8, DType
 from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
 from .memory import load, view
 from .target import Target
-from .vector import Ptr, Vec, builder, call, current_target, row_type
+from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_type
 
 
 def dot_offset(target: Target, bits: int) -> int:
@@ -23,13 +23,16 @@ def dots_any_byte(target: Target, bits: int) -> bool:
 
 
 def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
-    """total + a.low * b.low + a.high * b.high, on a register of 32-bit lanes that each hold two bfloat16.
+    """total + a.low * b.low + a.high * b.high, on registers of 32-bit lanes that each hold two bfloat16.
 
     Only for targets with `pair_dot`. Subnormal numbers count as zero.
     """
-    kind = ir.FunctionType(total.value.type, [x.value.type for x in (total, a, b)])
-    operands = [total.value, a.value, b.value]  # llvmlite has no bfloat16 type for the intrinsic to take
-    return Vec(F32, total.lanes, [builder().asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, False)])
+
+    def emit(*operands: ir.Value) -> ir.Value:  # llvmlite has no bfloat16 type for the intrinsic to take
+        kind = ir.FunctionType(operands[0].type, [x.type for x in operands])
+        return builder().asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, False)
+
+    return elementwise(emit, total, bitcast(a, F32), bitcast(b, F32))
 
 
 def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:

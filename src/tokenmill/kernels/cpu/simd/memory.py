@@ -7,11 +7,12 @@ from llvmlite import ir
 from .arithmetic import maximum
 from .convert import cast
 from .dtypes import BF16, F8, F16, F32, I32, I64, U8, DType
-from .lanes import full, join_rows
+from .lanes import full, iota, join_rows
 from .markers import primitive
-from .vector import Operand, Ptr, Scalar, Vec, as_vec, builder, call, current_target, row_type
+from .vector import Operand, Ptr, Scalar, Vec, as_vec, builder, call, change_type, current_target, row_type
 
 CACHE_LINE = 64
+STREAM_AHEAD = 4096  # bytes: what a core reads while one request is on its way to memory and back
 
 
 @primitive
@@ -66,31 +67,81 @@ def copy(to: Ptr, source: Ptr, count: Any) -> None:
     call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *addresses, size.value, ir.IntType(1)(0))
 
 
+def _masked(name: str, at: Ptr, count: Vec, x: Vec) -> ir.Value:
+    """Loads over `x`, or stores it, in the first `count` lanes. `count` is less than there are."""
+    mask = (iota(x.lanes) < change_type(maximum(count, 0), I32)).value
+    kind = row_type(at.dtype, x.lanes)
+    name, place = (
+        f"llvm.masked.{name}.v{x.lanes}{kind.element.intrinsic_name}.p0",
+        (view(at, U8).value, I32.llvm(1), mask),
+    )
+    return call(name, kind, *place, x.value) if "load" in name else call(name, ir.VoidType(), x.value, *place)
+
+
+def _has_masks(lanes: int) -> bool:
+    return lanes > 1 and "avx512bw" in current_target().features
+
+
 @primitive
 def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
     """One row, of which only the first `count` elements are read. `count` may be any number."""
-    emit, count, padded = builder(), as_vec(count, I64), local(at.dtype, lanes)
-    whole = emit.block
-    with emit.if_then((count < lanes).value, likely=False):
-        store(padded, full(fill, F32 if at.dtype.kind == "float" else at.dtype, lanes))
-        copy(padded, at, maximum(count, 0))
-        partial = emit.block
-    source = emit.phi(at.value.type)
-    source.add_incoming(at.value, whole)
-    source.add_incoming(padded.value, partial)
-    return load(Ptr(at.dtype, source), lanes)
+    emit, count = builder(), as_vec(count, I64)
+    filler = cast(full(fill, F32 if at.dtype.kind == "float" else at.dtype, lanes), at.dtype)
+    with emit.if_else((count >= lanes).value, likely=True) as (whole, partial):
+        with whole:
+            arrivals = [(_read(at, lanes).value, emit.block)]
+        with partial:
+            if _has_masks(lanes):
+                arrivals.append((_masked("load", at, count, filler), emit.block))
+            else:
+                store(padded := local(at.dtype, lanes), filler)
+                copy(padded, at, maximum(count, 0))
+                arrivals.append((_read(padded, lanes).value, emit.block))
+    row = emit.phi(row_type(at.dtype, lanes))
+    for arrival in arrivals:
+        row.add_incoming(*arrival)
+    return _widened(Vec(at.dtype, lanes, [row]))
 
 
 @primitive
 def store_part(at: Ptr, x: Vec, count: Any) -> None:
     """Writes only the first `count` elements of one row. `count` may be any number."""
-    x, count, padded = cast(x, at.dtype), as_vec(count, I64), local(at.dtype, x.lanes)
+    x, count = cast(x, at.dtype), as_vec(count, I64)
     with builder().if_else((count >= x.lanes).value, likely=True) as (whole, partial):
         with whole:
             store(at, x)
         with partial:
-            store(padded, x)
-            copy(at, padded, maximum(count, 0))
+            if _has_masks(x.lanes):
+                _masked("store", at, count, x)
+            else:
+                store(padded := local(at.dtype, x.lanes), x)
+                copy(at, padded, maximum(count, 0))
+
+
+@primitive
+def load_ahead(at: Ptr, lanes: int, count: Any) -> Vec:
+    """`load_part` from a long stream. The processor's own prefetching stops at every page; this does not."""
+    prefetch(at + STREAM_AHEAD // at.dtype.size, lanes)
+    return load_part(at, lanes, count)
+
+
+@primitive
+def store_ahead(at: Ptr, x: Vec, count: Any) -> None:
+    """`store_part` to a long stream."""
+    prefetch(at + STREAM_AHEAD // at.dtype.size, x.lanes)
+    store_part(at, x, count)
+
+
+@primitive
+def is_aligned(at: Ptr) -> Any:
+    return Scalar((Vec(I64, 1, [builder().ptrtoint(at.value, I64.llvm)]) & CACHE_LINE - 1) == 0)
+
+
+@primitive
+def store_around_cache(at: Ptr, line: Vec) -> None:
+    """Writes a whole aligned cache line without first reading it. The atomic that ends a task makes it visible."""
+    written = builder().store(line.value, _row_address(at, line.lanes), align=CACHE_LINE)
+    written.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm(1)]))
 
 
 def get_element(at: Ptr, index: int) -> Scalar:
