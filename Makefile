@@ -8,11 +8,11 @@ run: .venv/ready
 	$(BIN)/tokenmill generate --quant q8_0 --temperature 0 --max-tokens 256 "$(PROMPT)"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto
 
 # Also every type on every lowering, and the accuracy of the larger model.
 test-all: lint
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n auto -m ""
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ _BY_NAME = {str(case): case for case in CASES}
 _LIBRARY_CALLS = {"memcpy", "memset", "memmove", "sched_yield"}
 _FMA = {name: rf"vfmadd\d+ps\s.*%{'z' if '512' in name else 'y'}mm" for name in TARGETS} | {"neon": r"fmla\s+v\d+\.4s"}
 _DOT = {
+    "avx512-bf16": r"vpdpbusd\s.*%zmm",
     "avx512-vnni": r"vpdpbusd\s.*%zmm",
     "avx512": r"vpmaddubsw\s.*%zmm",
     "avx-vnni": r"\{vex\}\s+vpdpbusd\s.*%ymm",

@@ -34,18 +34,17 @@ def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scor
     check_starts("query_starts", sequences.query_starts, q.shape[0])
     if sequences.kv_starts is not None:
         check_starts("kv_starts", sequences.kv_starts, page_size)
-    table, lengths = on_host(sequences.page_table), on_host(sequences.kv_lengths)
+    table, lengths = sequences.page_table, sequences.kv_lengths
     check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, INT32_MAX))
     if sequences.later is not None:
         check_range("kv_lengths", sequences.later, 0, INT32_MAX)
-    if table.size and not within(table, 0, pages - 1):
-        check_range("page_table", table[np.arange(table.shape[1]) * page_size < lengths[:, None]], 0, pages - 1)
-    if scoring.bias is not None and lengths.size:
-        needed = int(np.diff(on_host(sequences.query_starts)).max()), int(lengths.max())
-        if needed[0] > scoring.bias.shape[2] or needed[1] > scoring.bias.shape[3]:
-            raise ValueError(
-                f"bias must cover {needed[0]} queries and {needed[1]} keys, not {list(scoring.bias.shape)}"
-            )
+    if not within(table, 0, pages - 1):
+        used = np.arange(table.shape[1]) * page_size < on_host(lengths)[:, None]
+        check_range("page_table", on_host(table)[used], 0, pages - 1)
+    if scoring.bias is not None and len(lengths):
+        queries, keys = np.diff(on_host(sequences.query_starts)).max(), on_host(lengths).max()
+        if queries > scoring.bias.shape[2] or keys > scoring.bias.shape[3]:
+            raise ValueError(f"bias must cover {queries} queries and {keys} keys, not {list(scoring.bias.shape)}")
 
 
 _attend = operator("paged_attention", mutates=["out", "lse"], check_values=_check_sequences)

@@ -191,8 +191,9 @@ def on_host(x: torch.Tensor) -> np.ndarray:
 
 def within(values: torch.Tensor | np.ndarray, low: float, high: float) -> bool:
     """Both ends are allowed."""
-    if values.ndim == 1 and values.shape[0] <= _FEW:
-        return all(low <= value <= high for value in values.tolist())
+    if isinstance(values, torch.Tensor) and 0 < values.numel() <= _FEW and not values.is_floating_point():
+        listed = values.tolist() if values.ndim == 1 else values.reshape(-1).tolist()
+        return bool(low <= min(listed) and max(listed) <= high)
     values = on_host(values) if isinstance(values, torch.Tensor) else values
     return values.size == 0 or bool(low <= values.min() and values.max() <= high)
 

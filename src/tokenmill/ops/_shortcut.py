@@ -38,7 +38,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]
     for value in values:
         kind = type(value)
         if kind in _TENSORS:
-            key += value.shape, value.stride(), value.dtype, value.is_cpu, value.is_neg(), value.layout
+            key += value.shape, value.stride(), value.dtype, value.is_cpu, value.is_neg()
             tensors.append(value)
         elif kind in _PLAIN:
             key += kind, value

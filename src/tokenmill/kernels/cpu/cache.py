@@ -6,13 +6,11 @@ import torch
 
 from ...formats import Cache, Destination, Rotation
 from .codec import decode, encode, fetch_elements, fetch_row
-from .paging import Heads, Pages, head_at, heads_of, pages_of
+from .paging import Heads, Pages, head_at, heads_of, pages_of, size_of
 from .rope import Turn, turn_in_place, turned_copy
 from .rows import WIDTH, Share, rows_for, upcoming_row
 from .runtime import Kernel
-from .simd import F32, Buffer, Ptr, inline, routine, view
-
-_SCATTER = 0x9E3779B1  # odd, and near 2^32 over the golden ratio: products with it spread evenly
+from .simd import F32, Buffer, Ptr, divide, inline, routine, view
 
 
 class _Store(NamedTuple):
@@ -24,6 +22,7 @@ class _Store(NamedTuple):
 
 class _Tokens(NamedTuple):
     share: Share
+    parity: int  # where two slots share each byte, the odd ones wait for a second launch, so that no threads collide
     q: Heads | None
     q_turn: Turn | None
     k: _Store | None
@@ -39,8 +38,7 @@ def _slot_of(slots: Buffer | None, token: int) -> int:
 
 @inline
 def _place_of(cache: Pages, slot: int) -> tuple[int, int]:
-    page = slot // cache.page_size
-    return page, slot - page * cache.page_size
+    return divide(max(slot, 0), cache.page_size)
 
 
 @inline
@@ -48,10 +46,10 @@ def _store_token(part: _Store, share: Share, token: int, values: Ptr) -> None:
     cache, slot = part.cache, _slot_of(part.slots, token)
     if slot < 0:
         return
-    later = upcoming_row(share, token, part.source.heads * cache.size)
+    later = upcoming_row(share, token)
     (page, row), (later_page, later_row) = _place_of(cache, slot), _place_of(cache, _slot_of(part.slots, later))
     for head in range(part.source.heads):
-        fetch_elements(head_at(part.source, later, head), cache.size)
+        fetch_elements(head_at(part.source, later, head), size_of(cache))
         fetch_row(cache, later_page, head, later_row)
         if part.turn is None:
             encode(cache, page, head, row, head_at(part.source, token, head), values)
@@ -61,30 +59,24 @@ def _store_token(part: _Store, share: Share, token: int, values: Ptr) -> None:
 
 
 @routine
-def _store(part: _Store | None, share: Share, task: int, values: Ptr) -> None:
-    if part is None:
-        return
-    if part.cache.nibbles == -2:  # two slots share each byte, so one task must write both
-        tasks = (share.rows + share.each - 1) // share.each
-        for token in range(share.rows):
-            if ((_slot_of(part.slots, token) >> 4) * _SCATTER & 0xFFFFFFFF) * tasks >> 32 == task:
-                _store_token(part, share, token, values)
-    else:
-        for token in rows_for(share, task):
-            _store_token(part, share, token, values)
+def _store(part: _Store | None, a: _Tokens, task: int, values: Ptr) -> None:
+    if part is not None and (part.cache.nibbles == -2 or a.parity == 0):
+        for token in rows_for(a.share, task):
+            if part.cache.nibbles != -2 or _slot_of(part.slots, token) & 1 == a.parity:
+                _store_token(part, a.share, token, values)
 
 
 @Kernel
 def rotate_and_store(a: _Tokens, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
-    if a.q is not None and a.q_turn is not None:
+    if a.q is not None and a.q_turn is not None and a.parity == 0:
         for token in rows_for(a.share, task):
             for head in range(a.q.heads):
                 turn_in_place(head_at(a.q, token, head), a.q.size, a.q_turn, token, values)
-    _store(a.k, a.share, task, values)
-    _store(a.v, a.share, task, values)
-    _store(a.second_k, a.share, task, values)
-    _store(a.second_v, a.share, task, values)
+    _store(a.k, a, task, values)
+    _store(a.v, a, task, values)
+    _store(a.second_k, a, task, values)
+    _store(a.second_v, a, task, values)
 
 
 def _stores(k: Heads, v: Heads | None, turn: Turn | None, to: Destination | None) -> tuple[Any, Any]:
@@ -105,8 +97,9 @@ def rope_and_store(
     share = Share.of(shapes[0][0], sum([heads * size for _, heads, size in shapes]))
     q_turn = rotation and Turn.of(rotation, rotation.q_norm)
     parts = heads_of(k), heads_of(v), rotation and first and Turn.of(rotation, rotation.k_norm)
-    arguments = _Tokens(share, heads_of(q), q_turn, *_stores(*parts, first), *_stores(*parts, second))
-    rotate_and_store.launch(share.tasks, arguments, 8 * (max([shape[2] for shape in shapes]) + WIDTH))
+    stores, size = (*_stores(*parts, first), *_stores(*parts, second)), max([shape[2] for shape in shapes])
+    for parity in range(1 + any(store and store.cache.nibbles == -2 for store in stores)):
+        rotate_and_store.launch(share.tasks, _Tokens(share, parity, heads_of(q), q_turn, *stores), 8 * (size + WIDTH))
 
 
 class _Read(NamedTuple):
@@ -121,13 +114,13 @@ def read_tokens(a: _Read, task: int, scratch: Ptr) -> None:
     for token in rows_for(a.share, task):
         slot = _slot_of(a.slots, token)
         if slot >= 0:
-            later = upcoming_row(a.share, token, a.out.heads * a.out.size)
+            later = upcoming_row(a.share, token)
             page, row = _place_of(a.cache, slot)
             later_page, later_row = _place_of(a.cache, _slot_of(a.slots, later))
             for head in range(a.out.heads):
                 fetch_row(a.cache, later_page, head, later_row)
-                fetch_elements(head_at(a.out, later, head), a.out.size)
-                decode(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, a.cache.size)
+                fetch_elements(head_at(a.out, later, head), size_of(a.cache))
+                decode(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, size_of(a.cache))
 
 
 def read_cache(cache: Cache, slots: torch.Tensor | None, out: torch.Tensor) -> None:

@@ -1,6 +1,6 @@
 """One head of one token, between float32 and the way a cache stores it."""
 
-from .paging import Pages, Scales, row_in, scales_in
+from .paging import Pages, Scales, row_in, scales_in, size_of
 from .quantize import TINY, magnitude_bits
 from .rows import WIDTH
 from .simd import (
@@ -47,7 +47,7 @@ def fetch_elements(at: Ptr, count: int) -> None:
 @inline
 def fetch_row(cache: Pages, page: int, head: int, row: int) -> None:
     if cache.contiguous:
-        fetch_elements(row_in(cache, page, head, row), cache.size >> 1 if cache.nibbles == -1 else cache.size)
+        fetch_elements(row_in(cache, page, head, row), size_of(cache) >> 1 if cache.nibbles == -1 else size_of(cache))
     if cache.scales is not None and not cache.scales.static:
         prefetch(scales_in(cache.scales, page, head, row))
 
@@ -81,10 +81,10 @@ def _spread(cache: Pages, scales: Scales, at: Ptr, stride: int, channel: int) ->
     if scales.spread == "vectors":
         return load(at + channel // scales.group_size * stride, 1)
     if scales.spread == "channel":
-        return load_part(at + channel, cache.lanes, cache.size - channel)
+        return load_part(at + channel, cache.lanes, size_of(cache) - channel)
     gathered = local(F32, cache.lanes)
     for lane in range(cache.lanes):
-        gathered[lane] = at[min(channel + lane, cache.size - 1) // scales.group_size * stride]
+        gathered[lane] = at[min(channel + lane, size_of(cache) - 1) // scales.group_size * stride]
     return load(gathered, cache.lanes)
 
 
@@ -109,7 +109,7 @@ def _store_vectors(to: Ptr, vector_stride: int, values: Vec, count: int) -> None
 @inline
 def decode(to: Ptr, vector_stride: int, cache: Pages, page: int, head: int, row: int, count: int) -> None:
     """Writes `count` channels as vectors that start `vector_stride` apart. Those past the head's size are zeros."""
-    at, size = row_in(cache, page, head, row), cache.size
+    at, size = row_in(cache, page, head, row), size_of(cache)
     for i in range(0, count, cache.lanes):
         if cache.nibbles == -1:
             values = cast(_split_nibbles(_load_channels(cache, at, i >> 1, cache.lanes // 2, (size - i) >> 1)), F32)
@@ -128,8 +128,9 @@ def decode(to: Ptr, vector_stride: int, cache: Pages, page: int, head: int, row:
 
 @inline
 def _find_scales(cache: Pages, scales: Scales, at: Ptr, values: Ptr, inverses: Ptr) -> None:
-    for start in range(0, cache.size, scales.group_size):
-        stop, peaks = start + scales.group_size, full(0, I32, cache.lanes)
+    group_size = size_of(cache) if scales.spread == "head" else scales.group_size
+    for start in range(0, size_of(cache), group_size):
+        stop, peaks = start + group_size, full(0, I32, cache.lanes)
         for i in range(start, stop, cache.lanes):
             peaks = maximum(peaks, magnitude_bits(load_part(values + i, cache.lanes, stop - i)))
         peak = bitcast(max_lanes(peaks), F32)
@@ -146,7 +147,7 @@ def _four_bits(x: Vec) -> Vec:
 @inline
 def encode(cache: Pages, page: int, head: int, row: int, values: Ptr, spare: Ptr) -> None:
     """`spare` has room for a float32 for each channel."""
-    at, size = row_in(cache, page, head, row), cache.size
+    at, size = row_in(cache, page, head, row), size_of(cache)
     if cache.scales is not None and not cache.scales.static:
         _find_scales(cache, cache.scales, scales_in(cache.scales, page, head, row), values, spare)
     for i in range(0, size, cache.lanes):

@@ -62,7 +62,7 @@ def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
         elif a.packed is not None:
             _unpack_row(out, a.packed, index, a.width)
         elif a.plain is not None:
-            later = upcoming_row(a.share, row, a.width)
+            later = upcoming_row(a.share, row)
             upcoming = row_at(a.out, later), row_at(a.plain, _index_of(a, later))
             move_row(out, row_at(a.plain, index), a.width, upcoming, a.huge)
 

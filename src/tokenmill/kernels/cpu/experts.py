@@ -218,7 +218,7 @@ def weighted_sum(a: _Combine, task: int, scratch: Ptr) -> None:
     experts = view(scratch, I64)
     for token in rows_for(a.share, task):
         rows, weights = row_at(a.rows, token), row_at(a.weights, token)
-        next_rows = row_at(a.rows, upcoming_row(a.share, token, a.width * a.top_k))
+        next_rows = row_at(a.rows, upcoming_row(a.share, token))
         for choice in range(a.top_k):
             experts[choice] = expert_of(a.route, rows[choice])
         for i in range(0, a.width, 2 * WIDTH):

@@ -87,7 +87,7 @@ def _across_runs(a: _Transform, to: Ptr, values: Ptr, paley: Ptr) -> None:
 def transform(a: _Transform, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
     for row in rows_for(a.share, task):
-        later = upcoming_row(a.share, row, a.width)
+        later = upcoming_row(a.share, row)
         for i in range(0, a.width, a.held):
             fetch_rows((row_at(a.x, later), row_at(a.out, later)), i, a.held)
             store(values + i, _butterflies(load_part(row_at(a.x, row) + i, a.held, a.width - i), a.inside))

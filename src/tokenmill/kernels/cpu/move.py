@@ -66,7 +66,7 @@ def _ends(a: _Move, number: int) -> tuple[Ptr, Ptr]:
 @Kernel
 def move_pieces(a: _Move, task: int, scratch: Ptr) -> None:
     for number in rows_for(a.share, task):
-        (target, source), upcoming = _ends(a, number), _ends(a, upcoming_row(a.share, number, a.width))
+        (target, source), upcoming = _ends(a, number), _ends(a, upcoming_row(a.share, number))
         count = min(_PIECE, a.width - number % a.pieces * _PIECE)
         if a.add:
             for k in range(0, count, WIDTH):

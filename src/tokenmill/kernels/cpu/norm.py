@@ -67,11 +67,13 @@ def _center(values: Ptr, width: int, mean: Vec) -> Vec:
 
 
 @inline
-def _finish(norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None, upcoming: Any) -> None:
+def _finish(
+    norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None, upcoming: Any, fetched: int
+) -> None:
     squares = _center(values, width, sum_lanes(sums) / width) if norm.centered else sums
     factor = 1.0 / sqrt(sum_lanes(squares) / width + norm.eps)
     for i in range(0, width, WIDTH):
-        fetch_rows(upcoming, (width + i) >> 1, 1)
+        fetch_rows(upcoming, fetched + (i >> 1), 1)
         y = load(values + i, WIDTH) * factor
         if norm.weight is not None:
             y *= load_part(norm.weight + i, WIDTH, width - i)
@@ -88,18 +90,19 @@ def normalize_row(norm: Normalizer, values: Ptr, width: int) -> None:
     sums = full(0, F32, WIDTH)
     for i in range(0, width, WIDTH):
         sums = _tally(norm, sums, load_part(values + i, WIDTH, width - i))
-    _finish(norm, values, values, width, sums, None, (None,))
+    _finish(norm, values, values, width, sums, None, (None,), 0)
 
 
 @Kernel
 def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
     for row in rows_for(a.share, task):
-        later, sums = upcoming_row(a.share, row, a.width), full(0, F32, WIDTH)
+        later, sums = upcoming_row(a.share, row), full(0, F32, WIDTH)
         written = row_if_any(a.sum_out, later), row_if_any(a.out, later)
         upcoming = row_at(a.x, later), row_if_any(a.residual, later), written[0], written[1]
         for i in range(0, a.width, WIDTH):
-            fetch_rows(upcoming, i >> 1, 1)
+            if a.quantized is None:  # else two more passes follow, which fetch the second half
+                fetch_rows(upcoming, i >> 1, 1)
             h = load_part(row_at(a.x, row) + i, WIDTH, a.width - i)
             if a.bias is not None:
                 h += load_part(a.bias + i, WIDTH, a.width - i)
@@ -109,9 +112,18 @@ def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
                 store_part(row_at(a.sum_out, row) + i, h, a.width - i)
             store(values + i, h)
             sums = _tally(a.norm, sums, h)
-        _finish(a.norm, values if a.out is None else row_at(a.out, row), values, a.width, sums, a.smooth, upcoming)
+        _finish(
+            a.norm,
+            values if a.out is None else row_at(a.out, row),
+            values,
+            a.width,
+            sums,
+            a.smooth,
+            upcoming,
+            a.width >> 1 if a.quantized is None else 0,
+        )
         if a.quantized is not None:
-            quantize_row(a.quantized, row, values, a.width, (None,))
+            quantize_row(a.quantized, row, values, a.width, upcoming)
 
 
 def normalize(

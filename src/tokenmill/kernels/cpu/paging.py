@@ -11,6 +11,8 @@ from .rows import WIDTH
 from .runtime import settings
 from .simd import Buffer, Const, Ptr, inline
 
+_USUAL_SIZES = (64, 128)
+
 
 class Heads(NamedTuple):
     """[tokens, heads, size], with each head contiguous."""
@@ -76,6 +78,7 @@ class Pages(NamedTuple):
     nibbles: Const  # as in `QuantizedTensor`, or 0
     contiguous: bool  # along the channels
     lanes: Const  # channels that are converted together
+    usual_size: Const  # `size` if that is a common one, so that its loops need no tails; else 0
 
 
 def pages_of(cache: Cache | None) -> Any:
@@ -89,7 +92,25 @@ def pages_of(cache: Cache | None) -> Any:
     *_, page_size, size = cache.shape
     target, grouped = settings().target, scales is not None and scales.spread in ("vectors", "any")
     lanes = 4 * WIDTH if target.lanes == WIDTH and channel == 1 and not grouped else WIDTH
-    return Pages(data, page, head, token, channel, page_size, size, scales, nibbles, channel == 1, lanes)
+    return Pages(
+        data,
+        page,
+        head,
+        token,
+        channel,
+        page_size,
+        size,
+        scales,
+        nibbles,
+        channel == 1,
+        lanes,
+        size * (size in _USUAL_SIZES),
+    )
+
+
+@inline
+def size_of(cache: Pages) -> int:
+    return cache.usual_size if cache.usual_size else cache.size
 
 
 @inline

@@ -115,7 +115,7 @@ def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
         if expert < 0:
             continue
         x, values = row_at(a.x, source_of(a.route, row)), view(scratch, F32)
-        upcoming = (row_at(a.x, source_of(a.route, upcoming_row(a.share, row, a.width))),)
+        upcoming = (row_at(a.x, source_of(a.route, upcoming_row(a.share, row))),)
         for i in range(0, a.width, lanes):
             y, left = load_part(x + i, lanes, a.width - i), a.width - i
             if a.factors is not None:

@@ -70,11 +70,13 @@ class Share(NamedTuple):
 
     rows: int
     each: int
+    ahead: int  # rows between the one being worked on and the one being fetched
 
     @classmethod
     def of(cls, rows: int, elements_per_row: int) -> "Share":
         even = rows // (_TASKS_PER_THREAD * settings().threads)
-        return cls(rows, max(even, _ELEMENTS_PER_TASK // max(elements_per_row, 1), 1))
+        size = max(elements_per_row, 1)
+        return cls(rows, max(even, _ELEMENTS_PER_TASK // size, 1), -(-_ELEMENTS_AHEAD // size))
 
     @property
     def tasks(self) -> int:
@@ -121,9 +123,9 @@ def table_of(vectors: torch.Tensor | None) -> Any:
 
 
 @inline
-def upcoming_row(share: Share, row: int, width: int) -> int:
+def upcoming_row(share: Share, row: int) -> int:
     """The row to fetch while working on `row`."""
-    return min(row + 1 + _ELEMENTS_AHEAD // (width + 1), share.rows - 1)
+    return min(row + share.ahead, share.rows - 1)
 
 
 @primitive

@@ -11,6 +11,7 @@ from ..simd import (
     Ptr,
     Vec,
     absolute,
+    add_outer,
     cast,
     dot_pairs,
     exp,
@@ -18,18 +19,15 @@ from ..simd import (
     full,
     inline,
     iota,
-    join_lanes,
     load,
     load_part,
     log,
     max_lanes,
     maximum,
-    pinned,
     prefetch,
     primitive,
     register_lanes,
     routine,
-    split_lanes,
     store,
     store_part,
     sum_lanes,
@@ -40,17 +38,14 @@ from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUE_PANEL, VALUES, VA
 
 
 @primitive
-def _multiply_add(total: Vec, factors: Vec, starts: tuple[Ptr, ...], offset: int, paired: bool) -> Vec:
-    """Loads b a register at a time. Two panels of it at once would not fit beside the sums."""
+def _multiply_add(total: Vec, a: Ptr, a_stride: int, starts: tuple[Ptr, ...], offset: int, paired: bool) -> Vec:
     if len(starts) == 1 and not paired:
-        return fma(factors, load(starts[0] + offset, PANEL), total)
+        return fma(load(a, 1, total.rows, a_stride), load(starts[0] + offset, PANEL), total)
     lanes = register_lanes()
     places = [start + offset + lane for start in starts for lane in range(0, PANEL, lanes)]
-    spread = full(factors, F32, lanes, total.rows)
-    parts = zip(places, split_lanes(total, lanes), strict=True)
-    if paired:
-        return join_lanes([dot_pairs(sums, load(place, lanes), spread) for place, sums in parts])
-    return join_lanes([pinned(fma(spread, load(place, lanes), sums)) for place, sums in parts])
+    return add_outer(
+        total, lambda row: load(a + row * a_stride, 1), lambda i: load(places[i], lanes), dot_pairs if paired else fma
+    )
 
 
 @primitive
@@ -81,7 +76,7 @@ def _accumulate(
     for i in range(count):
         if ahead is not None:
             _fetch(ahead, i * PANEL)
-        total = _multiply_add(total, load(a + i, 1, start.rows, a_stride), b, i * b_stride, paired)
+        total = _multiply_add(total, a + i, a_stride, b, i * b_stride, paired)
     return total
 
 

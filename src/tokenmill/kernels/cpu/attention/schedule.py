@@ -6,7 +6,7 @@ from ....formats import PANEL
 from ..paging import Heads, head_at
 from ..rows import row_at
 from ..runtime import Kernel, claim
-from ..simd import F32, I64, Ptr, copy, inline, load_part, local, routine, store_part, view
+from ..simd import F32, I64, Ptr, copy, divide, inline, load_part, local, routine, store_part, view
 from .block import clear, finish, fold, score, soften, weigh
 from .problem import BLOCK, PANELS, Problem, Tile
 from .staging import locate, stage
@@ -23,7 +23,7 @@ def _row_count(a: Problem, sequence: int) -> int:
 def _position(a: Problem, sequence: int, row: int) -> int:
     """The queries are the last tokens of their sequence."""
     length = a.kv_lengths[sequence] if a.later is None else a.kv_lengths[sequence] + a.later[sequence]
-    return length - (a.query_starts[sequence + 1] - a.query_starts[sequence]) + row // a.group  # type: ignore[no-any-return]
+    return length - (a.query_starts[sequence + 1] - a.query_starts[sequence]) + divide(row, a.group)[0]  # type: ignore[no-any-return]
 
 
 @inline

@@ -5,8 +5,8 @@ Staging takes any page size and strides, and pays for itself once many rows shar
 
 from ....formats import PANEL
 from ..codec import decode, fetch_row
-from ..paging import Pages, row_in
-from ..simd import Ptr, inline, load, register_lanes, routine, store, transpose
+from ..paging import Pages, row_in, size_of
+from ..simd import Ptr, divide, inline, load, register_lanes, routine, store, transpose
 from .problem import BLOCK, KEYS_AT, PANELS, VALUE_PANEL, VALUES, VALUES_AT, Problem
 
 _AHEAD = 2 * PANEL  # tokens
@@ -32,13 +32,13 @@ def _next_row(cache: Pages, page: int, row: int) -> tuple[int, int]:
 @inline
 def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, position: int, count: int) -> None:
     """Tokens past `count` repeat the last one, or hold what the page does."""
-    page, row = position // k.page_size, position % k.page_size
+    page, row = divide(position, k.page_size)
     if k.scales is None and k.token_stride == 1 and row + PANEL <= k.page_size:
         source = row_in(k, table[page], head, row)
         for channel in range(k.size):
             store(to + channel * PANEL, load(source + channel * k.channel_stride, PANEL))
         return
-    padded = (k.size + PANEL - 1) // PANEL * PANEL
+    padded = (size_of(k) + PANEL - 1) // PANEL * PANEL
     side = register_lanes()
     for token in range(PANEL):
         decode(rows + token * padded, PANEL, k, table[page], head, row, padded)
@@ -52,7 +52,7 @@ def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, positi
 
 @inline
 def _fetch_panel(a: Problem, table: Ptr, head: int, position: int, count: int) -> None:
-    page, row = position // a.k.page_size, position % a.k.page_size
+    page, row = divide(position, a.k.page_size)
     for _ in range(count):
         fetch_row(a.k, table[page], head, row)
         fetch_row(a.v, table[page], head, row)

@@ -21,6 +21,7 @@ from ..simd import (
     Ptr,
     Target,
     Vec,
+    add_outer,
     bitcast,
     cast,
     dot_bytes,
@@ -29,7 +30,6 @@ from ..simd import (
     full,
     inline,
     join_lanes,
-    join_rows,
     load,
     prefetch,
     primitive,
@@ -105,9 +105,9 @@ def _fetch(panels: Panels, ahead: int, size: int) -> None:
 
 
 def _multiply_pairs(total: Vec, pairs: Vec, x: Ptr, stride: int) -> Vec:
-    inputs = join_rows([load(view(x + row * stride, U32), 1) for row in range(total.rows)])
-    parts = zip(split_lanes(total, PANEL), split_lanes(pairs, PANEL), strict=True)
-    return join_lanes([dot_pairs(sums, w, full(inputs, U32, PANEL, total.rows)) for sums, w in parts])
+    return add_outer(
+        total, lambda row: load(view(x + row * stride, U32), 1), split_lanes(pairs, PANEL).__getitem__, dot_pairs
+    )
 
 
 @primitive

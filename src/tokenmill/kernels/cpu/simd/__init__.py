@@ -5,6 +5,7 @@ from .arithmetic import (
     any_lane,
     clamp,
     copysign,
+    divide,
     exp,
     fma,
     log,
@@ -20,7 +21,7 @@ from .arithmetic import (
     where,
 )
 from .convert import cast
-from .dot import dot_bytes, dot_offset, dot_pairs, dots_any_byte
+from .dot import add_outer, dot_bytes, dot_offset, dot_pairs, dots_any_byte
 from .dtypes import BF16, F8, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from .lanes import (
     bitcast,
@@ -86,6 +87,7 @@ __all__ = [
     "Target",
     "Vec",
     "absolute",
+    "add_outer",
     "any_lane",
     "atomic_add",
     "atomic_load",
@@ -97,6 +99,7 @@ __all__ = [
     "compare_and_swap",
     "copy",
     "copysign",
+    "divide",
     "dot_bytes",
     "dot_offset",
     "dot_pairs",

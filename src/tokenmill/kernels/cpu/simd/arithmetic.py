@@ -81,6 +81,12 @@ def smaller(a: Any, b: Any) -> Any:
 
 
 @primitive
+def divide(a: Any, b: Any) -> tuple[Any, Any]:
+    """`divmod` for integers that are not negative, without the checks and corrections that `//` brings."""
+    return Scalar(elementwise(builder().udiv, a, b)), Scalar(elementwise(builder().urem, a, b))
+
+
+@primitive
 def clamp(x: Vec, low: float, high: float) -> Vec:
     """NaN stays NaN."""
     return minimum(high, maximum(low, x))

@@ -2,15 +2,16 @@
 
 from llvmlite import ir
 
-from .arithmetic import absolute, maximum, minimum, round_to_int, where
-from .dtypes import BF16, F8, F16, F32, I8, I32, U8, U16, U32, DType
-from .lanes import bitcast
+from .arithmetic import absolute, any_lane, maximum, minimum, round_to_int, where
+from .dtypes import BF16, F8, F16, F32, I8, I32, MASK, U8, U16, U32, DType
+from .lanes import bitcast, join_lanes, split_lanes
 from .markers import primitive
-from .vector import Vec, builder, change_type, current_target, row_type
+from .vector import Vec, builder, call, change_type, current_target, joined, row_type
 
 _MANTISSA_BITS = {F16: 10, F8: 3}
 _EXPONENT_BIAS = {F16: 15, F8: 7}
 _CODE = {16: U16, 8: U8}
+_SUBNORMAL_CLASSES = 0x90  # of llvm.is.fpclass
 F8_MAX = 448.0
 
 
@@ -57,6 +58,20 @@ def _narrow(x: Vec, dtype: DType) -> Vec:
     return bitcast(change_type(where(x != x, nan, code), _CODE[dtype.bits]), dtype)
 
 
+def _to_bfloat16_natively(x: Vec) -> Vec:
+    """The instruction would flush subnormal numbers to zero, so a row that has any takes the long way."""
+    emit, mask = builder(), row_type(MASK, x.lanes)
+    subnormal = call(f"llvm.is.fpclass.v{x.lanes}f32", mask, x.value, I32.llvm(_SUBNORMAL_CLASSES))
+    with emit.if_else(any_lane(Vec(MASK, x.lanes, [subnormal])).element.value, likely=False) as (rare, usual):
+        with rare:
+            arrivals = [(_narrow(x, BF16).value, emit.block)]
+        with usual:
+            kind = ir.FunctionType(row_type(BF16, 16), [row_type(F32, 16)])
+            parts = [emit.asm(kind, "vcvtneps2bf16 $1, $0", "=v,v", [part.value], False) for part in split_lanes(x, 16)]
+            arrivals.append((join_lanes([Vec(BF16, 16, [part]) for part in parts]).value, emit.block))
+    return joined(BF16, x.lanes, arrivals)
+
+
 @primitive
 def cast(x: Vec, dtype: DType) -> Vec:
     """Floats round and saturate on the way to int8, and are truncated on the way to other integers."""
@@ -64,6 +79,8 @@ def cast(x: Vec, dtype: DType) -> Vec:
         return x
     if x.dtype in (F16, BF16, F8):
         return cast(_widen(x), dtype)
+    if dtype == BF16 and current_target().pair_dot and x.rows == 1 and x.lanes % 16 == 0:
+        return _to_bfloat16_natively(change_type(x, F32))
     if dtype in (F16, BF16, F8):
         return _narrow(change_type(x, F32), dtype)
     if x.dtype == F32 and dtype == I8:

@@ -1,5 +1,7 @@
 """Dot products within a lane, in each instruction set: of bytes, for quantised weights, and of bfloat16 pairs."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
@@ -22,7 +24,7 @@ def dots_any_byte(target: Target, bits: int) -> bool:
     return bits < 8 or target.byte_dot in ("vnni", "sdot")
 
 
-def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
+def dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
     """total + a.low * b.low + a.high * b.high, on registers of 32-bit lanes that each hold two bfloat16.
 
     Only for targets with `pair_dot`. Subnormal numbers count as zero.
@@ -33,6 +35,23 @@ def dot_pairs(total: Vec, a: Vec, b: Vec) -> Vec:
         return builder().asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, False)
 
     return elementwise(emit, total, bitcast(a, F32), bitcast(b, F32))
+
+
+def add_outer(
+    total: Vec, row: Callable[[int], Vec], column: Callable[[int], Vec], multiply_add: Callable[..., Vec]
+) -> Vec:
+    """total[i, j] += row(i) * column(j), where a row's factor is one element and a column's is one register.
+
+    Only the factors of the shorter side stay in registers. All of them would not fit beside the sums.
+    """
+    lanes = current_target().lanes
+    sums = [split_lanes(part, lanes) for part in split_rows(total)]
+    rows = functools.cache(lambda i: full(element := row(i), element.dtype, lanes))
+    columns = functools.cache(column)
+    places = list(itertools.product(range(total.rows), range(len(sums[0]))))
+    for i, j in places if total.rows >= len(sums[0]) else sorted(places, key=lambda place: place[1]):
+        sums[i][j] = pinned(multiply_add(rows(i), columns(j), sums[i][j]))
+    return join_rows([join_lanes(part) for part in sums])
 
 
 def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:

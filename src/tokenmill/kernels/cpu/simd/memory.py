@@ -9,7 +9,7 @@ from .convert import cast
 from .dtypes import BF16, F8, F16, F32, I32, I64, U8, DType
 from .lanes import full, iota, join_rows
 from .markers import primitive
-from .vector import Operand, Ptr, Scalar, Vec, as_vec, builder, call, change_type, current_target, row_type
+from .vector import Operand, Ptr, Scalar, Vec, as_vec, builder, call, change_type, current_target, joined, row_type
 
 CACHE_LINE = 64
 STREAM_AHEAD = 4096  # bytes: what a core reads while one request is on its way to memory and back
@@ -86,21 +86,19 @@ def _has_masks(lanes: int) -> bool:
 def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
     """One row, of which only the first `count` elements are read. `count` may be any number."""
     emit, count = builder(), as_vec(count, I64)
-    filler = cast(full(fill, F32 if at.dtype.kind == "float" else at.dtype, lanes), at.dtype)
     with emit.if_else((count >= lanes).value, likely=True) as (whole, partial):
         with whole:
             arrivals = [(_read(at, lanes).value, emit.block)]
         with partial:
+            one = cast(as_vec(fill, F32 if at.dtype.kind == "float" else at.dtype), at.dtype)
+            filler = full(one, at.dtype, lanes)
             if _has_masks(lanes):
                 arrivals.append((_masked("load", at, count, filler), emit.block))
             else:
                 store(padded := local(at.dtype, lanes), filler)
                 copy(padded, at, maximum(count, 0))
                 arrivals.append((_read(padded, lanes).value, emit.block))
-    row = emit.phi(row_type(at.dtype, lanes))
-    for arrival in arrivals:
-        row.add_incoming(*arrival)
-    return _widened(Vec(at.dtype, lanes, [row]))
+    return _widened(joined(at.dtype, lanes, arrivals))
 
 
 @primitive

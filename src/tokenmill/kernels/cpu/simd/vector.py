@@ -150,6 +150,14 @@ class Ptr:
         def __setitem__(self, index: int, element: Any) -> None: ...
 
 
+def joined(dtype: DType, lanes: int, arrivals: Sequence[tuple[ir.Value, ir.Block]]) -> Vec:
+    """The row that came from whichever branch was taken."""
+    row = builder().phi(row_type(dtype, lanes))
+    for arrival in arrivals:
+        row.add_incoming(*arrival)
+    return Vec(dtype, lanes, [row])
+
+
 def as_vec(operand: Operand, dtype: DType) -> Vec:
     """A number or a one-element `Vec` takes the given type; anything wider must have it already."""
     if not isinstance(operand, Vec):
