@@ -8,11 +8,11 @@ run: .venv/ready
 	$(BIN)/tokenmill generate --quant q8_0 --temperature 0 --max-tokens 256 "$(PROMPT)"
 
 test: lint
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist loadgroup
 
 # Also every type on every lowering, and the accuracy of the larger model.
 test-all: lint
-	$(BIN)/pytest -n auto -m ""
+	$(BIN)/pytest -n auto --dist loadgroup -m ""
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

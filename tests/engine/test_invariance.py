@@ -27,12 +27,14 @@ SAMPLED = SamplingParams(
         ("tiny", "q8_0", "auto"),
         ("tiny", "q4_0", "auto"),
         ("tiny", "w8a8", "bf16"),
+        ("tiny", "q8_0", "int8"),
+        ("tiny", "q8_0", "int4"),
         (SMOL, "q4_0", "auto"),
         pytest.param(SMOL, None, "auto", marks=pytest.mark.exhaustive),
         pytest.param(SMOL, "q8_0", "auto", marks=pytest.mark.exhaustive),
     ],
 )
-def test_alone_batched_chunked_preempted_decoded_or_prefilled(tiny, model, quant, kv_cache):
+def test_alone_batched_chunked_preempted_cached_decoded_or_prefilled(tiny, model, quant, kv_cache):
     def load(**options):
         return LLM(tiny if model == "tiny" else model, quant=quant, kv_cache=kv_cache, **options)
 
@@ -45,6 +47,9 @@ def test_alone_batched_chunked_preempted_decoded_or_prefilled(tiny, model, quant
     assert load(threads=1).generate([prompt], SAMPLED) == [alone]
     assert load(step_tokens=37).generate(batch, each)[2] == alone
     assert load(cache_tokens=28 * 16).generate(batch, each)[2] == alone  # room for three prompts, not for their output
+
+    [cached] = llm.generate([prompt], dataclasses.replace(SAMPLED, prompt_logprobs=False))
+    assert (cached.cached_tokens, cached.token_ids, cached.logprobs) == (368, alone.token_ids, alone.logprobs)
 
     [prefilled] = llm.generate([prompt + alone.token_ids], SamplingParams(max_tokens=0, prompt_logprobs=True))
     assert prefilled.prompt_logprobs == alone.prompt_logprobs + alone.logprobs

@@ -76,7 +76,7 @@ def measure(
         raise ValueError("--transformers needs the transformers package, which is not installed")
     threads = usable_cores() if threads is None else threads
     peers: list[Contender] = [LlamaCpp(llama_cpp, model, quant, threads)] if llama_cpp else []
-    llm = LLM(model, quant=quant, threads=threads, progress=True)
+    llm = LLM(model, quant=quant, threads=threads, prefix_cache=False, progress=True)
     chosen = _choose(workloads or list(WORKLOADS), llm.max_context)
     if installed and transformers is not False:
         peers.append(Transformers(model, threads))

@@ -1,6 +1,7 @@
 """What sequences remember between steps, and who owns which page."""
 
-from .kv import PAGE_SIZE, FullKV, KVPages
-from .pool import PagePool
+from .kv import PAGE_SIZE, PRECISIONS, FullKV, KVPages, Precision
+from .pool import PagePool, new_root
+from .recent import RecentPages
 
-__all__ = ["PAGE_SIZE", "FullKV", "KVPages", "PagePool"]
+__all__ = ["PAGE_SIZE", "PRECISIONS", "FullKV", "KVPages", "PagePool", "Precision", "RecentPages", "new_root"]

@@ -1,7 +1,7 @@
-"""From logits to tokens, and from tokens to text."""
-
+from .grammar import Grammars, Matcher
 from .params import SamplingParams
 from .sampler import Sampler
+from .scores import Score, best_tokens
 from .text import TextStream
 
-__all__ = ["Sampler", "SamplingParams", "TextStream"]
+__all__ = ["Grammars", "Matcher", "Sampler", "SamplingParams", "Score", "TextStream", "best_tokens"]

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 _LIMIT = 1e30  # settings must fit float32
+CONSTRAINTS: dict[str, type] = {"json_schema": dict, "regex": str, "choice": Sequence, "grammar": str}
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -41,6 +42,15 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: bool = False  # under the model's own distribution, before penalties, temperature and filters
     prompt_logprobs: bool = False
+    top_logprobs: int = 0  # also the scores of so many best tokens, wherever those two ask for one
+    n: int = 1  # samples for each prompt
+    min_tokens: int = 0  # nothing stops the output before it has so many
+    logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
+    # At most one constraint, which the output then satisfies unless `max_tokens` cuts it short.
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in llguidance's dialect of Lark
 
     def __post_init__(self) -> None:
         check_number("max_tokens", self.max_tokens, 0, whole=True)
@@ -64,6 +74,40 @@ class SamplingParams:
             raise TypeError(f"stop_token_ids must be a list of integers, not {ids!r}")
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(ids))
+        self._check_counts()
+        self._check_bias()
+        self._check_constraint()
+
+    def _check_counts(self) -> None:
+        for name, low, high in (("n", 1, 128), ("top_logprobs", 0, 20), ("min_tokens", 0, self.max_tokens)):
+            if getattr(self, name) is None:
+                raise TypeError(f"{name} must be an integer, not None")
+            check_number(name, getattr(self, name), low, high, whole=True)
+        if self.top_logprobs and not (self.logprobs or self.prompt_logprobs):
+            raise ValueError("top_logprobs needs logprobs or prompt_logprobs")
+
+    def _check_bias(self) -> None:
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping) or any(None in pair for pair in self.logit_bias.items()):
+            raise TypeError("logit_bias must map token ids to numbers")
+        for token, bias in self.logit_bias.items():
+            check_number("a token id in logit_bias", token, 0, whole=True)
+            check_number("logit_bias", bias, -_LIMIT)
+        object.__setattr__(self, "logit_bias", {int(token): float(bias) for token, bias in self.logit_bias.items()})
+
+    def _check_constraint(self) -> None:
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot be combined")
+        for name in given:
+            value, kind = getattr(self, name), CONSTRAINTS[name]
+            if not isinstance(value, kind) or (name == "choice" and isinstance(value, str)):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        if self.choice is not None:
+            if not self.choice or not all(isinstance(text, str) and text for text in self.choice):
+                raise ValueError("choice must list at least one string, and none may be empty")
+            object.__setattr__(self, "choice", tuple(self.choice))
 
 
 def defaults_from(generation_config: Mapping[str, Any]) -> SamplingParams:

@@ -10,7 +10,9 @@ import torch
 from .. import ops
 from ..formats.memory import large_zeros
 from ..kernels.replay import Replayer
+from .grammar import Matcher
 from .params import SamplingParams
+from .scores import Score, best_tokens
 
 _NO_LIMIT = 2**31
 
@@ -20,27 +22,50 @@ class Sampled(Protocol):
     seed: int  # fits int64
     tokens: "array[int]"
     prompt_length: int
+    stop_ids: frozenset[int]
+    matcher: Matcher | None
 
 
 class Shape(NamedTuple):
     rows: int
     penalties: bool
     logprobs: bool
+    steered: bool  # tokens are drawn from changed copies of the logits
+
+
+def _is_early(request: Sampled) -> bool:
+    return len(request.tokens) - request.prompt_length < request.params.min_tokens
+
+
+def _is_steered(request: Sampled) -> bool:
+    return bool(request.params.logit_bias) or request.matcher is not None or _is_early(request)
+
+
+def _steer(request: Sampled, logits: np.ndarray) -> None:
+    if bias := request.params.logit_bias:
+        logits[list(bias)] += np.fromiter(bias.values(), np.float32)
+    if request.matcher is not None:
+        np.putmask(logits, request.matcher.forbidden(), -np.inf)
+    if _is_early(request):
+        stops = [token for token in request.stop_ids if token < len(logits)]
+        before, logits[stops] = logits[stops], -np.inf
+        if not logits.max() > -np.inf:  # a constraint that must end outranks min_tokens
+            logits[stops] = before
 
 
 class Sampler:
     def __init__(self, logits: torch.Tensor, context: int) -> None:
         """`logits` [most rows, vocabulary] is where each step leaves them."""
         rows = len(logits)
-        self._logits = logits
+        self._logits, self._steered = logits, large_zeros(logits.shape, logits.dtype)
         self._floats, self._integers = np.zeros((6, rows), np.float32), np.zeros((5, rows), np.int64)
         self._history = large_zeros((rows, context), torch.int32)
         self._tokens, self._logprobs = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, dtype=torch.float32)
         self._settings = *torch.from_numpy(self._floats), *torch.from_numpy(self._integers)
         self.replayer: Replayer[Shape, None] = Replayer()
 
-    def __call__(self, requests: Sequence[Sampled]) -> tuple[list[int], list[float]]:
-        """The tokens and, meaningful only for requests that ask for them, their log-probabilities."""
+    def __call__(self, requests: Sequence[Sampled]) -> list[tuple[int, Score]]:
+        """Each request's token and its score, which means something only if the request asks for it."""
         rows, penalized = len(requests), False
         for row, request in enumerate(requests):
             p, length = request.params, len(request.tokens)
@@ -51,8 +76,16 @@ class Sampler:
             self._integers[:, row] = top_k, request.seed, length, request.prompt_length, seen
             if seen:
                 self._history.numpy()[row, :seen], penalized = request.tokens, True
-        self.replayer.run(self.step, Shape(rows, penalized, any(request.params.logprobs for request in requests)))
-        return self._tokens.tolist()[:rows], self._logprobs.tolist()[:rows]
+        if steered := any(map(_is_steered, requests)):
+            copies = self._steered.numpy()[:rows]
+            copies[:] = self._logits.numpy()[:rows]
+            for request, logits in zip(requests, copies, strict=True):
+                _steer(request, logits)
+        scored = any(request.params.logprobs for request in requests)
+        self.replayer.run(self.step, Shape(rows, penalized, scored, steered))
+        counts = (request.params.top_logprobs * request.params.logprobs for request in requests)
+        tops = [best_tokens(self._logits[row], count) if count else {} for row, count in enumerate(counts)]
+        return list(zip(self._tokens.tolist(), map(Score, self._logprobs.tolist(), tops), strict=False))
 
     def step(self, shape: Shape) -> None:
         logits, tokens = self._logits[: shape.rows], self._tokens[: shape.rows]
@@ -61,7 +94,7 @@ class Sampler:
         )
         penalties = ops.Penalties(self._history[: shape.rows], prompt_lengths, seen, *strengths)
         ops.sample(
-            logits,
+            self._steered[: shape.rows] if shape.steered else logits,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,

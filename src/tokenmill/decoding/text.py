@@ -21,22 +21,22 @@ class TextStream:
         self._held = ""
         self.stopped = False
 
-    def add(self, token: int | None, *, last: bool) -> str:
-        """The text that can go out now."""
+    def add(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
+        """The text that can go out now. Unless it `may_stop`, a stop string that ends here is only text."""
         self._waiting += [] if token is None else [token]
         new = self._decode(self._previous + self._waiting)[self._known :] if self._waiting else ""
         if new and (last or not new.endswith(_INCOMPLETE)):
             self._previous, self._waiting = self._waiting, []
             self._known = len(self._decode(self._previous))
             self._held += new
-        return self._release(last)
+        return self._release(last, may_stop)
 
-    def _release(self, last: bool) -> str:
+    def _release(self, last: bool, may_stop: bool) -> str:
         text = self._held
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+        if may_stop and (found := [text.index(stop) for stop in self._stops if stop in text]):
             self.stopped = True
             return text[: min(found)]
         starts = range(len(text)) if self._stops and not last else ()
-        end = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        end = next((i for i in starts if any(stop[:-1].startswith(text[i:]) for stop in self._stops)), len(text))
         self._held = text[end:]
         return text[:end]

@@ -8,8 +8,8 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoints.tokenizer import Message
-from ..decoding import SamplingParams, TextStream
-from ..decoding.params import with_defaults
+from ..decoding import SamplingParams
+from .admission import make_requests
 from .outputs import Chunk, Completion
 from .request import Request
 from .setup import Options, start
@@ -34,13 +34,14 @@ class LLM:
 
     model: a Hugging Face Hub name or a folder.
     quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
-    kv_cache: "auto" (float16), "f16", "bf16" or "f32".
+    kv_cache: "auto" (float16), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and float16 for recent tokens).
     threads: by default, the physical cores that this process may use.
     device: "auto" or "cpu".
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
     cache_tokens: the cache's capacity; by default what half of the free memory holds. Only the part in use is resident.
     step_tokens: the most tokens in one step. Longer prompts are computed in chunks.
     max_sequences: the most sequences in one step. Others wait their turn.
+    prefix_cache: whether a prompt reuses the cache of earlier ones that began alike. It changes no result.
     progress: whether to report downloading, loading and compiling on stderr; by default, if that is a terminal.
     """
 
@@ -56,9 +57,12 @@ class LLM:
         cache_tokens: int | None = None,
         step_tokens: int = 512,
         max_sequences: int = 64,
+        prefix_cache: bool = True,
         progress: bool | None = None,
     ) -> None:
-        options = Options(quant, kv_cache, threads, str(device), max_context, cache_tokens, step_tokens, max_sequences)
+        options = Options(
+            quant, kv_cache, threads, str(device), max_context, cache_tokens, step_tokens, max_sequences, prefix_cache
+        )
         self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
 
     @property
@@ -67,7 +71,10 @@ class LLM:
         return self._loaded.context
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Continues each prompt: raw text, or token ids. `params` is one for all, or a list with one for each."""
+        """Continues each prompt: raw text, or token ids. `params` is one for all, or a list with one for each.
+
+        Returns the `n` samples of the first prompt, then those of the second, and so on.
+        """
         return self._complete([self._encode(prompt) for prompt in _as_batch(prompts)], params)
 
     def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
@@ -99,8 +106,8 @@ class LLM:
         return [int(token) for token in ids]
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        done = {chunk.prompt_index: chunk.completion for chunk in self._run(prompts, params) if chunk.completion}
-        return [done[index] for index in range(len(prompts))]
+        done = [chunk.completion for chunk in self._run(prompts, params) if chunk.completion]
+        return sorted(done, key=lambda completion: (completion.prompt_index, completion.sample_index))
 
     def _run(self, prompts: list[list[int]], params: Params) -> Generator[Chunk, None, None]:
         """Not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
@@ -112,29 +119,7 @@ class LLM:
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         outbox: collections.deque[Chunk] = collections.deque()
-        requests = [self._request(index, prompts[index], one, outbox) for index, one in enumerate(each)]
-        return self._chunks(requests, outbox)
-
-    def _request(
-        self, index: int, prompt: list[int], params: SamplingParams, outbox: collections.deque[Chunk]
-    ) -> Request:
-        loaded = self._loaded
-        if not prompt:
-            raise ValueError(f"prompt {index} is empty")
-        for name, ids in ((f"prompt {index}", prompt), ("stop_token_ids", params.stop_token_ids)):
-            if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
-                raise ValueError(
-                    f"{name} holds the token id {strays[0]}, but ids run from 0 to {loaded.vocabulary - 1}"
-                )
-        room = loaded.context - len(prompt)
-        if room < (params.max_tokens != 0):
-            raise ValueError(
-                f"prompt {index} has {len(prompt)} tokens, which leaves no room in the context of {loaded.context}"
-            )
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)}
-        text = TextStream(loaded.tokenizer.decode, prompt, params.stop)
-        return Request(index, prompt, with_defaults(params, loaded.defaults), max_tokens, stop_ids, text, outbox)
+        return self._chunks(make_requests(self._loaded, prompts, each, outbox.append), outbox)
 
     def _chunks(self, requests: list[Request], outbox: collections.deque[Chunk]) -> Generator[Chunk, None, None]:
         engine, unfinished = self._loaded.engine, len(requests)
@@ -144,6 +129,8 @@ class LLM:
                 while not outbox:
                     engine.step()
                 chunk = outbox.popleft()
+                if chunk.error:
+                    raise chunk.error
                 unfinished -= chunk.completion is not None
                 yield chunk
         finally:

@@ -1,6 +1,6 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -14,15 +14,26 @@ class Completion:
     prompt_token_ids: list[int]
     logprobs: list[float] | None  # one for each of `token_ids`
     prompt_logprobs: list[float | None] | None  # one for each prompt token; None for the first
+    top_logprobs: list[dict[int, float]] | None  # as `logprobs`: the best tokens at each place, best first
+    prompt_top_logprobs: list[dict[int, float] | None] | None
+    # How the work was arranged, which does not make two completions differ.
+    prompt_index: int = field(compare=False)
+    sample_index: int = field(compare=False)
+    cached_tokens: int = field(compare=False)  # of the prompt, that were found in the cache and not computed
 
 
 class Chunk(str):
-    """The text that one step added to one prompt's output. It is empty while text is held back."""
+    """The text that one step added to one sample's output. It is empty while text is held back."""
 
     prompt_index: int
+    sample_index: int
     token_ids: list[int]
     logprobs: list[float] | None
-    completion: Completion | None  # on a prompt's last chunk
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[float | None] | None  # these two on a sample's first chunk
+    prompt_top_logprobs: list[dict[int, float] | None] | None
+    completion: Completion | None  # on its last
+    error: Exception | None  # instead of a completion. `LLM` raises it
 
     @property
     def text(self) -> str:

@@ -2,6 +2,9 @@
 
 A sequence is a list of tokens of which some are computed. Each step lets sequences catch up, oldest first, within one
 budget of tokens. Prefill, chunked prefill, decode and recomputing after preemption are all that one case.
+
+A page is published as soon as it is scheduled to be filled: a step writes all its keys before it reads any, so the
+sequences that follow in the same step can share it. That is how the samples of one prompt come to compute it once.
 """
 
 import collections
@@ -13,10 +16,21 @@ from ..cache import PAGE_SIZE, PagePool
 
 
 class Sequence:
-    def __init__(self, tokens: Iterable[int]) -> None:
+    def __init__(self, tokens: Iterable[int], root: int = 0) -> None:
         self.tokens = array("i", tokens)
         self.computed = 0  # tokens whose keys and values are in the cache
         self.pages = array("i")
+        self.prefixes = [root]  # the pool's names for no page, for its first page, for its first two, and so on
+        self.found: int | None = None  # tokens that were in the cache when it first ran
+
+    def reusable(self) -> int:
+        """How many tokens may come from the cache. The last must be computed, for its logits."""
+        return len(self.tokens) - 1
+
+    def next_page(self) -> tuple[int, bytes]:
+        """What the pool knows the first page without a name by."""
+        start = (len(self.prefixes) - 1) * PAGE_SIZE
+        return self.prefixes[-1], self.tokens[start : start + PAGE_SIZE].tobytes()
 
     def pages_short(self) -> int:
         return -(-len(self.tokens) // PAGE_SIZE) - len(self.pages)
@@ -40,6 +54,7 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.waiting: collections.deque[S] = collections.deque()
         self.running: list[S] = []
+        self.preemptions = 0
         self._step_tokens, self._max_sequences = step_tokens, max_sequences
 
     def add(self, sequence: S) -> None:
@@ -47,7 +62,8 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         if sequence in self.running:
-            self._evict(sequence)
+            self.running.remove(sequence)
+            self._release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -61,26 +77,48 @@ class Scheduler(Generic[S]):
             stop = min(len(sequence.tokens), sequence.computed + budget)
             spans.append(Span(sequence, sequence.computed, stop))
             budget -= stop - sequence.computed
+            for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:
+                sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
         return spans
 
+    def start_over(self) -> None:
+        """After a step that did not end: the pages that it was to fill are published, and hold nothing."""
+        while self.running:
+            self._preempt_youngest()
+        self.pool.forget()
+
     def _admit(self) -> bool:
-        if self.waiting and len(self.running) < self._max_sequences and self.waiting[0].pages_short() <= self.pool.free:
-            self.running.append(self.waiting.popleft())
-            return True
-        return False
+        if not self.waiting or len(self.running) == self._max_sequences:
+            return False
+        sequence = self.waiting[0]
+        while len(sequence.pages) < sequence.reusable() // PAGE_SIZE and (
+            known := self.pool.share(*sequence.next_page())
+        ):
+            sequence.pages.append(known.page)
+            sequence.prefixes.append(known.name)
+        if sequence.pages_short() > self.pool.free:
+            self._release(sequence)
+            return False
+        sequence.computed = len(sequence.pages) * PAGE_SIZE
+        sequence.found = sequence.computed if sequence.found is None else sequence.found
+        self.running.append(self.waiting.popleft())
+        return True
 
     def _find_pages(self, sequence: S) -> bool:
         """Preempts the youngest sequences until there is room. False if that came to `sequence` itself."""
         while sequence.pages_short() > self.pool.free:
-            youngest = self.running[-1]
-            self._evict(youngest)
-            self.waiting.appendleft(youngest)
-            if youngest is sequence:
+            if self._preempt_youngest() is sequence:
                 return False
         sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
         return True
 
-    def _evict(self, sequence: S) -> None:
-        self.running.remove(sequence)
+    def _preempt_youngest(self) -> S:
+        youngest = self.running.pop()
+        self._release(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
+        return youngest
+
+    def _release(self, sequence: S) -> None:
         self.pool.give_back(sequence.pages)
-        sequence.pages, sequence.computed = array("i"), 0
+        sequence.pages, sequence.prefixes, sequence.computed = array("i"), sequence.prefixes[:1], 0

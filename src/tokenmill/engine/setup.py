@@ -5,11 +5,9 @@ import os
 import warnings
 from dataclasses import dataclass
 
-import torch
-
-from ..cache import PAGE_SIZE, PagePool
+from ..cache import PAGE_SIZE, PRECISIONS, PagePool
 from ..checkpoints import Checkpoint, Tokenizer
-from ..decoding import Sampler, SamplingParams
+from ..decoding import Grammars, Sampler, SamplingParams
 from ..decoding.params import check_number, defaults_from
 from ..formats import QUANTIZATIONS
 from ..host import available_memory, usable_cores
@@ -23,7 +21,7 @@ from .request import Request
 from .runner import Runner
 from .scheduler import Scheduler
 
-_KV_DTYPES = {"auto": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+_IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
 
 
 @dataclass(frozen=True)
@@ -38,15 +36,18 @@ class Options:
     cache_tokens: int | None
     step_tokens: int
     max_sequences: int
+    prefix_cache: bool
 
     def __post_init__(self) -> None:
         for name, choices in (
             ("quant", [*QUANTIZATIONS, None]),
-            ("kv_cache", [*_KV_DTYPES]),
+            ("kv_cache", [*PRECISIONS]),
             ("device", ["auto", "cpu"]),
         ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
+        if not isinstance(self.prefix_cache, bool):
+            raise TypeError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
         check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
         check_number("max_context", self.max_context, 1, whole=True)
         check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
@@ -60,6 +61,8 @@ class Options:
 class Loaded:
     engine: Engine
     tokenizer: Tokenizer
+    grammars: Grammars
+    prefix_cache: bool
     defaults: SamplingParams
     eos_ids: frozenset[int]
     vocabulary: int
@@ -71,15 +74,16 @@ class Loaded:
     kernels: collections.Counter[str]  # launches in a decode step
 
 
-def _count_pages(options: Options, context: int, bytes_per_token: int) -> int:
+def _pool(options: Options, context: int, bytes_per_token: int) -> PagePool:
     fitting = available_memory() // bytes_per_token
     if options.cache_tokens is None:
-        return max(
-            min(fitting // 2 // PAGE_SIZE, options.max_sequences * -(-context // PAGE_SIZE), 2**31 // PAGE_SIZE), 1
-        )
+        idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
+        wanted = options.max_sequences * -(-context // PAGE_SIZE) + idle
+        return PagePool(max(min(fitting // 2 // PAGE_SIZE, wanted, 2**31 // PAGE_SIZE), 1), idle)
     if options.cache_tokens > fitting:
         raise ValueError(f"cache_tokens is {options.cache_tokens}, but the free memory holds only {fitting}")
-    return -(-options.cache_tokens // PAGE_SIZE)
+    pages = -(-options.cache_tokens // PAGE_SIZE)
+    return PagePool(pages, pages * options.prefix_cache)
 
 
 def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loaded:
@@ -107,12 +111,12 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     if unread := tensors.unread():
         warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=3)
 
-    kv_dtype = _KV_DTYPES[options.kv_cache]
-    bytes_per_token = sum(state.bytes_per_token(kv_dtype) for state in model.states())
-    pages = _count_pages(options, context, bytes_per_token)
-    context = min(context, pages * PAGE_SIZE)
-    runner = Runner(model, kv_dtype, pages, context, options.step_tokens, options.max_sequences)
-    scheduler: Scheduler[Request] = Scheduler(PagePool(pages), options.step_tokens, options.max_sequences)
+    precision = PRECISIONS[options.kv_cache]
+    bytes_per_token = sum(state.bytes_per_token(precision) for state in model.states())
+    pool = _pool(options, context, bytes_per_token)
+    context = min(context, pool.capacity * PAGE_SIZE)
+    runner = Runner(model, precision, pool.capacity, context, options.step_tokens, options.max_sequences)
+    scheduler: Scheduler[Request] = Scheduler(pool, options.step_tokens, options.max_sequences)
     engine = Engine(scheduler, runner, Sampler(runner.logits, context), threads)
     with (
         on_demand(f"Compiling kernels for {target.name} (once)", progress) as report,
@@ -122,6 +126,8 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     return Loaded(
         engine,
         tokenizer,
+        Grammars(checkpoint.folder, model.vocabulary, eos_ids),
+        options.prefix_cache,
         defaults,
         frozenset(eos_ids),
         model.vocabulary,

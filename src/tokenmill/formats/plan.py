@@ -15,3 +15,8 @@ class BatchPlan(NamedTuple):
     kv_lengths: torch.Tensor  # [sequences], the new tokens included
     page_table: torch.Tensor  # [sequences, pages]
     output_rows: torch.Tensor  # [outputs]: the tokens whose final hidden states are wanted
+    # A mixed-precision cache reads each sequence's last tokens from other pages, and only the rest from those above.
+    recent_slots: torch.Tensor  # [tokens]
+    recent_lengths: torch.Tensor  # [sequences]
+    older_lengths: torch.Tensor  # [sequences]
+    recent_table: torch.Tensor  # [sequences, pages]

@@ -9,7 +9,7 @@ from .cpu import runtime
 Shape = TypeVar("Shape", bound=Hashable)
 Result = TypeVar("Result")
 
-_KEPT = 16  # each recording holds its own intermediate buffers
+_KEPT = 64  # each recording holds its own intermediate buffers
 
 
 class Replayer(Generic[Shape, Result]):

@@ -26,7 +26,22 @@ class Attention:
     def __call__(
         self, x: torch.Tensor | ops.QuantizedRows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None
     ) -> torch.Tensor:
-        q, k, v = self.qkv(x).view(x.shape[0], -1, self.state.size).split_with_sizes(self._head_counts, 1)
-        ops.rope_write_kv(q, k, v, self._rotary.cos, self._rotary.sin, plan.positions, cache.k, cache.v, plan.slots)
-        mixed = ops.paged_attention(q, cache.k, cache.v, plan.page_table, plan.query_starts, plan.kv_lengths)
+        heads = self.qkv(x).view(x.shape[0], -1, self.state.size)
+        q, k, v = heads.split_with_sizes(self._head_counts, 1)
+        rotation = self._rotary.cos, self._rotary.sin, plan.positions
+        if isinstance(cache.k, torch.Tensor):
+            ops.rope_write_kv(q, k, v, *rotation, cache.k, cache.v, plan.slots)
+        else:
+            # Keys have a few huge channels. Turning them and the queries alike spreads those out, and changes no score.
+            both, size = heads[:, : -self.state.heads], self.state.size
+            ops.hadamard(ops.rope(both, *rotation), block=size & -size, out=both)
+            ops.write_kv(k, v, cache.k, cache.v, plan.slots)
+        if cache.recent is None:
+            mixed = ops.paged_attention(q, cache.k, cache.v, plan.page_table, plan.query_starts, plan.kv_lengths)
+        else:
+            recent, older = cache.recent[:2], (cache.k, cache.v, plan.page_table, plan.older_lengths)
+            ops.write_kv(k, v, *recent, plan.recent_slots)
+            mixed = ops.paged_attention(
+                q, *recent, plan.recent_table, plan.query_starts, plan.recent_lengths, older=older
+            )
         return self.out(mixed.flatten(1), residual=residual)
