@@ -98,6 +98,14 @@ def test_sliced_and_transposed_inputs_equal_their_copies():
         assert torch.equal(ops.linear(view, k[:, 0]), ops.linear(copy, k[:, 0].contiguous()))
 
 
+@pytest.mark.parametrize("operator", [ops.rms_norm, ops.hadamard, lambda x, out: ops.activate(x, "silu", out=out)])
+def test_heads_of_a_fused_projection_are_changed_in_place(operator):
+    fused = torch.randn(7, 8, 16)
+    expected = torch.cat([fused[:, :2], operator(fused[:, 2:5], out=None), fused[:, 5:]], 1)
+    operator(fused[:, 2:5], out=fused[:, 2:5])
+    assert torch.equal(fused, expected)
+
+
 def test_rope_angles_stay_precise_at_far_positions(backend):
     frequencies, x = 10000 ** -(torch.arange(32) / 32), torch.randn(1, 2, 64).to(BF16)
     turned = torch.complex(*x.double().chunk(2, -1)) * (15962j * frequencies.double()).exp()

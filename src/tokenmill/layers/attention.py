@@ -34,7 +34,8 @@ class Attention:
         else:
             # Keys have a few huge channels. Turning them and the queries alike spreads those out, and changes no score.
             both, size = heads[:, : -self.state.heads], self.state.size
-            ops.hadamard(ops.rope(both, *rotation), block=size & -size, out=both)
+            turned = ops.rope(both, *rotation).flatten(1)
+            ops.hadamard(turned, block=size & -size, out=turned)
             ops.write_kv(k, v, cache.k, cache.v, plan.slots)
         if cache.recent is None:
             mixed = ops.paged_attention(q, cache.k, cache.v, plan.page_table, plan.query_starts, plan.kv_lengths)

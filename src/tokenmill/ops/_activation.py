@@ -3,7 +3,18 @@
 import torch
 
 from ..kernels.reference.activation import ACTIVATIONS
-from ._checks import FLOATS, as_matrix, check_apart, check_choice, check_rows, number, optional, output, output_matrix
+from ._checks import (
+    FLOATS,
+    as_matrix,
+    check_apart,
+    check_choice,
+    check_rows,
+    number,
+    optional,
+    output,
+    rows_to_write,
+    write_back,
+)
 from ._compound import check_routing, per_expert, routing_of
 from ._dispatch import operator
 from ._shortcut import shortcut
@@ -47,9 +58,10 @@ def activate(
     bias = per_expert("bias", bias, routing, shape[-1], device)
     times_bias = per_expert("times_bias", times_bias, routing, shape[-1], device)
     result = output("out", out, shape, x.dtype, device)
-    rows, factors, target = as_matrix(x), as_matrix(times), output_matrix("out", result)
+    rows, factors, target = as_matrix(x), as_matrix(times), rows_to_write(result)
     if out is not None:
         check_apart("out", target, or_same=True, x=rows, times=factors)
         check_apart("out", target, bias=bias, times_bias=times_bias, offsets=offsets)
     _activate(rows, bias, activation, slope, factors, times_bias, routing, target)
+    write_back(result, target)
     return result

@@ -1,5 +1,6 @@
 """Argument checks. Kernels take raw addresses, so these are all that stands between a mistake and a crash."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Collection, Sequence
@@ -117,6 +118,21 @@ def output_matrix(name: str, out: torch.Tensor) -> torch.Tensor:
         return out if out.ndim == 2 else out.view(-1, out.shape[-1])
     except RuntimeError:
         raise ValueError(f"{name} is written in place, so its rows must be evenly spaced in memory") from None
+
+
+def has_even_rows(x: torch.Tensor) -> bool:
+    steps = [(extent, stride) for extent, stride in zip(x.shape[:-1], x.stride(), strict=False) if extent != 1]
+    return 0 in x.shape or all(outer == extent * inner for (_, outer), (extent, inner) in itertools.pairwise(steps))
+
+
+def rows_to_write(out: torch.Tensor) -> torch.Tensor:
+    """`out` as a matrix or, if it is something like the heads of a fused projection, a copy for `write_back`."""
+    return out if out.ndim == 2 else out.reshape(-1, out.shape[-1])
+
+
+def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
+    if out.ndim > 2 and not has_even_rows(out):
+        out.detach().copy_(rows.view(out.shape))
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._checks import as_matrix, check_apart, check_count, check_rows, number, output, output_matrix
+from ._checks import as_matrix, check_apart, check_count, check_rows, number, output, rows_to_write, write_back
 from ._dispatch import operator
 from ._shortcut import shortcut
 
@@ -31,5 +31,6 @@ def hadamard(
     result = output("out", out, x.shape, x.dtype, x.device)
     if out is not None:
         check_apart("out", out, or_same=True, x=x)
-    _hadamard(as_matrix(x), order, run, scale, output_matrix("out", result))
+    _hadamard(as_matrix(x), order, run, scale, rows := rows_to_write(result))
+    write_back(result, rows)
     return result

@@ -5,7 +5,18 @@ from typing import Any, Literal
 import torch
 
 from ..formats import Group, Norm, QuantizedRows
-from ._checks import FLOATS, as_matrix, check_apart, check_group, check_rows, number, optional, output, output_matrix
+from ._checks import (
+    FLOATS,
+    as_matrix,
+    check_apart,
+    check_group,
+    check_rows,
+    number,
+    optional,
+    output,
+    rows_to_write,
+    write_back,
+)
 from ._dispatch import operator
 from ._quantize import quantized_output
 from ._shortcut import shortcut
@@ -88,11 +99,14 @@ def _norm(
     else:
         check_group("quantize", quantize)
         result = quantized_output(out, tuple(x.shape), x, quantize)
-    sums = None if sum_out is None else output_matrix("sum_out", output("sum_out", sum_out, x.shape, x.dtype, device))
+    sums = None if sum_out is None else rows_to_write(output("sum_out", sum_out, x.shape, x.dtype, device))
     for name, written in (("sum_out", sum_out), ("out", out)):
         if isinstance(written, torch.Tensor):
             check_apart(name, written, or_same=True, x=x, residual=residual)
             check_apart(name, written, **given, sum_out=sum_out if name == "out" else None)
-    rows = output_matrix("out", result) if isinstance(result, torch.Tensor) else result
+    rows = rows_to_write(result) if isinstance(result, torch.Tensor) else result
     _normalize(as_matrix(x), bias, as_matrix(residual), Norm(weight, shift, eps, centered), smooth, sums, rows)
+    for written, matrix in ((sum_out, sums), (out, rows)):
+        if isinstance(written, torch.Tensor) and isinstance(matrix, torch.Tensor):
+            write_back(written, matrix)
     return result
