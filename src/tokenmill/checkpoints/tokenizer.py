@@ -1,15 +1,36 @@
 """Text to token ids and back."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from .config import Config
 
+if TYPE_CHECKING:
+    from .template import ChatTemplate
+
 Message = Mapping[str, Any]
+
+# Some tokenizers count these as special, but without them a reply's tool calls cannot be told from its prose.
+_TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>")
+_LONG_TEXT = 2048  # characters; about a millisecond of work
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 class Tokenizer:
@@ -27,6 +48,12 @@ class Tokenizer:
         named = Config.read(folder / "special_tokens_map.json", optional=True).values | self._config.values
         spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
         self._special = {key: text for key, text in spelt.items() if key.endswith("_token") and isinstance(text, str)}
+        added = self._backend.get_added_tokens_decoder()
+        self._added: dict[int, str] = {index: token.content for index, token in added.items()}
+        self.marker_ids = {text: index for index, text in self._added.items() if text in _TOOL_MARKERS}
+        self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._templates: dict[str, ChatTemplate] = {}
 
     def special_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self._special[name]) if name in self._special else None
@@ -36,47 +63,77 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        if len(text) < _LONG_TEXT:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        # Only the batch form releases the GIL, but it also starts a pool of threads.
+        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With the tokens that the tokenizer adds, except a second BOS where the text starts with one."""
-        encoding = self._encode(text, add_special_tokens=True)
+        encoding = self._encode(text, add_special_tokens)
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self.special_id("bos_token")] * 2 and encoding.sequence_ids[0] is None
         return ids[1:] if doubled else ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The template alone decides on special tokens."""
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The template alone decides on special tokens. It also sees `variables`, such as add_generation_prompt."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError("a conversation must be a list of at least one message")
         for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(k), str) for k in ("role", "content")
-            ):
+            if not _is_message(message):
                 raise ValueError(f"message {index} must be a dict whose 'role' and 'content' are strings")
-        return list(self._encode(self._render(messages), add_special_tokens=False).ids)
+        prompt = self._template(with_tools=bool(tools)).render(messages, tools, variables or {})
+        return list(self._encode(prompt, add_special_tokens=False).ids)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and ids that the tokenizer does not know, give no text."""
-        return str(self._backend.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Ids that the tokenizer does not know give no text. Nor do special tokens, except those around tool calls."""
+        kept = ids if keep_special else [token for token in ids if token not in self.silent_ids]
+        return str(self._backend.decode(kept, skip_special_tokens=False))
 
-    @functools.cached_property
-    def _render(self) -> Callable[[Sequence[Message]], str]:
-        from .template import compile_template
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text. That may be part of a character."""
+        if token in self._added:
+            return self._added[token].encode()
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._byte_level and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-        if self.chat_template is None:
+    def _template(self, with_tools: bool) -> "ChatTemplate":
+        from .template import ChatTemplate
+
+        source = (with_tools and self._tool_template) or self.chat_template
+        if source is None:
             raise ValueError("this model has no chat template, so it takes only raw text")
-        return compile_template(self.chat_template, self._special)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self._special)
+        return self._templates[source]
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        if (file := self._folder / "chat_template.jinja").is_file():
+        return self._find_template("default", "chat_template.jinja")
+
+    @functools.cached_property
+    def _tool_template(self) -> str | None:
+        return self._find_template("tool_use", "additional_chat_templates/tool_use.jinja")
+
+    def _find_template(self, name: str, own_file: str) -> str | None:
+        if (file := self._folder / own_file).is_file():
             return file.read_text("utf-8-sig")
         for config in (self._config, Config.read(self._folder / "chat_template.json", optional=True)):
             source = config.values.get("chat_template")
             if isinstance(source, list):
                 named = config.items("chat_template", dict)
-                source = next((entry.get("template") for entry in named if entry.get("name") == "default"), None)
+                source = next((entry.get("template") for entry in named if entry.get("name") == name), None)
+            elif name != "default":
+                continue
             if isinstance(source, str):
                 return source
         return None
