@@ -1,0 +1,63 @@
+"""`serve`. The address and any faults go to stderr."""
+
+from typing import Annotated
+
+from typer import Option
+
+from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads
+
+
+def serve(
+    model: Model = DEFAULT_MODEL,
+    quant: Quant = None,
+    kv_cache: KVCache = "auto",
+    threads: Threads = None,
+    max_context: Annotated[
+        int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
+    ] = None,
+    cache_tokens: Annotated[
+        int | None, Option(help="The cache's capacity. By default, it follows the free memory.")
+    ] = None,
+    step_tokens: Annotated[int, Option(help="The most tokens in one step.")] = 512,
+    max_sequences: Annotated[int, Option(help="The most sequences in one step.")] = 64,
+    prefix_cache: Annotated[bool, Option(help="Reuse the work done for prompts that begin alike.")] = True,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, Option(help="The name that requests must give. By default, any name is taken.")
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="TOKENMILL_API_KEY", help="The bearer token that requests must carry.")
+    ] = None,
+    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get status 413.")] = 8 << 20,
+    max_queue: Annotated[
+        int, Option(min=0, help="Sequences accepted beyond --max-sequences. Further ones get status 429.")
+    ] = 1024,
+    drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after SIGTERM.")] = 30,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from .. import LLM
+    from ..server import Settings, bind, run
+
+    settings = Settings(
+        model_name=served_model_name or model,
+        any_model_name=served_model_name is None,
+        api_key=api_key,
+        max_body_bytes=max_body_bytes,
+        capacity=max_sequences + max_queue,
+        drain_seconds=drain_seconds,
+    )
+    with bind(host, port) as listener:  # first, so that a port in use is reported before a long load
+        llm = LLM(
+            model,
+            quant=quant,
+            kv_cache=kv_cache,
+            threads=threads,
+            max_context=max_context,
+            cache_tokens=cache_tokens,
+            step_tokens=step_tokens,
+            max_sequences=max_sequences,
+            prefix_cache=prefix_cache,
+            progress=True,
+        )
+        run(llm._loaded, settings, listener)

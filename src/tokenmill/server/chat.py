@@ -1,0 +1,105 @@
+"""/v1/chat/completions."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from ..decoding import SamplingParams
+from ..engine import Chunk
+from ..engine.setup import Loaded
+from .conversation import encode_conversation
+from .errors import invalid
+from .logprobs import chat_layout, scored
+from .reply import Format
+from .sampling import constraint_of, settings_of
+from .schemas import ChatBody, Function, Object, Tool
+from .tool_grammar import optional_calls, required_calls
+from .tool_parser import CallParser, CallPiece
+
+
+def _callable_functions(body: ChatBody) -> list[Function]:
+    functions = [tool.function for tool in body.tools]
+    if len({function.name for function in functions}) < len(functions):
+        raise invalid("tools", "two tools have the same name")
+    if isinstance(body.tool_choice, Tool):
+        functions = [function for function in functions if function.name == body.tool_choice.function.name]
+    if not functions and body.tool_choice not in ("none", "auto"):
+        raise invalid("tool_choice", "tool_choice asks for a tool that is not in tools")
+    return [] if body.tool_choice == "none" else functions
+
+
+def _call(piece: CallPiece) -> Object:
+    if piece.name is None:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+class ChatFormat(Format):
+    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prompt_field = "messages"
+
+    def __init__(self, body: ChatBody, loaded: Loaded) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
+        self._tokenizer = loaded.tokenizer
+        functions, constraint = _callable_functions(body), constraint_of(body)
+        bare_names = set() if constraint and body.tool_choice == "auto" else {function.name for function in functions}
+        self._parsers = [CallParser(bare_names, body.parallel_tool_calls) for _ in range(body.n) if functions]
+        self._begun: set[int] = set()
+        self.params = SamplingParams(
+            **settings_of(body, default_max_tokens=None),
+            **(self._with_calls(constraint, functions, body) if functions else constraint),
+            logprobs=body.logprobs,
+            top_logprobs=body.top_logprobs,
+        )
+        self.prompts = [encode_conversation(body, loaded.tokenizer)]
+
+    def _with_calls(self, constraint: dict[str, Any], functions: list[Function], body: ChatBody) -> dict[str, Any]:
+        """A response format is for the answer, so it has nothing to govern where a call is required."""
+        if constraint.keys() - {"json_schema"}:
+            raise invalid("tools", "tools cannot be combined with a regex, a choice or a grammar")
+        if body.tool_choice != "auto":
+            return {"grammar": required_calls(functions, body.parallel_tool_calls and body.tool_choice == "required")}
+        if constraint or any(function.strict for function in functions):
+            answer, markers = constraint.get("json_schema"), self._tokenizer.marker_ids
+            return {"grammar": optional_calls(functions, body.parallel_tool_calls, answer, markers)}
+        return {}
+
+    def events(self, index: int, chunk: Chunk) -> list[Object]:
+        def choice(delta: Object, logprobs: Object | None = None, reason: str | None = None) -> Object:
+            return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+        choices = [] if index in self._begun else [choice({"role": "assistant", "content": ""})]
+        self._begun.add(index)
+        text, pieces = self._parse(index, [chunk])
+        delta: Object = {"content": text} if text else {}
+        if pieces:
+            delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in pieces]
+        if (logprobs := self._logprobs([chunk])) or delta:
+            choices.append(choice(delta, logprobs))
+        if chunk.completion:
+            choices.append(choice({}, reason=self._finish_reason(index, chunk)))
+        return choices
+
+    def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
+        text, calls = self._parse(index, chunks)
+        message: Object = {"role": "assistant", "content": text, "refusal": None}
+        if calls:
+            message |= {"content": text or None, "tool_calls": [_call(call) for call in calls]}
+        reason = self._finish_reason(index, chunks[-1])
+        return {"index": index, "message": message, "logprobs": self._logprobs(chunks), "finish_reason": reason}
+
+    def _parse(self, index: int, chunks: Sequence[Chunk]) -> tuple[str, list[CallPiece]]:
+        text = "".join(chunks)
+        return self._parsers[index].feed(text, last=bool(chunks[-1].completion)) if self._parsers else (text, [])
+
+    def _finish_reason(self, index: int, last: Chunk) -> str | None:
+        called = self._parsers and self._parsers[index].calls
+        return "tool_calls" if called and last.finish_reason == "stop" else last.finish_reason
+
+    def _logprobs(self, chunks: Sequence[Chunk]) -> Object | None:
+        if not self.params.logprobs:
+            return None
+        rows = (row for chunk in chunks for row in scored(chunk.token_ids, chunk.logprobs, chunk.top_logprobs))
+        return chat_layout(self._tokenizer, rows)

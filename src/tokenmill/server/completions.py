@@ -1,0 +1,74 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+
+from ..decoding import SamplingParams
+from ..engine import Chunk
+from ..engine.setup import Loaded
+from .logprobs import Scored, completion_layout, scored
+from .reply import Format
+from .sampling import constraint_of, settings_of
+from .schemas import CompletionBody, Object
+from .tokens import text_of
+
+_DEFAULT_MAX_TOKENS = 16  # as at OpenAI
+
+
+def _characters(raw: bytes) -> int:
+    """Those that start in these bytes of UTF-8."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
+class CompletionFormat(Format):
+    id_prefix, whole_object, event_object, prompt_field = "cmpl", "text_completion", "text_completion", "prompt"
+
+    def __init__(self, body: CompletionBody, loaded: Loaded) -> None:
+        self._tokenizer = loaded.tokenizer
+        self.params = SamplingParams(
+            **settings_of(body, _DEFAULT_MAX_TOKENS),
+            **constraint_of(body),
+            logprobs=body.logprobs is not None,
+            prompt_logprobs=body.logprobs is not None and body.echo,
+            top_logprobs=body.logprobs or 0,
+        )
+        self.prompts = [
+            loaded.tokenizer.encode(one, add_special_tokens=body.add_special_tokens) if isinstance(one, str) else one
+            for one in body.prompts
+        ]
+        self._echoes = [one if isinstance(one, str) else text_of(one, loaded) for one in body.prompts if body.echo]
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
+
+    def events(self, index: int, chunk: Chunk) -> list[Object]:
+        choice = self.whole(index, [chunk])
+        return [choice] if choice["text"] or choice["logprobs"] or choice["finish_reason"] else []
+
+    def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
+        first = chunks[0]
+        echoing = bool(self._echoes) and index not in self._offsets
+        echo = self._echoes[first.prompt_index] if echoing else ""
+        self._offsets.setdefault(index, len(echo))
+        logprobs = None
+        if self.params.logprobs:
+            prompt = self.prompts[first.prompt_index]
+            given = scored(prompt, first.prompt_logprobs, first.prompt_top_logprobs) if echoing else []
+            new = [row for chunk in chunks for row in scored(chunk.token_ids, chunk.logprobs, chunk.top_logprobs)]
+            offsets = self._offsets_in(echo, given) + [self._advance(index, row.token) for row in new]
+            logprobs = completion_layout(self._tokenizer, given + new, offsets)
+        text = echo + "".join(chunks)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": chunks[-1].finish_reason}
+
+    def _offsets_in(self, text: str, rows: list[Scored]) -> list[int]:
+        """Tokenisers add what the text does not hold, such as BOS or a first space. That takes no room."""
+        raw, offsets, position, characters = text.encode(), [], 0, 0
+        for row in rows:
+            offsets.append(characters)
+            piece = self._tokenizer.token_bytes(row.token)
+            found = next(form for form in (piece, piece.removeprefix(b" "), b"") if raw.startswith(form, position))
+            position, characters = position + len(found), characters + _characters(found)
+        return offsets
+
+    def _advance(self, index: int, token: int) -> int:
+        offset = self._offsets[index]
+        if token not in self._tokenizer.silent_ids:
+            self._offsets[index] += _characters(self._tokenizer.token_bytes(token))
+        return offset

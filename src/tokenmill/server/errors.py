@@ -1,0 +1,44 @@
+"""Failures, in the form that OpenAI's clients read."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_LONGEST_MESSAGE = 2000  # messages may quote the request
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message[:_LONGEST_MESSAGE].encode(errors="replace").decode())
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def invalid(param: str | None, message: str, code: str | None = None) -> ApiError:
+    return ApiError(400, message, param=param, code=code)
+
+
+@contextlib.contextmanager
+def blaming_the_request() -> Iterator[None]:
+    """The engine and the tokenizer refuse bad input with these two classes."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise invalid(None, str(error)) from None

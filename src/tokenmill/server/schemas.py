@@ -1,0 +1,182 @@
+"""The bodies of requests: OpenAI's fields, and the extras of vLLM and llama-server.
+
+Ranges that `SamplingParams` checks are not repeated here.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, StrictInt, ValidationError, model_validator
+
+from .errors import invalid
+from .unsupported import refuse_unsupported
+
+Object = dict[str, Any]
+Schema = Object | Json[Object]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(max_length=1024)]  # every step searches for these, on everyone's time
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Body(Part):
+    model: str = ""
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(raw)
+        except ValidationError as error:
+            # Of the complaints from each member of a union, the deepest is about the one that was meant.
+            fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
+            path = [str(step) for step in fault["loc"] if step != "str" and not {"[", "-"} & set(str(step))]
+            raise invalid(path[0] if path else None, f"{'.'.join(path) or 'body'}: {fault['msg']}") from None
+        refuse_unsupported(body.model_extra or {})
+        return body
+
+
+class NamedSchema(Part):
+    definition: Object = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    definition: Object | None = Field(None, alias="schema")  # where llama-server takes it
+
+
+class StructuredOutputs(Part):
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=128)
+    best_of: int | None = None
+    max_tokens: int | None = Field(
+        None, ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+    )
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
+    stop_token_ids: list[StrictInt] = []
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = Field(None, validation_alias=AliasChoices("guided_grammar", "grammar"))
+
+    @property
+    def sequences(self) -> int:
+        return self.n
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | list[StrictInt] | list[str | list[StrictInt]]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.n
+
+
+class TextPart(Part):
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+class FunctionCall(Part):
+    name: str
+    arguments: str | Object = ""
+
+
+class ToolCall(Part):
+    id: str = ""
+    function: FunctionCall
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None  # the older form of one tool call
+    tool_call_id: str | None = None
+
+
+class Function(Part):
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    description: str = ""
+    parameters: Object = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Body):
+    messages: list[Message] = []
+    tools: list[Tool] = []
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Object = {}
+
+
+class ChatBody(Conversation, GenerationBody):
+    messages: list[Message] = Field(min_length=1)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+
+class TokenizeBody(Conversation):
+    prompt: str | None = None  # vLLM's name, for which special tokens are added by default
+    content: str | None = None  # llama-server's, for which they are not
+    add_special_tokens: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+    return_token_strs: bool = False
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[StrictInt]

@@ -1,0 +1,43 @@
+"""/tokenize and /detokenize. An answer holds the fields of both vLLM's and llama-server's."""
+
+from ..engine.setup import Loaded
+from .conversation import encode_conversation
+from .errors import blaming_the_request, invalid
+from .logprobs import token_label
+from .schemas import DetokenizeBody, Object, TokenizeBody
+
+
+def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
+    tokenizer, text = loaded.tokenizer, body.content if body.prompt is None else body.prompt
+    if (text is None) == (not body.messages):
+        raise invalid("prompt", "give one of prompt, content and messages")
+    special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
+    with blaming_the_request():
+        if text is None:
+            ids = encode_conversation(body, tokenizer)
+        else:
+            ids = tokenizer.encode(text, add_special_tokens=special)
+    return {
+        "tokens": [{"id": i, "piece": _piece(tokenizer.token_bytes(i))} for i in ids] if body.with_pieces else ids,
+        "token_strs": [token_label(tokenizer, token) for token in ids] if body.return_token_strs else None,
+        "count": len(ids),
+        "max_model_len": loaded.context,
+    }
+
+
+def detokenize(body: DetokenizeBody, loaded: Loaded) -> Object:
+    text = text_of(body.tokens, loaded)
+    return {"prompt": text, "content": text}
+
+
+def text_of(ids: list[int], loaded: Loaded) -> str:
+    if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
+        raise invalid(None, f"there is no token id {strays[0]}: ids run from 0 to {loaded.vocabulary - 1}")
+    return loaded.tokenizer.decode(ids, keep_special=True)
+
+
+def _piece(raw: bytes) -> str | list[int]:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return list(raw)

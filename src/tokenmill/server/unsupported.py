@@ -1,0 +1,71 @@
+"""Fields of OpenAI, vLLM and llama-server that would change the answer, and that this server does not honour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import invalid
+
+# The values with which each asks for nothing. Null always does.
+_NEUTRAL: dict[str, list[Any]] = {
+    # OpenAI
+    "audio": [],
+    "function_call": ["none"],
+    "functions": [[]],
+    "modalities": [["text"]],
+    "moderation": [],
+    "prediction": [],
+    "reasoning_effort": ["none"],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "verbosity": ["medium"],
+    "web_search_options": [],
+    # Honoured by one route, and so found here only by the others
+    "add_special_tokens": [False],
+    "echo": [False],
+    "tools": [[]],
+    "top_logprobs": [0],
+    # vLLM
+    "allowed_token_ids": [],
+    "bad_words": [[]],
+    "cache_salt": [],
+    "chat_template": [],
+    "continue_final_message": [False],
+    "documents": [[]],
+    "guided_whitespace_pattern": [],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "logits_processors": [[]],
+    "priority": [0],
+    "prompt_embeds": [],
+    "prompt_logprobs": [],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "skip_special_tokens": [True],
+    "structural_tag": [],
+    "truncate_prompt_tokens": [],
+    "use_beam_search": [False],
+    # Inside vLLM's structured_outputs
+    "disable_additional_properties": [False],
+    "disable_any_whitespace": [False],
+    "whitespace_pattern": [],
+    # llama-server
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "lora": [[]],
+    "mirostat": [0],
+    "n_probs": [0],
+    "parse_special": [True],
+    "repeat_last_n": [-1],
+    "samplers": [],
+    "top_n_sigma": [-1],
+    "typical_p": [1],
+    "xtc_probability": [0],
+}
+
+
+def refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    """Fields that are not listed pass, as they do in the other servers: clients send labels and hints of many kinds."""
+    for name, value in fields.items():
+        if name in _NEUTRAL and value not in _NEUTRAL[name]:
+            raise invalid(name, f"{name} is not supported with this value", "unsupported_parameter")
