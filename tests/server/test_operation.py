@@ -1,0 +1,168 @@
+"""Keys, limits, hang-ups, health and shutdown. The engine is held at a gate, so that nothing depends on timing."""
+
+import contextlib
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tokenmill.checkpoints import Tokenizer
+from tokenmill.server import bind
+
+from .process import COMPLETIONS, serving, wait_until
+
+pytestmark = pytest.mark.xdist_group("operation")
+
+KEY = {"Authorization": "Bearer secret"}
+
+
+def gated(checkpoint, gate, *options, **variables):
+    return serving(checkpoint, *options, program=[Path(__file__).with_name("gated.py")], GATE=str(gate), **variables)
+
+
+@contextlib.contextmanager
+def holding(gate):
+    """Yields a function that waits for a step to arrive at the gate."""
+    (gate / "held").unlink(missing_ok=True)
+    (gate / "hold").touch()
+    try:
+        yield lambda: wait_until((gate / "held").exists)
+    finally:
+        (gate / "hold").unlink()
+
+
+def complete(server, model="tiny", **fields):
+    return server.client.completions.create(model=model, prompt="a", extra_body={"ignore_eos": True}, **fields)
+
+
+def connect(server):
+    return http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("gate")
+
+
+@pytest.fixture(scope="module")
+def guarded(checkpoint, gate):
+    limits = ("--max-sequences", 2, "--max-queue", 1, "--max-body-bytes", 1000, "--no-prefix-cache")
+    with gated(checkpoint, gate, "--served-model-name", "tiny", *limits, TOKENMILL_API_KEY="secret") as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def test_the_key_guards_all_but_health_and_metrics(guarded):
+    with guarded.client_with("wrong") as client, pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        client.models.list()
+    assert [guarded.http.post(path).status_code for path in (COMPLETIONS, "/tokenize")] == [401, 401]
+    assert guarded.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).status_code == 401
+    assert [guarded.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
+
+
+def test_a_served_name_must_match(guarded):
+    assert complete(guarded).model == "tiny"
+    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        complete(guarded, model="other")
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_large_body_gets_413(guarded, declared):
+    def post(size):
+        body = b'{"prompt": "a"}'.ljust(size)
+        return guarded.http.post(COMPLETIONS, content=body if declared else iter([body[:600], body[600:]]), headers=KEY)
+
+    assert [post(size).status_code for size in (1001, 1000, 100_000)] == [413, 200, 413]
+
+
+def test_a_full_queue_gets_429_and_health_still_answers(guarded, gate):
+    with holding(gate) as reached:
+        stream = complete(guarded, n=3, stream=True)
+        reached()
+        with pytest.raises(openai.RateLimitError) as caught:
+            complete(guarded)
+        assert caught.value.response.headers["retry-after"] == "1"
+        assert guarded.http.get("/health").status_code == 200
+    assert sum(event.choices[0].finish_reason == "length" for event in stream) == 3
+    assert len(complete(guarded, n=3).choices) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hangup_ends_generation_at_the_next_step(guarded, gate, stream):
+    def cancelled():
+        return guarded.metric("tokenmill_sequences_ended_total", reason="cancelled")
+
+    tokens_before, cancelled_before = guarded.metric("tokenmill_generated_tokens_total"), cancelled()
+    with holding(gate) as reached:
+        with contextlib.closing(connect(guarded)) as connection:
+            body = {"prompt": "a", "max_tokens": 900, "ignore_eos": True, "stream": stream}
+            connection.request("POST", COMPLETIONS, json.dumps(body), KEY)
+            reached()
+        wait_until(lambda: cancelled() == cancelled_before + 1)
+    complete(guarded, max_tokens=5)
+    guarded.wait_until_idle()
+    assert guarded.metric("tokenmill_generated_tokens_total") == tokens_before + 5
+
+
+def test_long_tokenising_lets_other_threads_run(checkpoint):
+    tokenizer, turns = Tokenizer(checkpoint), 0
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(tokenizer._encode, "a b c " * 100_000, False)
+        while not work.done():
+            turns += 1
+    assert turns > 0
+
+
+def test_health_fails_while_the_engine_is_stuck_and_once_it_is_dead(checkpoint, tmp_path):
+    with gated(checkpoint, tmp_path, STUCK_SECONDS="0.2") as server:
+        with holding(tmp_path):
+            stream = complete(server, stream=True)
+            wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.http.get("/health").status_code == 200
+
+        (tmp_path / "break").touch()
+        with pytest.raises(openai.APIError, match="the engine has stopped"):
+            list(complete(server, stream=True))
+        assert server.http.get("/health").status_code == 503
+        with pytest.raises(openai.InternalServerError):
+            complete(server)
+        assert "broken on purpose" in server.log
+
+
+def refuses_connections(server):
+    try:
+        with contextlib.closing(connect(server)) as connection:
+            connection.connect()
+    except ConnectionError:
+        return True
+    return False
+
+
+def test_sigterm_lets_requests_finish(checkpoint, tmp_path):
+    with gated(checkpoint, tmp_path, "--drain-seconds", 600) as server:
+        with holding(tmp_path):
+            stream = complete(server, stream=True)
+            server.process.terminate()
+            wait_until(lambda: refuses_connections(server))
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(120) == 0
+
+
+def test_a_request_that_outlasts_the_drain_is_told(checkpoint, tmp_path):
+    with gated(checkpoint, tmp_path, "--drain-seconds", 0) as server:
+        with holding(tmp_path):
+            stream = complete(server, stream=True)
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+        assert server.process.wait(120) == 0
+
+
+def test_a_port_in_use_is_a_clear_error():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on"):
+        bind(*taken.getsockname())
