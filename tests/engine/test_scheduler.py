@@ -6,9 +6,9 @@ from tokenmill.cache import PAGE_SIZE, PagePool, new_root
 from tokenmill.engine.scheduler import Scheduler, Sequence
 
 
-def run(scheduler, goals, after_each=lambda spans: None):
+def run(scheduler, goals, after_each=lambda spans: None, memory=None):
     """A page here remembers the whole prefix of each token that it was given, as real keys depend on it."""
-    memory, computed = {}, 0
+    memory, computed = {} if memory is None else memory, 0
     for sequence in goals:
         scheduler.add(sequence)
     while spans := scheduler.schedule():
@@ -69,15 +69,15 @@ def test_another_root_shares_nothing():
 
 
 def test_idle_prefixes_stay_within_their_allowance_and_the_oldest_goes_first():
-    scheduler, touched = Scheduler(PagePool(1000, 4), 512, 1), set()
+    scheduler, memory = Scheduler(PagePool(1000, 4), 512, 1), {}
 
     def send(number):
-        return run(scheduler, {Sequence([number] * 33): 34}, lambda spans: touched.update(spans[0].sequence.pages))
+        return run(scheduler, {Sequence([number] * 33): 34}, memory=memory)
 
     assert [send(number) for number in (1, 2, 1, 3, 1, 4, 1, 2)] == [33, 33, 1, 33, 1, 33, 1, 33]
     for number in range(5, 99):
         send(number)
-    assert max(touched) < 4 + 4
+    assert max(page for page, _ in memory) < 4 + 4
 
 
 def test_the_youngest_sequence_is_preempted():

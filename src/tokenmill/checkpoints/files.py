@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from .config import Config
-from .tensors import Tensors
+from .tensors import SafeTensors, Tensors
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
@@ -76,4 +76,4 @@ class Checkpoint:
                 pickled = any(self.folder.glob("pytorch_model*.bin"))
                 hint = "; pytorch_model.bin is a pickle, which is never loaded: convert it to safetensors" * pickled
                 raise FileNotFoundError(f"{self.folder / name} is missing{hint}")
-        return Tensors([self.folder / name for name in names], self.name)
+        return SafeTensors([self.folder / name for name in names], self.name)

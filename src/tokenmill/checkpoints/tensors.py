@@ -1,15 +1,36 @@
-"""Tensors in safetensors files."""
+"""A checkpoint's tensors."""
 
+import abc
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ..formats import Stored
+
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Tensors:
+class Tensors(abc.ABC):
+    """In any format of file, tensors have the names and layouts of the model's float checkpoint in transformers."""
+
+    @abc.abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def unread(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """Floats, even if it is stored quantised. They may be a view of the file."""
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
+        """As it is stored: floats, or codes."""
+        return self.read(name, shape)
+
+
+class SafeTensors(Tensors):
     """Each read maps its file anew, so the file's pages leave the process's memory with the tensor."""
 
     def __init__(self, files: Sequence[Path], origin: str) -> None:

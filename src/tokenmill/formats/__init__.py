@@ -1,6 +1,7 @@
 """Data only: packed weights, quantised tensors, groups of arguments, and the plan of a step."""
 
 from .activations import SPAN, Group, QuantizedRows
+from .coded import CodedMatrix, Stored
 from .options import Destination, Epilogue, Norm, Rotation, Routing, Scoring, Sequences
 from .plan import BatchPlan
 from .quantized import Cache, QuantizedTensor
@@ -12,6 +13,7 @@ __all__ = [
     "SPAN",
     "BatchPlan",
     "Cache",
+    "CodedMatrix",
     "Destination",
     "Epilogue",
     "Group",
@@ -25,5 +27,6 @@ __all__ = [
     "Routing",
     "Scoring",
     "Sequences",
+    "Stored",
     "WeightFormat",
 ]

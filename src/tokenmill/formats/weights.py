@@ -188,6 +188,15 @@ class PackedExperts:
     shape: tuple[int, int, int]
     stacked: PackedWeight  # one after another, each padded to whole panels
 
+    @classmethod
+    def zeros(cls, format: WeightFormat, shape: tuple[int, int, int]) -> "PackedExperts":
+        return cls(shape, PackedWeight.zeros(format, (shape[0] * round_up(shape[1], PANEL), shape[2])))
+
+    def set_expert(self, index: int, weight: PackedWeight) -> None:
+        for name in ("data", "scales", "minimums"):
+            if (part := getattr(weight, name)) is not None:
+                getattr(self.stacked, name)[index * len(part) : (index + 1) * len(part)] = part
+
     @property
     def group(self) -> Group | None:
         return self.stacked.group

@@ -5,7 +5,7 @@ import torch
 from .. import ops
 from ..cache import FullKV, KVPages
 from ..formats import BatchPlan
-from .linear import Loader, Part
+from .loader import Loader, Part
 from .rotary import Rotary
 
 

@@ -1,26 +1,16 @@
-"""Projections, and reading them from a checkpoint."""
+"""Projections."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 
 from .. import ops
-from ..checkpoints import Tensors
-from ..progress import Report
+from ..formats.activations import Group
+from ..formats.memory import fresh
 
-_ALL = slice(None)
-
-
-class Shard(NamedTuple):
-    """Which part of a layer's heads or channels this process holds. The outputs of all parts sum to the layer's."""
-
-    rank: int = 0
-    ranks: int = 1
-
-    def of(self, units: int, unit_size: int = 1) -> slice:
-        return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
+Rows: TypeAlias = torch.Tensor | ops.QuantizedRows
 
 
 @dataclass(frozen=True)
@@ -28,49 +18,31 @@ class Linear:
     weight: ops.PackedWeight
     bias: torch.Tensor | None = None
 
-    def __call__(self, x: torch.Tensor | ops.QuantizedRows, **options: Any) -> torch.Tensor:
+    @property
+    def group(self) -> Group | None:
+        """How its input may come quantised already. None if it must be floats."""
+        return self.weight.group
+
+    def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
         return ops.linear(x, self.weight, self.bias, **options)
 
 
-class Part(NamedTuple):
-    """Some rows of a stored projection."""
+@dataclass(frozen=True)
+class SplitLinear:
+    """Projections of one input that would be one, if their formats did not differ."""
 
-    name: str
-    out_features: int
-    rows: slice = _ALL
+    parts: Sequence[Linear]
+
+    @property
+    def group(self) -> Group | None:
+        return self.parts[0].group if len({part.group for part in self.parts}) == 1 else None
+
+    def __call__(self, x: Rows) -> torch.Tensor:
+        widths = [part.weight.shape[0] for part in self.parts]
+        out = fresh((x.shape[0], sum(widths)), torch.float32)
+        for part, columns in zip(self.parts, out.split_with_sizes(widths, 1), strict=True):
+            part(x, out=columns)
+        return out
 
 
-class Loader:
-    """Packs a checkpoint's tensors one at a time, so that no second copy of the model is ever in memory."""
-
-    def __init__(self, tensors: Tensors, quant: str | None, report: Report, shard: Shard | None = None) -> None:
-        self.tensors, self.quant, self.shard = tensors, quant, shard or Shard()
-        self.weight_bytes = 0
-        self.streamed_bytes = 0  # of the weights that every step reads whole
-        self._report = report
-
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        return self.tensors.read(name, (size,)).to(torch.float32, copy=True)
-
-    def pack(self, name: str, matrix: torch.Tensor, quant: str | None, streamed: bool = True) -> ops.PackedWeight:
-        self._report(name)
-        try:
-            packed = ops.pack_weight(matrix, quant)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        self.weight_bytes += packed.nbytes
-        self.streamed_bytes += packed.nbytes * streamed
-        return packed
-
-    def project_from(self, in_features: int, parts: Sequence[Part], bias: bool) -> Linear:
-        """One projection that computes the rows of all `parts`, in order."""
-        matrices = [self.tensors.read(f"{p.name}.weight", (p.out_features, in_features))[p.rows] for p in parts]
-        weight = self.pack(parts[0].name, torch.cat(matrices) if len(parts) > 1 else matrices[0], self.quant)
-        return Linear(
-            weight, torch.cat([self.vector(f"{p.name}.bias", p.out_features)[p.rows] for p in parts]) if bias else None
-        )
-
-    def project_back(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
-        """A projection of which this shard holds some inputs. Only the first shard adds the bias."""
-        weight = self.pack(name, self.tensors.read(f"{name}.weight", shape)[:, columns], self.quant)
-        return Linear(weight, self.vector(f"{name}.bias", shape[0]) if bias and self.shard.rank == 0 else None)
+Projection: TypeAlias = Linear | SplitLinear

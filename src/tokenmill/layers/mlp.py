@@ -4,7 +4,7 @@ import torch
 
 from .. import ops
 from ..checkpoints import Config
-from .linear import Loader, Part
+from .loader import Loader
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -29,8 +29,8 @@ class GatedMLP:
 
     def __init__(self, loader: Loader, prefix: str, width: int, inner: int, activation: str, bias: bool) -> None:
         channels = loader.shard.of(inner)
-        self.gate = loader.project_from(width, [Part(f"{prefix}.gate_proj", inner, channels)], bias)
-        self.up = loader.project_from(width, [Part(f"{prefix}.up_proj", inner, channels)], bias)
+        self.gate = loader.project(f"{prefix}.gate_proj", (inner, width), bias, channels)
+        self.up = loader.project(f"{prefix}.up_proj", (inner, width), bias, channels)
         self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)
         self.activation = activation
 

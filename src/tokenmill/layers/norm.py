@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from .. import ops
-from .linear import Linear
+from .linear import Projection
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class RMSNorm:
     weight: torch.Tensor
     eps: float
 
-    def __call__(self, x: torch.Tensor, feeding: Linear) -> torch.Tensor | ops.QuantizedRows:
+    def __call__(self, x: torch.Tensor, feeding: Projection) -> torch.Tensor | ops.QuantizedRows:
         """The result comes in the form that the projection it is `feeding` multiplies."""
-        group = feeding.weight.group
+        group = feeding.group
         return cast("torch.Tensor | ops.QuantizedRows", ops.rms_norm(x, self.weight, eps=self.eps, quantize=group))

@@ -5,7 +5,8 @@ import warnings
 import torch
 
 from .. import ops
-from .linear import Linear, Loader
+from .linear import Linear
+from .loader import Loader
 
 
 def load_vocabulary(
@@ -18,9 +19,12 @@ def load_vocabulary(
     quant, tensors = loader.quant and "q8_0", loader.tensors
     if tied and embedding_name not in tensors and head_name in tensors:
         embedding_name = head_name
-    embedding = tensors.read(embedding_name, shape)
-    if tied and head_name in tensors and not torch.equal(embedding, tensors.read(head_name, shape)):
+    if (
+        tied
+        and head_name in tensors
+        and not torch.equal(tensors.read(embedding_name, shape), tensors.read(head_name, shape))
+    ):
         warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
         tied = False
-    packed = loader.pack(embedding_name, embedding, quant, streamed=tied)
-    return packed, Linear(packed if tied else loader.pack(head_name, tensors.read(head_name, shape), quant))
+    packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape), quant, streamed=tied)
+    return packed, Linear(packed if tied else loader.pack(head_name, tensors.matrix(head_name, shape), quant))

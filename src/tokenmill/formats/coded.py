@@ -1,0 +1,42 @@
+"""A checkpoint's quantised matrix, between its file and its packed form."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import torch
+
+from .activations import grouping
+from .weights import PackedWeight, WeightFormat
+
+
+@dataclass(frozen=True, eq=False)
+class CodedMatrix:
+    """A matrix [rows, width] with a byte for each code. `format` says what the codes mean."""
+
+    format: WeightFormat
+    codes: torch.Tensor  # uint8 below 8 bits, else int8 or float8_e4m3fn
+    scales: torch.Tensor  # [rows, groups]
+    minimums: torch.Tensor | None = None  # as scales
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
+
+    def __getitem__(self, index: tuple[slice, slice]) -> "CodedMatrix":
+        """[rows, columns]. The columns must start where a group does."""
+        (rows, columns), groups = index, slice(None)
+        if self.format.group is not None and self.format.group != "row":
+            (start, stop, _), (_, size) = columns.indices(self.shape[1]), grouping(self.shape[1], self.format.group)
+            if start % size:
+                raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
+            groups = slice(start // size, -(-stop // size))
+        minimums = None if self.minimums is None else self.minimums[rows, groups]
+        return replace(self, codes=self.codes[rows, columns], scales=self.scales[rows, groups], minimums=minimums)
+
+    def packed(self) -> PackedWeight:
+        weight = PackedWeight.zeros(self.format, self.shape)
+        weight.set_codes(self.codes, self.scales, self.minimums)
+        return weight
+
+
+Stored: TypeAlias = torch.Tensor | CodedMatrix  # a matrix as a checkpoint has it
