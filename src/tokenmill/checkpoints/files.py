@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from .config import Config
+from .quantized import reader_for
 from .tensors import SafeTensors, Tensors
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -66,7 +67,7 @@ class Checkpoint:
         return names
 
     def tensors(self) -> Tensors:
-        names = self._shard_names()
+        reader, names = reader_for(self.config), self._shard_names()
         if self._remote and not all((self.folder / name).is_file() for name in names):
             if self._progress:
                 print(f"Downloading {self.name}", file=sys.stderr, flush=True)
@@ -76,4 +77,4 @@ class Checkpoint:
                 pickled = any(self.folder.glob("pytorch_model*.bin"))
                 hint = "; pytorch_model.bin is a pickle, which is never loaded: convert it to safetensors" * pickled
                 raise FileNotFoundError(f"{self.folder / name} is missing{hint}")
-        return SafeTensors([self.folder / name for name in names], self.name)
+        return reader(SafeTensors([self.folder / name for name in names], self.name))

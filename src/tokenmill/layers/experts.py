@@ -1,6 +1,6 @@
 """The routed experts of one layer, and the ways in which checkpoints store them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,8 +24,8 @@ class ExpertSizes:
     transposed: bool = False  # stacked tensors have their inputs before their outputs
 
 
-def readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> list[Callable[[int], Stored]]:
-    """For the gate, up and down projections, what reads one expert's matrix."""
+def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
+    """For the gate, up and down projections, by their names in one expert, what reads an expert's matrix."""
     inner, shapes = sizes.inner, [(sizes.inner, sizes.width)] * 2 + [(sizes.width, sizes.inner)]
 
     def single(name: str, shape: tuple[int, int]) -> Callable[[int], Stored]:
@@ -34,42 +34,38 @@ def readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> list[Callable[
     def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Stored]:
         if sizes.transposed:
             return lambda expert: tensors.read(f"{prefix}.{name}", (sizes.count, *shape[::-1]))[expert].T[rows]
-        return lambda expert: tensors.read(f"{prefix}.{name}", (sizes.count, *shape))[expert, rows]
+        return lambda expert: tensors.matrix_in_stack(f"{prefix}.{name}", (sizes.count, *shape), expert)[rows, ALL]
 
     for both, down in _STACKED:
         if f"{prefix}.{both}" in tensors:
             halves = [stacked(both, (2 * inner, sizes.width), slice(at, at + inner)) for at in (0, inner)]
-            return [*halves, stacked(down, shapes[2], ALL)]
+            return dict(zip(_ONE_BY_ONE[0], [*halves, stacked(down, shapes[2], ALL)], strict=True))
     names = next((names for names in _ONE_BY_ONE if f"{prefix}.experts.0.{names[0]}.weight" in tensors), _ONE_BY_ONE[0])
-    return list(map(single, names, shapes))
+    return {name: single(name, shape) for name, shape in zip(names, shapes, strict=True)}
 
 
 class Experts:
     def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str) -> None:
-        own = range(sizes.count)[loader.shard.of(sizes.count)]
-        self.sizes, self._first, self._activation = sizes, own.start, activation
-
-        def each(read: Callable[[int], Stored]) -> Iterator[Stored]:
-            return map(read, own)
-
+        self.sizes, self._activation = sizes, activation
+        self._own = own = range(sizes.count)[loader.shard.of(sizes.count)]
         self.gate, self.up, self.down = (
-            loader.pack_experts(f"{prefix}.experts", each(read), len(own), sizes.top_k / sizes.count)
-            for read in readers(loader.tensors, prefix, sizes)
+            loader.expert_linear([f"{prefix}.experts.{e}.{name}" for e in own], map(read, own), sizes.top_k / sizes.count)
+            for name, read in _readers(loader.tensors, prefix, sizes).items()
         )
+        self._fused = self.up.fuses_with(self.gate)
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
     ) -> torch.Tensor:
-        """residual + the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`."""
-        return ops.fused_moe(
-            x,
-            weights,
-            chosen,
-            self.up,
-            self.down,
-            gate=self.gate,
-            activation=self._activation,
-            residual=residual,
-            first_expert=self._first,
-            total_experts=self.sizes.count,
-        )
+        """residual + the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`.
+
+        These are the launches of `ops.fused_moe`, with room for each projection to prepare its input.
+        """
+        tokens, rows, offsets = ops.sort_by_expert(chosen, self.sizes.count)
+        own = offsets[self._own.start : self._own.stop + 1]
+        if self._fused:
+            inner = self.up(x, own, tokens, gate=self.gate.weight, activation=self._activation)
+        else:
+            inner = self.gate(x, own, tokens)
+            ops.activate(inner, self._activation, times=self.up(x, own, tokens), offsets=own, out=inner)
+        return ops.combine_experts(self.down(inner, own), weights, rows, offsets=own, residual=residual)

@@ -17,8 +17,6 @@ def model_for(config: Config) -> Model:
     family = next((known[name] for name in names if name in known), None)
     if family is None:
         raise ValueError(f"the architecture {names[0]} is not supported; supported is LlamaForCausalLM")
-    if "quantization_config" in config:
-        raise ValueError(f"{config.origin} describes a quantised checkpoint; load the original and pass `quant`")
     return family(config)
 
 

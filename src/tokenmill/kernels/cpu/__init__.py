@@ -12,6 +12,7 @@ from .norm import normalize
 from .product import linear, quantize_weight, repack_weight
 from .quantize import quantize, quantize_rows
 from .recurrence import gated_recurrence
+from .reorder import reorder
 from .sampling import sample, token_logprobs
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "read_cache",
+    "reorder",
     "repack_weight",
     "rope_and_store",
     "route",

@@ -14,6 +14,7 @@ from .norm import normalize
 from .product import linear
 from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
 from .recurrent import causal_conv, gated_recurrence
+from .reorder import reorder
 from .sampling import sample, token_logprobs
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "read_cache",
+    "reorder",
     "repack_weight",
     "rope_and_store",
     "route",

@@ -1,0 +1,113 @@
+"""compressed-tensors, as LLM Compressor writes it: signed codes [outputs, inputs], and `weight_scale`.
+
+Codes are in `weight`, a byte each, or in `weight_packed`: offset to be unsigned, in int32 words along the inputs, from
+the lowest bits up. `weight_zero_point` is then packed too, but along the outputs.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from ...formats import CodedMatrix, Group
+from ..config import Config
+from ..tensors import SafeTensors
+from .codes import checked_group, fp8_matrix, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
+from .fp8 import block_of, pass_over_input_scales
+from .scheme import Scheme, choice, pattern
+
+_FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None]
+
+
+class _Grid(NamedTuple):
+    floating: bool
+    bits: int
+    height: int | None  # rows that share a scale; None for all
+    group: Group
+    symmetric: bool
+    reordered: bool
+    float_inputs: bool
+
+    @classmethod
+    def of(cls, settings: Config) -> "_Grid":
+        choice(settings, "format", _FORMATS)
+        weights = settings.section("weights")
+        floating = choice(weights, "type", ["int", "float"], "int") == "float"
+        bits = choice(weights, "num_bits", [8] if floating else [4, 8], 8)
+        strategy = choice(weights, "strategy", ["tensor", "channel", "group", "block"])
+        height: int | None = None if strategy == "tensor" else 1
+        group: Group = "row"
+        if strategy == "group":
+            group = checked_group(weights, "group_size", weights.values.get("group_size"))
+        elif strategy == "block":
+            height, group = block_of(weights, "block_structure")
+        symmetric = choice(weights, "symmetric", [True] if floating else [True, False], True)
+        reordered = weights.values.get("actorder") in ("group", "dynamic", True)
+        float_inputs = settings.section("input_activations").text("type", "float") != "int"
+        return cls(floating, bits, height, group, symmetric, reordered, float_inputs)
+
+
+def _unsigned(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
+    codes = files.raw(name, shape, [torch.int8]).view(torch.uint8) + (1 << bits - 1)
+    if int(codes.max()) >> bits:
+        raise files.fault(name, f"holds values that do not fit in {bits} bits")
+    return codes
+
+
+def _zeros(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
+    if files.entry(name).dtype != torch.int32:
+        return _unsigned(files, name, shape, bits)
+    return unpacked(files.raw(name, (word_count(shape[0], bits), shape[1])).T, bits)[:, : shape[0]].T
+
+
+def _integer_codes(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
+    if f"{name}_packed" not in files:
+        return _unsigned(files, name, shape, bits)
+    if (stated := files.raw(f"{name}_shape", (2,), [torch.int32, torch.int64]).tolist()) != list(shape):
+        raise files.fault(f"{name}_shape", f"is {stated}, but config.json implies {list(shape)}")
+    words = files.raw(f"{name}_packed", (shape[0], word_count(shape[1], bits)), [torch.int32])
+    return unpacked(words, bits)[:, : shape[1]]
+
+
+class CompressedTensors(Scheme):
+    def __init__(self, settings: Config) -> None:
+        choice(settings, "format", _FORMATS)
+        choice(settings.section("sparsity_config"), "format", ["dense", None])
+        if settings.section("transform_config").values:
+            raise ValueError(f"{settings.origin} has a transform_config, which is not supported")
+        groups = settings.section("config_groups")
+        self._grids = {
+            target: _Grid.of(group)
+            for group in map(groups.section, groups.values)
+            if "weights" in group
+            for target in group.items("targets", str)
+        }
+        self._patterns = {target: pattern(groups, target[3:]) for target in self._grids if target.startswith("re:")}
+
+    def _grid_for(self, files: SafeTensors, module: str) -> _Grid:
+        """A target is a module's name, an expression that matches it, or its class, in that order of priority."""
+        matching = [target for target, modules in self._patterns.items() if modules.match(module)]
+        for target in (module, *sorted(matching), "Embedding" if module.endswith("embed_tokens") else "Linear"):
+            if target in self._grids:
+                return self._grids[target]
+        raise files.fault(f"{module}.weight_scale", "belongs to no target of the config_groups in config.json")
+
+    def is_coded(self, files: SafeTensors, name: str) -> bool:
+        return f"{name}_packed" in files or f"{name}_scale" in files
+
+    def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
+        module, (rows, width) = name.removesuffix(".weight"), shape
+        grid = self._grid_for(files, module)
+        height = grid.height or rows
+        blocks = -(-rows // height), group_count(width, grid.group)
+        scales = read_scales(files, f"{name}_scale", blocks)
+        pass_over_input_scales(files, module)
+        if grid.floating:
+            return fp8_matrix(files.raw(name, shape, [torch.float8_e4m3fn]), scales, height, grid.group)
+        block_of_row, zeros = torch.arange(rows) // height, None
+        if not grid.symmetric or f"{name}_zero_point" in files:
+            zeros = _zeros(files, f"{name}_zero_point", blocks, grid.bits)[block_of_row]
+            if grid.symmetric and (zeros != 1 << grid.bits - 1).any():
+                raise files.fault(f"{name}_zero_point", "is not zero, but config.json says that weights are symmetric")
+        order = read_order(files, f"{name}_g_idx", width, grid.group, grid.reordered)
+        codes, zeros = _integer_codes(files, name, shape, grid.bits), None if grid.symmetric else zeros
+        return integer_matrix(codes, grid.bits, grid.group, scales[block_of_row], zeros, order, grid.float_inputs)

@@ -1,0 +1,97 @@
+"""FastDeploy's W4A8 and W4AFP8 experts, as they are before it permutes them for its GPU kernels.
+
+An expert has `up_gate_proj`, with the gate first, and `down_proj`. Each of them has
+
+    quant_weight      int8 [inputs / 2, outputs]: codes in two's complement, the even input in the low half of a byte
+    weight_scale      [outputs]: the value of the code 7
+    activation_scale  the input that becomes 127 in int8, or 448 in FP8
+
+`down_proj` takes its inputs through a Hadamard matrix of ones and minus ones. Other tensors are floats. They are as in
+transformers or, if the names start with `ernie.`, as in Paddle: transposed, with fused projections.
+"""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from ...formats import CodedMatrix, WeightFormat
+from ...formats.intake import Intake, adapted
+from ..config import Config
+from ..tensors import SafeTensors
+from .codes import read_scales, unpacked
+from .scheme import Scheme, choice
+
+_INPUTS = {"w4a8": (torch.int8, 127.0), "w4afp8": (torch.float8_e4m3fn, 448.0)}
+_FORMAT = WeightFormat(torch.float32, 4, "row")
+_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "up_gate_proj": ["gate_proj", "up_proj"]}
+_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.weight")
+
+
+def _in_paddle(files: SafeTensors) -> bool:
+    return "ernie.embed_tokens.weight" in files
+
+
+def _renamed(files: SafeTensors, name: str) -> str:
+    return re.sub(r"^model\.", "ernie.", name) if _in_paddle(files) else name
+
+
+def _home(files: SafeTensors, name: str) -> tuple[str, list[str], int]:
+    """The stored tensor that holds `name`, the projections that are fused in it, and which of them `name` is."""
+    name = _renamed(files, name)
+    for fused, parts in _FUSED.items():
+        for index, part in enumerate(parts):
+            if name not in files and f".{part}." in name and (home := name.replace(f".{part}.", f".{fused}.")) in files:
+                return home, parts, index
+    return name, [name], 0
+
+
+class FastDeploy(Scheme):
+    def __init__(self, settings: Config) -> None:
+        key = "moe_quant_type" if "moe_quant_type" in settings else "quantization"
+        self._dtype, self._top = _INPUTS[choice(settings, key, list(_INPUTS))]
+        if settings.flag("is_permuted", True):
+            raise ValueError(f"{settings.origin} must set is_permuted to false: weights laid out for a GPU are not read")
+        choice(settings, "moe_dynamic_quant", [False], False)
+        self._block = settings.count("hadamard_block_size", 128)
+        if self._block & self._block - 1:
+            raise ValueError(f"hadamard_block_size in {settings.origin} must be a power of two, not {self._block}")
+
+    def _module(self, files: SafeTensors, name: str) -> str | None:
+        if expert := _EXPERT.fullmatch(_renamed(files, name)):
+            return f"{expert[1]}.{'down' if expert[2] == 'down' else 'up_gate'}_proj"
+        return None
+
+    def is_coded(self, files: SafeTensors, name: str) -> bool:
+        return f"{self._module(files, name)}.quant_weight" in files
+
+    def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
+        module, (rows, width), down = self._module(files, name), shape, name.endswith("down_proj.weight")
+        outputs, own = (rows if down else 2 * rows), slice(rows, None) if "up_proj" in name else slice(rows)
+        pairs = files.raw(f"{module}.quant_weight", (-(-width // 2), outputs), [torch.int8, torch.uint8])
+        if down and width % self._block:
+            raise files.fault(f"{module}.quant_weight", f"has {width} inputs, but hadamard_block_size is {self._block}")
+        step = float(read_scales(files, f"{module}.activation_scale", ())) / self._top
+        if step <= 0:
+            raise files.fault(f"{module}.activation_scale", "is not positive")
+        scales = read_scales(files, f"{module}.weight_scale", (outputs,))[own, None].float() * (step / 7)
+        matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :width] ^ 8, scales)
+        smooth = torch.full((width,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
+        return adapted(matrix, Intake(None, self._block * down, smooth, self._dtype, static=True))
+
+    def has_floats(self, files: SafeTensors, name: str) -> bool:
+        return _home(files, name)[0] in files
+
+    def floats(self, files: SafeTensors, name: str, shape: Sequence[int]) -> torch.Tensor:
+        if (packed := _home(files, name.removesuffix("weight") + "quant_weight")[0]) in files:
+            raise files.fault(packed, "is quantised, but only routed experts are read so from FastDeploy's checkpoints")
+        home, parts, index = _home(files, name)
+        transposed = _in_paddle(files) and len(shape) == 2 and home.endswith(".weight") and "embed_tokens" not in home
+        stored = files.entry(home).shape
+        # The parts after the first are equal: k and v, or up. So the shape of one of them tells where it lies.
+        outputs = shape[0] if len(parts) == 1 or not stored else max(stored[-1 if transposed else 0], shape[0] + 1)
+        start = outputs - (len(parts) - index) * shape[0] if index else 0
+        if start < 0:
+            raise files.fault(home, f"has shape {list(stored)}, which has no room for {name} of {list(shape)}")
+        whole = files.read(home, (shape[1], outputs)).T if transposed else files.read(home, (outputs, *shape[1:]))
+        return whole[start : start + shape[0]].contiguous()

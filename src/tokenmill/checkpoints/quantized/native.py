@@ -1,0 +1,72 @@
+"""The checkpoints that `tokenmill quantize` writes. docs/quantization.md defines them.
+
+Files of every version must load for good: a change to what any tensor means needs a new `VERSION`.
+"""
+
+import torch
+from torch.nn.functional import pad
+
+from ...formats import CodedMatrix, WeightFormat
+from ...formats.intake import Intake, adapted, intake_of
+from ..config import Config
+from ..tensors import SafeTensors
+from .codes import group_count, read_scales, unpacked
+from .scheme import Scheme
+
+METHOD, VERSION = "tokenmill", 1
+
+# How weights are coded, and what inputs are rounded to. Spelt out, so that no change elsewhere can alter them.
+FORMATS = {
+    "q8_0": (WeightFormat(torch.float16, 8, 32), torch.int8),
+    "q4_0": (WeightFormat(torch.float16, 4, 32), torch.int8),
+    "w8a8": (WeightFormat(torch.float32, 8, "row"), torch.int8),
+    "w4a8": (WeightFormat(torch.float32, 4, "row"), torch.int8),
+    "w4afp8": (WeightFormat(torch.float32, 4, "row"), torch.float8_e4m3fn),
+}
+
+
+def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
+    """The tensors that stand for the float matrix `name`."""
+    intake, codes = intake_of(matrix), matrix.codes
+    [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, intake.dtype)]
+    if matrix.format.bits == 4:
+        codes = pad(codes, (0, codes.shape[1] % 2), value=matrix.format.zero)
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    parts = {kind: codes, "scales": matrix.scales}
+    if intake.rotation:
+        parts["rotation"] = torch.tensor(intake.rotation, dtype=torch.int32)
+    if intake.smooth is not None:
+        parts["smooth"] = intake.smooth.clone()  # matrices share it, which safetensors does not allow
+    return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+
+
+class Native(Scheme):
+    def __init__(self, settings: Config) -> None:
+        if (version := settings.count("version")) > VERSION:
+            raise ValueError(f"{settings.origin} has version {version}, but this tokenmill reads up to {VERSION}: update it")
+
+    def is_coded(self, files: SafeTensors, name: str) -> bool:
+        return any(f"{name}.{part}" in files for part in ("scales", *FORMATS))
+
+    def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
+        kinds, (rows, width) = [kind for kind in FORMATS if f"{name}.{kind}" in files], shape
+        if len(kinds) != 1:
+            part = kinds[-1] if kinds else "scales"
+            raise files.fault(f"{name}.{part}", f"needs codes in exactly one of {', '.join(FORMATS)}")
+        format, dtype = FORMATS[kinds[0]]
+        assert format.group is not None
+        if format.bits == 4:
+            codes = unpacked(files.raw(f"{name}.{kinds[0]}", (rows, -(-width // 2)), [torch.uint8]), 4)[:, :width]
+        else:
+            codes = files.raw(f"{name}.{kinds[0]}", shape, [torch.int8])
+        scales = read_scales(files, f"{name}.scales", (rows, group_count(width, format.group)), [format.dtype])
+        rotation, smooth = 0, None
+        if f"{name}.rotation" in files:
+            rotation = int(files.raw(f"{name}.rotation", (), [torch.int32]))
+            if rotation < 1 or rotation & rotation - 1 or width % rotation:
+                raise files.fault(f"{name}.rotation", f"must be a power of two that divides {width}, not {rotation}")
+        if f"{name}.smooth" in files:
+            if dtype != torch.int8:
+                raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
+            smooth = read_scales(files, f"{name}.smooth", (width,), [torch.float32]).clone()
+        return adapted(CodedMatrix(format, codes, scales), Intake(None, rotation, smooth, dtype))
