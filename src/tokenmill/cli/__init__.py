@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from .. import __version__
-from . import bench, info, serve, text
+from . import bench, info, quantize, serve, text
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(text.generate)
 app.command()(text.chat)
 app.command()(serve.serve)
+app.command()(quantize.quantize)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
 

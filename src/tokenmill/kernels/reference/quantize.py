@@ -3,7 +3,8 @@
 import torch
 from torch.nn.functional import pad
 
-from ...formats import PANEL, PackedWeight, QuantizedRows, QuantizedTensor, Routing
+from ...formats import PANEL, PackedWeight, QuantizedRows, QuantizedTensor, Routing, WeightFormat
+from ...formats.activations import grouping
 from ...formats.quantized import largest_code, scaled_by_row, unpacked_codes
 from .routing import of_experts, routed_rows
 
@@ -48,20 +49,25 @@ def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing
     out.statistics[rows] = torch.stack([scales, scales * codes.sum(-1), codes.sum(-1)], -1)
 
 
-def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
-    """Q8_0 and Q4_0 as ggml defines them, or int8 with a scale for each row."""
-    assert out.scales is not None
-    groups = _groups(values, out.padded_width, out.scales.shape[1])
+def weight_codes(values: torch.Tensor, format: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """(padded codes, scales): Q8_0 and Q4_0 as ggml defines them, or int8 with a scale for each row."""
+    assert format.group is not None
+    padded_width, size = grouping(values.shape[1], format.group)
+    groups = _groups(values, padded_width, padded_width // size)
     extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    scales = extreme / -8 if out.format.bits == 4 else extreme.abs() / 127
+    scales = extreme / -8 if format.bits == 4 else extreme.abs() / 127
     scaled = groups * torch.where(scales.abs() > _TINY, 1 / scales, 0.0)
-    if out.format.bits == 4:
+    if format.bits == 4:
         codes = (scaled + 8.5).trunc().clamp(max=15)
-    elif out.format.group == "row":
+    elif format.group == "row":
         codes = scaled.round()
     else:
         codes = (scaled + torch.full_like(scaled, 0.49999997).copysign(scaled)).trunc()  # halves away from zero
-    out.set_codes(codes.flatten(1), scales[..., 0])
+    return codes.flatten(1), scales[..., 0]
+
+
+def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
+    out.set_codes(*weight_codes(values, out.format))
 
 
 def repack_weight(weight: QuantizedTensor, out: PackedWeight) -> None:

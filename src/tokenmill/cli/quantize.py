@@ -1,0 +1,70 @@
+"""`quantize`. The report goes to stdout, and progress to stderr."""
+
+import codecs
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .options import DEFAULT_MODEL, Json, Model, Threads
+
+
+def _text_of(file: Path) -> str:
+    content = file.expanduser().read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
+
+
+def quantize(
+    output: Annotated[Path, Argument(help="A new or empty folder.")],
+    model: Model = DEFAULT_MODEL,
+    quant: Annotated[str | None, Option(help="q8_0, q4_0 or w8a8.")] = None,
+    experts: Annotated[
+        str | None, Option(help="Another format for routed experts: one of those, w4a8 or w4afp8.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(help="A file of text like what the model will see. Without it, weights are plainly rounded.")
+    ] = None,
+    calibration_tokens: Annotated[int | None, Option(help="How much of it to use. By default, 16384.")] = None,
+    evaluation: Annotated[
+        Path | None, Option(help="A file of text to measure the loss on. By default, Python's language reference.")
+    ] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Write a quantised checkpoint, and report what it loses."""
+    import torch
+
+    from .. import quantize as quantizer
+    from ..bench.model import reference_text
+    from ..decoding.params import check_number
+    from ..host import usable_cores
+    from ..kernels.cpu import runtime
+    from ..kernels.cpu.runtime.settings import MAX_THREADS
+
+    check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    recipe = quantizer.Recipe(quant, experts, _text_of(calibration) if calibration else None, calibration_tokens)
+    text = _text_of(evaluation) if evaluation else reference_text()
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which removes the unfinished folder
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    torch.set_num_threads(threads or usable_cores())
+    with runtime.configured(fixed_threads=torch.get_num_threads()):
+        outcome = quantizer.quantize(model, output, recipe, text, progress=True)
+
+    quality = outcome.quality
+    if as_json:
+        print(json.dumps(outcome._asdict() | {"quality": quality._asdict()}, indent=2))
+        return
+    rise = quality.perplexity / quality.original_perplexity - 1
+    print(f"Wrote {output}: {outcome.bytes / 1e6:.1f} MB, from {outcome.original_bytes / 1e6:.1f} MB")
+    print(f"On {quality.tokens} tokens of {evaluation or 'the Python language reference'}:")
+    print(f"  perplexity       {quality.perplexity:.3f}, from {quality.original_perplexity:.3f} ({rise:+.1%})")
+    print(f"  KL divergence    {quality.divergence:.4f} nats a token")
+    print(f"  same best token  {quality.agreement:.1%}")

@@ -1,0 +1,110 @@
+"""Quantises one block, projection after projection, each on what the ones before it now give."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+
+from ..cache import PAGE_SIZE, PRECISIONS, Memory, RecurrentState, State
+from ..checkpoints import Tensors
+from ..formats import PANEL, BatchPlan, CodedMatrix
+from ..formats.memory import round_up
+from ..models import Decoder
+from ..progress import Report
+from .draft import Arrival, Draft, Site, TappingLoader
+from .recipe import Recipe, quantized, rotated, rotation_for
+from .statistics import Statistics
+
+
+def _whole_sequence(length: int, state: State) -> tuple[BatchPlan, Memory]:
+    """A step that runs one sequence from its start, and a cache for it."""
+    pages, positions = -(-length // PAGE_SIZE), range(length)
+    known = {"positions": positions, "slots": positions, "query_starts": [0, length], "kv_lengths": [length]}
+    known |= {"page_table": [range(pages)], "state_slots": [0], "fresh": [1]}
+    plan = BatchPlan(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in BatchPlan._fields))
+    return plan, state.allocate(1) if isinstance(state, RecurrentState) else state.allocate(pages, PRECISIONS["auto"])
+
+
+class _Version:
+    """A block, as a draft has it at one moment."""
+
+    def __init__(self, model: Decoder, index: int, draft: Draft) -> None:
+        self.loader = TappingLoader(draft)
+        self._block = model.load_block(self.loader, index)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._block(x, *_whole_sequence(len(x), self._block.mixer.state))
+
+    def input_of(self, site: Site, x: torch.Tensor) -> Arrival:
+        self.loader.stop = site
+        with contextlib.suppress(TappingLoader.Reached):
+            self(x)
+        self.loader.stop = None
+        return self.loader.arrivals[site]
+
+    def stages(self, x: torch.Tensor) -> list[list[Site]]:
+        """The sites in the order of their use, together if they take the same input."""
+        self(x)
+        found: dict[tuple[int, bool], list[Site]] = {}
+        for site, arrival in self.loader.arrivals.items():
+            found.setdefault((id(arrival.x), site.routed), []).append(site)
+        return list(found.values())
+
+    def expert(self, site: Site, index: int) -> torch.Tensor:
+        weight = self.loader.experts[site].weight
+        return weight.stacked.dequantize(rows=torch.arange(weight.shape[1]) + index * round_up(weight.shape[1], PANEL))
+
+
+class BlockQuantizer:
+    """Each sequence has two hidden states, [tokens, width]: the original model's, and the quantised one's."""
+
+    def __init__(self, model: Decoder, index: int, source: Tensors) -> None:
+        self._model, self._index, self._draft = model, index, Draft(source)
+        self._original = _Version(model, index, self._draft)
+        self.replaced: set[str] = set()  # the source's tensors that `coded` stands for
+        self.coded = self._draft.coded
+
+    def _current(self) -> _Version:
+        return _Version(self._model, self._index, self._draft)
+
+    def quantize(self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report) -> None:
+        for sites in self._original.stages(torch.ones(1, self._model.width)):
+            if kind := recipe.format_for(sites[0].routed):
+                report(sites[0].names[0].replace(".experts.0.", ".experts.*."))
+                self.coded |= (self._routed if sites[0].routed else self._dense)(sites, kind, calibration)
+                self.replaced.update(*(self._original.loader.sources[site] for site in sites))
+
+    def _dense(
+        self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    ) -> dict[str, CodedMatrix]:
+        shapes = {name: self._draft.shapes[name] for site in sites for name in site.names}
+        matrices, seen = {name: self._draft.read(name, shape) for name, shape in shapes.items()}, None
+        if calibration:
+            current, seen = self._current(), Statistics(shapes[sites[0].names[0]][1])
+            for original, ours in calibration:
+                seen.add(current.input_of(sites[0], ours).x, self._original.input_of(sites[0], original).x)
+        return quantized(matrices, kind, seen=seen)
+
+    def _routed(
+        self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    ) -> dict[str, CodedMatrix]:
+        """The two models route differently, so the original's inputs cannot be paired with these."""
+        arrivals, coded = [], {}
+        if calibration:
+            current = self._current()
+            arrivals = [current.input_of(sites[0], ours) for _, ours in calibration]
+        width = self._original.loader.experts[sites[0]].weight.shape[2]
+        rotation = rotation_for(kind, width, last=self._original.loader.arrivals[sites[0]].tokens is None)
+        for expert in range(len(sites[0].names)):
+            seen = Statistics(width) if arrivals else None
+            if seen:
+                seen.add(rotated(torch.cat([arrival.rows_of(expert) for arrival in arrivals]), rotation))
+            matrices = {site.names[expert]: self._original.expert(site, expert) for site in sites}
+            coded |= quantized(matrices, kind, rotation, seen)
+        return coded
+
+    def advance(self, states: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Takes each pair through the block, in place."""
+        current = self._current()
+        for index, (original, ours) in enumerate(states):
+            states[index] = self._original(original), current(ours)

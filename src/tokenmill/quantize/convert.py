@@ -1,0 +1,127 @@
+"""From a float checkpoint to a quantised one. Only one block is in memory at a time, beside the embedding and head."""
+
+import copy
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..checkpoints import Checkpoint, Tensors, Tokenizer
+from ..checkpoints.quantized import settings_of
+from ..checkpoints.quantized.native import METHOD, VERSION, encoded
+from ..checkpoints.tensors import SafeTensors
+from ..formats import CodedMatrix
+from ..layers import Loader, MoESpec
+from ..models import Decoder, architectures, family_of
+from ..progress import stage
+from .blocks import BlockQuantizer
+from .draft import Draft
+from .output import Shards, copy_companions, new_folder, write_json
+from .quality import Quality, compare
+from .recipe import CALIBRATION_TOKENS, Recipe, quantized
+
+_WINDOW = 512  # tokens in a sequence of calibration text
+_EVALUATION_TOKENS = 4096
+_CHARACTERS_PER_TOKEN = 16  # at most; no more text than that is tokenised
+
+
+class Outcome(NamedTuple):
+    original_bytes: int
+    bytes: int
+    calibration_tokens: int
+    quality: Quality
+
+
+def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
+    if settings_of(checkpoint.config) or not checkpoint.folder.joinpath("config.json").is_file():
+        raise ValueError(f"{checkpoint.name} is quantised already; give the float checkpoint that it was made from")
+    if (family := family_of(checkpoint.config)) is None:
+        raise ValueError(f"the architecture {architectures(checkpoint.config)[0]} cannot be quantised")
+    model = family(checkpoint.config)
+    if recipe.experts and not any(isinstance(mlp, MoESpec) for _, mlp in model.specs):
+        raise ValueError(f"{checkpoint.name} has no experts, so --experts does not apply")
+    return model
+
+
+def _sequence(tokenizer: Tokenizer, text: str, length: int) -> torch.Tensor:
+    return torch.tensor(tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * length])[:length], dtype=torch.int32)
+
+
+def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -> list[torch.Tensor]:
+    """From places spread evenly over the text. Each starts as a prompt would, with any token that marks a start."""
+    if (text := recipe.calibration) is None:
+        return []
+    if not text.strip():
+        raise ValueError("the calibration text is empty")
+    wanted = recipe.calibration_tokens or CALIBRATION_TOKENS
+    count = min(-(-wanted // min(_WINDOW, context)), -(-len(text) // _WINDOW))
+    pieces = (text[len(text) * index // count : len(text) * (index + 1) // count] for index in range(count))
+    sequences = [_sequence(tokenizer, piece, min(_WINDOW, context, -(-wanted // count))) for piece in pieces]
+    if 2 * (found := sum(map(len, sequences))) < wanted:
+        warnings.warn(f"the calibration text gives only {found} of {wanted} tokens; more would do better", stacklevel=3)
+    return [sequence for sequence in sequences if len(sequence)]
+
+
+def _quantize_ends(model: Decoder, source: Tensors, recipe: Recipe) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
+    """Loads the ends of `model`. Gives a twin with quantised ones, their codes, and the tensors that those replace."""
+    draft = Draft(source)
+    model.load_ends(Loader(draft, None, lambda name: None))
+    if not recipe.quant:
+        return model, {}, set()
+    for name, shape in draft.shapes.items():
+        draft.coded |= quantized({name: draft.read(name, shape)}, "q8_0")
+    twin, reads = copy.copy(model), set(draft.reads)
+    twin.load_ends(Loader(draft, None, lambda name: None))
+    return twin, draft.coded, {name for name in reads if not name.endswith("norm.weight")}  # with a tied head's copy
+
+
+def _store(shards: Shards, coded: Mapping[str, CodedMatrix]) -> None:
+    for name, matrix in coded.items():
+        shards.add(encoded(name, matrix))
+
+
+def quantize(
+    name: str | os.PathLike[str], output: Path, recipe: Recipe, evaluation: str, progress: bool = False
+) -> Outcome:
+    """Writes the model `name` into the new folder `output`, and compares the two on the start of `evaluation`."""
+    with new_folder(output) as folder:
+        checkpoint = Checkpoint(name, progress)
+        model, tokenizer = _model_for(checkpoint, recipe), Tokenizer(checkpoint.folder)
+        calibration = _calibration_sequences(tokenizer, recipe, model.context)
+        held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, model.context))
+        if len(held_out) < 2:
+            raise ValueError("the evaluation text must have at least two tokens")
+        source, shards = checkpoint.tensors(), Shards(folder)
+        assert isinstance(source, SafeTensors)
+
+        with stage("Quantising the embedding and the head", progress):
+            twin, coded, replaced = _quantize_ends(model, source, recipe)
+            _store(shards, coded)
+        sequences = [held_out, *calibration]
+        model.prepare(max(map(len, sequences)))
+        states = [(model.embed(tokens), twin.embed(tokens)) for tokens in sequences]
+        for index in range(model.depth):
+            with stage(f"Quantising layer {index + 1} of {model.depth}", progress) as report:
+                block = BlockQuantizer(model, index, source)
+                block.quantize(recipe, states[1:], report)
+                block.advance(states)
+                _store(shards, block.coded)
+                replaced |= block.replaced
+                del block
+        with stage("Comparing the two models", progress):
+            quality = compare((model, twin), states[0], held_out)
+
+        with stage(f"Writing {output}", progress):
+            for kept in sorted(source.entries.keys() - replaced):
+                shards.add({kept: source.raw(kept).clone()})
+            shards.finish()
+            copy_companions(checkpoint.folder, folder)
+            tokens = sum(map(len, calibration))
+            made = {"quant": recipe.quant, "experts": recipe.experts, "calibration_tokens": tokens}
+            settings = {"quantization_config": {"quant_method": METHOD, "version": VERSION, **made}}
+            write_json(folder / "config.json", json.loads((checkpoint.folder / "config.json").read_bytes()) | settings)
+    return Outcome(sum(source.peek(tensor).nbytes for tensor in source.entries), shards.total_bytes, tokens, quality)

@@ -1,0 +1,94 @@
+"""Writes a checkpoint's folder, which appears under its name only when it is whole."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+SHARD_BYTES = 512 << 20  # a shard is held in memory until it is written
+_COMPANIONS = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "*chat_template*", "LICENSE*", "NOTICE*"]
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It becomes `target` at the end, or is removed if the block fails."""
+    target = target.expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{target} exists already; give a new or empty folder")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent}")
+    partial = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
+    partial.mkdir()
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            _flush(path)
+        partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_json(file: Path, values: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def copy_companions(source: Path, target: Path) -> None:
+    """The tokenizer, templates and licence."""
+    for path in {path for pattern in _COMPANIONS for path in source.glob(pattern)}:
+        if path.is_dir():
+            shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(path, target / path.name)
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.total_bytes = folder, 0
+        self._pending: dict[str, torch.Tensor] = {}
+        self._pending_bytes = 0
+        self._written: list[list[str]] = []  # each shard's names
+
+    def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if self._pending and self._pending_bytes + size > SHARD_BYTES:
+            self._write()
+        self._pending |= tensors
+        self._pending_bytes += size
+        self.total_bytes += size
+
+    def _write(self) -> None:
+        file = self._folder / str(len(self._written))
+        try:
+            save_file(self._pending, file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"could not write into {self._folder}: {error}") from None
+        file.chmod(self._folder.stat().st_mode & 0o666)  # as the umask has it; the library makes its files private
+        self._written.append(list(self._pending))
+        self._pending, self._pending_bytes = {}, 0
+
+    def finish(self) -> None:
+        self._write()
+        count, homes = len(self._written), {}
+        for index, names in enumerate(self._written):
+            shard = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
+            (self._folder / str(index)).rename(self._folder / shard)
+            homes |= dict.fromkeys(names, shard)
+        if count > 1:
+            index_values = {"metadata": {"total_size": self.total_bytes}, "weight_map": homes}
+            write_json(self._folder / "model.safetensors.index.json", index_values)

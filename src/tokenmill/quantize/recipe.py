@@ -1,0 +1,71 @@
+"""What to make of a model's matrices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import ops
+from ..checkpoints.quantized.native import FORMATS
+from ..decoding.params import check_number
+from ..formats import QUANTIZATIONS, CodedMatrix
+from ..formats.intake import Intake, adapted
+from .rounding import compensated, nearest
+from .smoothing import smoothing_for
+from .statistics import Statistics
+
+CALIBRATION_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Recipe:
+    quant: str | None  # None keeps floats
+    experts: str | None = None  # for routed experts, in the place of `quant`
+    calibration: str | None = None  # text
+    calibration_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("quant", QUANTIZATIONS), ("experts", FORMATS)):
+            if getattr(self, name) not in [*choices, None]:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        if not (self.quant or self.experts):
+            raise ValueError("there is nothing to do: give --quant, --experts or both")
+        if self.calibration is None and self.calibration_tokens is not None:
+            raise ValueError("--calibration-tokens needs --calibration")
+        check_number("calibration_tokens", self.calibration_tokens, 1, whole=True)
+
+    def format_for(self, routed: bool) -> str | None:
+        return (routed and self.experts) or self.quant
+
+
+def rotation_for(kind: str, width: int, last: bool) -> int:
+    """Four bits with one scale a row need outliers spread out, and those meet an expert's `last` projection."""
+    block = width & -width
+    return block if last and block > 1 and kind in ("w4a8", "w4afp8") else 0
+
+
+def rotated(x: torch.Tensor, rotation: int) -> torch.Tensor:
+    return ops.hadamard(x, block=rotation) if rotation else x
+
+
+def quantized(
+    matrices: Mapping[str, torch.Tensor], kind: str, rotation: int = 0, seen: Statistics | None = None
+) -> dict[str, CodedMatrix]:
+    """Matrices that take the same input, in the format `kind`. `seen` describes that input after its `rotation`."""
+    (format, dtype), smooth = FORMATS[kind], None
+    for name, matrix in matrices.items():
+        if not torch.stack(matrix.aminmax()).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity")
+    if seen is None:
+        coded = [nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()]
+    else:
+        weights = rotated(torch.cat([*matrices.values()]).float(), rotation)
+        smooth = smoothing_for(weights, seen) if kind == "w8a8" else None
+        together = compensated(weights, format, seen, smooth)
+        heights = [len(matrix) for matrix in matrices.values()]
+        parts = zip(together.codes.split(heights), together.scales.split(heights), strict=True)
+        coded = [replace(together, codes=codes.clone(), scales=scales.clone()) for codes, scales in parts]
+    for name, one in zip(matrices, coded, strict=True):
+        if not one.scales.isfinite().all():
+            raise ValueError(f"{name} holds values too large for {kind}")
+    return {name: adapted(one, Intake(None, rotation, smooth, dtype)) for name, one in zip(matrices, coded, strict=True)}
