@@ -1,9 +1,11 @@
+import functools
 import shutil
 
 import pytest
 
 from tokenmill import LLM
 
+from .families import write_family
 from .tiny import write_model
 
 
@@ -15,6 +17,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llm(tiny):
     return LLM(tiny)
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folder of each family's tiny checkpoint."""
+    return functools.cache(lambda family: write_family(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

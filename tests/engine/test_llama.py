@@ -8,12 +8,13 @@ import transformers
 
 from tokenmill import LLM, SamplingParams, ops
 from tokenmill.bench.model import reference_text
-from tokenmill.cache import FullKV
+from tokenmill.cache import PRECISIONS
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.formats import BatchPlan
 from tokenmill.kernels.cpu import runtime
 from tokenmill.kernels.cpu.simd.target import runnable_targets
-from tokenmill.layers import Attention, GatedMLP, Loader, Rotary, Shard
+from tokenmill.layers import Loader, Shard
+from tokenmill.models import model_for
 
 from .tiny import SMOL, edit_json, oracle, oracle_scores, random_ids, scores, write_model
 
@@ -93,15 +94,14 @@ def test_every_spelling_of_rope_settings(folder, rope):
 
 def test_outputs_of_shards_sum_to_the_layer(tmp_path):
     checkpoint = Checkpoint(write_model(tmp_path, attention_bias=True, mlp_bias=True))
-    rotary, x, order = Rotary(checkpoint.config, 32, 16), torch.randn(9, 72), torch.arange(9)
-    rotary.reach(9)
-    plan = BatchPlan(order, order, order, torch.tensor([0, 9]), torch.tensor([9]), torch.tensor([[0]]), order)
+    model, x, order = model_for(checkpoint), torch.randn(9, 72), torch.arange(9)
+    model.prepare(9)
+    plan = BatchPlan(order, order, order, torch.tensor([0, 9]), torch.tensor([9]), torch.tensor([[0]]), *[None] * 7)
 
     def run(shard):
-        loader = Loader(checkpoint.tensors(), None, lambda name: None, shard)
-        attention = Attention(loader, "model.layers.0.self_attn", 72, 6, FullKV(2, 32), rotary, bias=True)
-        mlp = GatedMLP(loader, "model.layers.0.mlp", 72, 109, "silu", bias=True)
-        return torch.cat([attention(x, plan, attention.state.allocate(1, torch.float32), None), mlp(x, None)])
+        block = model.load_block(Loader(checkpoint.tensors(), None, lambda name: None, shard), 0)
+        cache = block.mixer.state.allocate(1, PRECISIONS["f32"])
+        return torch.cat([block.mixer(x, plan, cache, None), block.mlp(x, None)])
 
     torch.testing.assert_close(run(Shard(0, 2)) + run(Shard(1, 2)), run(Shard()), atol=2e-5, rtol=0)
 

@@ -1,4 +1,4 @@
-"""Small random Llama checkpoints, written by transformers, with sizes that fill no tile."""
+"""Small random checkpoints, written by transformers, with sizes that fill no tile."""
 
 import json
 
@@ -32,26 +32,35 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_model(folder, dtype=torch.float32, shard_size="1GB", **changes):
-    settings = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 72,
-        "intermediate_size": 109,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.15,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
+SETTINGS = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 109,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def perturbed(model):
+    """Norm weights, biases and routers start as ones or zeros, which would hide their misuse."""
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or not tensor.any() or "correction_bias" in name:
+            tensor += 0.2 * torch.randn_like(tensor)
+    return model
+
+
+def write_model(folder, dtype=torch.float32, shard_size="1GB", family="llama", **changes):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | changes))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **SETTINGS | changes)
+    )
+    perturbed(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
 
@@ -71,7 +80,9 @@ def random_ids(length, seed=0):
 
 
 def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
 
 
 @torch.inference_mode()

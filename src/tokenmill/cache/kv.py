@@ -1,5 +1,6 @@
 """The pages that hold a layer's keys and values."""
 
+import abc
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,37 +37,77 @@ class KVPages(NamedTuple):
     recent: "KVPages | None" = None  # in pages of their own
 
 
+def _groups(size: int, bits: int) -> int:
+    return size // math.gcd(size, _INT4_GROUP) if bits == 4 else 1
+
+
+def _bytes(size: int, precision: Precision) -> int:
+    bits = precision.bits
+    return size * bits // 8 + 4 * _groups(size, bits) if bits else size * precision.dtype.itemsize
+
+
+def _coded(pages: int, heads: int, parts: int, size: int, bits: int) -> list[Cache]:
+    """`parts` caches, which lie next to each other for each page and head."""
+    if size % 2 and bits == 4:
+        raise ValueError(f"a 4-bit kv_cache needs an even head size, not {size}")
+    shape = pages, heads, parts, PAGE_SIZE
+    codes = large_zeros((*shape, size * bits // 8), torch.int8).unbind(2)
+    scales = large_zeros((*shape, _groups(size, bits)), torch.float32).unbind(2)
+    return [QuantizedTensor(*pair, nibbles=-1 if bits == 4 else None) for pair in zip(codes, scales, strict=True)]
+
+
+class PagedState(abc.ABC):
+    """What a layer keeps for every token."""
+
+    @abc.abstractmethod
+    def bytes_per_token(self, precision: Precision) -> int: ...
+
+    @abc.abstractmethod
+    def _floats(self, pages: int, dtype: torch.dtype) -> KVPages: ...
+
+    @abc.abstractmethod
+    def _codes(self, pages: int, bits: int) -> list[Cache]: ...
+
+    def allocate(self, pages: int, precision: Precision, recent_pages: int = 0) -> KVPages:
+        """A page takes memory only once it is written."""
+        if not precision.bits:
+            return self._floats(pages, precision.dtype)
+        k, v = self._codes(pages, precision.bits)
+        return KVPages(k, v, self._floats(recent_pages, precision.dtype) if precision.recent else None)
+
+
 @dataclass(frozen=True)
-class FullKV:
-    """The state of a layer that keeps a key and a value for every token."""
+class FullKV(PagedState):
+    """A key and a value for each head."""
 
     heads: int
     size: int
 
-    def _groups(self, bits: int) -> int:
-        return self.size // math.gcd(self.size, _INT4_GROUP) if bits == 4 else 1
-
     def bytes_per_token(self, precision: Precision) -> int:
-        bits = precision.bits
-        head = self.size * bits // 8 + 4 * self._groups(bits) if bits else self.size * precision.dtype.itemsize
-        return 2 * self.heads * head
-
-    def allocate(self, pages: int, precision: Precision, recent_pages: int = 0) -> KVPages:
-        """A page takes memory only once it is written. A head's keys and values lie next to each other."""
-        if not precision.bits:
-            return self._floats(pages, precision.dtype)
-        if self.size % 2 and precision.bits == 4:
-            raise ValueError(f"a 4-bit kv_cache needs an even head size, not {self.size}")
-        shape = pages, self.heads, 2, PAGE_SIZE
-        codes = large_zeros((*shape, self.size * precision.bits // 8), torch.int8).unbind(2)
-        scales = large_zeros((*shape, self._groups(precision.bits)), torch.float32).unbind(2)
-        k, v = (
-            QuantizedTensor(*parts, nibbles=-1 if precision.bits == 4 else None)
-            for parts in zip(codes, scales, strict=True)
-        )
-        return KVPages(k, v, self._floats(recent_pages, precision.dtype) if precision.recent else None)
+        return 2 * self.heads * _bytes(self.size, precision)
 
     def _floats(self, pages: int, dtype: torch.dtype) -> KVPages:
         """Keys are stored channel by channel, so that attention loads one channel of 16 tokens as a vector."""
         keys, values = large_zeros((pages, self.heads, 2, PAGE_SIZE * self.size), dtype).unbind(2)
         return KVPages(keys.view(pages, -1, self.size, PAGE_SIZE).mT, values.view(pages, -1, PAGE_SIZE, self.size))
+
+    def _codes(self, pages: int, bits: int) -> list[Cache]:
+        return _coded(pages, self.heads, 2, self.size, bits)
+
+
+@dataclass(frozen=True)
+class LatentKV(PagedState):
+    """One latent for all heads, in the place of the keys, and one rotated key, in the place of the values."""
+
+    size: int
+    rope_size: int
+
+    def bytes_per_token(self, precision: Precision) -> int:
+        return _bytes(self.size, precision) + _bytes(self.rope_size, precision)
+
+    def _floats(self, pages: int, dtype: torch.dtype) -> KVPages:
+        both = large_zeros((pages, 1, PAGE_SIZE, self.size + self.rope_size), dtype)
+        return KVPages(both[..., : self.size], both[..., self.size :])
+
+    def _codes(self, pages: int, bits: int) -> list[Cache]:
+        return _coded(pages, 1, 1, self.size, bits) + _coded(pages, 1, 1, self.rope_size, bits)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ class Config:
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.origin = origin
+        self.origin, self._given = origin, values
 
     @classmethod
     def read(cls, file: Path, *, optional: bool = False) -> "Config":
@@ -28,6 +29,10 @@ class Config:
         if not isinstance(values, dict):
             raise ValueError(f"{file} must hold a JSON object")
         return cls(values, str(file))
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
+        """A default does not replace a null, which says that the model does without the feature."""
+        return Config(defaults | self._given, self.origin)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -46,6 +51,10 @@ class Config:
         valid = type(value) in (int, float) and 0 < value < math.inf and value == int(value)  # type: ignore[operator, arg-type]
         return int(self._get(key, default, valid, "a positive integer"))
 
+    def integer(self, key: str, default: int = _REQUIRED, least: int = 0) -> int:
+        value: Any = self.values.get(key)
+        return int(self._get(key, default, type(value) is int and value >= least, f"an integer from {least}"))
+
     def positive(self, key: str, default: float = _REQUIRED) -> float:
         value: Any = self.values.get(key)
         return float(self._get(key, default, type(value) in (int, float) and 0 < value < math.inf, "a positive number"))
@@ -55,6 +64,10 @@ class Config:
 
     def text(self, key: str, default: str = _REQUIRED) -> str:
         return str(self._get(key, default, isinstance(self.values.get(key), str), "a string"))
+
+    def choice(self, key: str, choices: Collection[str], default: str = _REQUIRED) -> str:
+        value = self.values.get(key)
+        return str(self._get(key, default, isinstance(value, str) and value in choices, f"one of {', '.join(choices)}"))
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, isinstance(self.values.get(key), dict), "an object")

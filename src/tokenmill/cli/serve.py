@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads
+from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads, TrustRemoteCode
 
 
 def serve(
@@ -12,6 +12,7 @@ def serve(
     quant: Quant = None,
     kv_cache: KVCache = "auto",
     threads: Threads = None,
+    trust_remote_code: TrustRemoteCode = False,
     max_context: Annotated[
         int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
     ] = None,
@@ -58,6 +59,7 @@ def serve(
             step_tokens=step_tokens,
             max_sequences=max_sequences,
             prefix_cache=prefix_cache,
+            trust_remote_code=trust_remote_code,
             progress=True,
         )
         run(llm._loaded, settings, listener)

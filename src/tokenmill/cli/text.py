@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads
+from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads, TrustRemoteCode
 
 if TYPE_CHECKING:
     from .. import LLM, SamplingParams
@@ -33,7 +33,10 @@ def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
     from .. import LLM, SamplingParams
 
     params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
-    return LLM(**{name: options[name] for name in ("model", "quant", "kv_cache", "threads")}, progress=True), params
+    return LLM(
+        **{name: options[name] for name in ("model", "quant", "kv_cache", "threads", "trust_remote_code")},
+        progress=True,
+    ), params
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
@@ -63,6 +66,7 @@ def generate(
     quant: Quant = None,
     kv_cache: KVCache = "auto",
     threads: Threads = None,
+    trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -94,6 +98,7 @@ def chat(
     quant: Quant = None,
     kv_cache: KVCache = "auto",
     threads: Threads = None,
+    trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,

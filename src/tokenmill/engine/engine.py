@@ -9,7 +9,7 @@ from ..decoding import Sampler
 from ..decoding.sampler import Shape as SamplerShape
 from ..kernels.cpu import runtime
 from .request import Request
-from .runner import Runner, Shape
+from .runner import Feed, Runner, Shape
 from .scheduler import Scheduler, Span
 
 
@@ -34,8 +34,10 @@ class Engine:
     def compile(self) -> collections.Counter[str]:
         """Makes the kernels ready by recording the step that decodes one token. Returns that step's launches."""
         with runtime.configured(**self._settings):
-            model = self._runner.replayer.record(self._runner.step, Shape(1, 1, 1, 1))
-            return model.kernels + self._record_sampling(False).kernels
+            kernels = self._record_sampling(False).kernels
+            if not self._runner.model.recordable:
+                return kernels
+            return self._runner.replayer.record(self._runner.step, Shape(1, 1, 1, 1)).kernels + kernels
 
     def compile_all(self) -> None:
         """Also the kernels that only penalties and log-probabilities need."""
@@ -96,7 +98,8 @@ class Engine:
                 ready.append(request)
                 sampled.append(row - 1)
 
-        hidden = self._runner.run(spans, sampled, [row for row, _, _ in scored])
+        feeds = [Feed(request, start, request.tokens[start:stop]) for request, start, stop in spans]
+        hidden = self._runner.run(feeds, sampled, [row for row, _, _ in scored])
         scores = self._runner.score(hidden, [(token, request.params.top_logprobs) for _, request, token in scored])
         choices = self._sampler(ready) if ready else []
 
@@ -106,7 +109,7 @@ class Engine:
         for request, choice in zip(ready, choices, strict=True):
             request.accept(*choice)
         for request, _, stop in spans:
-            request.computed = stop
+            self.scheduler.settle(request, stop)
             if stop == len(request.tokens) and not request.finished:
                 request.end_without_output()
             if request.finished:

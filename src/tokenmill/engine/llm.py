@@ -35,6 +35,7 @@ class LLM:
     model: a Hugging Face Hub name or a folder.
     quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
     kv_cache: "auto" (float16), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and float16 for recent tokens).
+        With all but "mixed", a request's results are the same however the work is arranged.
     threads: by default, the physical cores that this process may use.
     device: "auto" or "cpu".
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
@@ -42,6 +43,7 @@ class LLM:
     step_tokens: the most tokens in one step. Longer prompts are computed in chunks.
     max_sequences: the most sequences in one step. Others wait their turn.
     prefix_cache: whether a prompt reuses the cache of earlier ones that began alike. It changes no result.
+    trust_remote_code: whether a checkpoint of an unknown architecture may run the Python code that comes with it.
     progress: whether to report downloading, loading and compiling on stderr; by default, if that is a terminal.
     """
 
@@ -58,10 +60,20 @@ class LLM:
         step_tokens: int = 512,
         max_sequences: int = 64,
         prefix_cache: bool = True,
+        trust_remote_code: bool = False,
         progress: bool | None = None,
     ) -> None:
         options = Options(
-            quant, kv_cache, threads, str(device), max_context, cache_tokens, step_tokens, max_sequences, prefix_cache
+            quant,
+            kv_cache,
+            threads,
+            str(device),
+            max_context,
+            cache_tokens,
+            step_tokens,
+            max_sequences,
+            prefix_cache,
+            trust_remote_code,
         )
         self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
 

@@ -1,20 +1,44 @@
-"""Turns scheduled spans into a plan, and runs the model on it."""
+"""Turns the tokens of a step into a plan, and runs the model on it."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, Precision, RecentPages
+from ..cache import PAGE_SIZE, Memory, PagedState, Precision, RecentPages, SlotPool, StateSlots
 from ..decoding import Score, best_tokens
 from ..formats import BatchPlan
 from ..formats.memory import large_zeros
 from ..kernels.replay import Replayer
 from ..models import Model
-from .scheduler import Span
+from . import scheduler
 
 _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
+_BY_TOKEN = ("tokens", "positions", "slots", "recent_slots")
+
+
+class Feed(NamedTuple):
+    """Tokens that go into a sequence's cache from position `start` on."""
+
+    sequence: scheduler.Sequence
+    start: int
+    tokens: "array[int]"
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Room(NamedTuple):
+    """What a runner is sized for."""
+
+    pages: int
+    context: int
+    step_tokens: int
+    sequences: int
+    sampled: int  # rows of logits
 
 
 class Shape(NamedTuple):
@@ -23,11 +47,11 @@ class Shape(NamedTuple):
     sampled: int  # the first outputs, which also go through the head
     outputs: int
 
-
-def _lengths(shape: Shape) -> tuple[int, ...]:
-    """Of the fields of a plan."""
-    tokens, sequences, _, outputs = shape
-    return tokens, tokens, tokens, sequences + 1, sequences, sequences, outputs, tokens, sequences, sequences, sequences
+    def length_of(self, field: str) -> int:
+        """In a plan."""
+        if field == "output_rows":
+            return self.outputs
+        return self.tokens if field in _BY_TOKEN else self.sequences + (field == "query_starts")
 
 
 def _slots(pages: Sequence[int], positions: range) -> list[int]:
@@ -37,57 +61,78 @@ def _slots(pages: Sequence[int], positions: range) -> list[int]:
 class Runner:
     """Owns the cache and the buffers of a plan. They never move, so one recording serves every step of its shape."""
 
-    def __init__(
-        self, model: Model, precision: Precision, pages: int, context: int, step_tokens: int, max_sequences: int
-    ) -> None:
-        self._model, self._context = model, context
-        self._recent = RecentPages(precision.recent, step_tokens, max_sequences)
+    def __init__(self, model: Model, precision: Precision, room: Room, slots: SlotPool | None = None) -> None:
+        self.model, self.room, self._slots = model, room, slots or SlotPool(0, 0)
+        self._recent = RecentPages(precision.recent, room.step_tokens, room.sequences)
         self._mixed = precision.recent > 0
-        self._caches = [state.allocate(pages, precision, self._recent.pool.capacity) for state in model.states()]
-        widths = {"page_table": (-(-context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
-        lengths = zip(BatchPlan._fields, _lengths(Shape(step_tokens, max_sequences, 0, step_tokens)), strict=True)
-        self._plan = BatchPlan(*(large_zeros((n, *widths.get(name, ())), torch.int32) for name, n in lengths))
+        self._caches: list[Memory] = [
+            state.allocate(room.pages, precision, self._recent.pool.capacity)
+            if isinstance(state, PagedState)
+            else state.allocate(self._slots.capacity)
+            for state in model.states()
+        ]
+        self._recurrent = [part for cache in self._caches if isinstance(cache, StateSlots) for part in cache]
+        widths = {"page_table": (-(-room.context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
+        most = Shape(room.step_tokens, room.sequences, room.sampled, room.sampled + room.step_tokens)
+        self._plan = BatchPlan(
+            *(large_zeros((most.length_of(name), *widths.get(name, ())), torch.int32) for name in BatchPlan._fields)
+        )
         self._host: Any = BatchPlan(*(buffer.numpy() for buffer in self._plan))  # type: ignore[arg-type]
-        self.logits = large_zeros((max_sequences, model.vocabulary), torch.float32)
+        self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32)
         self.replayer: Replayer[Shape, torch.Tensor] = Replayer()
 
-    def run(self, spans: Sequence[Span[Any]], sampled: list[int], scored: list[int]) -> torch.Tensor:
-        """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `scored`.
+    def run(self, feeds: Sequence[Feed], sampled: list[int], kept: Sequence[int] = ()) -> torch.Tensor:
+        """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
 
-        Rows count the tokens of all spans, end to end.
+        Rows count the tokens of all feeds, end to end.
         """
         host, row = self._host, 0
-        for index, (sequence, start, stop) in enumerate(spans):
+        for index, (sequence, start, tokens) in enumerate(feeds):
             # A replay checks nothing. Token ids were checked on arrival, and pages come from the pool.
-            if not 0 <= start < stop <= min(self._context, len(sequence.pages) * PAGE_SIZE, len(sequence.tokens)):
+            stop = start + len(tokens)
+            if not 0 <= start < stop <= min(self.room.context, len(sequence.pages) * PAGE_SIZE):
                 raise RuntimeError(f"positions {start} to {stop} were scheduled without room for them")
             host.page_table[index, : len(sequence.pages)] = sequence.pages
             positions, rows = range(start, stop), slice(row, row + stop - start)
-            host.tokens[rows], host.positions[rows] = sequence.tokens[start:stop], positions
+            host.tokens[rows], host.positions[rows] = tokens, positions
             host.slots[rows] = _slots(sequence.pages, positions)
             row = host.query_starts[index + 1] = rows.stop
             host.kv_lengths[index] = stop
         if self._mixed:
-            self._plan_recent(spans)
-        shape = Shape(row, len(spans), len(sampled), len(sampled) + len(scored))
-        host.output_rows[: shape.outputs] = sampled + scored
-        self._model.prepare(max(span.stop for span in spans))
-        return self.replayer.run(self.step, shape, may_recur=shape.tokens == shape.sampled)
+            self._plan_recent(feeds)
+        if self._recurrent:
+            self._plan_recurrent(feeds)
+        shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
+        host.output_rows[: shape.outputs] = [*sampled, *kept]
+        self.model.prepare(max(feed.stop for feed in feeds))
+        return self.replayer.run(self.step, shape, may_recur=self.model.recordable and shape.tokens == shape.sampled)
 
-    def _plan_recent(self, spans: Sequence[Span[Any]]) -> None:
+    def _plan_recent(self, feeds: Sequence[Feed]) -> None:
         host = self._host
-        self._recent.keep_only([(sequence, start) for sequence, start, _ in spans])
-        for index, (sequence, start, stop) in enumerate(spans):
-            window, rows = self._recent.extend(sequence, start, stop), slice(*host.query_starts[index : index + 2])
+        self._recent.keep_only([(feed.sequence, feed.start) for feed in feeds])
+        for index, feed in enumerate(feeds):
+            window = self._recent.extend(feed.sequence, feed.start, feed.stop)
+            rows, positions = (
+                slice(*host.query_starts[index : index + 2]),
+                range(feed.start - window.first, feed.stop - window.first),
+            )
             host.recent_table[index, : len(window.pages)] = window.pages
-            host.recent_slots[rows] = _slots(window.pages, range(start - window.first, stop - window.first))
-            host.older_lengths[index], host.recent_lengths[index] = window.first, stop - window.first
+            host.recent_slots[rows] = _slots(window.pages, positions)
+            host.older_lengths[index], host.recent_lengths[index] = window.first, positions.stop
+
+    def _plan_recurrent(self, feeds: Sequence[Feed]) -> None:
+        for index, feed in enumerate(feeds):
+            self._host.state_slots[index], self._host.fresh[index] = feed.sequence.slot, feed.start == 0
+        for source, target in self._slots.copies:
+            if source != target:
+                ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
+        self._slots.copies.clear()
 
     def step(self, shape: Shape) -> torch.Tensor:
-        plan = BatchPlan(*(buffer[:length] for buffer, length in zip(self._plan, _lengths(shape), strict=True)))
-        hidden = self._model.hidden(plan, self._caches)
-        self._model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
+        plan = BatchPlan(*(buffer[: shape.length_of(name)] for name, buffer in self._plan._asdict().items()))
+        hidden = self.model.hidden(plan, self._caches)
+        self.model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
         return hidden[shape.sampled :]
 
     def score(self, hidden: torch.Tensor, wanted: Sequence[tuple[int, int]]) -> list[Score]:
@@ -95,7 +140,7 @@ class Runner:
         scores: list[Score] = []
         for start in range(0, len(wanted), _SCORED_AT_ONCE):
             tokens, counts = zip(*wanted[start : start + _SCORED_AT_ONCE], strict=True)
-            logits = self._model.logits(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
+            logits = self.model.logits(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
             logprobs = ops.token_logprobs(logits, torch.tensor(tokens, dtype=torch.int32))
             scores += map(Score, logprobs.tolist(), map(best_tokens, logits, counts))
         return scores

@@ -21,6 +21,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in the cache
         self.pages = array("i")
         self.prefixes = [root]  # the pool's names for no page, for its first page, for its first two, and so on
+        self.slot = 0  # of its recurrent state, if the model has one
         self.found: int | None = None  # tokens that were in the cache when it first ran
 
     def reusable(self) -> int:
@@ -74,18 +75,28 @@ class Scheduler(Generic[S]):
             sequence = self.running[len(spans)]
             if not self._find_pages(sequence):
                 break
-            stop = min(len(sequence.tokens), sequence.computed + budget)
-            spans.append(Span(sequence, sequence.computed, stop))
-            budget -= stop - sequence.computed
-            for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:
-                sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
+            spans.append(self._span(sequence, min(len(sequence.tokens), sequence.computed + budget)))
+            budget -= spans[-1].stop - spans[-1].start
         return spans
+
+    def settle(self, sequence: S, computed: int) -> None:
+        """Takes what a step achieved."""
+        sequence.computed = computed
+        self._publish(sequence, computed)
 
     def start_over(self) -> None:
         """After a step that did not end: the pages that it was to fill are published, and hold nothing."""
         while self.running:
             self._preempt_youngest()
         self.pool.forget()
+
+    def _span(self, sequence: S, stop: int) -> Span[S]:
+        self._publish(sequence, stop)
+        return Span(sequence, sequence.computed, stop)
+
+    def _publish(self, sequence: S, stop: int) -> None:
+        for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:
+            sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self._max_sequences:
@@ -96,13 +107,17 @@ class Scheduler(Generic[S]):
         ):
             sequence.pages.append(known.page)
             sequence.prefixes.append(known.name)
-        if sequence.pages_short() > self.pool.free:
+        if not self._can_start(sequence):
             self._release(sequence)
             return False
         sequence.computed = len(sequence.pages) * PAGE_SIZE
         sequence.found = sequence.computed if sequence.found is None else sequence.found
         self.running.append(self.waiting.popleft())
         return True
+
+    def _can_start(self, sequence: S) -> bool:
+        """It holds the pages that it shares."""
+        return sequence.pages_short() <= self.pool.free
 
     def _find_pages(self, sequence: S) -> bool:
         """Preempts the youngest sequences until there is room. False if that came to `sequence` itself."""

@@ -5,7 +5,7 @@ import os
 import warnings
 from dataclasses import dataclass
 
-from ..cache import PAGE_SIZE, PRECISIONS, PagePool
+from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool
 from ..checkpoints import Checkpoint, Tokenizer
 from ..decoding import Grammars, Sampler, SamplingParams
 from ..decoding.params import check_number, defaults_from
@@ -18,10 +18,12 @@ from ..models import model_for
 from ..progress import on_demand, stage
 from .engine import Engine
 from .request import Request
-from .runner import Runner
+from .runner import Room, Runner
 from .scheduler import Scheduler
+from .snapshots import SnapshotScheduler
 
 _IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
+_STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Options:
     step_tokens: int
     max_sequences: int
     prefix_cache: bool
+    trust_remote_code: bool
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -46,8 +49,9 @@ class Options:
         ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
-        if not isinstance(self.prefix_cache, bool):
-            raise TypeError(f"prefix_cache must be True or False, not {self.prefix_cache!r}")
+        for name in ("prefix_cache", "trust_remote_code"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
         check_number("max_context", self.max_context, 1, whole=True)
         check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
@@ -75,7 +79,7 @@ class Loaded:
 
 
 def _pool(options: Options, context: int, bytes_per_token: int) -> PagePool:
-    fitting = available_memory() // bytes_per_token
+    fitting = available_memory() // max(bytes_per_token, 1)
     if options.cache_tokens is None:
         idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
         wanted = options.max_sequences * -(-context // PAGE_SIZE) + idle
@@ -90,14 +94,13 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     threads = int(options.threads or usable_cores())
     target = runtime.settings().target
     checkpoint = Checkpoint(name, progress)
-    model = model_for(checkpoint.config)
+    model = model_for(checkpoint, options.trust_remote_code)
     context = int(options.max_context or model.context)
     if context > model.context:
         raise ValueError(f"max_context is {context}, but the model's context is {model.context}")
     tokenizer = Tokenizer(checkpoint.folder)
-    eos_ids = {
-        token for config in (checkpoint.config, checkpoint.generation) for token in config.items("eos_token_id", int)
-    }
+    configs = checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation
+    eos_ids = {token for config in configs for token in config.items("eos_token_id", int)}
     eos_ids |= {token for token in [tokenizer.special_id("eos_token")] if token is not None}
     try:
         defaults = defaults_from(checkpoint.generation.values)
@@ -108,15 +111,21 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     with stage(f"Loading {checkpoint.name}", progress) as report, runtime.configured(fixed_threads=threads):
         loader = Loader(tensors, options.quant, report)
         model.load(loader)
-    if unread := tensors.unread():
+    if unread := [tensor for tensor in tensors.unread() if not model.ignores(tensor)]:
         warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=3)
 
     precision = PRECISIONS[options.kv_cache]
-    bytes_per_token = sum(state.bytes_per_token(precision) for state in model.states())
+    bytes_per_token = sum(state.bytes_per_token(precision) for state in model.states() if isinstance(state, PagedState))
     pool = _pool(options, context, bytes_per_token)
     context = min(context, pool.capacity * PAGE_SIZE)
-    runner = Runner(model, precision, pool.capacity, context, options.step_tokens, options.max_sequences)
-    scheduler: Scheduler[Request] = Scheduler(pool, options.step_tokens, options.max_sequences)
+    sequences, slots = options.max_sequences, None
+    scheduler: Scheduler[Request] = Scheduler(pool, options.step_tokens, sequences)
+    if bytes_per_slot := sum(state.bytes_per_slot for state in model.states() if isinstance(state, RecurrentState)):
+        fitting = available_memory() // _STATE_SHARE // bytes_per_slot
+        sequences = max(min(sequences, fitting * 3 // 4), 1)
+        slots = SlotPool(sequences, max(min(fitting // 4, 4 * sequences), 1))
+        scheduler = SnapshotScheduler(pool, slots, options.step_tokens, sequences)
+    runner = Runner(model, precision, Room(pool.capacity, context, options.step_tokens, sequences, sequences), slots)
     engine = Engine(scheduler, runner, Sampler(runner.logits, context), threads)
     with (
         on_demand(f"Compiling kernels for {target.name} (once)", progress) as report,

@@ -22,7 +22,7 @@ class CodedMatrix:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1]
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "CodedMatrix":
+    def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "CodedMatrix":
         """[rows, columns]. The columns must start where a group does."""
         (rows, columns), groups = index, slice(None)
         if self.format.group is not None and self.format.group != "row":

@@ -39,6 +39,7 @@ class Sequences(NamedTuple):
     kv_lengths: torch.Tensor
     kv_starts: torch.Tensor | None = None  # rows of its pages that come before each sequence's keys
     later: torch.Tensor | None = None  # keys of each sequence that follow these, in another cache
+    earlier: torch.Tensor | None = None  # and that come before them. Only chunks need to know
 
 
 class Scoring(NamedTuple):
@@ -50,6 +51,7 @@ class Scoring(NamedTuple):
     bias: torch.Tensor | None  # [sequences or 1, heads or 1, queries, keys]
     before: int  # a query sees this many keys before its own position
     after: int  # and this many after it
+    chunk: int | None = None  # but none before the last multiple of this position
 
 
 class Rotation(NamedTuple):

@@ -20,3 +20,5 @@ class BatchPlan(NamedTuple):
     recent_lengths: torch.Tensor  # [sequences]
     older_lengths: torch.Tensor  # [sequences]
     recent_table: torch.Tensor  # [sequences, pages]
+    state_slots: torch.Tensor  # [sequences]: where recurrent layers keep each one's state
+    fresh: torch.Tensor  # [sequences]: 1 if that state starts from zero in this step

@@ -1,48 +1,71 @@
 """Self-attention with grouped heads, rotary positions and a paged cache."""
 
+from dataclasses import dataclass
+
 import torch
 
 from .. import ops
 from ..cache import FullKV, KVPages
 from ..formats import BatchPlan
+from .linear import Rows
 from .loader import Loader, Part
-from .rotary import Rotary
+from .norm import NormSpec
+from .paged import Turning, attend
+from .rotary import QueryScales, Rotary
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    width: int
+    heads: int
+    kv: FullKV
+    rotary: Rotary | None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    scale: float | None = None  # this and the next two as in `ops.paged_attention`
+    window: int | None = None
+    chunk: int | None = None
+    head_norm: NormSpec | None = None  # q_norm and k_norm, before the rotation
+    late_norm: ops.Norm | None = None  # of the queries and keys, after it
+    query_scales: QueryScales | None = None
+    gated: bool = False  # q_proj gives each head a second half, whose sigmoid multiplies the head's output
+    out_scale: float = 1.0
+
+    def load(self, loader: Loader, block: str) -> "Attention":
+        return Attention(loader, f"{block}.self_attn", self)
 
 
 class Attention:
-    def __init__(
-        self, loader: Loader, prefix: str, width: int, heads: int, kv: FullKV, rotary: Rotary, bias: bool
-    ) -> None:
-        group, own = heads // kv.heads, loader.shard.of(kv.heads)
+    def __init__(self, loader: Loader, prefix: str, spec: AttentionSpec) -> None:
+        kv, group, inner = spec.kv, spec.heads // spec.kv.heads, spec.heads * spec.kv.size
         q_rows, kv_rows = loader.shard.of(kv.heads, group * kv.size), loader.shard.of(kv.heads, kv.size)
-        parts = [Part(f"{prefix}.q_proj", heads * kv.size, q_rows)]
-        parts += [Part(f"{prefix}.{name}_proj", kv.heads * kv.size, kv_rows) for name in "kv"]
-        self.qkv = loader.project_from(width, parts, bias)
-        self.out = loader.project_back(f"{prefix}.o_proj", (width, heads * kv.size), q_rows, bias)
-        self.state = FullKV(own.stop - own.start, kv.size)
-        self._head_counts = [group * self.state.heads, self.state.heads, self.state.heads]
-        self._rotary = rotary
+        queries = [Part(f"{prefix}.q_proj", inner, q_rows)]
+        if spec.gated:
+            halves = torch.arange(2 * inner).view(-1, 2, kv.size).unbind(1)
+            queries = [Part(f"{prefix}.q_proj", 2 * inner, half.flatten()[q_rows]) for half in halves]
+        others = [Part(f"{prefix}.{name}_proj", kv.heads * kv.size, kv_rows) for name in "kv"]
+        self.qkv = loader.project_from(spec.width, queries + others, spec.qkv_bias)
+        self.out = loader.project_back(f"{prefix}.o_proj", (spec.width, inner), q_rows, spec.out_bias)
+        self.state, self.group = FullKV((kv_rows.stop - kv_rows.start) // kv.size, kv.size), self.qkv.group
+        self._head_counts = [group * self.state.heads] * len(queries) + [self.state.heads] * 2
+        self._spec, self._turning = spec, _turning(loader, prefix, spec)
 
-    def __call__(
-        self, x: torch.Tensor | ops.QuantizedRows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None
-    ) -> torch.Tensor:
-        heads = self.qkv(x).view(x.shape[0], -1, self.state.size)
-        q, k, v = heads.split_with_sizes(self._head_counts, 1)
-        rotation = self._rotary.cos, self._rotary.sin, plan.positions
-        if isinstance(cache.k, torch.Tensor):
-            ops.rope_write_kv(q, k, v, *rotation, cache.k, cache.v, plan.slots)
-        else:
-            # Keys have a few huge channels. Turning them and the queries alike spreads those out, and changes no score.
-            both, size = heads[:, : -self.state.heads], self.state.size
-            turned = ops.rope(both, *rotation).flatten(1)
-            ops.hadamard(turned, block=size & -size, out=turned)
-            ops.write_kv(k, v, cache.k, cache.v, plan.slots)
-        if cache.recent is None:
-            mixed = ops.paged_attention(q, cache.k, cache.v, plan.page_table, plan.query_starts, plan.kv_lengths)
-        else:
-            recent, older = cache.recent[:2], (cache.k, cache.v, plan.page_table, plan.older_lengths)
-            ops.write_kv(k, v, *recent, plan.recent_slots)
-            mixed = ops.paged_attention(
-                q, *recent, plan.recent_table, plan.query_starts, plan.recent_lengths, older=older
-            )
-        return self.out(mixed.flatten(1), residual=residual)
+    def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
+        spec = self._spec
+        q, *gate, k, v = self.qkv(x).view(x.shape[0], -1, self.state.size).split_with_sizes(self._head_counts, 1)
+        if spec.query_scales:
+            spec.query_scales.apply(q.flatten(1), plan.positions)
+        scoring = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
+        mixed = attend(q, k, v, plan, cache, self._turning, **scoring).flatten(1)
+        if gate:
+            ops.activate(gate[0].flatten(1), "sigmoid", times=mixed, out=mixed)
+        return self.out(mixed, residual=residual, scale=spec.out_scale)
+
+
+def _turning(loader: Loader, prefix: str, spec: AttentionSpec) -> Turning | None:
+    if (rotary := spec.rotary) is None:
+        return None
+    if spec.head_norm is None:
+        return Turning(rotary, spec.late_norm, spec.late_norm, spec.late_norm is not None)
+    q, k = (spec.head_norm.load(loader, f"{prefix}.{name}_norm", spec.kv.size) for name in "qk")
+    return Turning(rotary, ops.Norm(q.weight, eps=q.eps), ops.Norm(k.weight, eps=k.eps))

@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
     name: str
     out_features: int
-    rows: slice = ALL
+    rows: slice | torch.Tensor = ALL
 
 
 def _kind(matrix: Stored) -> object:
@@ -66,9 +66,12 @@ class Loader:
             packed = matrix.packed() if isinstance(matrix, CodedMatrix) else ops.pack_weight(matrix, quant)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-        self.weight_bytes += packed.nbytes
-        self.streamed_bytes += int(packed.nbytes * streamed)
+        self.count(packed.nbytes, streamed)
         return packed
+
+    def count(self, weight_bytes: int, streamed: float = 1) -> None:
+        self.weight_bytes += weight_bytes
+        self.streamed_bytes += int(weight_bytes * streamed)
 
     def pack_experts(self, name: str, matrices: Iterable[Stored], count: int, streamed: float) -> PackedExperts:
         packed = (self.pack(name, matrix, self.quant, streamed) for matrix in matrices)

@@ -1,5 +1,7 @@
 """The feed-forward block."""
 
+from dataclasses import dataclass
+
 import torch
 
 from .. import ops
@@ -17,11 +19,23 @@ _ACTIVATIONS = {
 }
 
 
-def activation_of(config: Config) -> str:
-    name = config.text("hidden_act", "silu")
+def activation_of(config: Config, key: str = "hidden_act") -> str:
+    name = config.text(key, "silu")
     if name not in _ACTIVATIONS:
         raise ValueError(f"{config.origin} asks for the activation {name!r}; known are {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    width: int
+    inner: int
+    activation: str
+    bias: bool = False
+    name: str = "mlp"
+
+    def load(self, loader: Loader, block: str) -> "GatedMLP":
+        return GatedMLP(loader, f"{block}.{self.name}", self.width, self.inner, self.activation, self.bias)
 
 
 class GatedMLP:
@@ -32,7 +46,7 @@ class GatedMLP:
         self.gate = loader.project(f"{prefix}.gate_proj", (inner, width), bias, channels)
         self.up = loader.project(f"{prefix}.up_proj", (inner, width), bias, channels)
         self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)
-        self.activation = activation
+        self.activation, self.group = activation, self.up.group
 
     def __call__(self, x: torch.Tensor | ops.QuantizedRows, residual: torch.Tensor | None) -> torch.Tensor:
         inner = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)

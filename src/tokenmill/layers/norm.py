@@ -6,7 +6,9 @@ from typing import cast
 import torch
 
 from .. import ops
-from .linear import Projection
+from ..formats import Group
+from .linear import Rows
+from .loader import Loader
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,18 @@ class RMSNorm:
     weight: torch.Tensor
     eps: float
 
-    def __call__(self, x: torch.Tensor, feeding: Projection) -> torch.Tensor | ops.QuantizedRows:
-        """The result comes in the form that the projection it is `feeding` multiplies."""
-        group = feeding.group
-        return cast("torch.Tensor | ops.QuantizedRows", ops.rms_norm(x, self.weight, eps=self.eps, quantize=group))
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, self.feed(x, None))
+
+    def feed(self, x: torch.Tensor, group: Group | None) -> Rows:
+        """Also quantises, for a layer that takes its input in this `group`."""
+        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, quantize=group))
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    offset: float = 0.0  # added to the stored weights
+
+    def load(self, loader: Loader, name: str, size: int) -> RMSNorm:
+        return RMSNorm(loader.vector(f"{name}.weight", size) + self.offset, self.eps)

@@ -1,5 +1,6 @@
-"""Rotary position tables, from a checkpoint's settings."""
+"""Tables by position, from a checkpoint's settings."""
 
+import abc
 from typing import Any
 
 import torch
@@ -56,12 +57,36 @@ def _settings(config: Config, layer_type: str) -> Config:
     return Config(shared | rope.values, rope.origin if rope.values else config.origin)
 
 
-class Rotary:
-    """Tables [context, head size] that are filled, and so take memory, only as far as sequences have reached."""
+class PositionTable(abc.ABC):
+    """Has a row for each position, but is filled, and so takes memory, only as far as sequences have reached."""
 
-    def __init__(self, config: Config, head_size: int, context: int, layer_type: str = "full_attention") -> None:
-        rope = _settings(config, layer_type)
-        kind = rope.text("rope_type", rope.text("type", "default"))
+    def __init__(self, context: int) -> None:
+        self._context, self._filled = context, 0
+
+    @abc.abstractmethod
+    def _fill(self, positions: torch.Tensor) -> None: ...
+
+    def reach(self, length: int) -> None:
+        if length > self._context:
+            raise ValueError(f"{length} positions are more than the context of {self._context}")
+        while self._filled < length:
+            stop = min(self._filled + _CHUNK, self._context)
+            self._fill(torch.arange(self._filled, stop))
+            self._filled = stop
+
+
+class Rotary(PositionTable):
+    def __init__(
+        self,
+        config: Config,
+        head_size: int,
+        context: int,
+        layer_type: str = "full_attention",
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__(context)
+        self.settings = rope = _settings(config, layer_type)
+        self.kind = kind = rope.text("rope_type", rope.text("type", "default"))
         if kind not in _SCALINGS:
             raise ValueError(f"{rope.origin} asks for the RoPE type {kind!r}; known are {', '.join(_SCALINGS)}")
         if kind == "default" and "factor" in rope and "rope_type" not in rope and "type" not in rope:
@@ -70,15 +95,28 @@ class Rotary:
         if width % 2 or not 0 < width <= head_size or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {width} of {head_size} channels with base {base:g}")
         self._frequencies, scale = ops.rope_frequencies(width, base, **_SCALINGS[kind](rope, context))
+        if divisors := rope.items("frequency_divisors", float):  # how a GGUF file keeps Llama 3's scaling
+            if len(divisors) != width // 2 or not all(divisor > 0 for divisor in divisors):
+                raise ValueError(f"frequency_divisors in {rope.origin} must be {width // 2} positive numbers")
+            self._frequencies = self._frequencies / self._frequencies.new_tensor(divisors)
         self._scale = rope.positive("attention_factor", scale) if kind == "yarn" else scale
         self.cos, self.sin = (large_zeros((context, width), torch.float32) for _ in range(2))
-        self._filled = 0
+        self.interleaved = interleaved
 
-    def reach(self, length: int) -> None:
-        while self._filled < length:
-            start, stop = self._filled, min(self._filled + _CHUNK, len(self.cos))
-            if start == stop:
-                raise ValueError(f"{length} positions are more than the context of {stop}")
-            tables = ops.rope_tables(torch.arange(start, stop), self._frequencies, scale=self._scale)
-            self.cos[start:stop], self.sin[start:stop] = tables
-            self._filled = stop
+    def _fill(self, positions: torch.Tensor) -> None:
+        tables = ops.rope_tables(positions, self._frequencies, scale=self._scale, interleaved=self.interleaved)
+        self.cos[positions], self.sin[positions] = tables
+
+
+class QueryScales(PositionTable):
+    """Sharpens attention as the context grows: 1 + strength * log(1 + (position + 1) // period)."""
+
+    def __init__(self, context: int, period: int, strength: float) -> None:
+        super().__init__(context)
+        self._period, self._strength, self._scales = period, strength, large_zeros((context, 1), torch.float32)
+
+    def _fill(self, positions: torch.Tensor) -> None:
+        self._scales[positions, 0] = 1 + self._strength * torch.log1p((positions + 1) // self._period)
+
+    def apply(self, q: torch.Tensor, positions: torch.Tensor) -> None:
+        ops.activate(q, None, times=ops.embedding(positions, self._scales), out=q)

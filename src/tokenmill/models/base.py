@@ -1,12 +1,11 @@
 """What the engine needs of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 
-from ..cache import FullKV, KVPages
-from ..checkpoints import Config
+from ..cache import Memory, State
 from ..formats import BatchPlan
 from ..layers import Loader
 
@@ -14,20 +13,21 @@ from ..layers import Loader
 class Model(Protocol):
     vocabulary: int
     context: int
+    recordable: bool  # `hidden` and `logits` call only `ops`, so a step can be replayed
 
     def load(self, loader: Loader) -> None: ...
 
-    def states(self) -> list[FullKV]:
+    def ignores(self, tensor: str) -> bool:
+        """Whether a tensor that `load` did not read is known to belong to something else, such as a vision tower."""
+
+    def states(self) -> list[State]:
         """What each layer remembers."""
 
     def prepare(self, length: int) -> None:
         """Host work before a step whose longest sequence has `length` tokens. It is never recorded."""
 
-    def hidden(self, plan: BatchPlan, caches: Sequence[KVPages]) -> torch.Tensor:
-        """Runs the plan's tokens and writes their state. Returns [len(plan.output_rows), width]. Calls only `ops`."""
+    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
+        """Runs the plan's tokens and writes their state. Returns [len(plan.output_rows), width]."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Float32 [rows, vocabulary] for rows of `hidden`."""
-
-
-Family = Callable[[Config], Model]

@@ -40,7 +40,8 @@ def activate(
 
     For a gated unit, pass the two views from `chunk(2, -1)`.
 
-    activation: "relu", "silu", "gelu", "gelu_tanh", "quick_gelu" or None.
+    activation: "relu", "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "softplus", "tanh" or None.
+    times: in x's shape, or [..., 1] with one factor for each row.
     slope: turns "silu" into x * sigmoid(slope * x).
     bias, times_bias: [width] or, with `offsets`, [experts, width].
     offsets: as in `grouped_linear`. Rows that belong to no expert are not written.
@@ -54,7 +55,9 @@ def activate(
     if times is None and times_bias is not None:
         raise ValueError("times_bias needs times")
     slope, shape, device = None if slope is None else number("slope", slope), x.shape, x.device
-    times, routing = optional("times", times, FLOATS, shape, device), routing_of(offsets, None, device)
+    by_row = isinstance(times, torch.Tensor) and times.shape[-1:] == (1,)
+    times = optional("times", times, FLOATS, (*shape[:-1], 1) if by_row else shape, device)
+    routing = routing_of(offsets, None, device)
     bias = per_expert("bias", bias, routing, shape[-1], device)
     times_bias = per_expert("times_bias", times_bias, routing, shape[-1], device)
     result = output("out", out, shape, x.dtype, device)

@@ -13,6 +13,7 @@ from ._checks import (
     INT32_MAX,
     check,
     check_apart,
+    check_count,
     check_range,
     check_starts,
     number,
@@ -119,6 +120,7 @@ def paged_attention(
     scale: float | None = None,
     causal: bool = True,
     window: Window = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
@@ -135,6 +137,7 @@ def paged_attention(
     scale: multiplies q . k; by default 1 / sqrt(size).
     window: a query sees keys less than this far away, so if causal, `window` keys with its own. A pair gives how many
         keys it sees before and after its own, with None for all.
+    chunk: positions are cut into runs of this length, and a causal query sees only keys of its own run.
     softcap: scores become softcap * tanh(score / softcap).
     alibi_slopes: float32 [heads] or [sequences, heads]; slope * distance is then subtracted.
     bias: [sequences or 1, heads or 1, queries, keys]; then added. A shorter sequence uses the top left corner.
@@ -148,6 +151,11 @@ def paged_attention(
     _check_caches(q, k_cache, v_cache, "k_cache", "v_cache")
     sequences = _sequences(page_table, query_starts, kv_lengths, q.device)
     scoring = _scoring(q, page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
+    if chunk is not None:
+        check_count("chunk", chunk, INT32_MAX)
+        if not causal:
+            raise ValueError("chunk needs causal")
+        scoring = Scoring(*scoring[:6], chunk)
     inputs = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
     inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}  # type: ignore[dict-item]
     result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
@@ -171,6 +179,8 @@ def _attend_to_both(q: torch.Tensor, older: Any, recent: Any, scoring: Scoring, 
     sequences = Sequences(
         *_sequences(page_table, recent[2].query_starts, kv_lengths, q.device)[:4], recent[2].kv_lengths
     )
+    if scoring.chunk is not None:
+        recent = *recent[:2], Sequences(*recent[2][:5], sequences.kv_lengths)
     allocate, sides = allocator(q.device), []
     for k, v, where in ((k_cache, v_cache, sequences), recent):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]

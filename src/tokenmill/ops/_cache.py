@@ -87,14 +87,22 @@ def rope(
     *,
     interleaved: bool = False,
     tables: torch.Tensor | None = None,
+    norm: Norm | None = None,
+    norm_last: bool = False,
 ) -> torch.Tensor:
     """Rotates the first R channels of `x` [tokens, heads, size] in place, and returns it.
 
     cos, sin: [P, R], as from `rope_tables`; token t uses row `positions[t]`. Channel i pairs with i + R / 2 or, if
         `interleaved`, channel 2i with 2i + 1.
     tables: [tokens]. cos and sin are then [any, P, R], and token t uses the table `tables[t]`.
+    norm: normalises each head before the rotation or, with `norm_last`, after it.
     """
-    store(x, None, None, _rotation("x", x, cos, sin, positions, tables, interleaved), None, None)
+    rotation = _rotation("x", x, cos, sin, positions, tables, interleaved)
+    if norm is not None:
+        rotation = Rotation(*rotation[:5], norm_of("norm", norm, x.shape[2], x.device), None, bool(norm_last))
+    elif norm_last:
+        raise ValueError("norm_last needs norm")
+    store(x, None, None, rotation, None, None)
     return x
 
 

@@ -58,7 +58,7 @@ def linear(
     weight, gate: [out_features, in_features], in one format: floats, a `QuantizedTensor`, or from `pack_weight`, which
         is fastest.
     bias, gate_bias: [out_features].
-    activation: "relu", "silu", "gelu", "gelu_tanh", "quick_gelu" or None.
+    activation: as in `activate`.
     residual, out: [..., out_features]; they may be the same tensor.
     smooth: [in_features], for SmoothQuant. x * smooth is quantised with one scale for each token.
     weight_only: x stays as floats, and is not quantised.

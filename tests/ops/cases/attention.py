@@ -30,7 +30,7 @@ def paged(keys, values, queries, page_size, in_place=False, unused=torch.nan):
     }
 
 
-def attention(g, dtype, in_place=False, long=False, windowed=False, causal=True, biased=False):
+def attention(g, dtype, in_place=False, long=False, windowed=False, causal=True, biased=False, chunked=False):
     kv_heads, size = g.randint(1, 3), g.choice([1, 7, 24, 64, 72])
     if in_place:  # the group sets the height of a tile, which is a constant
         group, page_size, value_size = 3, g.choice([16, 48]), g.choice([16, 80])
@@ -45,6 +45,7 @@ def attention(g, dtype, in_place=False, long=False, windowed=False, causal=True,
         "causal": causal,
         "scale": g.choice([None, 0.2]),
         "window": g.choice([1, 17, 130, 700]) if windowed else None,
+        "chunk": g.choice([1, 24, 128, 200]) if chunked else None,
         "softcap": 2.5 if biased else None,
         "alibi_slopes": g.normal(shape[1]).abs() / 20 if biased else None,
         "out": g.out(dtype, *shape, value_size),
@@ -74,7 +75,7 @@ def _batch(g, many=40):
     return queries, [n + g.choice([0, 5, 127, 128, 700]) for n in queries]
 
 
-def quantized_attention(g, dtype, format, mixed=False):
+def quantized_attention(g, dtype, format, mixed=False, chunked=False):
     (queries, lengths), kv_heads, size = _batch(g), g.randint(1, 2), g.choice([48, 96])
 
     def part(format, lengths):
@@ -90,7 +91,11 @@ def quantized_attention(g, dtype, format, mixed=False):
         return call | part(format, lengths)
     older = part("int4", lengths)
     call["older"] = tuple(older[name] for name in ("k_cache", "v_cache", "page_table", "kv_lengths"))
-    call |= {"window": g.choice([None, 20]), "alibi_slopes": g.normal(shape[1]).abs() / 50}
+    call |= {
+        "window": g.choice([None, 20]),
+        "chunk": g.choice([24, 100]) if chunked else None,
+        "alibi_slopes": g.normal(shape[1]).abs() / 50,
+    }
     return call | part(format, [g.randint(0, 9) for _ in queries])
 
 
@@ -132,6 +137,8 @@ CASES = [
             ("long", True, {"long": True}),
             ("window", True, {"windowed": True}),
             ("long-window", True, {"long": True, "windowed": True}),
+            ("chunk", True, {"chunked": True}),
+            ("long-chunk", True, {"long": True, "chunked": True}),
             ("non-causal", True, {"causal": False}),
             ("non-causal-window", True, {"causal": False, "windowed": True}),
             ("softcap-alibi", False, {"biased": True}),
@@ -144,6 +151,7 @@ CASES = [
         for name in ("int8", "int4", "fp8")
     ),
     Case("paged_attention", "mixed", partial(quantized_attention, format="int8-static", mixed=True)),
+    Case("paged_attention", "mixed-chunk", partial(quantized_attention, format="int8", mixed=True, chunked=True)),
     Case("attention", "padded", partial(plain_attention, packed=False, biased=False)),
     Case("attention", "packed-biased", partial(plain_attention, packed=True, biased=True), True),
     Case("mla_attention", "uneven", mla_attention, True),

@@ -16,13 +16,16 @@ from .simd import (
     exp,
     fma,
     inline,
+    load,
     load_ahead,
     load_part,
     maximum,
     minimum,
     normal_tail,
+    polynomial,
     primitive,
     store_ahead,
+    tanh,
 )
 
 
@@ -36,12 +39,22 @@ def _gelu(x: Vec) -> Vec:
     return fma(-distance, normal_tail(distance), maximum(0.0, x))
 
 
+def _softplus(x: Vec) -> Vec:
+    """log(1 + t) is 2 atanh(t / (2 + t)), whose series keeps the digits of a small t."""
+    t = exp(-absolute(x))
+    s = t / (2.0 + t)
+    return fma(s, polynomial(s * s, *(2 / n for n in range(15, 0, -2))), maximum(0.0, x))
+
+
 _FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
     "relu": lambda x: maximum(0.0, x),
     "silu": lambda x: _times_sigmoid(x, x),
     "gelu": _gelu,
     "gelu_tanh": lambda x: _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1.0 + 0.044715 * x * x)),
     "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
+    "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
+    "softplus": _softplus,
+    "tanh": tanh,
 }
 
 
@@ -53,6 +66,7 @@ def activated(x: Vec, name: str | None) -> Vec:
 class _Biased(NamedTuple):
     x: Rows
     bias: Rows | None
+    single: bool = False  # one value stands for the whole row
 
 
 class _Activate(NamedTuple):
@@ -68,7 +82,7 @@ class _Activate(NamedTuple):
 
 @inline
 def _read(part: _Biased, row: int, expert: int, i: int, count: int) -> Vec:
-    x = load_ahead(row_at(part.x, row) + i, sweep_lanes(), count)
+    x = load(row_at(part.x, row), 1) if part.single else load_ahead(row_at(part.x, row) + i, sweep_lanes(), count)
     return x if part.bias is None else x + load_part(row_at(part.bias, expert) + i, sweep_lanes(), count)
 
 
@@ -95,6 +109,6 @@ def activate(
     out: torch.Tensor,
 ) -> None:
     share, first = Share.of(*x.shape), _Biased(rows_of(x), table_of(bias))
-    second = None if times is None else _Biased(rows_of(times), table_of(times_bias))
+    second = None if times is None else _Biased(rows_of(times), table_of(times_bias), times.shape[1] < x.shape[1])
     arguments = _Activate(share, x.shape[1], Route.of(routing), first, activation, slope, second, rows_of(out))
     activate_rows.launch(share.tasks, arguments)

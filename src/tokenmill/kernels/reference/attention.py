@@ -33,7 +33,8 @@ def paged_attention(
         queries = wide(q[start:stop]).unflatten(1, (kv_heads, -1))
         scores = scoring.scale * torch.einsum("qhgd,khd->qhgk", queries, k).flatten(1, 2)
         end = length if sequences.later is None else length + int(sequences.later[b])
-        distance = torch.arange(end - (stop - start), end, device=q.device)[:, None, None] - keys
+        positions = torch.arange(end - (stop - start), end, device=q.device)[:, None, None]
+        distance = positions - keys
         if scoring.softcap is not None:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
         if scoring.slopes is not None:
@@ -41,6 +42,9 @@ def paged_attention(
         if scoring.bias is not None:
             scores = scores + wide(scoring.bias[b % len(scoring.bias), :, : stop - start, :length]).transpose(0, 1)
         scores = scores.masked_fill((distance > scoring.before) | (distance < -scoring.after), -torch.inf)
+        if scoring.chunk is not None:
+            absolute = positions if sequences.earlier is None else positions + sequences.earlier[b]
+            scores = scores.masked_fill(distance > absolute % scoring.chunk, -torch.inf)
         total = scores.logsumexp(-1)
         weights = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
         out[start:stop] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)

@@ -127,14 +127,21 @@ def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int
 
 @inline
 def soften(
-    a: Problem, scores: Ptr, start: int, stop: int, position: int, last: int, terms: tuple[Any, Any], partial: Ptr
+    a: Problem,
+    scores: Ptr,
+    start: int,
+    stop: int,
+    position: int,
+    seen: tuple[int, int],
+    terms: tuple[Any, Any],
+    partial: Ptr,
 ) -> None:
     """Turns a row's scores into weights, in the panels of keys `start` to `stop`, and fills its partial's header.
 
-    The query's `position` and the sequence's `last` key count from the start of the block. `terms` point to the row's
-    slope, and to its bias for the block.
+    The query's `position` and the first and last key `seen` count from the start of the block. `terms` point to the
+    row's slope, and to its bias for the block.
     """
-    begin, low, high = start // PANEL * PANEL, position - a.behind, min(position + a.beyond, last)
+    begin, (low, high) = start // PANEL * PANEL, seen
     peaks, (slope, bias) = full(-math.inf, F32, PANEL), terms
     for i in range(begin, stop, PANEL):
         s, keys = load(scores + i, PANEL), iota(PANEL) + i

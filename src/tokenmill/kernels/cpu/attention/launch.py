@@ -118,6 +118,7 @@ def paged_attention(
         None if bias is None else Bias(bias, *broadcast_strides(bias)[:3]),
         scoring.before,
         scoring.after,
+        scoring.chunk,
         at,
         partial_size,
         chunk_rows,

@@ -65,6 +65,7 @@ class Problem(NamedTuple):
     kv_lengths: Buffer
     kv_starts: Buffer | None
     later: Buffer | None
+    earlier: Buffer | None
     sequences: int
     kv_heads: int
     group: int  # query heads to a KV head
@@ -74,6 +75,7 @@ class Problem(NamedTuple):
     bias: Bias | None
     behind: int  # a query sees this many keys before its own position
     beyond: int  # and this many after it
+    period: int | None  # but none before the last multiple of this position
     at: Workspace
     partial_size: int
     chunk_rows: int  # rows that share one staging of each block

@@ -27,9 +27,15 @@ def _position(a: Problem, sequence: int, row: int) -> int:
 
 
 @inline
+def _first_key(a: Problem, sequence: int, position: int) -> int:
+    start, absolute = max(position - a.behind, 0), position if a.earlier is None else position + a.earlier[sequence]
+    return start if a.period is None else max(start, position - absolute % a.period)
+
+
+@inline
 def _visible(a: Problem, sequence: int, first_row: int, rows: int) -> tuple[int, int]:
     """The range of keys that any of these rows sees."""
-    start = max(_position(a, sequence, first_row) - a.behind, 0)
+    start = _first_key(a, sequence, _position(a, sequence, first_row))
     return start, max(min(_position(a, sequence, first_row + rows - 1) + a.beyond + 1, a.kv_lengths[sequence]), start)
 
 
@@ -131,8 +137,9 @@ def _attend(
             for i in range(count):
                 row = first_row + top + i
                 scores, partial = work + a.at.scores + i * BLOCK, work + a.at.partials + i * a.partial_size
-                position, terms = _position(a, sequence, row) - origin, _terms(a, sequence, head, row, origin)
-                soften(a, scores, start, stop, position, length - 1 - origin, terms, partial)
+                position, terms = _position(a, sequence, row), _terms(a, sequence, head, row, origin)
+                seen = _first_key(a, sequence, position) - origin, min(position + a.beyond, length - 1) - origin
+                soften(a, scores, start, stop, position - origin, seen, terms, partial)
             weigh(a, tile, work, offsets, start, stop)
             if saved >= 0:
                 to = a.split_partials + (saved + (block - first_block) * rows + top) * a.partial_size

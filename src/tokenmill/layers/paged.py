@@ -1,0 +1,65 @@
+"""Writes a step's keys and values to a paged cache of any precision, and attends over it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import ops
+from ..cache import KVPages
+from ..formats import BatchPlan
+from .rotary import Rotary
+
+
+class Turning(NamedTuple):
+    """What happens to queries and keys before they meet."""
+
+    rotary: Rotary
+    q_norm: ops.Norm | None = None
+    k_norm: ops.Norm | None = None
+    norm_last: bool = False
+
+
+def write(k: torch.Tensor, v: torch.Tensor, plan: BatchPlan, cache: KVPages) -> None:
+    ops.write_kv(k, v, cache.k, cache.v, plan.slots)
+    if cache.recent is not None:
+        ops.write_kv(k, v, cache.recent.k, cache.recent.v, plan.recent_slots)
+
+
+def _prepare(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BatchPlan, cache: KVPages, turning: Turning | None
+) -> None:
+    quantized = not isinstance(cache.k, torch.Tensor)
+    if turning is not None:
+        rotary, q_norm, k_norm, norm_last = turning
+        rotation = rotary.cos, rotary.sin, plan.positions
+        options: dict[str, Any] = {"interleaved": rotary.interleaved, "norm_last": norm_last}
+        if not quantized:
+            ops.rope_write_kv(q, k, v, *rotation, cache.k, cache.v, plan.slots, q_norm=q_norm, k_norm=k_norm, **options)
+            return
+        ops.rope(q, *rotation, norm=q_norm, **options)
+        ops.rope(k, *rotation, norm=k_norm, **options)
+    if quantized:
+        # Keys have a few huge channels. Turning them and the queries alike spreads those out, and changes no score.
+        for heads in (q.flatten(1), k.flatten(1)):
+            ops.hadamard(heads, block=k.shape[2] & -k.shape[2], out=heads)
+    write(k, v, plan, cache)
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    plan: BatchPlan,
+    cache: KVPages,
+    turning: Turning | None = None,
+    **scoring: Any,
+) -> torch.Tensor:
+    """All are [tokens, heads, size], with each token's heads side by side in memory. `q` and `k` are overwritten.
+
+    `scoring` holds options of `ops.paged_attention`.
+    """
+    _prepare(q, k, v, plan, cache, turning)
+    if cache.recent is None:
+        return ops.paged_attention(q, cache.k, cache.v, plan.page_table, plan.query_starts, plan.kv_lengths, **scoring)
+    recent = cache.recent.k, cache.recent.v, plan.recent_table, plan.query_starts, plan.recent_lengths
+    return ops.paged_attention(q, *recent, older=(cache.k, cache.v, plan.page_table, plan.older_lengths), **scoring)

@@ -1,0 +1,149 @@
+"""The decoder that every family refines. As it stands, it is Llama 1 to 3, SmolLM2 and their like."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from .. import ops
+from ..cache import FullKV, Memory, State
+from ..checkpoints import Config, Tensors
+from ..formats import BatchPlan
+from ..layers import (
+    AttentionSpec,
+    Block,
+    ExpertSizes,
+    FeedForwardSpec,
+    Loader,
+    MixerSpec,
+    MLPSpec,
+    NormSpec,
+    PositionTable,
+    Rotary,
+    activation_of,
+    load_vocabulary,
+)
+
+# (body, head). Multimodal checkpoints keep their text model in either of the last two places.
+_ROOTS = [("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]
+_NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
+
+
+class Decoder:
+    """Making one checks the whole config, and reads no tensor. A family overrides `mixer` and `feed_forward`."""
+
+    recordable = True
+    defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
+    activation_key, norm_offset, interleaved = "hidden_act", 0.0, False
+    embedding_scale, logit_scale = 1.0, 1.0
+
+    def __init__(self, config: Config) -> None:
+        text = config.section("text_config") if "text_config" in config else config
+        self.config = config = text.with_defaults(self.defaults)
+        self.vocabulary, self.context = config.count("vocab_size"), config.count("max_position_embeddings", 2048)
+        self.width, self.depth = config.count("hidden_size"), config.count("num_hidden_layers")
+        self.heads, self.activation = config.count("num_attention_heads"), activation_of(config, self.activation_key)
+        self.norms = NormSpec(config.positive("rms_norm_eps", 1e-6), self.norm_offset)
+        self.tied = config.flag("tie_word_embeddings", False)
+        self.tables: dict[str, PositionTable] = {}
+        self.configure()
+        self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.depth)]
+
+    # What families change.
+
+    def configure(self) -> None:
+        """Reads the settings that all layers share."""
+        config = self.config
+        self.kv = FullKV(
+            config.count("num_key_value_heads", self.heads), config.count("head_dim", self.width // self.heads)
+        )
+        if self.heads % self.kv.heads:
+            raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
+        self.tables["rotary"] = self.rotary = Rotary(config, self.kv.size, self.context, interleaved=self.interleaved)
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention()
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.config.flag("mlp_bias", False))
+
+    def load_block(self, loader: Loader, index: int) -> Block:
+        return self.assemble(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+
+    # What they build with.
+
+    def attention(self, **changes: Any) -> AttentionSpec:
+        bias = self.config.flag("attention_bias", False)
+        usual: dict[str, Any] = {"rotary": self.rotary, "qkv_bias": bias, "out_bias": bias}
+        return AttentionSpec(self.width, self.heads, self.kv, **usual | changes)
+
+    def mlp(self, inner: int | None = None, **changes: Any) -> MLPSpec:
+        return MLPSpec(self.width, inner or self.config.count("intermediate_size"), self.activation, **changes)
+
+    def experts(self, count: str, inner: str, top_k: str = "num_experts_per_tok") -> ExpertSizes:
+        """Takes keys of the config."""
+        config = self.config
+        if config.count(top_k) > config.count(count):
+            raise ValueError(f"{top_k} in {config.origin} is more than {count}")
+        return ExpertSizes(config.count(count), config.count(top_k), self.width, config.count(inner))
+
+    def optional_count(self, key: str) -> int | None:
+        return self.config.count(key) if key in self.config else None
+
+    def is_of_type(self, index: int, kind: str, otherwise: bool) -> bool:
+        """Whether `layer_types` has this `kind` and not full attention here. Without that list, `otherwise`."""
+        types = self.config.items("layer_types", str)
+        if types and (len(types) != self.depth or not {*types} <= {kind, "full_attention"}):
+            raise ValueError(f"layer_types in {self.config.origin} must be {kind} or full_attention for each layer")
+        return bool(types[index] == kind) if types else otherwise
+
+    def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
+        first, second = (
+            self.norms.load(loader, f"{name}.{part}_layernorm", self.width) for part in ("input", "post_attention")
+        )
+        return Block(first, mixer.load(loader, name), second, mlp.load(loader, name))
+
+    # Loading.
+
+    def body(self, tensors: Tensors) -> str:
+        """What the names of the embedding and the layers start with."""
+        return next((body for body, _ in _ROOTS if f"{body}.norm.weight" in tensors), "model")
+
+    def load_ends(self, loader: Loader) -> None:
+        """All but the blocks."""
+        body = self.body(loader.tensors)
+        self.norm = self.norms.load(loader, f"{body}.norm", self.width)
+        names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
+        self.embedding, self.head = load_vocabulary(loader, *names, (self.vocabulary, self.width), self.tied)
+        self._embedding_scale = torch.full((1, 1), self.embedding_scale)
+
+    def load(self, loader: Loader) -> None:
+        self.load_ends(loader)
+        self.blocks = [self.load_block(loader, index) for index in range(self.depth)]
+
+    def ignores(self, tensor: str) -> bool:
+        return tensor.removeprefix("model.").startswith(_NOT_TEXT)
+
+    # Running.
+
+    def states(self) -> list[State]:
+        return [block.mixer.state for block in self.blocks]
+
+    def prepare(self, length: int) -> None:
+        for table in self.tables.values():
+            table.reach(length)
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = ops.embedding(tokens, self.embedding, dtype=torch.float32)
+        if self.embedding_scale != 1:
+            ops.activate(x, None, times=self._embedding_scale.expand(len(x), 1), out=x)
+        return x
+
+    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
+        x = self.embed(plan.tokens)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, plan, cache, plan.output_rows if block is self.blocks[-1] else None)
+        return x
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return self.head(self.norm.feed(hidden, self.head.group), scale=self.logit_scale, out=out)

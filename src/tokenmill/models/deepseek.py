@@ -1,0 +1,85 @@
+"""DeepSeek V2 and V3: latent attention, and experts that are routed by groups."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ..cache import LatentKV
+from ..layers import FeedForwardSpec, LatentSpec, MixerSpec, MoESpec, Rotary
+from .decoder import Decoder
+
+
+class DeepSeekV2(Decoder):
+    defaults: ClassVar[dict[str, Any]] = {"q_lora_rank": 1536}
+
+    def configure(self) -> None:
+        config = self.config
+        self.latent = LatentKV(config.count("kv_lora_rank"), config.count("qk_rope_head_dim"))
+        self.rotary = Rotary(
+            config, self.latent.rope_size, self.context, interleaved=config.flag("rope_interleave", True)
+        )
+        self.tables["rotary"] = self.rotary
+
+    def mixer(self, index: int) -> MixerSpec:
+        config, rope = self.config, self.rotary.settings
+        plain, sharpening = config.count("qk_nope_head_dim"), 1.0
+        if self.rotary.kind != "default" and rope.values.get("mscale_all_dim"):
+            sharpening += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
+        return LatentSpec(
+            self.width,
+            self.heads,
+            self.latent,
+            self.optional_count("q_lora_rank"),
+            plain,
+            config.count("v_head_dim"),
+            self.rotary,
+            sharpening**2 / math.sqrt(plain + self.latent.rope_size),
+            config.flag("attention_bias", False),
+        )
+
+    def groups(self) -> dict[str, Any]:
+        config = self.config
+        count, groups, best = config.count("n_routed_experts"), config.count("n_group"), config.count("topk_group")
+        if count % groups or best > groups or config.count("num_experts_per_tok") > best * count // groups:
+            raise ValueError(f"{config.origin}: n_group, topk_group and num_experts_per_tok do not fit {count} experts")
+        return {"groups": groups, "best_groups": best}
+
+    def routed(self, spec: MoESpec) -> MoESpec:
+        config = self.config
+        config.choice("scoring_func", ["softmax"], "softmax")
+        grouped = config.choice("topk_method", ["greedy", "group_limited_greedy"], "greedy") != "greedy"
+        if config.flag("norm_topk_prob", False):
+            raise ValueError(f"norm_topk_prob in {config.origin} is not supported for DeepSeek V2")
+        return replace(spec, routing={**spec.routing, **(self.groups() if grouped else {})})
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        config, bias = self.config, self.config.flag("mlp_bias", False)
+        if index < config.integer("first_k_dense_replace", 0) or index % config.count("moe_layer_freq", 1):
+            return self.mlp(bias=bias)
+        experts = self.experts("n_routed_experts", "moe_intermediate_size")
+        inner = config.integer("n_shared_experts", 0) * experts.inner
+        shared = self.mlp(inner, bias=bias, name="shared_experts") if inner else None
+        routing = {"scale": config.positive("routed_scaling_factor", 1)}
+        return self.routed(MoESpec(experts, self.activation, routing, shared=shared))
+
+
+class DeepSeekV3(DeepSeekV2):
+    defaults: ClassVar[dict[str, Any]] = DeepSeekV2.defaults | {
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+    }
+
+    def routed(self, spec: MoESpec) -> MoESpec:
+        self.config.choice("scoring_func", ["sigmoid"], "sigmoid")
+        normalize = "chosen" if self.config.flag("norm_topk_prob", False) else None
+        routing = {**spec.routing, **self.groups(), "scoring": "sigmoid", "normalize": normalize}
+        return replace(spec, routing=routing, ranking_biases=("gate",))
+
+    def ignores(self, tensor: str) -> bool:
+        """The layers after the last are heads for multi-token prediction."""
+        heads = range(self.depth, self.depth + self.config.integer("num_nextn_predict_layers", 1))
+        return tensor.startswith(tuple(f"model.layers.{index}." for index in heads))

@@ -1,0 +1,50 @@
+"""ERNIE 4.5, dense and with experts."""
+
+from typing import Any, ClassVar
+
+from ..layers import FeedForwardSpec, MixerSpec, MoESpec
+from .decoder import Decoder
+
+
+class Ernie(Decoder):
+    defaults: ClassVar[dict[str, Any]] = {
+        "head_dim": 128,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "tie_word_embeddings": True,
+    }
+    interleaved = True
+
+    def configure(self) -> None:
+        super().configure()
+        self.bias = self.config.flag("use_bias", False)
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention(qkv_bias=self.bias, out_bias=self.bias)
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.bias)
+
+
+class ErnieMoE(Ernie):
+    defaults: ClassVar[dict[str, Any]] = Ernie.defaults | {"head_dim": None}
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        config = self.config
+        first, last = config.integer("moe_layer_start_index", 1), config.integer("moe_layer_end_index", -1, least=-1)
+        if index < first or 0 <= last < index or (index + 1) % config.count("moe_layer_interval", 1):
+            return super().feed_forward(index)
+        experts = self.experts("moe_num_experts", "moe_intermediate_size", "moe_k")
+        shared = config.integer("moe_num_shared_experts", 2) * experts.inner
+        return MoESpec(
+            experts,
+            self.activation,
+            {"normalize": "chosen"},
+            ranking_biases=("moe_statics", "gate.moe_statics"),
+            bias_lead=(1,),
+            shared=self.mlp(shared, bias=self.bias, name="shared_experts") if shared else None,
+        )
+
+    def ignores(self, tensor: str) -> bool:
+        return tensor.startswith("model.mtp_")

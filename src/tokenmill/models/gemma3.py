@@ -1,0 +1,64 @@
+"""Gemma 3's text model: mostly windowed attention, and a norm on each side of every branch."""
+
+from typing import Any, ClassVar
+
+import torch
+
+from .. import ops
+from ..checkpoints import Config
+from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary
+from .decoder import Decoder
+
+
+class Gemma3(Decoder):
+    # Multimodal checkpoints leave out whatever has these values.
+    defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+    }
+    activation_key, norm_offset = "hidden_activation", 1.0
+
+    def configure(self) -> None:
+        super().configure()
+        config = self.config
+        if config.flag("use_bidirectional_attention", False):
+            raise ValueError(
+                f"{config.origin} describes an encoder (use_bidirectional_attention), which cannot generate"
+            )
+        local = config.section("rope_parameters").section("sliding_attention").values
+        settings = Config(
+            {"rope_theta": config.positive("rope_local_base_freq", 1e4), "rope_parameters": local}, config.origin
+        )
+        self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.size, self.context)
+        self.embedding_scale = self.width**0.5
+        self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
+        self._cap = torch.full((1, 1), 1 / self.logit_scale) if "final_logit_softcapping" in config else None
+
+    def mixer(self, index: int) -> MixerSpec:
+        config = self.config
+        local = self.is_of_type(index, "sliding_attention", (index + 1) % config.count("sliding_window_pattern", 6) > 0)
+        return self.attention(
+            rotary=self.local_rotary if local else self.rotary,
+            window=self.optional_count("sliding_window") if local else None,
+            scale=config.positive("query_pre_attn_scalar", 256) ** -0.5,
+            head_norm=self.norms,
+        )
+
+    def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
+        parts = "input", "pre_feedforward", "post_attention", "post_feedforward"
+        first, second, *after = (self.norms.load(loader, f"{name}.{part}_layernorm", self.width) for part in parts)
+        return Block(first, mixer.load(loader, name), second, mlp.load(loader, name), *after)
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        super().logits(hidden, out)
+        return out if self._cap is None else ops.activate(out, "tanh", times=self._cap.expand(len(out), 1), out=out)

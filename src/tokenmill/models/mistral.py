@@ -1,0 +1,30 @@
+"""Mistral, and Mixtral."""
+
+from typing import Any, ClassVar
+
+from ..layers import FeedForwardSpec, MixerSpec, MoESpec
+from .decoder import Decoder
+
+
+class Mistral(Decoder):
+    defaults: ClassVar[dict[str, Any]] = {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
+
+    def mixer(self, index: int) -> MixerSpec:
+        sliding = self.is_of_type(index, "sliding_attention", True)
+        return self.attention(window=self.optional_count("sliding_window") if sliding else None)
+
+
+class Mixtral(Mistral):
+    defaults: ClassVar[dict[str, Any]] = Mistral.defaults | {
+        "sliding_window": None,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    }
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        experts = self.experts("num_local_experts", "intermediate_size")
+        return MoESpec(experts, self.activation, {"normalize": "chosen"}, names=("block_sparse_moe", "mlp"))

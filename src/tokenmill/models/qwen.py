@@ -1,0 +1,66 @@
+"""Qwen2 (and 2.5) and Qwen3, dense and with experts."""
+
+from typing import Any, ClassVar
+
+from ..layers import FeedForwardSpec, MixerSpec, MoESpec
+from .decoder import Decoder
+
+
+class Qwen2(Decoder):
+    defaults: ClassVar[dict[str, Any]] = {
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+
+    def slides(self, index: int) -> bool:
+        return index >= self.config.integer("max_window_layers")
+
+    def window(self, index: int) -> int | None:
+        sliding = self.is_of_type(index, "sliding_attention", self.slides(index))
+        return (
+            self.optional_count("sliding_window") if sliding and self.config.flag("use_sliding_window", False) else None
+        )
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention(qkv_bias=self.config.flag("qkv_bias", True), out_bias=False, window=self.window(index))
+
+    def sparse(self, index: int, *, shared: bool) -> FeedForwardSpec:
+        """The feed-forward layer of the families with experts."""
+        config = self.config
+        count = "num_local_experts" if "num_local_experts" in config else "num_experts"
+        dense = index in config.items("mlp_only_layers", int) or (index + 1) % config.count("decoder_sparse_step", 1)
+        if dense or not config.integer(count):
+            return self.mlp()
+        return MoESpec(
+            self.experts(count, "moe_intermediate_size"),
+            self.activation,
+            {"normalize": "chosen" if config.flag("norm_topk_prob", False) else None},
+            shared=self.mlp(config.count("shared_expert_intermediate_size"), name="shared_expert") if shared else None,
+            shared_gate="shared_expert_gate" if shared else None,
+        )
+
+
+class Qwen3(Qwen2):
+    defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention(head_norm=self.norms, window=self.window(index))
+
+
+class Qwen2MoE(Qwen2):
+    def slides(self, index: int) -> bool:
+        return index % 2 == 0 and index < self.config.integer("max_window_layers")
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.sparse(index, shared=True)
+
+
+class Qwen3MoE(Qwen3):
+    defaults: ClassVar[dict[str, Any]] = Qwen2.defaults
+
+    def slides(self, index: int) -> bool:
+        return True
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.sparse(index, shared=False)
