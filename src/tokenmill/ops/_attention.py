@@ -180,7 +180,8 @@ def _attend_to_both(q: torch.Tensor, older: Any, recent: Any, scoring: Scoring, 
         *_sequences(page_table, recent[2].query_starts, kv_lengths, q.device)[:4], recent[2].kv_lengths
     )
     if scoring.chunk is not None:
-        recent = *recent[:2], Sequences(*recent[2][:5], sequences.kv_lengths)
+        table, starts, lengths = recent[2][:3]
+        recent = *recent[:2], Sequences(table, starts, lengths, earlier=sequences.kv_lengths)
     allocate, sides = allocator(q.device), []
     for k, v, where in ((k_cache, v_cache, sequences), recent):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]

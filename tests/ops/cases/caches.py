@@ -97,6 +97,11 @@ def normed_rope_write_kv(g, dtype, last):
     return call | {"norm_last": last, "also": (k_cache, None, slots)}
 
 
+def normed_rope(g, dtype):
+    call = rope(g, dtype, True)
+    return call | {"norm": ops.Norm(g.floats(dtype, call["x"].shape[2])), "norm_last": True}
+
+
 def copy_pages(g, dtype, between):
     pages, shape = g.rows(50) + 2, (g.randint(1, 3), g.choice([2, 16]), 2 * g.width())
     order, moved = torch.randperm(pages, generator=g.generator), g.rows(50) % pages
@@ -120,6 +125,7 @@ FORMATS = {  # of keys and of values
 CASES = [
     Case("rope", "halves", partial(rope, interleaved=False)),
     Case("rope", "pairs", partial(rope, interleaved=True), True),
+    Case("rope", "normed", normed_rope),
     Case("write_kv", "both", write_kv),
     Case("write_kv", "keys", partial(write_kv, values=False)),
     Case("rope_write_kv", "halves", partial(rope_write_kv, interleaved=False), True),
