@@ -109,3 +109,38 @@ def ops_command(
             done.append(row)
         if mean := mean_ratio(done):
             print(f"\nWithout the plain float products, the geometric mean is {mean:.2f}x eager PyTorch.")
+
+
+def _print_serving(report: dict[str, Any]) -> None:
+    cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
+    print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))
+    print(f"Mean tokens: {report['mean_prompt_tokens']:.0f} in{cached}, {report['mean_output_tokens']:.0f} out")
+    print("{output_tokens_per_second:.1f} output tokens/s, {requests_per_second:.2f} requests/s\n".format(**report))
+    print(f"{'ms':20}{'median':>10}{'p99':>10}")
+    for label, key in (("to the first token", "seconds_to_first_token"), ("per later token", "seconds_per_token")):
+        if spread := report[key]:
+            print(f"{label:20}{spread['median'] * 1e3:10.1f}{spread['p99'] * 1e3:10.1f}")
+
+
+@app.command("serve")
+def serve_command(
+    url: Annotated[str, Option(help="The API's base. With no path, /v1 is meant.")] = "http://127.0.0.1:8000/v1",
+    model: Annotated[str | None, Option(help="By default, the first that the server lists.")] = None,
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    clients: Annotated[int, Option(min=1, max=1024, help="Requests in progress at once.")] = 16,
+    requests: Annotated[int | None, Option(min=1, help="In all. By default, four for each client.")] = None,
+    prompt_tokens: Annotated[int, Option(min=1, help="Random words in a prompt, of about a token each.")] = 128,
+    shared_prefix: Annotated[int, Option(min=0, help="How many of them are the same in every prompt.")] = 0,
+    max_tokens: Annotated[int, Option(min=1, help="Tokens to generate for each request.")] = 128,
+    ignore_eos: Annotated[bool, Option(help="Send ignore_eos, an extension that keeps outputs at full length.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Time streamed completions from any OpenAI-compatible server."""
+    from ..bench.serve import Load, measure
+
+    load = Load(clients, requests or 4 * clients, prompt_tokens, shared_prefix, max_tokens, ignore_eos)
+    report = measure(url, model, api_key, load)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_serving(report)
