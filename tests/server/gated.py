@@ -1,4 +1,4 @@
-"""`tokenmill`, with an engine that a test can hold up or break by making files in the folder $GATE."""
+"""`tokenmill`, with an engine and a tokenizer that a test can hold up or break by making files under $GATE."""
 
 import functools
 import os
@@ -6,23 +6,33 @@ import time
 from pathlib import Path
 
 import tokenmill.server
+from tokenmill.checkpoints import Tokenizer
 from tokenmill.cli import main
 from tokenmill.engine.engine import Engine
 
-gate, real_step = Path(os.environ["GATE"]), Engine.step
+gate, real_step, real_encode = Path(os.environ["GATE"]), Engine.step, Tokenizer.encode
+
+
+def wait_at(folder):
+    while (folder / "hold").exists():
+        (folder / "held").touch()
+        time.sleep(0.01)
+
+
+def encode(*arguments, **options):
+    wait_at(gate / "text")
+    return real_encode(*arguments, **options)
 
 
 def step(engine):
-    while (gate / "hold").exists():
-        (gate / "held").touch()
-        time.sleep(0.01)
+    wait_at(gate)
     if (gate / "break").exists():
         raise RuntimeError("broken on purpose")
     real_step(engine)
 
 
 if __name__ == "__main__":
-    Engine.step = step
+    Engine.step, Tokenizer.encode = step, encode
     stuck_seconds = float(os.environ.get("STUCK_SECONDS", 600))
     tokenmill.server.Settings = functools.partial(tokenmill.server.Settings, stuck_seconds=stuck_seconds)
     main()

@@ -14,7 +14,7 @@ from .process import HELLO
 pytestmark = pytest.mark.xdist_group("server")
 
 
-class Place(pydantic.BaseModel):
+class Place(pydantic.BaseModel, extra="forbid"):
     city: Literal["Oslo", "Lima"]
 
 
@@ -124,6 +124,14 @@ def test_required_calls_stream_as_they_come_whole(server, chat):
     assert max(map(len, calls(streamed))) > 1
     assert {arguments for own in calls(streamed) for name, arguments in own if name == "now"} == {"{}"}
     assert set(map(len, calls(chat(**fields, parallel_tool_calls=False)))) == {1}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called(chat, mode):
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [NOW]}}
+    bias = {3 + ord(char): bias for char, bias in {"{": 100, "}": 100, ";": -100}.items()}
+    answer = chat(tools=[BOOK, NOW], tool_choice=subset, n=24, seed=0, max_tokens=50, logit_bias=bias)
+    assert [call.function.name for one in answer.choices for call in one.message.tool_calls] == ["now"] * 24
 
 
 def test_a_call_that_is_cut_short_says_so(chat):

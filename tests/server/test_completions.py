@@ -71,6 +71,11 @@ def test_a_stop_string_is_never_sent_and_a_partial_one_is(complete, stop, text):
     assert [(choice.text, choice.finish_reason) for choice in complete(**fields).choices] == [(text, "stop")]
 
 
+def test_a_partial_stop_string_is_flushed_at_the_length_limit(complete):
+    events = complete(stream=True, logit_bias={byte_token("x"): 100}, stop="xxxy", max_tokens=2)
+    assert [(event.choices[0].text, event.choices[0].finish_reason) for event in events] == [("xx", "length")]
+
+
 def test_a_seed_repeats_and_samples_differ(complete):
     def texts(seed):
         return [choice.text for choice in complete(seed=seed, n=3, ignore_eos=True).choices]

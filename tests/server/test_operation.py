@@ -4,12 +4,15 @@ import contextlib
 import http.client
 import json
 import socket
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import pytest
 
+from tokenmill.bench.serve import Load, measure
 from tokenmill.checkpoints import Tokenizer
 from tokenmill.server import bind
 
@@ -26,7 +29,8 @@ def gated(checkpoint, gate, *options, **variables):
 
 @contextlib.contextmanager
 def holding(gate):
-    """Yields a function that waits for a step to arrive at the gate."""
+    """Yields a function that waits for the server to arrive at the gate."""
+    gate.mkdir(exist_ok=True)
     (gate / "held").unlink(missing_ok=True)
     (gate / "hold").touch()
     try:
@@ -57,8 +61,9 @@ def guarded(checkpoint, gate):
 
 
 def test_the_key_guards_all_but_health_and_metrics(guarded):
-    with guarded.client_with("wrong") as client, pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with guarded.client_with("wrong") as client, pytest.raises(openai.AuthenticationError) as caught:
         client.models.list()
+    assert caught.value.code == "invalid_api_key"
     assert [guarded.http.post(path).status_code for path in (COMPLETIONS, "/tokenize")] == [401, 401]
     assert guarded.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).status_code == 401
     assert [guarded.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
@@ -66,8 +71,9 @@ def test_the_key_guards_all_but_health_and_metrics(guarded):
 
 def test_a_served_name_must_match(guarded):
     assert complete(guarded).model == "tiny"
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError) as caught:
         complete(guarded, model="other")
+    assert caught.value.code == "model_not_found"
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -108,13 +114,36 @@ def test_a_hangup_ends_generation_at_the_next_step(guarded, gate, stream):
     assert guarded.metric("tokenmill_generated_tokens_total") == tokens_before + 5
 
 
-def test_long_tokenising_lets_other_threads_run(checkpoint):
-    tokenizer, turns = Tokenizer(checkpoint), 0
+def test_health_and_other_requests_are_answered_during_tokenising(guarded, gate):
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(tokenizer._encode, "a b c " * 100_000, False)
-        while not work.done():
-            turns += 1
-    assert turns > 0
+        with holding(gate / "text") as reached:
+            slow = pool.submit(complete, guarded)
+            reached()
+            assert guarded.http.get("/health").status_code == 200
+            assert guarded.http.post(COMPLETIONS, json={"prompt": [5]}, headers=KEY).status_code == 200
+            assert not slow.done()
+        assert slow.result().usage.completion_tokens == 16
+
+
+def test_tokenising_a_long_text_releases_the_gil(checkpoint):
+    """With no forced switches, this thread gets its turn before the other has ended only if that one gives way."""
+    tokenizer, results, usual = Tokenizer(checkpoint), [], sys.getswitchinterval()
+    worker = threading.Thread(target=lambda: results.append(tokenizer.encode("a b c " * 100_000)))
+    sys.setswitchinterval(600)
+    try:
+        worker.start()
+        assert not results
+    finally:
+        sys.setswitchinterval(usual)
+        worker.join()
+    assert len(results[0]) > 300_000
+
+
+def test_the_benchmark_sends_its_key_and_finds_the_name(guarded):
+    load = Load(clients=1, requests=1, prompt_tokens=4, shared_prefix=0, max_tokens=2, ignore_eos=True)
+    assert measure(guarded.url, None, "secret", load)["model"] == "tiny"
+    with pytest.raises(ValueError, match="status 401"):
+        measure(guarded.url, None, None, load)
 
 
 def test_health_fails_while_the_engine_is_stuck_and_once_it_is_dead(checkpoint, tmp_path):

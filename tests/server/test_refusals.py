@@ -41,6 +41,7 @@ BAD_COMPLETIONS = [
     ({"prompt": ["a"] * 100, "n": 100}, "sequences"),
     ({"logprobs": 10**9}, "logprobs"),
     ({"suffix": "end"}, "suffix"),
+    ({"tool_choice": "required"}, "tool_choice"),
 ]
 BAD_CHATS = [
     ({"messages": []}, "messages"),
@@ -52,6 +53,8 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "logprobs"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+    ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}}, "not in tools"),
+    ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools.0.type"),
     ({"tools": [TOOL, TOOL]}, "same name"),
     ({"tools": [TOOL], "guided_regex": "a"}, "regex"),
     ({"functions": [{"name": "f"}]}, "functions"),
@@ -59,7 +62,7 @@ BAD_CHATS = [
 ]
 BAD = [(COMPLETIONS, {"prompt": "a"} | fields, word) for fields, word in BAD_ANYWHERE + BAD_COMPLETIONS]
 BAD += [(CHAT, {"messages": HELLO} | fields, word) for fields, word in BAD_ANYWHERE + BAD_CHATS]
-MALFORMED = [b"", b"{", b"[]", b"null", b"\xff", b"[" * 9999, rb'{"prompt": "\ud800"}', b'{"prompt":"a","top_p":NaN}']
+MALFORMED = [b"", b"{", b"[]", b"null", b"\xff", b"[" * 9999, rb'{"prompt": "\ud800"}', b'{"prompt": [NaN]}']
 
 
 @pytest.mark.parametrize(("path", "body", "word"), BAD)
@@ -77,6 +80,12 @@ def test_a_malformed_body(server, body):
     for path in (CHAT, COMPLETIONS, "/tokenize", "/detokenize"):
         response = server.http.post(path, content=body)
         assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])
+def test_a_number_must_be_finite(server, number):
+    response = server.http.post(COMPLETIONS, content=f'{{"prompt": "a", "top_p": {number}}}')
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "top_p")
 
 
 def test_the_client_raises_its_own_classes(server):

@@ -66,7 +66,7 @@ def create_app(loaded: Loaded, settings: Settings, engine: EngineThread) -> Fast
 
     async def read(request: Request, kind: type[B]) -> B:
         """As JSON whatever its content type, since `curl -d` declares a form."""
-        body = kind.parse(await request.body())
+        body = await asyncio.to_thread(kind.parse, await request.body())
         if not settings.any_model_name and body.model not in ("", settings.model_name):
             raise unknown_model(body.model)
         return body

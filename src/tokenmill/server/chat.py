@@ -18,14 +18,13 @@ from .tool_parser import CallParser, CallPiece
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
-    functions = [tool.function for tool in body.tools]
-    if len({function.name for function in functions}) < len(functions):
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
         raise invalid("tools", "two tools have the same name")
-    if isinstance(body.tool_choice, Tool):
-        functions = [function for function in functions if function.name == body.tool_choice.function.name]
-    if not functions and body.tool_choice not in ("none", "auto"):
+    chosen = {tool.function.name for tool in body.chosen_tools}
+    if chosen - functions.keys() or (body.tool_mode == "required" and not chosen):
         raise invalid("tool_choice", "tool_choice asks for a tool that is not in tools")
-    return [] if body.tool_choice == "none" else functions
+    return [function for name, function in functions.items() if name in chosen]
 
 
 def _call(piece: CallPiece) -> Object:
@@ -44,7 +43,7 @@ class ChatFormat(Format):
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         self._tokenizer = loaded.tokenizer
         functions, constraint = _callable_functions(body), constraint_of(body)
-        bare_names = set() if constraint and body.tool_choice == "auto" else {function.name for function in functions}
+        bare_names = set() if constraint and body.tool_mode == "auto" else {function.name for function in functions}
         self._parsers = [CallParser(bare_names, body.parallel_tool_calls) for _ in range(body.n) if functions]
         self._begun: set[int] = set()
         self.params = SamplingParams(
@@ -59,9 +58,10 @@ class ChatFormat(Format):
         """A response format is for the answer, so it has nothing to govern where a call is required."""
         if constraint.keys() - {"json_schema"}:
             raise invalid("tools", "tools cannot be combined with a regex, a choice or a grammar")
-        if body.tool_choice != "auto":
-            return {"grammar": required_calls(functions, body.parallel_tool_calls and body.tool_choice == "required")}
-        if constraint or any(function.strict for function in functions):
+        if body.tool_mode == "required":
+            several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
+            return {"grammar": required_calls(functions, several)}
+        if constraint or len(functions) < len(body.tools) or any(function.strict for function in functions):
             answer, markers = constraint.get("json_schema"), self._tokenizer.marker_ids
             return {"grammar": optional_calls(functions, body.parallel_tool_calls, answer, markers)}
         return {}

@@ -3,13 +3,17 @@
 Ranges that `SamplingParams` checks are not repeated here.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, StrictInt, ValidationError, model_validator
 
 from .errors import invalid
 from .unsupported import refuse_unsupported
 
+T = TypeVar("T")
+# A complaint about each of a million items would hold the GIL for seconds.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Ids = Items[StrictInt]
 Object = dict[str, Any]
 Schema = Object | Json[Object]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -51,14 +55,14 @@ class NamedSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    definition: Object | None = Field(None, alias="schema")  # where llama-server takes it
+    definition: Object | None = Field(default=None, alias="schema")  # where llama-server takes it
 
 
 class StructuredOutputs(Part):
-    json_schema: Schema | None = Field(None, alias="json")
+    json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
 
 
@@ -87,14 +91,14 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] = []
-    stop_token_ids: list[StrictInt] = []
+    stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = []
+    stop_token_ids: Ids = Field([], max_length=1024)
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = Field(None, validation_alias=AliasChoices("guided_grammar", "grammar"))
 
     @property
@@ -103,7 +107,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt] | list[str | list[StrictInt]]
+    prompt: str | Ids | Items[str | Ids]
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
@@ -111,7 +115,7 @@ class CompletionBody(GenerationBody):
     @property
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        return [*self.prompt] if several else [self.prompt]
 
     @property
     def sequences(self) -> int:
@@ -135,10 +139,10 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     function_call: FunctionCall | None = None  # the older form of one tool call
     tool_call_id: str | None = None
 
@@ -155,19 +159,44 @@ class Tool(Part):
     function: Function
 
 
+class AllowedTools(Part):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool] = Field(min_length=1)
+
+
+class ToolSubset(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Conversation(Body):
-    messages: list[Message] = []
-    tools: list[Tool] = []
+    messages: Items[Message] = []
+    tools: Items[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: Object = {}
 
 
 class ChatBody(Conversation, GenerationBody):
-    messages: list[Message] = Field(min_length=1)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    messages: Items[Message] = Field(min_length=1)
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+
+    @property
+    def tool_mode(self) -> str:
+        """One of none, auto and required, whatever form `tool_choice` has."""
+        if isinstance(self.tool_choice, ToolSubset):
+            return self.tool_choice.allowed_tools.mode
+        return "required" if isinstance(self.tool_choice, Tool) else self.tool_choice
+
+    @property
+    def chosen_tools(self) -> list[Tool]:
+        if isinstance(self.tool_choice, ToolSubset):
+            return self.tool_choice.allowed_tools.tools
+        if isinstance(self.tool_choice, Tool):
+            return [self.tool_choice]
+        return [] if self.tool_choice == "none" else self.tools
 
 
 class TokenizeBody(Conversation):
@@ -179,4 +208,4 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: Ids

@@ -23,6 +23,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     # Honoured by one route, and so found here only by the others
     "add_special_tokens": [False],
     "echo": [False],
+    "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],
     # vLLM
@@ -54,10 +55,13 @@ _NEUTRAL: dict[str, list[Any]] = {
     "dynatemp_range": [0],
     "lora": [[]],
     "mirostat": [0],
+    "n_cmpl": [1],
     "n_probs": [0],
     "parse_special": [True],
+    "post_sampling_probs": [False],
     "repeat_last_n": [-1],
     "samplers": [],
+    "t_max_predict_ms": [-1, 0],
     "top_n_sigma": [-1],
     "typical_p": [1],
     "xtc_probability": [0],
