@@ -1,0 +1,78 @@
+"""The table of types and backends in docs/operators.md is made from the cases. Run as a module, this rewrites it."""
+
+import inspect
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tokenmill import ops
+from tokenmill.kernels.cpu import runtime
+
+from .cases import BF16, CASES, DTYPES, F8, F16, F32, Draw
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+TABLE = re.compile(r"^\| Operator \| fp32 \|.*\n(?:\|.*\n)*", re.MULTILINE)
+NAMES = {F32: "fp32", F16: "fp16", BF16: "bf16", torch.int8: "int8", F8: "fp8"}
+COLUMNS = ["fp32", "fp16", "bf16", "int8", "int4", "fp8", "packed"]
+
+
+class Launched(Exception):
+    pass
+
+
+def types_in(value):
+    match value:
+        case torch.Tensor():
+            return {NAMES.get(value.dtype)}
+        case ops.QuantizedTensor():
+            return {"int4"} if value.nibbles else types_in(value.codes)
+        case ops.QuantizedRows():
+            return {"int8"}
+        case ops.PackedWeight() | ops.PackedExperts():
+            return {"packed"}
+        case tuple() | list():
+            return set().union(*map(types_in, value))
+    return set()
+
+
+def types_of(case, dtype):
+    """Of the arguments and the results, on the reference."""
+    with ops.use_reference():
+        call = case.build(Draw(4), dtype)
+        return types_in([*call.values(), getattr(ops, case.operator)(**call)])
+
+
+def assert_launches_a_kernel(case):
+    with ops.use_reference():
+        call = case.build(Draw(4), F32)
+    with mock.patch.object(runtime.Kernel, "launch", side_effect=Launched), pytest.raises(Launched):
+        getattr(ops, case.operator)(**call)
+
+
+def row(operator):
+    cases = [case for case in CASES if case.operator == operator]
+    assert_launches_a_kernel(cases[0])
+    found = set().union(*(types_of(case, dtype) for case in cases for dtype in DTYPES))
+    return [f"`{operator}`", *("✓" * (column in found) for column in COLUMNS), "CPU, reference"]
+
+
+def table():
+    header = ["Operator", *COLUMNS, "Backends"]
+    rows = [header, ["---"] * len(header), *map(row, sorted({case.operator for case in CASES}))]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+
+
+def test_the_table_is_current():
+    assert TABLE.findall(PAGE.read_text("utf-8")) == [table()], f"run `python -m {__name__}`"
+
+
+def test_every_operator_is_described():
+    prose = TABLE.sub("", PAGE.read_text("utf-8"))
+    assert not [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name)) and f"`{name}`" not in prose]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(table(), PAGE.read_text("utf-8")), "utf-8")
