@@ -129,7 +129,7 @@ def test_required_calls_stream_as_they_come_whole(server, chat):
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_only_allowed_tools_are_called(chat, mode):
     subset = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [NOW]}}
-    bias = {3 + ord(char): bias for char, bias in {"{": 100, "}": 100, ";": -100}.items()}
+    bias = {3 + ord(char): bias for char, bias in {"{": 100, "}": 50, ";": -100}.items()}
     answer = chat(tools=[BOOK, NOW], tool_choice=subset, n=24, seed=0, max_tokens=50, logit_bias=bias)
     assert [call.function.name for one in answer.choices for call in one.message.tool_calls] == ["now"] * 24
 
