@@ -29,7 +29,8 @@ def quantize(
         str | None, Option(help="Another format for routed experts: one of those, w4a8 or w4afp8.")
     ] = None,
     calibration: Annotated[
-        Path | None, Option(help="A file of text like what the model will see. Without it, weights are plainly rounded.")
+        Path | None,
+        Option(help="A file of text like what the model will see. Without it, weights are plainly rounded."),
     ] = None,
     calibration_tokens: Annotated[int | None, Option(help="How much of it to use. By default, 16384.")] = None,
     evaluation: Annotated[

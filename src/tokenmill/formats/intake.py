@@ -44,7 +44,9 @@ class Intake:
             vectors = [getattr(intake, name) for intake in intakes]
             return None if vectors[0] is None else torch.stack(vectors)
 
-        return intakes[0] if intakes[0] is PLAIN else replace(intakes[0], order=stacked("order"), smooth=stacked("smooth"))
+        return (
+            intakes[0] if intakes[0] is PLAIN else replace(intakes[0], order=stacked("order"), smooth=stacked("smooth"))
+        )
 
 
 PLAIN = Intake()

@@ -49,7 +49,9 @@ class Experts:
         self.sizes, self._activation = sizes, activation
         self._own = own = range(sizes.count)[loader.shard.of(sizes.count)]
         self.gate, self.up, self.down = (
-            loader.expert_linear([f"{prefix}.experts.{e}.{name}" for e in own], map(read, own), sizes.top_k / sizes.count)
+            loader.expert_linear(
+                [f"{prefix}.experts.{e}.{name}" for e in own], map(read, own), sizes.top_k / sizes.count
+            )
             for name, read in _readers(loader.tensors, prefix, sizes).items()
         )
         self._fused = self.up.fuses_with(self.gate)

@@ -27,4 +27,4 @@ def load_vocabulary(
         warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
         tied = False
     packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape), quant, streamed=tied)
-    return packed, Linear(packed if tied else loader.pack(head_name, tensors.matrix(head_name, shape), quant))
+    return packed, Linear(packed) if tied else loader.linear([head_name], tensors.matrix(head_name, shape), quant, None)

@@ -67,7 +67,9 @@ class BlockQuantizer:
     def _current(self) -> _Version:
         return _Version(self._model, self._index, self._draft)
 
-    def quantize(self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report) -> None:
+    def quantize(
+        self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report
+    ) -> None:
         for sites in self._original.stages(torch.ones(1, self._model.width)):
             if kind := recipe.format_for(sites[0].routed):
                 report(sites[0].names[0].replace(".experts.0.", ".experts.*."))
@@ -94,7 +96,8 @@ class BlockQuantizer:
             current = self._current()
             arrivals = [current.input_of(sites[0], ours) for _, ours in calibration]
         width = self._original.loader.experts[sites[0]].weight.shape[2]
-        rotation = rotation_for(kind, width, last=self._original.loader.arrivals[sites[0]].tokens is None)
+        last = self._original.loader.arrivals[sites[0]].tokens is None  # only the first projections gather tokens
+        rotation = rotation_for(kind, width, last)
         for expert in range(len(sites[0].names)):
             seen = Statistics(width) if arrivals else None
             if seen:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..checkpoints import Checkpoint, Tensors, Tokenizer
+from ..checkpoints import Checkpoint, Tokenizer
 from ..checkpoints.quantized import settings_of
 from ..checkpoints.quantized.native import METHOD, VERSION, encoded
 from ..checkpoints.tensors import SafeTensors
@@ -58,7 +58,9 @@ def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -
     if not text.strip():
         raise ValueError("the calibration text is empty")
     wanted = recipe.calibration_tokens or CALIBRATION_TOKENS
-    count = min(-(-wanted // min(_WINDOW, context)), -(-len(text) // _WINDOW))
+    sample = text[: _CHARACTERS_PER_TOKEN * wanted]
+    usable = max(min(wanted, len(tokenizer.encode(sample)) * len(text) // len(sample)), 1)
+    count = -(-usable // min(_WINDOW, context))
     pieces = (text[len(text) * index // count : len(text) * (index + 1) // count] for index in range(count))
     sequences = [_sequence(tokenizer, piece, min(_WINDOW, context, -(-wanted // count))) for piece in pieces]
     if 2 * (found := sum(map(len, sequences))) < wanted:
@@ -66,17 +68,22 @@ def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -
     return [sequence for sequence in sequences if len(sequence)]
 
 
-def _quantize_ends(model: Decoder, source: Tensors, recipe: Recipe) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
-    """Loads the ends of `model`. Gives a twin with quantised ones, their codes, and the tensors that those replace."""
+def _quantize_ends(
+    model: Decoder, source: SafeTensors, recipe: Recipe
+) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
+    """Loads the ends of `model`. Gives a twin with quantised ones, their codes, and the tensors that those replace.
+
+    A head that only repeats the embedding is among the last.
+    """
     draft = Draft(source)
     model.load_ends(Loader(draft, None, lambda name: None))
     if not recipe.quant:
         return model, {}, set()
     for name, shape in draft.shapes.items():
         draft.coded |= quantized({name: draft.read(name, shape)}, "q8_0")
-    twin, reads = copy.copy(model), set(draft.reads)
+    twin = copy.copy(model)
     twin.load_ends(Loader(draft, None, lambda name: None))
-    return twin, draft.coded, {name for name in reads if not name.endswith("norm.weight")}  # with a tied head's copy
+    return twin, draft.coded, {name for name in draft.reads if len(source.entry(name).shape) == 2}
 
 
 def _store(shards: Shards, coded: Mapping[str, CodedMatrix]) -> None:

@@ -14,7 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 SHARD_BYTES = 512 << 20  # a shard is held in memory until it is written
-_COMPANIONS = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "*chat_template*", "LICENSE*", "NOTICE*"]
+_COMPANIONS = [
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "*chat_template*",
+    "LICENSE*",
+    "NOTICE*",
+]
 
 
 def _flush(path: Path) -> None:

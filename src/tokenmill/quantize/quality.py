@@ -18,7 +18,9 @@ class Quality(NamedTuple):
     agreement: float  # the share of positions with the same best token
 
 
-def compare(models: tuple[Decoder, Decoder], hidden: tuple[torch.Tensor, torch.Tensor], tokens: torch.Tensor) -> Quality:
+def compare(
+    models: tuple[Decoder, Decoder], hidden: tuple[torch.Tensor, torch.Tensor], tokens: torch.Tensor
+) -> Quality:
     """For the original and the quantised model, from what their last blocks gave for `tokens`."""
     sums, count = torch.zeros(4, dtype=torch.float64), len(tokens) - 1
     for rows in torch.arange(count).split(_ROWS_AT_ONCE):

@@ -57,7 +57,9 @@ def quantized(
         if not torch.stack(matrix.aminmax()).isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity")
     if seen is None:
-        coded = [nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()]
+        coded = [
+            nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()
+        ]
     else:
         weights = rotated(torch.cat([*matrices.values()]).float(), rotation)
         smooth = smoothing_for(weights, seen) if kind == "w8a8" else None
@@ -68,4 +70,6 @@ def quantized(
     for name, one in zip(matrices, coded, strict=True):
         if not one.scales.isfinite().all():
             raise ValueError(f"{name} holds values too large for {kind}")
-    return {name: adapted(one, Intake(None, rotation, smooth, dtype)) for name, one in zip(matrices, coded, strict=True)}
+    return {
+        name: adapted(one, Intake(None, rotation, smooth, dtype)) for name, one in zip(matrices, coded, strict=True)
+    }

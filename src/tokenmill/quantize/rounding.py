@@ -36,7 +36,9 @@ def _group_size(width: int, format: WeightFormat) -> int:
 def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.Tensor) -> torch.Tensor:
     """[rows, groups], with the least sum of importance * error^2."""
     size = _group_size(weights.shape[1], format)
-    groups, importance = (pad(x.float(), (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)) for x in (weights, importance))
+    groups, importance = (
+        pad(x.float(), (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)) for x in (weights, importance)
+    )
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     if format.bits == 8:
         return (extremes[..., 0].abs() / 127).to(format.dtype)
@@ -75,7 +77,9 @@ def nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
     return CodedMatrix(format, torch.cat(codes), torch.cat(scales))
 
 
-def _with_feedback(columns: torch.Tensor, steps: torch.Tensor, feedback: torch.Tensor, limits: tuple[int, int]) -> torch.Tensor:
+def _with_feedback(
+    columns: torch.Tensor, steps: torch.Tensor, feedback: torch.Tensor, limits: tuple[int, int]
+) -> torch.Tensor:
     """Rounds `columns` [width, rows] in order. Column i first takes on feedback[i, j] times each earlier one's error."""
     codes, errors, inverses = torch.empty_like(columns), torch.empty_like(columns), _inverse(steps)
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
@@ -106,7 +110,9 @@ def compensated(
     hessian.diagonal().add_(float(hessian.diagonal().mean()) * damping or 1)
     factor = torch.linalg.cholesky(hessian).float()
     if seen.drift is not None:  # aim at the float model's outputs, from inputs that earlier layers have changed
-        weights[:, order] += _DRIFT_SHARE * torch.cholesky_solve(sorted_sums(seen.drift) @ weights[:, order].T, factor).T
+        weights[:, order] += (
+            _DRIFT_SHARE * torch.cholesky_solve(sorted_sums(seen.drift) @ weights[:, order].T, factor).T
+        )
 
     factor, order = factor.flip(0, 1), order.flip(0)
     importance = factor.diagonal()[order.argsort()] ** 2  # what an error costs once later columns have made up for it

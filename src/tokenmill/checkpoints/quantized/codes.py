@@ -37,7 +37,9 @@ def unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 
-def read_scales(files: SafeTensors, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS) -> torch.Tensor:
+def read_scales(
+    files: SafeTensors, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+) -> torch.Tensor:
     scales = files.raw(name, shape, dtypes)
     if not scales.isfinite().all():
         raise files.fault(name, "holds NaN or infinity")

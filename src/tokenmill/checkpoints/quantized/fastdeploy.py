@@ -51,7 +51,9 @@ class FastDeploy(Scheme):
         key = "moe_quant_type" if "moe_quant_type" in settings else "quantization"
         self._dtype, self._top = _INPUTS[choice(settings, key, list(_INPUTS))]
         if settings.flag("is_permuted", True):
-            raise ValueError(f"{settings.origin} must set is_permuted to false: weights laid out for a GPU are not read")
+            raise ValueError(
+                f"{settings.origin} must set is_permuted to false: weights laid out for a GPU are not read"
+            )
         choice(settings, "moe_dynamic_quant", [False], False)
         self._block = settings.count("hadamard_block_size", 128)
         if self._block & self._block - 1:

@@ -35,7 +35,9 @@ class _Grid(NamedTuple):
     @classmethod
     def of(cls, settings: Config) -> "_Grid":
         group = checked_group(settings, "group_size", settings.values.get("group_size", 128))
-        return cls(choice(settings, "bits", [4, 8]), group, settings.flag("sym", True), settings.flag("desc_act", False))
+        return cls(
+            choice(settings, "bits", [4, 8]), group, settings.flag("sym", True), settings.flag("desc_act", False)
+        )
 
 
 class GPTQ(_Words):
@@ -67,12 +69,16 @@ class GPTQ(_Words):
         # Version 1 subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
         zeros = unpacked(zero_words + _ONES[bits] * self._zeros_less_one, bits)[:, :rows].T
         if symmetric and (zeros != 1 << bits - 1).any():
-            raise files.fault(f"{module}.qzeros", "is not symmetric: `sym` or `checkpoint_format` in config.json is wrong")
+            raise files.fault(
+                f"{module}.qzeros", "is not symmetric: `sym` or `checkpoint_format` in config.json is wrong"
+            )
         order = read_order(files, f"{module}.g_idx", width, group, reordered)
         scales = read_scales(files, f"{module}.scales", (groups, rows)).T
         if (bias := f"{module}.bias") in files and not files.peek(bias).any():
             files.raw(bias)  # AutoGPTQ stores zeros where the model has no bias
-        return integer_matrix(unpacked(words.T, bits)[:, :width], bits, group, scales, None if symmetric else zeros, order)
+        return integer_matrix(
+            unpacked(words.T, bits)[:, :width], bits, group, scales, None if symmetric else zeros, order
+        )
 
 
 class AWQ(_Words):

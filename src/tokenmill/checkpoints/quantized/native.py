@@ -43,7 +43,9 @@ def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
 class Native(Scheme):
     def __init__(self, settings: Config) -> None:
         if (version := settings.count("version")) > VERSION:
-            raise ValueError(f"{settings.origin} has version {version}, but this tokenmill reads up to {VERSION}: update it")
+            raise ValueError(
+                f"{settings.origin} has version {version}, but this tokenmill reads up to {VERSION}: update it"
+            )
 
     def is_coded(self, files: SafeTensors, name: str) -> bool:
         return any(f"{name}.{part}" in files for part in ("scales", *FORMATS))
