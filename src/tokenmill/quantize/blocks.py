@@ -19,8 +19,8 @@ from .statistics import Statistics
 def _whole_sequence(length: int, state: State) -> tuple[BatchPlan, Memory]:
     """A step that runs one sequence from its start, and a cache for it."""
     pages, positions = -(-length // PAGE_SIZE), range(length)
-    known = {"positions": positions, "slots": positions, "query_starts": [0, length], "kv_lengths": [length]}
-    known |= {"page_table": [range(pages)], "state_slots": [0], "fresh": [1]}
+    known: dict[str, object] = {"positions": positions, "slots": positions, "page_table": [range(pages)]}
+    known |= {"query_starts": [0, length], "kv_lengths": [length], "state_slots": [0], "fresh": [1]}
     plan = BatchPlan(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in BatchPlan._fields))
     return plan, state.allocate(1) if isinstance(state, RecurrentState) else state.allocate(pages, PRECISIONS["auto"])
 
@@ -91,7 +91,7 @@ class BlockQuantizer:
         self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> dict[str, CodedMatrix]:
         """The two models route differently, so the original's inputs cannot be paired with these."""
-        arrivals, coded = [], {}
+        arrivals, coded = [], dict[str, CodedMatrix]()
         if calibration:
             current = self._current()
             arrivals = [current.input_of(sites[0], ours) for _, ours in calibration]

@@ -91,7 +91,7 @@ class Shards:
 
     def finish(self) -> None:
         self._write()
-        count, homes = len(self._written), {}
+        count, homes = len(self._written), dict[str, str]()
         for index, names in enumerate(self._written):
             shard = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
             (self._folder / str(index)).rename(self._folder / shard)

@@ -41,7 +41,7 @@ def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.
     )
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     if format.bits == 8:
-        return (extremes[..., 0].abs() / 127).to(format.dtype)
+        return torch.div(extremes[..., 0].abs(), 127).to(format.dtype)
     units, weighted = groups * _inverse(extremes), groups * importance
     scales, gains = torch.zeros(groups.shape[:2]), torch.zeros(groups.shape[:2])
     for extreme_code in _EXTREME_CODES:
@@ -58,7 +58,7 @@ def _spread(scales: torch.Tensor, format: WeightFormat, width: int) -> torch.Ten
 
 
 def _as_bytes(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
-    return codes.to(torch.uint8 if format.zero else torch.int8, memory_format=torch.contiguous_format)
+    return codes.to(torch.uint8 if format.zero else torch.int8).contiguous()
 
 
 def nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
@@ -80,7 +80,7 @@ def nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
 def _with_feedback(
     columns: torch.Tensor, steps: torch.Tensor, feedback: torch.Tensor, limits: tuple[int, int]
 ) -> torch.Tensor:
-    """Rounds `columns` [width, rows] in order. Column i first takes on feedback[i, j] times each earlier one's error."""
+    """Rounds `columns` [width, rows] in order. Column i first gains feedback[i, j] times each earlier one's error."""
     codes, errors, inverses = torch.empty_like(columns), torch.empty_like(columns), _inverse(steps)
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         run = slice(start, start + _COLUMNS_AT_ONCE)

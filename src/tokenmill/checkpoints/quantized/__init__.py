@@ -27,7 +27,7 @@ def settings_of(config: Config) -> Config | None:
 
 
 def reader_for(config: Config) -> Callable[[SafeTensors], Tensors]:
-    """What presents a checkpoint's files as its float twin's. Refuses unsupported settings without needing the files."""
+    """What presents a checkpoint's files as its float twin's. Refuses unsupported settings before any download."""
     if (settings := settings_of(config)) is None:
         return lambda files: files
     if "quant_method" not in settings and {"moe_quant_type", "quantization"} & settings.values.keys():

@@ -96,7 +96,7 @@ class AWQ(_Words):
 
         def by_output(part: str, count: int) -> torch.Tensor:
             fields = unpacked(files.raw(f"{module}.{part}", (count, word_count(rows, 4)), [torch.int32]), 4)
-            return fields.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)[:, :rows].T
+            return fields.view(count, -1, 8)[..., _AWQ_PLACES].flatten(1)[:, :rows].T
 
         codes, zeros = by_output("qweight", width), by_output("qzeros", groups)
         return integer_matrix(codes, 4, self._group, read_scales(files, f"{module}.scales", (groups, rows)).T, zeros)
