@@ -89,7 +89,7 @@ def test_tensors_that_the_model_would_not_use_are_reported(folder):
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": "72"}, "hidden_size .* must be a positive integer"),
         ({"num_key_value_heads": 4}, "no multiple of num_key_value_heads"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised checkpoint"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "lacks bits"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused(folder, changes, message):

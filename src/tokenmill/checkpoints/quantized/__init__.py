@@ -31,7 +31,7 @@ def reader_for(config: Config) -> Callable[[SafeTensors], Tensors]:
     if (settings := settings_of(config)) is None:
         return lambda files: files
     if "quant_method" not in settings and {"moe_quant_type", "quantization"} & settings.values.keys():
-        scheme: Scheme = FastDeploy(settings)
+        scheme: Scheme = FastDeploy(settings, config)
     else:
         scheme = _SCHEMES[choice(settings, "quant_method", list(_SCHEMES))](settings)
     return lambda files: QuantizedTensors(files, scheme)

@@ -47,7 +47,9 @@ def _home(files: SafeTensors, name: str) -> tuple[str, list[str], int]:
 
 
 class FastDeploy(Scheme):
-    def __init__(self, settings: Config) -> None:
+    def __init__(self, settings: Config, model: Config) -> None:
+        heads = model.count("num_attention_heads")
+        self._query_heads = heads // model.count("num_key_value_heads", heads)  # for each head of keys
         key = "moe_quant_type" if "moe_quant_type" in settings else "quantization"
         self._dtype, self._top = _INPUTS[choice(settings, key, list(_INPUTS))]
         if settings.flag("is_permuted", True):
@@ -89,11 +91,8 @@ class FastDeploy(Scheme):
             raise files.fault(packed, "is quantised, but only routed experts are read so from FastDeploy's checkpoints")
         home, parts, index = _home(files, name)
         transposed = _in_paddle(files) and len(shape) == 2 and home.endswith(".weight") and "embed_tokens" not in home
-        stored = files.entry(home).shape
-        # The parts after the first are equal: k and v, or up. So the shape of one of them tells where it lies.
-        outputs = shape[0] if len(parts) == 1 or not stored else max(stored[-1 if transposed else 0], shape[0] + 1)
-        start = outputs - (len(parts) - index) * shape[0] if index else 0
-        if start < 0:
-            raise files.fault(home, f"has shape {list(stored)}, which has no room for {name} of {list(shape)}")
+        sizes = [self._query_heads if part == "q_proj" else 1 for part in parts]  # in units of the last part
+        unit = shape[0] // sizes[index]
+        outputs, start = unit * sum(sizes), unit * sum(sizes[:index])
         whole = files.read(home, (shape[1], outputs)).T if transposed else files.read(home, (outputs, *shape[1:]))
         return whole[start : start + shape[0]].contiguous()
