@@ -53,7 +53,7 @@ def _gptq(w, bits, group_size, sym, desc_act, checkpoint_format):
 
 def gptq(bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq"):
     settings = dict(locals())
-    extra = (16 if sym else 64) / (128 if group_size == -1 else group_size)
+    extra = (16 if sym else 64) / (group_size if 0 < group_size < 128 else 128)
     return Maker({"quant_method": "gptq", **settings}, partial(_gptq, **settings), bits + extra)
 
 

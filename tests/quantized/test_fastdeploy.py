@@ -59,7 +59,9 @@ def test_an_expert_computes_as_fastdeploy_does(mixture, tmp_path, kind):
     folder, _ = write_pair(mixture, tmp_path, kind, dict)
     down, stored = load(folder)[0].blocks[1].mlp.experts.down, load_file(folder / "model.safetensors")
     assert down.weight.nbytes == 5 * 96 * (128 // 2 + 4)
-    pairs, peaks, peak = (stored[f"{EXPERTS}.3.down_proj.{s}"] for s in ("quant_weight", "weight_scale", "activation_scale"))
+    pairs, peaks, peak = (
+        stored[f"{EXPERTS}.3.down_proj.{s}"] for s in ("quant_weight", "weight_scale", "activation_scale")
+    )
     codes = torch.stack([pairs << 4 >> 4, pairs >> 4], 1).flatten(0, 1).float()
     x = 0.4 * torch.randn(6, 128)
     turned = (x.view(6, 2, BLOCK) @ hadamard(BLOCK)).flatten(1) / peak

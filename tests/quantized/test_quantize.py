@@ -22,7 +22,7 @@ from ..engine.tiny import SMOL, edit_json, edit_tensors, scores
 from .checks import load
 from .makers import gptq, save, write_as
 
-HELD_OUT, TEXT = reference_text()[:150], reference_text()[20_000:]
+HELD_OUT, TEXT = reference_text()[1000:1200], reference_text()[20_000:]
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -43,10 +43,9 @@ def source(dense, tmp_path):
 
 
 def assert_reports_what_the_engine_gives(folder, outcome):
-    llm = LLM(folder)
-    loss = -scores(llm, Tokenizer(folder).encode(HELD_OUT)).double().mean()
-    assert loss.exp() == pytest.approx(outcome.quality.perplexity, rel=1e-5)
-    return llm
+    """The references round a fused gate otherwise than a separate one, which can tip an input to the next code."""
+    loss = -scores(LLM(folder), Tokenizer(folder).encode(HELD_OUT)).double().mean()
+    assert loss.exp() == pytest.approx(outcome.quality.perplexity, rel=1e-3)
 
 
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0", "w8a8"])
@@ -62,7 +61,7 @@ def test_plain_rounding_stores_what_quant_makes_while_loading(dense, tmp_path, u
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, uncompiled, family):
-    """The report comes from blocks that ran alone, so the engine can match it only if all was stored and is fused right."""
+    """The report comes from blocks that ran alone. The engine matches it only if all is stored and fused right."""
     source = write_family(tmp_path / "source", family)
     outcome = quantize(source, tmp_path / "out", calibrated("w8a8", tokens=128), HELD_OUT)
     assert_reports_what_the_engine_gives(tmp_path / "out", outcome)
@@ -74,7 +73,7 @@ def test_every_family(tmp_path, uncompiled, family):
 def test_four_bit_experts_are_rotated_and_gain_from_calibration(mixture, tmp_path, uncompiled, kind):
     plain = quantize(mixture, tmp_path / "plain", Recipe(None, kind), HELD_OUT)
     outcome = quantize(mixture, tmp_path / "out", calibrated(None, kind), HELD_OUT)
-    assert outcome.quality.divergence < 0.6 * plain.quality.divergence < 0.002
+    assert outcome.quality.divergence < 0.6 * plain.quality.divergence < 2e-4
     assert_reports_what_the_engine_gives(tmp_path / "out", outcome)
     block = load(tmp_path / "out")[0].blocks[1]
     assert (block.mlp.experts.up.intake.rotation, block.mlp.experts.down.intake.rotation) == (0, 128)

@@ -52,7 +52,8 @@ def test_values_are_those_of_the_twin_and_stay_packed(dense, tmp_path, maker):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in _COMPILED_BY_DEFAULT else pytest.param(name, marks=pytest.mark.exhaustive) for name in MAKERS]
+    "name",
+    [name if name in _COMPILED_BY_DEFAULT else pytest.param(name, marks=pytest.mark.exhaustive) for name in MAKERS],
 )
 def test_log_probabilities_are_those_of_the_twin(dense, tmp_path, name):
     assert_runs_as(*write_as(MAKERS[name], dense, tmp_path), FLOAT_INPUTS if "fp8" in name else INT8_INPUTS)

@@ -117,7 +117,9 @@ def test_tensors_at_odd_offsets_are_read(tmp_path):
     """Early writers did not pad the header."""
     values = torch.arange(6.0)
     header = json.dumps({"x": {"dtype": "F32", "shape": [6], "data_offsets": [0, 24]}}).encode().ljust(101)
-    (file := tmp_path / "model.safetensors").write_bytes((101).to_bytes(8, "little") + header + values.numpy().tobytes())
+    (file := tmp_path / "model.safetensors").write_bytes(
+        (101).to_bytes(8, "little") + header + values.numpy().tobytes()
+    )
     read = SafeTensors([file], "model").read("x", (6,))
     assert torch.equal(read, values)
     assert read.data_ptr() % 4 == 0
