@@ -15,7 +15,7 @@ class CodedMatrix:
 
     format: WeightFormat
     codes: torch.Tensor  # uint8 below 8 bits, else int8 or float8_e4m3fn
-    scales: torch.Tensor  # [rows, groups]
+    scales: torch.Tensor  # [rows, groups], or if the format has a block [rows, groups, 2]: unit and multiple
     minimums: torch.Tensor | None = None  # as scales
 
     @property
@@ -29,9 +29,16 @@ class CodedMatrix:
             (start, stop, _), (_, size) = columns.indices(self.shape[1]), grouping(self.shape[1], self.format.group)
             if start % size:
                 raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
+            if self.format.block and start % self.format.block:
+                return self._without_blocks()[index]
             groups = slice(start // size, -(-stop // size))
         minimums = None if self.minimums is None else self.minimums[rows, groups]
         return replace(self, codes=self.codes[rows, columns], scales=self.scales[rows, groups], minimums=minimums)
+
+    def _without_blocks(self) -> "CodedMatrix":
+        """The same values: float32 holds a unit times a multiple exactly."""
+        products = (part.float().prod(2) for part in (self.scales, self.minimums) if part is not None)
+        return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *products)
 
     def packed(self) -> PackedWeight:
         weight = PackedWeight.zeros(self.format, self.shape)

@@ -10,8 +10,12 @@ by side, so a product reads it front to back and never sums across lanes.
 Byte b of *step* s is input 4s + b of the span. With 8 bits, line s is step s, in two's complement. With fewer, codes
 are unsigned. Lines 0 to 3 hold their low four bits: step s is nibble s % 2 of line s // 2. The lines after that hold
 the remaining one or two bits, step after step from the lowest bit up.
+
+Scales have a line for each group, with a value for each row, and so do minimums. In a format with a `block`, those
+values are int8 *multiples*, and each block's lines come after its 16 float16 *units*, which fill two more lines.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -24,7 +28,9 @@ from .quantized import QuantizedTensor
 
 PANEL = 16
 STEP = 4
+UNIT_LINES = 2
 MAX_ROW_GROUP = 1 << 16  # a longer group could overflow the int32 sum of its products
+_CODES_AT_ONCE = 1 << 20  # while packing, so that the intermediate tensors stay in the cache
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class WeightFormat:
     group: Group | None = None  # 16, a multiple of 32, or "row". Activations are quantised in the same groups
     minimum: bool = False
     floating: bool = False  # the 8 bits are FP8 E4M3, and multiply float activations
+    block: int = 0  # if not 0, so many inputs share a float16 unit, and their scales are int8 multiples of it
 
     def __post_init__(self) -> None:
         grouped = self.group in ("row", 16) or (
@@ -43,6 +50,8 @@ class WeightFormat:
         )
         if (self.bits, self.group, self.minimum) != (0, None, False) and not (self.bits in (4, 5, 6, 8) and grouped):
             raise ValueError(f"weights have 4, 5, 6 or 8 bits in groups of 16, 32n or 'row', not {self!r}")
+        if self.block and (self.dtype != torch.float16 or not isinstance(self.group, int) or self.block % self.group):
+            raise ValueError(f"a block is a whole number of groups with a float16 unit, not {self!r}")
 
     def __str__(self) -> str:
         named = [name for name, known in QUANTIZATIONS.items() if known == self]
@@ -56,6 +65,10 @@ class WeightFormat:
     def inputs_per_line(self) -> int:
         """For floats."""
         return 2 if self.dtype == torch.bfloat16 else 1
+
+    @property
+    def groups_per_block(self) -> int:
+        return self.block // self.group if isinstance(self.group, int) else 0
 
 
 QUANTIZATIONS = {
@@ -78,6 +91,34 @@ def _to_panels(rows: torch.Tensor, out: torch.Tensor) -> None:
         out[whole, :, :rest].copy_(rows[whole * PANEL :].transpose(0, 1))
 
 
+def _code_lines(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 [rows, padded width] as int32 [rows, lines]. A step's four codes move together, as one word."""
+    words = codes.view(torch.int32)
+    if bits == 8:
+        return words
+    steps, lines = words.unflatten(1, (-1, SPAN // STEP)).movedim(2, 0).contiguous(), []
+    for _, low, width in _fields(bits):
+        fields = steps >> low & ((1 << width) - 1) * 0x01010101
+        for line in fields.split(8 // width):
+            lines.append(functools.reduce(torch.bitwise_or, (field << i * width for i, field in enumerate(line))))
+    return torch.stack(lines, 2).flatten(1)
+
+
+def _units_and_multiples(scales: torch.Tensor, format: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of packed scales: float16 [panels, blocks, PANEL] and int8 [panels, blocks, groups per block, PANEL]."""
+    blocks = scales.unflatten(1, (-1, UNIT_LINES + format.groups_per_block))
+    return blocks[:, :, :UNIT_LINES].flatten(2).view(format.dtype), blocks[:, :, UNIT_LINES:]
+
+
+def _set_scales(rows: torch.Tensor, out: torch.Tensor, format: WeightFormat) -> None:
+    if not format.block:
+        _to_panels(pad(rows, (0, out.shape[1] - rows.shape[1])), out)
+        return
+    (units, multiples), each = _units_and_multiples(out, format), format.groups_per_block
+    _to_panels(rows[:, ::each, 0], units)
+    _to_panels(pad(rows[..., 1], (0, -rows.shape[1] % each)).unflatten(1, (-1, each)), multiples.transpose(2, 3))
+
+
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
     """A matrix [out_features, in_features], as `pack_weight` lays it out for `linear` and `embedding`."""
@@ -85,7 +126,7 @@ class PackedWeight:
     format: WeightFormat
     shape: tuple[int, int]
     data: torch.Tensor  # [panels, lines, PANEL, inputs per line], or if quantised uint8 [panels, lines, PANEL, 4]
-    scales: torch.Tensor | None = None  # [panels, groups, PANEL]
+    scales: torch.Tensor | None = None  # [panels, groups, PANEL], or with a block int8 [panels, lines, PANEL]
     minimums: torch.Tensor | None = None  # as scales
 
     @classmethod
@@ -98,7 +139,10 @@ class PackedWeight:
         if size > MAX_ROW_GROUP:
             raise ValueError(f"{format} takes at most {MAX_ROW_GROUP} inputs to a scale, but weight has {size}")
         data = large_zeros((panels, padded // SPAN * format.bits, PANEL, STEP), torch.uint8, device)
-        extras = (large_zeros((panels, padded // size, PANEL), format.dtype, device) for _ in range(1 + format.minimum))
+        lines, dtype = padded // size, format.dtype
+        if format.block:
+            lines, dtype = -(-padded // format.block) * (UNIT_LINES + format.groups_per_block), torch.int8
+        extras = (large_zeros((panels, lines, PANEL), dtype, device) for _ in range(1 + format.minimum))
         return cls(format, shape, data, *extras)
 
     def set_values(self, values: torch.Tensor) -> None:
@@ -112,21 +156,19 @@ class PackedWeight:
             _to_panels(lines, self.data)
 
     def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
-        """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups]."""
+        """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups].
+
+        With a block, scales and minimums are [out_features, groups, 2]: the block's unit and the group's multiple.
+        """
         codes = codes.view(torch.int8) if self.format.floating else codes
-        padded = pad(codes, (0, self.padded_width - codes.shape[1]), value=self.format.zero)
-        steps = padded.to(torch.int16).to(torch.uint8).unflatten(1, (-1, SPAN // STEP, STEP))
-        if self.format.bits < 8:
-            parts = []
-            for _, low, width in _fields(self.format.bits):
-                shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=codes.device)[:, None]
-                fields = (steps >> low & (1 << width) - 1).unflatten(2, (-1, len(shifts)))
-                parts.append((fields << shifts).sum(3, dtype=torch.uint8))
-            steps = torch.cat(parts, 2)
-        _to_panels(steps.flatten(1, 2), self.data)
+        at_once = max(_CODES_AT_ONCE // (PANEL * self.padded_width), 1)
+        for rows, panels in zip(codes.split(at_once * PANEL), self.data.view(torch.int32).split(at_once), strict=True):
+            padded = torch.full((len(rows), self.padded_width), self.format.zero, dtype=torch.uint8, device=self.device)
+            padded[:, : rows.shape[1]] = rows
+            _to_panels(_code_lines(padded, self.format.bits), panels[..., 0])
         for source, target in ((scales, self.scales), (minimums, self.minimums)):
             if source is not None and target is not None:
-                _to_panels(pad(source, (0, target.shape[1] - source.shape[1])), target)
+                _set_scales(source, target, self.format)
 
     @property
     def device(self) -> torch.device:
@@ -146,6 +188,18 @@ class PackedWeight:
         lines = self.data.shape[1]
         return lines // self.format.bits * SPAN if self.format.bits else lines * self.format.inputs_per_line
 
+    @property
+    def groups(self) -> int:
+        """In a row; 0 for floats."""
+        return 0 if self.group is None else self.padded_width // grouping(self.shape[1], self.group)[1]
+
+    def _by_row(self, scales: torch.Tensor, panel: torch.Tensor, lane: torch.Tensor) -> torch.Tensor:
+        """The scales or minimums of some rows, as [rows, groups, 1]."""
+        if not self.format.block:
+            return scales[panel, :, lane, None]
+        units, multiples = _units_and_multiples(scales, self.format)
+        return (units[panel, :, lane, None].float() * multiples[panel, :, :, lane]).flatten(1)[:, : self.groups, None]
+
     def dequantize(self, dtype: torch.dtype = torch.float32, rows: torch.Tensor | None = None) -> torch.Tensor:
         """The values [out_features, in_features], or only the given rows."""
         rows = torch.arange(self.shape[0], device=self.device) if rows is None else rows
@@ -161,10 +215,10 @@ class PackedWeight:
                 shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=self.device)[:, None]
                 codes = codes | (spans[:, :, held, None] >> shifts & (1 << width) - 1).flatten(2, 3) << low
         exact = torch.promote_types(dtype, torch.float32)
-        values: torch.Tensor = codes.flatten(1).to(exact).unflatten(1, (self.scales.shape[1], -1))
-        values = (values - self.format.zero) * self.scales[panel, :, lane, None]
+        values: torch.Tensor = codes.flatten(1).to(exact).unflatten(1, (self.groups, -1))
+        values = (values - self.format.zero) * self._by_row(self.scales, panel, lane)
         if self.minimums is not None:
-            values = values + self.minimums[panel, :, lane, None]
+            values = values + self._by_row(self.minimums, panel, lane)
         return values.flatten(1)[:, : self.shape[1]].to(dtype)
 
 

@@ -11,6 +11,12 @@ from tokenmill.formats.activations import grouping
 from .draw import BF16, F16, F32, Case
 
 
+def in_blocks(g, format, scales):
+    """Units and multiples [rows, groups, 2] whose products are about as large as `scales`."""
+    units = scales[:, torch.arange(scales.shape[1]) // format.groups_per_block * format.groups_per_block] / 64
+    return torch.stack([units, g.integers(-128, 128, *scales.shape).to(units.dtype)], 2)
+
+
 def coded_weight(g, format, rows, width):
     """A weight of random codes, and the float64 matrix that they stand for."""
     size = grouping(width, format.group)[1]
@@ -20,7 +26,12 @@ def coded_weight(g, format, rows, width):
         (g.normal(rows, -(-width // size)) * width**-0.5 * unit).to(format.dtype) for unit in (2.0**-format.bits, 1)
     )
     weight = PackedWeight.zeros(format, (rows, width))
-    weight.set_codes(codes, scales, minimums if format.minimum else None)
+    if format.block:
+        stored = [in_blocks(g, format, values) for values in (scales, minimums)]
+        scales, minimums = (factors.double().prod(2) for factors in stored)
+    else:
+        stored = scales, minimums
+    weight.set_codes(codes, *stored[: 1 + format.minimum])
     group = torch.arange(width) // size
     if format.minimum:
         return weight, codes * scales.double()[:, group] + minimums.double()[:, group]
@@ -146,7 +157,10 @@ FORMATS = {
     "5bit-64": WeightFormat(F16, 5, 64),
     "6bit-16": WeightFormat(F32, 6, 16),
     "8bit-16-min": WeightFormat(BF16, 8, 16, True),
+    "4bit-32-min-blocks": WeightFormat(F16, 4, 32, True, block=256),
+    "6bit-16-blocks": WeightFormat(F16, 6, 16, block=96),
 }
+_CORE_FORMATS = "5bit-32-min", "6bit-16"
 _GATED = "bias", "gate", "gate_bias", "residual"
 
 CASES = [
@@ -165,7 +179,7 @@ CASES = [
         Case("linear", f"{quant}-quantized-input", partial(linear, kind=quant, extras=["quantized", "accumulate"]))
         for quant in QUANTIZATIONS
     ),
-    *(Case("linear", name, partial(linear, kind=f), f.bits in (5, 6) and f.group < 64) for name, f in FORMATS.items()),
+    *(Case("linear", name, partial(linear, kind=f), name in _CORE_FORMATS) for name, f in FORMATS.items()),
     *(
         Case("embedding", str(name), partial(embedding, kind=FORMATS.get(name, name)), name in ("plain", None, "q4_0"))
         for name in ("plain", None, *QUANTIZATIONS, *FORMATS)
@@ -184,6 +198,7 @@ CASES = [
     Case("linear", "weight-only-int4", partial(loose_linear, kind="int4", group=16, weight_only=True), True),
     Case("linear", "weight-only-packed", partial(loose_linear, kind="int4", group=64, packed=True, weight_only=True)),
     Case("linear", "weight-only-5bit-min", lambda g, t: linear(g, t, FORMATS["5bit-32-min"]) | {"weight_only": True}),
+    Case("linear", "weight-only-blocks", lambda g, t: linear(g, t, FORMATS["6bit-16-blocks"]) | {"weight_only": True}),
     Case("linear", "fp8-blocks", blocked_linear),
     Case("matmul", "batched", matmul, True),
     Case("matmul", "single", partial(matmul, batched=False, rows_are_inputs=False)),

@@ -6,7 +6,7 @@ import torch
 
 from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
 from ...formats.weights import STEP
-from .product.weights import LINE, Weight, group_size, load_codes
+from .product.weights import LINE, Weight, group_size, load_codes, load_scales
 from .rows import WIDTH, Rows, Share, is_huge, move_row, row_at, rows_for, rows_of, upcoming_row
 from .runtime import Kernel
 from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
@@ -39,11 +39,11 @@ def _unpack_row(out: Ptr, w: Weight, row: int, width: int) -> None:
             store_part(out + i, load(lines + i * PANEL + lane * w.step, w.step), width - i)
         return
     for i in range(0, width, STEP):
-        group = (panel * w.groups + i // group_size(w)) * PANEL + lane
+        at, group = panel * w.scales_stride, i // group_size(w)
         codes = _four_codes(lines + i // SPAN * w.format.bits * LINE + lane * STEP, i % SPAN // STEP, w.format)
-        values = codes * w.scales[group]
+        values = codes * load_scales(w.scales + at, group, w.format, lane, 1)
         if w.minimums is not None:
-            values += w.minimums[group]
+            values += load_scales(w.minimums + at, group, w.format, lane, 1)
         store_part(out + i, values, width - i)
 
 

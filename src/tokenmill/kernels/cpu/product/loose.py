@@ -84,7 +84,7 @@ def describe(weight: torch.Tensor | QuantizedTensor) -> tuple[Weight, Loose]:
         groups, per_word, lines = depth // size, 4, depth * format.bits // 32
         values, scales = _matrices(weight.codes), _matrices(scaled_by_row(weight).scales)
     loose = Loose(values, scales, rows, per_word, values.column_stride > 1, round_up(lines, PANEL))
-    return Weight(None, None, None, depth, groups, *steps_of(format)), loose
+    return Weight(None, None, None, depth, groups, groups * PANEL, *steps_of(format)), loose
 
 
 def stage_floats(w: Weight, loose: Loose) -> int:

@@ -39,13 +39,13 @@ from ..simd import (
     store,
     view,
 )
-from .weights import LINE, Weight, decode_byte, group_size, load_codes
+from .weights import LINE, Weight, decode_byte, group_size, load_codes, load_scales, scale_line
 
 # A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
 Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
 Panels: TypeAlias = tuple[Panel, ...]
 
-_SCALES_AHEAD = 16 * PANEL
+_SCALES_AHEAD = 512  # bytes
 
 
 class Inputs(NamedTuple):
@@ -73,7 +73,7 @@ def byte_tile(target: Target) -> tuple[int, int]:
 
 @inline
 def panel_of(w: Weight, index: int, sums: Ptr) -> Panel:
-    at = index * w.groups * PANEL
+    at = index * w.scales_stride
     return (
         row_at(w.panels, index),
         None if w.scales is None else w.scales + at,
@@ -148,20 +148,21 @@ def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, g
             low, high = (bitcast(decode_byte(words, byte + i, format), U32) for i in (0, 1))
             total = _multiply_pairs(total, low >> 16 | high, x + k + byte, stride)
         return total
-    scales = join_lanes([load(panel[1] + group * PANEL, PANEL) for panel in panels])
+    scales = join_lanes([load_scales(panel[1], group, format) for panel in panels])
     for byte in range(STEP):
         w = decode_byte(words, byte, format) * scales
         if format.minimum:
-            w += join_lanes([load(panel[2] + group * PANEL, PANEL) for panel in panels])
+            w += join_lanes([load_scales(panel[2], group, format) for panel in panels])
         total = fma(load(x + k + byte, 1, total.rows, stride), w, total)
     return total
 
 
 @primitive
-def _add_scaled(panels: Panels, total: Vec, group: int) -> None:
+def _add_scaled(panels: Panels, total: Vec, group: int, format: WeightFormat) -> None:
     for (_, scales, _, sums), part in zip(panels, split_lanes(total, PANEL), strict=True):
+        w_scales = load_scales(scales, group, format)
         for row, one in enumerate(split_rows(part)):
-            store(sums + row * PANEL, fma(one, load(scales + group * PANEL, PANEL), load(sums + row * PANEL, PANEL)))
+            store(sums + row * PANEL, fma(one, w_scales, load(sums + row * PANEL, PANEL)))
 
 
 @inline
@@ -173,7 +174,7 @@ def _decoding_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Cons
             _fetch(panels, ahead + k * pace // w.step, 1)
             total = _multiply_decoded(total, panels, values, x.stride, k, group, w.format)
         if values.dtype == BF16:
-            _add_scaled(panels, total, group)
+            _add_scaled(panels, total, group, w.format)
             total = _filled(0, F32, panels, rows)
     if values.dtype != BF16:
         _store_sums(panels, total)
@@ -191,19 +192,25 @@ def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, bits
     return dot_bytes(dots, weights, [x + k + row * stride for row in range(dots.rows)], inputs // STEP, bits)
 
 
+def _fetch_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
+    if scales is None:
+        return None
+    prefetch(view(scale_line(scales, group, format), U8) + _SCALES_AHEAD)
+    return load_scales(scales, group, format)
+
+
 @primitive
-def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, zero: int) -> None:
+def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, format: WeightFormat) -> None:
     """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
     for (_, scales, minimums, sums), part in zip(panels, split_lanes(dots, PANEL), strict=True):
-        prefetch(scales + group * PANEL + _SCALES_AHEAD)
-        w_scales = load(scales + group * PANEL, PANEL)
+        w_scales, w_minimums = (_fetch_scales(stream, group, format) for stream in (scales, minimums))
         for row, row_dots in enumerate(split_rows(part)):
             x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
             exact = cast(row_dots, F32)
-            products = fma(exact, x_scale, x_sum * -zero) if zero else exact * x_scale
+            products = fma(exact, x_scale, x_sum * -format.zero) if format.zero else exact * x_scale
             total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
             if minimums is not None:
-                total = fma(x_sum, load(minimums + group * PANEL, PANEL), total)
+                total = fma(x_sum, w_minimums, total)
             store(sums + row * PANEL, total)
 
 
@@ -223,7 +230,7 @@ def _quantized_tile(
             _fetch(panels, ahead, w.step_bytes // rows)
             dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format.bits, w.step)
             ahead += pace
-        _add_group(panels, dots, statistics, x.statistics.stride, group, w.format.zero)
+        _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
         statistics += 3
 
 

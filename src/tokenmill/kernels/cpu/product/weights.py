@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ....formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ....formats.weights import STEP
+from ....formats.weights import STEP, UNIT_LINES
 from ..quantize import TINY, magnitude_bits
 from ..rows import Rows, Share, row_at, rows_for, rows_of
 from ..runtime import Kernel
 from ..simd import (
     F8,
+    F16,
     F32,
     I8,
     I32,
@@ -25,6 +26,7 @@ from ..simd import (
     bitcast,
     cast,
     copysign,
+    divide,
     full,
     inline,
     iota,
@@ -54,14 +56,15 @@ class Weight(NamedTuple):
     minimums: Buffer  # None if the format has none
     depth: int  # padded inputs
     groups: int
+    scales_stride: int  # from one panel's scales, or minimums, to the next one's
     format: WeightFormat
     step: Const  # inputs that a product takes at a time
     step_bytes: Const  # of a panel
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "Weight":
-        format, groups = weight.format, 0 if weight.scales is None else weight.scales.shape[1]
-        return cls(rows_of(weight.data), weight.scales, weight.minimums, weight.padded_width, groups, *steps_of(format))
+        sizes = weight.padded_width, weight.groups, 0 if weight.scales is None else weight.scales.stride(0)
+        return cls(rows_of(weight.data), weight.scales, weight.minimums, *sizes, *steps_of(weight.format))
 
 
 @functools.cache
@@ -74,6 +77,24 @@ def steps_of(format: WeightFormat) -> tuple[WeightFormat, int, int]:
 @inline
 def group_size(w: Weight) -> int:
     return w.depth if w.format.group == "row" else w.format.group  # type: ignore[return-value]
+
+
+def scale_line(scales: Ptr, group: Any, format: WeightFormat) -> Ptr:
+    """Where a group's scales or minimums are, given its panel's."""
+    if format.block:
+        group = group + (divide(group, format.groups_per_block)[0].element + 1) * UNIT_LINES
+    return scales + group * PANEL  # type: ignore[no-any-return]
+
+
+@primitive
+def load_scales(scales: Ptr, group: Any, format: WeightFormat, lane: int = 0, lanes: int = PANEL) -> Vec:
+    """A group's scales or minimums as float32, for `lanes` rows of a panel from `lane` on."""
+    stored: Vec = load(scale_line(scales, group, format) + lane, lanes)
+    if not format.block:
+        return stored
+    block = divide(group, format.groups_per_block)[0].element
+    units = view(scales + block * ((UNIT_LINES + format.groups_per_block) * PANEL), F16)
+    return cast(stored, F32) * load(units + lane, lanes)
 
 
 def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
