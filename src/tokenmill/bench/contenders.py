@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.gguf import part_names
 from ..decoding import SamplingParams
 from ..engine import LLM
 from .workloads import Workload
@@ -22,8 +23,8 @@ class Tokenmill:
 
     name = "tokenmill"
 
-    def __init__(self, llm: LLM, quant: str | None) -> None:
-        self._llm, self.precision, self.weight_bytes = llm, quant or "unquantised", llm._loaded.streamed_bytes
+    def __init__(self, llm: LLM, precision: str) -> None:
+        self._llm, self.precision, self.weight_bytes = llm, precision, llm._loaded.streamed_bytes
 
     def speed(self, workload: Workload) -> float:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
@@ -64,6 +65,21 @@ class Transformers:
         return math.exp(torch.nn.functional.cross_entropy(logits, ids[half + 1 :]))
 
 
+def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:
+    """What llama.cpp will run: our own GGUF file, or else the one in `folder` that is most like our weights."""
+    precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
+    file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
+    for needed in (folder / "build" / "bin" / "llama-bench", file):
+        if not needed.is_file():
+            raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
+    return file
+
+
+def precision_in_name(file: Path) -> str:
+    named = re.findall(r"(?<![^-._])(?:BF16|F16|F32|Q\d(?:_[0-9A-Z]+)+)(?![^-.])", file.name.upper())
+    return named[-1] if named else "GGUF"
+
+
 class LlamaCpp:
     """Runs llama.cpp's own benchmark programs.
 
@@ -73,15 +89,11 @@ class LlamaCpp:
 
     name = "llama.cpp"
 
-    def __init__(self, folder: Path, model: str, quant: str | None, threads: int) -> None:
-        self.precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
-        self._programs = folder / "build" / "bin"
-        file = folder / f"{Path(model).name}-{self.precision}.gguf"
-        for needed in (self._programs / "llama-bench", file):
-            if not needed.is_file():
-                raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
+    def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
+        """`streamed` is the share of the weights that a token reads."""
+        self.precision, self._programs = precision_in_name(file), folder / "build" / "bin"
         self._common = ["-m", str(file), "-t", str(threads)]
-        self.weight_bytes = file.stat().st_size
+        self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
         self._flash: dict[Workload, str] = {}
 
     def _run(self, program: str, *arguments: object) -> str:

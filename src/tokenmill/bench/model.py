@@ -6,11 +6,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ..checkpoints import Checkpoint
 from ..engine import LLM
 from ..host import processor_name, usable_cores
 from ..kernels.cpu import runtime
 from ..progress import stage
-from .contenders import LlamaCpp, Tokenmill, Transformers
+from .contenders import LlamaCpp, Tokenmill, Transformers, llama_cpp_file, precision_in_name
 from .machine import read_bandwidth
 from .workloads import WORKLOADS, Contender, Workload
 
@@ -70,17 +71,26 @@ def measure(
     llama_cpp: Path | None,
     perplexity: bool,
 ) -> dict[str, Any]:
-    """`transformers=None` includes that peer if it is installed. Caches are 16-bit, except for that peer's."""
+    """`transformers=None` includes that peer if it is installed and the model is no GGUF file.
+
+    Caches are 16-bit, except for that peer's.
+    """
     installed = importlib.util.find_spec("transformers") is not None
     if transformers and not installed:
         raise ValueError("--transformers needs the transformers package, which is not installed")
+    gguf = Checkpoint(model, progress=True).gguf_file
+    if transformers and gguf:
+        raise ValueError("--transformers needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
     threads = usable_cores() if threads is None else threads
-    peers: list[Contender] = [LlamaCpp(llama_cpp, model, quant, threads)] if llama_cpp else []
+    peer_file = llama_cpp_file(llama_cpp, model, quant, gguf) if llama_cpp else None
     llm = LLM(model, quant=quant, threads=threads, prefix_cache=False, progress=True)
     chosen = _choose(workloads or list(WORKLOADS), llm.max_context)
-    if installed and transformers is not False:
-        peers.append(Transformers(model, threads))
-    contenders: list[Contender] = [Tokenmill(llm, quant), *peers]
+    contenders: list[Contender] = [Tokenmill(llm, quant or (precision_in_name(gguf) if gguf else "unquantised"))]
+    if llama_cpp and peer_file:
+        streamed = llm._loaded.streamed_bytes / llm._loaded.weight_bytes
+        contenders.append(LlamaCpp(llama_cpp, peer_file, threads, streamed))
+    if installed and transformers is not False and not gguf:
+        contenders.append(Transformers(model, threads))
 
     bandwidth, results = read_bandwidth(threads), []
     for contender in contenders:

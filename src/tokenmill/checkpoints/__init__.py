@@ -1,4 +1,4 @@
-"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja and safetensors."""
+"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja, safetensors and GGUF."""
 
 from .config import Config
 from .files import Checkpoint

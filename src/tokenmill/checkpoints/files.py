@@ -1,12 +1,15 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import glob
 import os
 import re
 import sys
 from pathlib import Path
 
 from .config import Config
+from .gguf import Gguf, part_names
 from .tensors import SafeTensors, Tensors
+from .tokenizer import Tokenizer
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
@@ -16,9 +19,11 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*",
     _INDEX,
 ]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*\w[^/]*\.gguf)")
 
 
 def _download(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
@@ -38,23 +43,47 @@ def _download(name: str, patterns: list[str], revision: str | None, progress: bo
         ) from error
 
 
+def _find_gguf(model: str | os.PathLike[str], progress: bool) -> Path | None:
+    """A local file, or one that is named as owner/repository/file.gguf. None if `model` is no file."""
+    file = Path(model).expanduser()
+    if file.is_file():
+        return file
+    if file.suffix != ".gguf" or file.is_dir():
+        return None
+    if not isinstance(model, str) or not (named := _HUB_FILE.fullmatch(model)):
+        raise FileNotFoundError(f"there is no file {os.fspath(model)!r}")
+    repository, path = named.groups()
+    file = _download(repository, [glob.escape(name) for name in part_names(path)], None, progress) / path
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no file {model!r}, and {repository} on the Hugging Face Hub has no {path}")
+    return file
+
+
 class Checkpoint:
-    """The weights are fetched only by `tensors`, so a model that cannot run is refused before its download."""
+    """Safetensors are fetched only by `tensors`, so a model that cannot run is refused before their download."""
 
     def __init__(self, model: str | os.PathLike[str], progress: bool = False) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise TypeError(f"model must be a hub name or a folder, not {type(model).__name__}")
+            raise TypeError(f"model must be a hub name, a folder or a GGUF file, not {type(model).__name__}")
         self.name, self._progress = os.fspath(model), progress
-        self.folder = Path(model).expanduser()
+        self.gguf_file = _find_gguf(model, progress)
+        self._gguf = Gguf(self.gguf_file) if self.gguf_file else None
+        self.folder = self.gguf_file.parent if self.gguf_file else Path(model).expanduser()
         self._remote = not (self.name and self.folder.is_dir())
-        if self.folder.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that holds config.json and the safetensors files")
         if self._remote:
             if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
                 raise FileNotFoundError(f"there is no folder {self.name!r}")
             self.folder = _download(model, _SMALL_FILES, None, progress=False)
-        self.config = Config.read(self.folder / "config.json")
-        self.generation = Config.read(self.folder / "generation_config.json", optional=True)
+        self.config, self.generation = (self._gguf.config, self._gguf.generation) if self._gguf else self._settings()
+
+    def _settings(self) -> tuple[Config, Config]:
+        file = self.folder / "config.json"
+        if not file.is_file() and (self._remote or any(self.folder.glob("*.gguf"))):
+            raise FileNotFoundError(f"{file} is missing; a GGUF file is named in full, as {self.name}/FILE.gguf")
+        return Config.read(file), Config.read(self.folder / "generation_config.json", optional=True)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._gguf.vocabulary.definition() if self._gguf else self.folder)
 
     def _shard_names(self) -> list[str]:
         if not (self.folder / _INDEX).is_file():
@@ -66,6 +95,8 @@ class Checkpoint:
         return names
 
     def tensors(self) -> Tensors:
+        if self._gguf:
+            return self._gguf.tensors()
         names = self._shard_names()
         if self._remote and not all((self.folder / name).is_file() for name in names):
             if self._progress:

@@ -1,10 +1,11 @@
 """Text to token ids and back."""
 
+import codecs
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from .template import ChatTemplate
 
 Message = Mapping[str, Any]
+
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
 # Some tokenizers count these as special, but without them a reply's tool calls cannot be told from its prose.
 _TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>")
@@ -33,27 +36,72 @@ def _is_message(message: Any) -> bool:
     return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
+class Definition(NamedTuple):
+    """What a checkpoint says of its tokenizer."""
+
+    backend: tokenizers.Tokenizer
+    special: Mapping[str, str]  # the texts of bos_token and its like
+    template: Callable[[str], str | None]  # finds the chat template named "default" or "tool_use"
+
+
+def _read_text(file: Path) -> str:
+    """Windows editors may write a byte order mark, UTF-16 and CRLF."""
+    with file.open("rb") as opened:
+        wide = opened.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        return file.read_text("utf-16" if wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{file} is truncated, or neither UTF-8 nor UTF-16: {error}") from None
+
+
+def _find_template(folder: Path, settings: Config, name: str) -> str | None:
+    file = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
+    if file.is_file():
+        return _read_text(file)
+    for config in (settings, Config.read(folder / "chat_template.json", optional=True)):
+        source = config.values.get("chat_template")
+        if isinstance(source, list):
+            named = config.items("chat_template", dict)
+            source = next((entry.get("template") for entry in named if entry.get("name") == name), None)
+        elif name != "default":
+            continue
+        if isinstance(source, str):
+            return source
+    return None
+
+
+def _read_folder(folder: Path) -> Definition:
+    file = folder / "tokenizer.json"
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is missing")
+    text = _read_text(file)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises no narrower class
+        raise ValueError(f"{file} is truncated or damaged: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    settings = Config.read(folder / "tokenizer_config.json", optional=True)
+    named = Config.read(folder / "special_tokens_map.json", optional=True).values | settings.values
+    spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    special = {key: text for key, text in spelt.items() if key.endswith("_token") and isinstance(text, str)}
+    return Definition(backend, special, functools.partial(_find_template, folder, settings))
+
+
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._folder, file = folder, folder / "tokenizer.json"
-        if not file.is_file():
-            raise FileNotFoundError(f"{file} is missing")
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises no narrower class
-            raise ValueError(f"{file} is truncated or damaged: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._config = Config.read(folder / "tokenizer_config.json", optional=True)
-        named = Config.read(folder / "special_tokens_map.json", optional=True).values | self._config.values
-        spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        self._special = {key: text for key, text in spelt.items() if key.endswith("_token") and isinstance(text, str)}
+    def __init__(self, source: Path | Definition) -> None:
+        """A path is a folder that holds tokenizer.json."""
+        self._backend, self._special, self._find_template = _read_folder(source) if isinstance(source, Path) else source
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self.marker_ids = {text: index for index, text in self._added.items() if text in _TOOL_MARKERS}
         self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._templates: dict[str, ChatTemplate] = {}
+
+    def to_json(self) -> str:
+        """As tokenizer.json."""
+        return str(self._backend.to_str())
 
     def special_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self._special[name]) if name in self._special else None
@@ -104,7 +152,7 @@ class Tokenizer:
             return bytes(_BYTE_OF[char] for char in piece)
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.replace(SPACE_MARK, " ").encode()
 
     def _template(self, with_tools: bool) -> "ChatTemplate":
         from .template import ChatTemplate
@@ -118,22 +166,8 @@ class Tokenizer:
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        return self._find_template("default", "chat_template.jinja")
+        return self._find_template("default")
 
     @functools.cached_property
     def _tool_template(self) -> str | None:
-        return self._find_template("tool_use", "additional_chat_templates/tool_use.jinja")
-
-    def _find_template(self, name: str, own_file: str) -> str | None:
-        if (file := self._folder / own_file).is_file():
-            return file.read_text("utf-8-sig")
-        for config in (self._config, Config.read(self._folder / "chat_template.json", optional=True)):
-            source = config.values.get("chat_template")
-            if isinstance(source, list):
-                named = config.items("chat_template", dict)
-                source = next((entry.get("template") for entry in named if entry.get("name") == name), None)
-            elif name != "default":
-                continue
-            if isinstance(source, str):
-                return source
-        return None
+        return self._find_template("tool_use")

@@ -41,7 +41,7 @@ def model_command(
         bool | None, Option(help="Compare with transformers; by default, if it is installed.")
     ] = None,
     llama_cpp: Annotated[
-        Path | None, Option(help="A folder with llama.cpp in build/bin, and MODEL-Q8_0.gguf and its like.")
+        Path | None, Option(help="A folder with llama.cpp in build/bin, and (unless --model is one) the GGUF files.")
     ] = None,
     perplexity: Annotated[bool, Option("--perplexity", help="Also measure each engine's perplexity.")] = False,
     as_json: Json = False,

@@ -3,11 +3,11 @@
 import functools
 import json
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..checkpoints import Tokenizer
 from .params import CONSTRAINTS, SamplingParams
 
 # With free whitespace, a small model can pad a document for ever.
@@ -41,10 +41,10 @@ def _first_line(message: str) -> str:
 
 
 class Grammars:
-    """Compiles constraints for one tokenizer. It is read at the first of them."""
+    """Compiles constraints for one tokenizer. Its vocabulary is indexed at the first of them."""
 
-    def __init__(self, folder: Path, vocabulary: int, eos_ids: Collection[int]) -> None:
-        self._file, self._vocabulary = folder / "tokenizer.json", vocabulary
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: Collection[int]) -> None:
+        self._source, self._vocabulary = tokenizer, vocabulary
         self._eos_ids = sorted(token for token in eos_ids if token < vocabulary)
 
     @functools.cached_property
@@ -54,7 +54,7 @@ class Grammars:
         if not self._eos_ids:
             raise ValueError("this model has no end-of-text token, which a constrained output needs")
         try:
-            return LLTokenizer(self._file.read_text("utf-8-sig"), self._vocabulary, self._eos_ids)
+            return LLTokenizer(self._source.to_json(), self._vocabulary, self._eos_ids)
         except ValueError as error:
             raise ValueError(f"the output of a model with this tokenizer cannot be constrained: {error}") from None
 

@@ -94,7 +94,7 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     context = int(options.max_context or model.context)
     if context > model.context:
         raise ValueError(f"max_context is {context}, but the model's context is {model.context}")
-    tokenizer = Tokenizer(checkpoint.folder)
+    tokenizer = checkpoint.tokenizer()
     eos_ids = {
         token for config in (checkpoint.config, checkpoint.generation) for token in config.items("eos_token_id", int)
     }
@@ -126,7 +126,7 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     return Loaded(
         engine,
         tokenizer,
-        Grammars(checkpoint.folder, model.vocabulary, eos_ids),
+        Grammars(tokenizer, model.vocabulary, eos_ids),
         options.prefix_cache,
         defaults,
         frozenset(eos_ids),

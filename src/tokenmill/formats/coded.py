@@ -22,6 +22,11 @@ class CodedMatrix:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1]
 
+    @property
+    def parts(self) -> list[torch.Tensor]:
+        """The fields after `format`. Each has a row for each of the matrix."""
+        return [part for part in (self.codes, self.scales, self.minimums) if part is not None]
+
     def __getitem__(self, index: tuple[slice, slice]) -> "CodedMatrix":
         """[rows, columns]. The columns must start where a group does."""
         (rows, columns), groups = index, slice(None)
@@ -37,7 +42,7 @@ class CodedMatrix:
 
     def _without_blocks(self) -> "CodedMatrix":
         """The same values: float32 holds a unit times a multiple exactly."""
-        products = (part.float().prod(2) for part in (self.scales, self.minimums) if part is not None)
+        products = (part.float().prod(2) for part in self.parts[1:])
         return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *products)
 
     def packed(self) -> PackedWeight:
