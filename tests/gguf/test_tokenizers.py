@@ -1,0 +1,132 @@
+"""Tokenizers from a file's vocabulary, against the originals."""
+
+import json
+import shutil
+from datetime import datetime
+from pydoc_data.topics import topics
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tokenmill.checkpoints import Checkpoint, Config, Tokenizer
+from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
+
+from ..engine.tiny import BOS, SMOL, TEMPLATE, write_tokenizer
+from .convert import TOKENIZER, byte_level_metadata
+
+HELLO = [{"role": "user", "content": "hello"}]
+SAMPLE = "It's 12345.678 o'CLOCK ½٣,  café cafe\u0301 漢字 🙂👩‍👩‍👧<think>\r\n\n\t x  </think><|im_end|>   "
+WORDS = st.sampled_from(["the", " The", "'LL", "2024", "é", "e\u0301", "🙂", "<think>", "<s>", " ", "  ", "\n", "?!"])
+TEXTS = st.lists(WORDS | st.text(max_size=3), max_size=12).map("".join)
+
+
+def from_metadata(metadata):
+    return Tokenizer(Vocabulary(Config(metadata, "model.gguf")).definition())
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["sentencepiece", "smollm", "qwen2"])
+def pair(request, original):
+    """The original's backend, and ours."""
+    if request.param == "sentencepiece":
+        return tokenizers.Tokenizer.from_file(str(original / "tokenizer.json")), from_metadata(TOKENIZER)
+    backend = tokenizers.Tokenizer.from_file(str(Checkpoint(SMOL).folder / "tokenizer.json"))
+    if request.param == "qwen2":  # its rules as transformers has them, over SmolLM2's vocabulary
+        rules = transformers.Qwen2Tokenizer().backend_tokenizer
+        backend.normalizer, backend.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
+    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    return backend, from_metadata(byte_level_metadata(backend, request.param, backend.get_vocab_size() + 70))
+
+
+@given(text=TEXTS)
+@example(text=SAMPLE)
+@example(text=topics["formatstrings"])
+def test_ids_and_text_are_the_originals(pair, text):
+    theirs, ours = pair
+    ids = theirs.encode(text, add_special_tokens=False).ids
+    assert ours.encode(text, add_special_tokens=False) == ids
+    assert ours.decode(ids) == theirs.decode(ids)
+
+
+def test_padding_is_unknown(pair):
+    theirs, ours = pair
+    padding = theirs.get_vocab_size() + 3
+    assert (ours.decode([padding], keep_special=True), ours.token_bytes(padding)) == ("", b"")
+    assert padding not in ours.encode(f"[PAD{padding}]")
+
+
+def _sentencepiece(scored, types=(), **options):
+    keys = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", *scored], "scores": [0.0] * 3 + [*scored.values()]}
+    keys |= {"token_type": [2, 3, 3, *(dict(types).get(piece, 1) for piece in scored)], **options}
+    tokenizer = from_metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    return lambda text: [keys["tokens"][index] for index in tokenizer.encode(text)]
+
+
+def test_sentencepiece_joins_the_best_scoring_pair_and_among_equals_the_leftmost():
+    pieces = _sentencepiece(
+        {"▁▁": -9.0, "▁▁▁": -9.0, "▁▁▁▁": -9.0, "ab": -2.0, "bc": -1.0} | dict.fromkeys("▁abc", -5.0)
+    )
+    assert pieces("abc") == ["<s>", "▁", "a", "bc"]
+    assert pieces(" " * 5 + "z") == ["<s>", "▁▁▁▁", "▁▁", "<unk>"]
+
+
+def test_without_scores_earlier_tokens_are_joined_first():
+    assert _sentencepiece(dict.fromkeys(["bc", "ab", *"▁abc"], 0.0))("abc") == ["<s>", "▁", "a", "bc"]
+
+
+def test_gemma_has_no_leading_space_and_keeps_runs_of_white_space_whole():
+    types = {"  ": 4, "\n": 4, "\n\n": 4, "<think>": 4}
+    pieces = _sentencepiece(dict.fromkeys([*types, *"▁a"], -1.0), types, add_space_prefix=False, add_eos_token=True)
+    assert pieces("a  a \n\n\n<think>a") == ["<s>", "a", "  ", "a", "▁", "\n\n", "\n", "<think>", "a", "</s>"]
+
+
+def test_llama3_takes_whole_words_and_three_digits_at_a_time():
+    tokens = ["<|begin_of_text|>", *"ab123", "ab", "12", "123", "31"]
+    keys = {"model": "gpt2", "pre": "llama-bpe", "tokens": tokens, "merges": ["3 1", "1 2"], "bos_token_id": 0}
+    tokenizer = from_metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert [tokens[index] for index in tokenizer.encode("ab12312")] == ["<|begin_of_text|>", "ab", "123", "12"]
+
+
+def test_chat_and_plain_prompts_get_exactly_one_bos():
+    tokenizer = from_metadata(TOKENIZER)
+    for ids in (tokenizer.encode("hello"), tokenizer.encode("<s>hello"), tokenizer.encode_chat(HELLO)):
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)
+    assert BOS not in from_metadata(TOKENIZER | {"tokenizer.ggml.add_bos_token": False}).encode("hello")
+
+
+def test_templates_have_the_extensions_of_transformers_and_one_for_tools():
+    template = (
+        "{{ strftime_now('%Y') }}{% for m in messages %}{% if loop.index > 1 %}{% break %}{% endif %}"
+        "{% generation %}{{ m.content | tojson }}{% endgeneration %}{% endfor %}{{ eos_token }}"
+    )
+    keys = {"tokenizer.chat_template": template, "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}"}
+    tokenizer = from_metadata(TOKENIZER | keys)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "<é"}, *HELLO])
+    assert tokenizer.decode(ids, keep_special=True) == f'{datetime.now().year}"<é"</s>'
+    assert tokenizer.decode(tokenizer.encode_chat(HELLO, [{"type": "function", "function": {"name": "f"}}])) == "f"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_tokenizer_files_saved_on_windows(original, tmp_path, encoding):
+    folder = shutil.copytree(original, tmp_path / "windows")
+    texts = {file: json.dumps(json.loads(file.read_bytes()), indent=1, ensure_ascii=False) for file in folder.iterdir()}
+    for file, text in (texts | {folder / "chat_template.jinja": TEMPLATE + "\n"}).items():
+        file.write_bytes(("\ufeff" * ("16" in encoding) + text.replace("\n", "\r\n")).encode(encoding))
+    messages = [{"role": "user", "content": SAMPLE}]
+    assert Tokenizer(folder).encode_chat(messages) == Tokenizer(original).encode_chat(messages)
+
+
+def test_a_template_in_a_code_page_is_named(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "windows")
+    (folder / "chat_template.jinja").write_bytes("café au lait".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"chat_template\.jinja is truncated, or neither UTF-8 nor UTF-16"):
+        Tokenizer(folder).encode_chat(HELLO)
