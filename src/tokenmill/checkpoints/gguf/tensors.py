@@ -47,7 +47,7 @@ class _Source(NamedTuple):
 
 
 def _deinterleaved(rows: torch.Tensor, heads: int) -> torch.Tensor:
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
