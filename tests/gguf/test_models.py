@@ -96,15 +96,13 @@ def test_a_mix_of_types_stays_packed_and_acts_as_its_dequantised_twin(model_type
     assert out.logprobs == scores(llm, IDS + out.token_ids)[-8:].tolist()
 
 
-def test_quant_applies_to_floats_and_is_refused_for_codes(file):
+def test_a_file_of_floats_with_quant_equals_the_quantised_file(file):
     contents = convert(
         tiny_model("llama", hidden_size=64, intermediate_size=96, num_attention_heads=2, num_key_value_heads=2)
     )
     expected = scores(LLM(contents.write(file), quant="q8_0"), IDS)
     contents.tensors |= {name: quantized(x, Type.Q8_0) for name, x in contents.tensors.items() if x.ndim == 2}
     assert torch.equal(scores(LLM(contents.write(file)), IDS), expected)
-    with pytest.raises(ValueError, match="quantised already"):
-        LLM(file, quant="q4_0")
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])

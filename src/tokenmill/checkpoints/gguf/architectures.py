@@ -84,7 +84,7 @@ def _shared(keys: _Keys, entries: Entries) -> Settings:
         "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(keys, entries, head_size),
         "tie_word_embeddings": "output.weight" not in entries,
-        "attention_bias": "blk.0.attn_output.bias" in entries,
+        "attention_bias": "blk.0.attn_q.bias" in entries,
         "mlp_bias": "blk.0.ffn_down.bias" in entries,
     }
 
@@ -98,6 +98,8 @@ def _mixtral(keys: _Keys, shared: Settings) -> Settings:
 
 
 def _granite_moe(keys: _Keys, shared: Settings) -> Settings:
+    if keys.get("expert_shared_feed_forward_length"):
+        raise keys.refuse("expert_shared_feed_forward_length")
     return _mixtral(keys, shared) | {
         "attention_multiplier": keys.positive("attention.scale", shared["head_dim"] ** -0.5),
         "embedding_multiplier": keys.positive("embedding_scale", 1),

@@ -56,10 +56,10 @@ _SPLITTINGS = {
 
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-# The converter keeps one of a model's end tokens, so the others have to be known by their text.
-_ENDINGS = frozenset(
-    ["<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<eos>", "</s>"]
-)
+# The converter keeps one of a model's end tokens, so the others have to be known by their text. </s> is not among
+# them, because in Gemma's vocabulary it is HTML.
+_ENDINGS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<eos>"}
+_TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
 
 def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
@@ -82,9 +82,10 @@ class Vocabulary:
         self.tokens: list[str] = metadata.items("tokenizer.ggml.tokens", str)
         if not self.tokens:
             raise ValueError(f"{metadata.origin} lacks tokenizer.ggml.tokens")
-        self._types = self._for_each_token("token_type", int) or [_Type.NORMAL] * len(self.tokens)
+        named = {index for index, token in enumerate(self.tokens) if token in _ENDINGS}
+        types = self._for_each_token("token_type", int) or [_Type.NORMAL] * len(self.tokens)
+        self._types = [_Type.CONTROL if index in named else kind for index, kind in enumerate(types)]
         self._roles = {role: index for role in (*_ROLES, "eot", "eom") if (index := self._id_of(role)) is not None}
-        named = {i for i, kind in enumerate(self._types) if kind != _Type.NORMAL and self.tokens[i] in _ENDINGS}
         self.end_ids = sorted(named | {self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles})
 
     def _for_each_token(self, key: str, kind: type) -> Sequence[float]:
@@ -113,10 +114,9 @@ class Vocabulary:
         return ids
 
     def _bpe(self, ids: dict[str, int], merges: list[tuple[str, str]], **options: object) -> tokenizers.Tokenizer:
-        if stray := next(
-            (pair for pair in merges if not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids)), None
-        ):
-            raise ValueError(f"{self._metadata.origin} has the merge {' '.join(stray)!r}, but not its tokens")
+        for left, right in merges:
+            if left not in ids or right not in ids or left + right not in ids:
+                raise ValueError(f"{self._metadata.origin} has the merge {left + ' ' + right!r}, but not its tokens")
         return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
 
     def _byte_level(self, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
@@ -158,10 +158,6 @@ class Vocabulary:
             raise ValueError(f"{self._metadata.origin} lacks tokenizer.ggml.{role}_token_id")
         return [(role, self._roles[role])]
 
-    def _template(self, name: str) -> str | None:
-        key = "tokenizer.chat_template" if name == "default" else f"tokenizer.chat_template.{name}"
-        return self._metadata.text(key, "") or None
-
     def definition(self) -> Definition:
         build = {"gpt2": self._byte_level, "llama": self._sentencepiece}.get(self._model)
         if build is None:
@@ -170,7 +166,7 @@ class Vocabulary:
         backend, adds_bos = build(ids)
         backend.add_tokens(
             [
-                tokenizers.AddedToken(token, normalized=False, special=kind != _Type.USER_DEFINED or i in self.end_ids)
+                tokenizers.AddedToken(token, normalized=False, special=kind != _Type.USER_DEFINED)
                 for token, i in ids.items()
                 if (kind := self._types[i]) not in (_Type.NORMAL, _Type.BYTE)
             ]
@@ -179,4 +175,5 @@ class Vocabulary:
         frame = [*dict(before), "$A", *dict(after)]
         backend.post_processor = processors.TemplateProcessing(single=frame, special_tokens=before + after)
         special = {name: self.tokens[self._roles[role]] for role, name in _ROLES.items() if role in self._roles}
-        return Definition(backend, special, self._template)
+        templates = {name: self._metadata.text(key) for name, key in _TEMPLATES.items() if key in self._metadata}
+        return Definition(backend, special, templates.get)
