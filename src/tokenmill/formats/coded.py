@@ -27,7 +27,7 @@ class CodedMatrix:
         """The fields after `format`. Each has a row for each of the matrix."""
         return [part for part in (self.codes, self.scales, self.minimums) if part is not None]
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "CodedMatrix":
+    def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "CodedMatrix":
         """[rows, columns]. The columns must start where a group does."""
         (rows, columns), groups = index, slice(None)
         if self.format.group is not None and self.format.group != "row":
