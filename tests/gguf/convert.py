@@ -69,9 +69,8 @@ _ARCHITECTURES = {"mixtral": "llama", "gemma3_text": "gemma3", "qwen2_moe": "qwe
 
 def tiny_model(model_type, **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **_SIZES | changes)
-    )
+    config = transformers.AutoConfig.for_model(model_type, **_SIZES | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")  # takes odd sizes
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
