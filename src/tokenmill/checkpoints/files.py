@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .config import Config
 from .gguf import Gguf, part_names
+from .quantized import reader_for
 from .tensors import SafeTensors, Tensors
 from .tokenizer import Tokenizer
 
@@ -97,7 +98,7 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         if self._gguf:
             return self._gguf.tensors()
-        names = self._shard_names()
+        reader, names = reader_for(self.config), self._shard_names()
         if self._remote and not all((self.folder / name).is_file() for name in names):
             if self._progress:
                 print(f"Downloading {self.name}", file=sys.stderr, flush=True)
@@ -107,4 +108,4 @@ class Checkpoint:
                 pickled = any(self.folder.glob("pytorch_model*.bin"))
                 hint = "; pytorch_model.bin is a pickle, which is never loaded: convert it to safetensors" * pickled
                 raise FileNotFoundError(f"{self.folder / name} is missing{hint}")
-        return SafeTensors([self.folder / name for name in names], self.name)
+        return reader(SafeTensors([self.folder / name for name in names], self.name))

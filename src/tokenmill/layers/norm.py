@@ -6,8 +6,7 @@ from typing import cast
 import torch
 
 from .. import ops
-from ..formats import Group
-from .linear import Rows
+from .linear import Feed, Rows, norm_options
 from .loader import Loader
 
 
@@ -19,9 +18,9 @@ class RMSNorm:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, self.feed(x, None))
 
-    def feed(self, x: torch.Tensor, group: Group | None) -> Rows:
+    def feed(self, x: torch.Tensor, group: Feed) -> Rows:
         """Also quantises, for a layer that takes its input in this `group`."""
-        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, quantize=group))
+        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **norm_options(group)))
 
 
 @dataclass(frozen=True)
