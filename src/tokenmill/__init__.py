@@ -5,14 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops
-    from .decoding import SamplingParams
+    from .decoding import SamplingParams, Speculation
     from .engine import LLM, Chunk, Completion
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Chunk", "Completion", "SamplingParams", "__version__", "ops"]
+__all__ = ["LLM", "Chunk", "Completion", "SamplingParams", "Speculation", "__version__", "ops"]
 
 # Imported on first use, so that `tokenmill --help` does not wait for torch.
-_HOMES = {"LLM": ".engine", "Chunk": ".engine", "Completion": ".engine", "SamplingParams": ".decoding"}
+_HOMES = {
+    "LLM": ".engine",
+    "Chunk": ".engine",
+    "Completion": ".engine",
+    "SamplingParams": ".decoding",
+    "Speculation": ".decoding",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import pytest
 from tokenmill import LLM
 
 from .families import write_family
-from .tiny import write_model
+from .tiny import write_model, write_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +23,13 @@ def llm(tiny):
 def checkpoints(tmp_path_factory):
     """The folder of each family's tiny checkpoint."""
     return functools.cache(lambda family: write_family(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("thinker"))
+    write_tokenizer(folder, added=["<think>", "</think>"])
+    return folder
 
 
 @pytest.fixture

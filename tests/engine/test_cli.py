@@ -35,6 +35,13 @@ def test_help_and_version_import_nothing_heavy(flag):
     assert not re.search(r"\| +(torch|numba|numpy|llvmlite)$", done.stderr, re.MULTILINE)
 
 
+def test_generate_reports_accepted_guesses(tiny):
+    options = "generate", "abc", "--model", tiny, "--temperature", 0, "--max-tokens", 20, "--ignore-eos"
+    plain, guessed = run(*options), run(*options, "--draft-model", tiny, "--draft-tokens", 3)
+    assert guessed.stdout == plain.stdout
+    assert re.search(r"(\d+) of \1 guesses accepted", guessed.stderr)
+
+
 def test_generate_prints_text_to_stdout_and_speed_to_stderr(tiny, llm):
     params, options = (
         SamplingParams(max_tokens=9, seed=5, top_k=20),

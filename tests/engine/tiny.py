@@ -16,13 +16,14 @@ BOS, EOS = 1, 2
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, added=()):
     """In the manner of Llama 2: it adds BOS, marks spaces, strips the first one and falls back to bytes."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
     merges = [("▁", letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
     vocabulary = {piece: index for index, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in added])
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)

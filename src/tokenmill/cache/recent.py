@@ -27,7 +27,7 @@ class RecentPages:
         """Takes the (sequence, first position) of a step's spans. Drops what they do not continue or no longer need."""
         earlier, self._windows = self._windows, {}
         for sequence, start in starts:
-            if sequence in earlier and earlier[sequence].stop == start:
+            if sequence in earlier and earlier[sequence].first <= start <= earlier[sequence].stop:
                 window = self._windows[sequence] = earlier.pop(sequence)
                 aged = max(start - self._length - window.first, 0) // PAGE_SIZE
                 self.pool.give_back(window.pages[:aged])

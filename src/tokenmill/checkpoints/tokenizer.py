@@ -18,8 +18,8 @@ Message = Mapping[str, Any]
 
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
-# Some tokenizers count these as special, but without them a reply's tool calls cannot be told from its prose.
-_TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>")
+# Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
+_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>")
 _LONG_TEXT = 2048  # characters; about a millisecond of work
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
@@ -94,7 +94,7 @@ class Tokenizer:
         self._backend, self._special, self._find_template = _read_folder(source) if isinstance(source, Path) else source
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
-        self.marker_ids = {text: index for index, text in self._added.items() if text in _TOOL_MARKERS}
+        self.marker_ids = {text: index for index, text in self._added.items() if text in _MARKERS}
         self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._templates: dict[str, ChatTemplate] = {}
@@ -102,6 +102,10 @@ class Tokenizer:
     def to_json(self) -> str:
         """As tokenizer.json."""
         return str(self._backend.to_str())
+
+    def pieces(self) -> list[str | None]:
+        """The spelling of each id."""
+        return [self._backend.id_to_token(token) for token in range(self._backend.get_vocab_size())]
 
     def special_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self._special[name]) if name in self._special else None
@@ -139,7 +143,7 @@ class Tokenizer:
         return list(self._encode(prompt, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        """Ids that the tokenizer does not know give no text. Nor do special tokens, except those around tool calls."""
+        """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`."""
         kept = ids if keep_special else [token for token in ids if token not in self.silent_ids]
         return str(self._backend.decode(kept, skip_special_tokens=False))
 

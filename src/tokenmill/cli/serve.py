@@ -4,13 +4,27 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads, TrustRemoteCode
+from .options import (
+    DEFAULT_MODEL,
+    DraftModel,
+    DraftTokens,
+    KVCache,
+    Model,
+    Quant,
+    Speculate,
+    Threads,
+    TrustRemoteCode,
+    speculation_of,
+)
 
 
 def serve(
     model: Model = DEFAULT_MODEL,
     quant: Quant = None,
     kv_cache: KVCache = "auto",
+    speculate: Speculate = None,
+    draft_model: DraftModel = None,
+    draft_tokens: DraftTokens = None,
     threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
     max_context: Annotated[
@@ -53,6 +67,7 @@ def serve(
             model,
             quant=quant,
             kv_cache=kv_cache,
+            speculate=speculation_of(speculate, draft_model, draft_tokens),
             threads=threads,
             max_context=max_context,
             cache_tokens=cache_tokens,

@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from .options import DEFAULT_MODEL, KVCache, Model, Quant, Threads, TrustRemoteCode
+from .options import (
+    DEFAULT_MODEL,
+    DraftModel,
+    DraftTokens,
+    KVCache,
+    Model,
+    Quant,
+    Speculate,
+    Threads,
+    TrustRemoteCode,
+    speculation_of,
+)
 
 if TYPE_CHECKING:
     from .. import LLM, SamplingParams
@@ -26,6 +37,7 @@ Presence = Annotated[float, Option(help="Subtracted from the logit of each token
 Frequency = Annotated[float, Option(help="Subtracted once for each time that a token is in the output.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="Text that ends the output. May be repeated.")]
+ThinkingBudget = Annotated[int | None, Option(help="The most tokens that a reasoning model may think for.")]
 
 
 def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
@@ -33,10 +45,9 @@ def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
     from .. import LLM, SamplingParams
 
     params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
-    return LLM(
-        **{name: options[name] for name in ("model", "quant", "kv_cache", "threads", "trust_remote_code")},
-        progress=True,
-    ), params
+    speculate = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
+    passed = {name: options[name] for name in ("model", "quant", "kv_cache", "threads", "trust_remote_code")}
+    return LLM(**passed, speculate=speculate, progress=True), params
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
@@ -50,6 +61,8 @@ def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
     read, written = len(chunk.completion.prompt_token_ids), len(chunk.completion.token_ids)
     line = f"prompt: {read} tokens at {read / (first - start):.0f}/s; output: {written} tokens"
     line += f" at {(written - 1) / (time.perf_counter() - first):.1f}/s" if written > 1 else ""
+    if drafted := chunk.completion.drafted_tokens:
+        line += f"; {chunk.completion.accepted_tokens} of {drafted} guesses accepted"
     print(f"[{line}{'; cut at the length limit' * (chunk.finish_reason == 'length')}]", file=sys.stderr)
     return chunk.completion.text
 
@@ -65,6 +78,9 @@ def generate(
     system: System = None,
     quant: Quant = None,
     kv_cache: KVCache = "auto",
+    speculate: Speculate = None,
+    draft_model: DraftModel = None,
+    draft_tokens: DraftTokens = None,
     threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
@@ -77,6 +93,7 @@ def generate(
     frequency_penalty: Frequency = 0.0,
     seed: Seed = None,
     stop: Stop = None,
+    thinking_budget: ThinkingBudget = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the end-of-text token.")] = False,
 ) -> None:
     """Stream the answer to one prompt. A model without a chat template continues the text."""
@@ -97,6 +114,9 @@ def chat(
     system: System = None,
     quant: Quant = None,
     kv_cache: KVCache = "auto",
+    speculate: Speculate = None,
+    draft_model: DraftModel = None,
+    draft_tokens: DraftTokens = None,
     threads: Threads = None,
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
@@ -109,6 +129,7 @@ def chat(
     frequency_penalty: Frequency = 0.0,
     seed: Seed = None,
     stop: Stop = None,
+    thinking_budget: ThinkingBudget = None,
 ) -> None:
     """Talk to a model, a line at a time. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends."""
     llm, params = _start(dict(locals()))

@@ -2,6 +2,19 @@ from .grammar import Grammars, Matcher
 from .params import SamplingParams
 from .sampler import Sampler
 from .scores import Score, best_tokens
+from .speculation import Speculation
 from .text import TextStream
+from .thinking import Markers, Thinking
 
-__all__ = ["Grammars", "Matcher", "Sampler", "SamplingParams", "Score", "TextStream", "best_tokens"]
+__all__ = [
+    "Grammars",
+    "Markers",
+    "Matcher",
+    "Sampler",
+    "SamplingParams",
+    "Score",
+    "Speculation",
+    "TextStream",
+    "Thinking",
+    "best_tokens",
+]

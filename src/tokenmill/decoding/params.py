@@ -46,6 +46,7 @@ class SamplingParams:
     n: int = 1  # samples for each prompt
     min_tokens: int = 0  # nothing stops the output before it has so many
     logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits
+    thinking_budget: int | None = None  # the most tokens in a reasoning block, counting the marker that closes it
     # At most one constraint, which the output then satisfies unless `max_tokens` cuts it short.
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
@@ -54,6 +55,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_number("max_tokens", self.max_tokens, 0, whole=True)
+        check_number("thinking_budget", self.thinking_budget, 0, whole=True)
         check_number("temperature", self.temperature, 0)
         check_number("top_k", self.top_k, 0, whole=True)
         check_number("top_p", self.top_p, 0, 1)
@@ -77,6 +79,10 @@ class SamplingParams:
         self._check_counts()
         self._check_bias()
         self._check_constraint()
+
+    @property
+    def constrained(self) -> bool:
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
     def _check_counts(self) -> None:
         for name, low, high in (("n", 1, 128), ("top_logprobs", 0, 20), ("min_tokens", 0, self.max_tokens)):

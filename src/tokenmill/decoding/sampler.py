@@ -13,6 +13,7 @@ from ..kernels.replay import Replayer
 from .grammar import Matcher
 from .params import SamplingParams
 from .scores import Score, best_tokens
+from .thinking import Thinking
 
 _NO_LIMIT = 2**31
 
@@ -24,6 +25,7 @@ class Sampled(Protocol):
     prompt_length: int
     stop_ids: frozenset[int]
     matcher: Matcher | None
+    thinking: Thinking | None
 
 
 class Shape(NamedTuple):
@@ -37,15 +39,22 @@ def _is_early(request: Sampled) -> bool:
     return len(request.tokens) - request.prompt_length < request.params.min_tokens
 
 
+def _constraint(request: Sampled) -> Matcher | None:
+    return None if request.thinking and request.thinking.active else request.matcher
+
+
 def _is_steered(request: Sampled) -> bool:
-    return bool(request.params.logit_bias) or request.matcher is not None or _is_early(request)
+    return bool(request.params.logit_bias) or _constraint(request) is not None or _is_early(request)
 
 
 def _steer(request: Sampled, logits: np.ndarray) -> None:
     if bias := request.params.logit_bias:
         logits[list(bias)] += np.fromiter(bias.values(), np.float32)
-    if request.matcher is not None:
-        np.putmask(logits, request.matcher.forbidden(), -np.inf)
+    if matcher := _constraint(request):
+        forbidden = matcher.forbidden()
+        if request.thinking and request.thinking.may_open:
+            forbidden[request.thinking.markers.opening] = False
+        np.putmask(logits, forbidden, -np.inf)
     if _is_early(request):
         stops = [token for token in request.stop_ids if token < len(logits)]
         before, logits[stops] = logits[stops], -np.inf
@@ -54,18 +63,22 @@ def _steer(request: Sampled, logits: np.ndarray) -> None:
 
 
 class Sampler:
-    def __init__(self, logits: torch.Tensor, context: int) -> None:
-        """`logits` [most rows, vocabulary] is where each step leaves them."""
-        rows = len(logits)
-        self._logits, self._steered = logits, large_zeros(logits.shape, logits.dtype)
+    def __init__(self, logits: torch.Tensor, rows: int, context: int) -> None:
+        """`logits` [any, vocabulary] is where each step leaves them. A call takes up to `rows` requests."""
+        self._logits, self._steered = logits, large_zeros((rows, logits.shape[1]), logits.dtype)
         self._floats, self._integers = np.zeros((6, rows), np.float32), np.zeros((5, rows), np.int64)
         self._history = large_zeros((rows, context), torch.int32)
         self._tokens, self._logprobs = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, dtype=torch.float32)
         self._settings = *torch.from_numpy(self._floats), *torch.from_numpy(self._integers)
         self.replayer: Replayer[Shape, None] = Replayer()
 
-    def __call__(self, requests: Sequence[Sampled]) -> list[tuple[int, Score]]:
-        """Each request's token and its score, which means something only if the request asks for it."""
+    def __call__(self, requests: Sequence[Sampled], sources: Sequence[int] = ()) -> list[tuple[int, Score]]:
+        """Each request's token and its score, which means something only if the request asks for it.
+
+        The requests have the first rows of the logits. `sources` are later rows, to be moved there first.
+        """
+        for row, source in enumerate(sources):
+            self._logits.numpy()[row] = self._logits.numpy()[source]
         rows, penalized = len(requests), False
         for row, request in enumerate(requests):
             p, length = request.params, len(request.tokens)
@@ -83,9 +96,16 @@ class Sampler:
                 _steer(request, logits)
         scored = any(request.params.logprobs for request in requests)
         self.replayer.run(self.step, Shape(rows, penalized, scored, steered))
+        self._revise(requests)
         counts = (request.params.top_logprobs * request.params.logprobs for request in requests)
         tops = [best_tokens(self._logits[row], count) if count else {} for row, count in enumerate(counts)]
         return list(zip(self._tokens.tolist(), map(Score, self._logprobs.tolist(), tops), strict=False))
+
+    def _revise(self, requests: Sequence[Sampled]) -> None:
+        for row, (request, drawn) in enumerate(zip(requests, self._tokens.tolist(), strict=False)):
+            if request.thinking and (token := request.thinking.revised(drawn)) != drawn:
+                self._tokens[row], own = token, slice(row, row + 1)
+                ops.token_logprobs(self._logits[own], self._tokens[own], out=self._logprobs[own])
 
     def step(self, shape: Shape) -> None:
         logits, tokens = self._logits[: shape.rows], self._tokens[: shape.rows]

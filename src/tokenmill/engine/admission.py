@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..cache import new_root
-from ..decoding import SamplingParams, TextStream
+from ..decoding import SamplingParams, TextStream, Thinking
 from ..decoding.params import with_defaults
 from .outputs import Chunk
 from .request import Job, Request
@@ -28,6 +28,8 @@ def _job(
     for name, ids in listed:
         if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
             raise ValueError(f"{name} holds the token id {strays[0]}, but ids run from 0 to {loaded.vocabulary - 1}")
+    if params.thinking_budget is not None and loaded.markers is None:
+        raise ValueError("thinking_budget needs a model with the tokens <think> and </think>")
     if params.min_tokens > room:
         raise ValueError(f"min_tokens is {params.min_tokens}, but prompt {index} leaves room for only {room}")
     max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
@@ -44,7 +46,9 @@ def make_requests(
     matchers = {key: loaded.grammars.matcher(one) for key, one in {id(one): one for one in params}.items()}
     requests = []
     for job, given in zip(jobs, params, strict=True):
+        last = loaded.markers.last_in(job.prompt) if loaded.markers else None
         for sample in range(given.n):
             text, matcher = TextStream(loaded.tokenizer.decode, job.prompt, given.stop), matchers[id(given)]
-            requests.append(Request(job, sample, text, matcher and matcher.copy()))
+            thinking = Thinking(loaded.markers, last, given) if loaded.markers else None
+            requests.append(Request(job, sample, text, matcher and matcher.copy(), thinking))
     return requests

@@ -5,14 +5,15 @@ import numbers
 import os
 import sys
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ..checkpoints.tokenizer import Message
-from ..decoding import SamplingParams
+from ..decoding import SamplingParams, Speculation
 from .admission import make_requests
+from .options import Options
 from .outputs import Chunk, Completion
 from .request import Request
-from .setup import Options, start
+from .setup import start
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
@@ -32,10 +33,11 @@ def _as_batch(prompts: Any) -> list[Any]:
 class LLM:
     """A model, loaded and ready to generate. Threads may share one; their requests are batched together.
 
-    model: a Hugging Face Hub name or a folder.
+    model: a Hugging Face Hub name, a folder or a GGUF file.
     quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
     kv_cache: "auto" (float16), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and float16 for recent tokens).
         With all but "mixed", a request's results are the same however the work is arranged.
+    speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It changes the speed, and no result.
     threads: by default, the physical cores that this process may use.
     device: "auto" or "cpu".
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
@@ -53,6 +55,7 @@ class LLM:
         *,
         quant: str | None = None,
         kv_cache: str = "auto",
+        speculate: str | Speculation | None = None,
         threads: int | None = None,
         device: str = "auto",
         max_context: int | None = None,
@@ -74,6 +77,7 @@ class LLM:
             max_sequences,
             prefix_cache,
             trust_remote_code,
+            Speculation(cast(Any, speculate)) if isinstance(speculate, str) else speculate,
         )
         self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
 

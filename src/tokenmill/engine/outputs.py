@@ -16,10 +16,13 @@ class Completion:
     prompt_logprobs: list[float | None] | None  # one for each prompt token; None for the first
     top_logprobs: list[dict[int, float]] | None  # as `logprobs`: the best tokens at each place, best first
     prompt_top_logprobs: list[dict[int, float] | None] | None
+    reasoning_tokens: int  # of `token_ids`, that lie in a reasoning block
     # How the work was arranged, which does not make two completions differ.
     prompt_index: int = field(compare=False)
     sample_index: int = field(compare=False)
     cached_tokens: int = field(compare=False)  # of the prompt, that were found in the cache and not computed
+    drafted_tokens: int = field(compare=False)  # that speculation guessed
+    accepted_tokens: int = field(compare=False)  # that it guessed right
 
 
 class Chunk(str):

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..decoding import Matcher, SamplingParams, Score, TextStream
+from ..decoding import Matcher, SamplingParams, Score, TextStream, Thinking
 from .outputs import Chunk, Completion, FinishReason
 from .scheduler import Sequence
 
@@ -26,10 +26,13 @@ class Job:
 
 
 class Request(Sequence):
-    def __init__(self, job: Job, sample: int, text: TextStream, matcher: Matcher | None) -> None:
+    def __init__(
+        self, job: Job, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
+    ) -> None:
         super().__init__(job.prompt, job.root)
         self.job, self.params, self.prompt_length = job, job.params, len(job.prompt)
-        self.stop_ids, self.matcher = job.stop_ids, matcher
+        self.stop_ids, self.matcher, self.thinking = job.stop_ids, matcher, thinking
+        self.drafted = self.confirmed = 0  # guesses that were tried, and that were right
         seed = secrets.randbits(64) if self.params.seed is None else int(self.params.seed) + sample * _SEED_STRIDE
         self.seed = (seed + 2**63) % 2**64 - 2**63
         self.finished = False
@@ -47,9 +50,15 @@ class Request(Sequence):
         unscored = self.unscored(0, self.prompt_length)
         return unscored.start if unscored else super().reusable()
 
+    @property
+    def remaining(self) -> int:
+        """Tokens that it may still generate."""
+        return self.job.max_tokens - len(self._scores)
+
     def accept(self, token: int, score: Score) -> None:
+        reasons = self.thinking is not None and self.thinking.advance(token)
         try:
-            complete = self.matcher is not None and self.matcher.advance(token)
+            complete = not reasons and self.matcher is not None and self.matcher.advance(token)
         except ValueError as error:
             self.fail(error)
             return
@@ -109,4 +118,7 @@ class Request(Sequence):
             prompt_index=self.job.index,
             sample_index=self._sample,
             cached_tokens=self.found or 0,
+            reasoning_tokens=self.thinking.tokens if self.thinking else 0,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.confirmed,
         )

@@ -1,5 +1,7 @@
 """Turns the tokens of a step into a plan, and runs the model on it."""
 
+import collections
+import time
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ from ..formats.memory import large_zeros
 from ..kernels.replay import Replayer
 from ..models import Model
 from . import scheduler
+from .cost import StepCost
 
 _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
+_FEW_TOKENS = 64  # steps up to this size recur even if they are not all decoding
 _BY_TOKEN = ("tokens", "positions", "slots", "recent_slots")
 
 
@@ -81,6 +85,7 @@ class Runner:
         self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32)
         self.replayer: Replayer[Shape, torch.Tensor] = Replayer()
+        self.cost = StepCost()
 
     def run(self, feeds: Sequence[Feed], sampled: list[int], kept: Sequence[int] = ()) -> torch.Tensor:
         """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
@@ -106,7 +111,19 @@ class Runner:
         shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
         host.output_rows[: shape.outputs] = [*sampled, *kept]
         self.model.prepare(max(feed.stop for feed in feeds))
-        return self.replayer.run(self.step, shape, may_recur=self.model.recordable and shape.tokens == shape.sampled)
+        may_recur, began = self.model.recordable and row <= max(shape.sampled, _FEW_TOKENS), time.perf_counter()
+        hidden = self.replayer.run(self.step, shape, may_recur=may_recur)
+        if self.replayer.replayed and sampled:
+            self.cost.observe(row, time.perf_counter() - began)
+        return hidden
+
+    def compile(self, shape: Shape) -> collections.Counter[str]:
+        """Makes a step's kernels ready, and returns its launches."""
+        return self.replayer.record(self.step, shape).kernels if self.model.recordable else collections.Counter()
+
+    def guessable(self, length: int) -> int:
+        """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""
+        return -length % PAGE_SIZE if self._mixed else self.room.context - length
 
     def _plan_recent(self, feeds: Sequence[Feed]) -> None:
         host = self._host

@@ -79,10 +79,21 @@ class Scheduler(Generic[S]):
             budget -= spans[-1].stop - spans[-1].start
         return spans
 
-    def settle(self, sequence: S, computed: int) -> None:
-        """Takes what a step achieved."""
-        sequence.computed = computed
-        self._publish(sequence, computed)
+    def reserve(self, sequence: S, count: int) -> int:
+        """Finds room for up to `count` positions past its tokens, in pages that are free. Returns how many."""
+        length = len(sequence.tokens)
+        wanted = -(-(length + count) // PAGE_SIZE) - len(sequence.pages)
+        sequence.pages.extend(self.pool.take() for _ in range(min(wanted, self.pool.free)))
+        return min(count, len(sequence.pages) * PAGE_SIZE - length)
+
+    def widen(self, span: Span[S], count: int) -> Span[S]:
+        """Adds reserved positions, which may turn out to hold the wrong tokens."""
+        return Span(span.sequence, span.start, span.stop + count)
+
+    def settle(self, span: Span[S], valid: int) -> None:
+        """After a step. The span's positions from `valid` on are taken back."""
+        span.sequence.computed = valid
+        self._publish(span.sequence, valid)
 
     def start_over(self) -> None:
         """After a step that did not end: the pages that it was to fill are published, and hold nothing."""

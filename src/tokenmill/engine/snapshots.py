@@ -13,16 +13,27 @@ class SnapshotScheduler(Scheduler[S]):
         super().__init__(pool, step_tokens, max_sequences)
         self._slots = slots
         self._pauses: dict[S, set[int]] = {}  # of each sequence that has a slot
+        self._backups: dict[S, int] = {}  # of the state before a widened span
         self._awaited: set[int] = set()  # prefixes that will have a snapshot after this step
 
     def schedule(self) -> list[Span[S]]:
         self._awaited.clear()
         return super().schedule()
 
-    def settle(self, sequence: S, computed: int) -> None:
-        super().settle(sequence, computed)
-        if computed in self._pauses[sequence]:
-            self._slots.save(sequence.prefixes[computed // PAGE_SIZE], sequence.slot)
+    def widen(self, span: Span[S], count: int) -> Span[S]:
+        self._backups[span.sequence] = self._slots.duplicate(span.sequence.slot)
+        return super().widen(span, count)
+
+    def settle(self, span: Span[S], valid: int) -> None:
+        """State that has seen a wrong token gives way to its backup. The next step repeats the right ones."""
+        sequence = span.sequence
+        if (spare := self._backups.pop(sequence, None)) is not None:
+            if valid < span.stop:
+                sequence.slot, spare, valid = spare, sequence.slot, span.start
+            self._slots.give_back(spare)
+        super().settle(span, valid)
+        if valid in self._pauses[sequence]:
+            self._slots.save(sequence.prefixes[valid // PAGE_SIZE], sequence.slot)
 
     def start_over(self) -> None:
         super().start_over()
@@ -52,4 +63,6 @@ class SnapshotScheduler(Scheduler[S]):
     def _release(self, sequence: S) -> None:
         if self._pauses.pop(sequence, None) is not None:
             self._slots.give_back(sequence.slot)
+        if sequence in self._backups:
+            self._slots.give_back(self._backups.pop(sequence))
         super()._release(sequence)

@@ -10,6 +10,7 @@ Shape = TypeVar("Shape", bound=Hashable)
 Result = TypeVar("Result")
 
 _KEPT = 64  # each recording holds its own intermediate buffers
+_REMEMBERED = 32  # shapes. One that comes back later than that is too rare to repay its recording
 
 
 class Replayer(Generic[Shape, Result]):
@@ -21,7 +22,8 @@ class Replayer(Generic[Shape, Result]):
 
     def __init__(self) -> None:
         self._recordings: collections.OrderedDict[Shape, tuple[runtime.Recording, Result]] = collections.OrderedDict()
-        self._previous: Shape | None = None
+        self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_REMEMBERED)
+        self.replayed = False  # whether the last run was nothing but a replay
 
     def record(self, step: Callable[[Shape], Result], shape: Shape) -> runtime.Recording:
         """Compiles the step's kernels and runs none of them."""
@@ -33,9 +35,12 @@ class Replayer(Generic[Shape, Result]):
         return recording
 
     def run(self, step: Callable[[Shape], Result], shape: Shape, *, may_recur: bool = True) -> Result:
-        repeated, self._previous = shape == self._previous, shape
-        if shape not in self._recordings:
-            if not (repeated and may_recur):
+        self.replayed = shape in self._recordings
+        if not self.replayed:
+            if not may_recur:
+                return step(shape)
+            if shape not in self._unrecorded:
+                self._unrecorded.append(shape)
                 return step(shape)
             self.record(step, shape)
         self._recordings.move_to_end(shape)

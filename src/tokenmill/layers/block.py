@@ -61,5 +61,7 @@ class Block:
         x = added(self.after_mixer(inner), x) if self.after_mixer else inner
         if rows is not None:
             x = ops.embedding(rows, x)
+            if not len(rows):  # the middle of a prompt
+                return x
         inner = self.mlp(self.mlp_norm.feed(x, self.mlp.group), None if self.after_mlp else x)
         return added(self.after_mlp(inner), x) if self.after_mlp else inner

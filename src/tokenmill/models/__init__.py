@@ -9,6 +9,7 @@ from .gemma3 import Gemma3
 from .granite import GraniteMoE
 from .llama4 import Llama4
 from .mistral import Mistral, Mixtral
+from .mtp import MTPHead
 from .qwen import Qwen2, Qwen2MoE, Qwen3, Qwen3MoE
 from .qwen3_next import Qwen3Next
 
@@ -48,4 +49,4 @@ def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
     raise ValueError(f"the architecture {architectures(checkpoint.config)[0]} is not supported")
 
 
-__all__ = ["Decoder", "Model", "family_of", "model_for"]
+__all__ = ["Decoder", "MTPHead", "Model", "family_of", "model_for"]

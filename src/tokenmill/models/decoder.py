@@ -23,6 +23,7 @@ from ..layers import (
     activation_of,
     load_vocabulary,
 )
+from .mtp import MTPLayout
 
 # (body, head). Multimodal checkpoints keep their text model in either of the last two places.
 _ROOTS = [("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]
@@ -69,6 +70,9 @@ class Decoder:
 
     def load_block(self, loader: Loader, index: int) -> Block:
         return self.assemble(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+
+    def mtp_layout(self) -> MTPLayout | None:
+        return None
 
     # What they build with.
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from ..cache import LatentKV
 from ..layers import FeedForwardSpec, LatentSpec, MixerSpec, MoESpec, Rotary
 from .decoder import Decoder
+from .mtp import MTPLayout
 
 
 class DeepSeekV2(Decoder):
@@ -53,9 +54,13 @@ class DeepSeekV2(Decoder):
         return replace(spec, routing={**spec.routing, **(self.groups() if grouped else {})})
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
-        config, bias = self.config, self.config.flag("mlp_bias", False)
+        config = self.config
         if index < config.integer("first_k_dense_replace", 0) or index % config.count("moe_layer_freq", 1):
-            return self.mlp(bias=bias)
+            return super().feed_forward(index)
+        return self.sparse()
+
+    def sparse(self) -> MoESpec:
+        config, bias = self.config, self.config.flag("mlp_bias", False)
         experts = self.experts("n_routed_experts", "moe_intermediate_size")
         inner = config.integer("n_shared_experts", 0) * experts.inner
         shared = self.mlp(inner, bias=bias, name="shared_experts") if inner else None
@@ -78,6 +83,10 @@ class DeepSeekV3(DeepSeekV2):
         normalize = "chosen" if self.config.flag("norm_topk_prob", False) else None
         routing = {**spec.routing, **self.groups(), "scoring": "sigmoid", "normalize": normalize}
         return replace(spec, routing=routing, ranking_biases=("gate",))
+
+    def mtp_layout(self) -> MTPLayout:
+        at = f"model.layers.{self.depth}"
+        return MTPLayout(at, f"{at}.enorm", f"{at}.hnorm", f"{at}.eh_proj", f"{at}.shared_head.norm", self.sparse())
 
     def ignores(self, tensor: str) -> bool:
         """The layers after the last are heads for multi-token prediction."""

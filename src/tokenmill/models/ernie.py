@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from ..layers import FeedForwardSpec, MixerSpec, MoESpec
 from .decoder import Decoder
+from .mtp import MTPLayout
 
 
 class Ernie(Decoder):
@@ -44,6 +45,12 @@ class ErnieMoE(Ernie):
             ranking_biases=("moe_statics", "gate.moe_statics"),
             bias_lead=(1,),
             shared=self.mlp(shared, bias=self.bias, name="shared_experts") if shared else None,
+        )
+
+    def mtp_layout(self) -> MTPLayout:
+        at = "model.mtp_{}.0".format
+        return MTPLayout(
+            at("block"), at("emb_norm"), at("hidden_norm"), at("linear_proj"), "model.norm", self.feed_forward(0)
         )
 
     def ignores(self, tensor: str) -> bool:

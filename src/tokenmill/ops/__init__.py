@@ -9,6 +9,7 @@ from ._attention import attention, merge_attention, mla_attention, paged_attenti
 from ._blocks import feed_forward, project
 from ._cache import copy_pages, read_cache, rope, rope_write_kv, write_kv
 from ._dispatch import use_reference
+from ._drafts import limit_thinking, propose_ngrams, verify_drafts
 from ._experts import fused_moe, grouped_linear, mul_mat_id
 from ._hadamard import hadamard
 from ._linear import linear, matmul
@@ -50,6 +51,7 @@ __all__ = [
     "grouped_linear",
     "hadamard",
     "layer_norm",
+    "limit_thinking",
     "linear",
     "matmul",
     "merge_attention",
@@ -62,6 +64,7 @@ __all__ = [
     "paged_attention",
     "preload",
     "project",
+    "propose_ngrams",
     "quantize",
     "quantize_groups",
     "quantize_rows",
@@ -80,5 +83,6 @@ __all__ = [
     "token_logprobs",
     "update_rope_tables",
     "use_reference",
+    "verify_drafts",
     "write_kv",
 ]

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..decoding import SamplingParams
@@ -10,6 +11,7 @@ from ..engine.setup import Loaded
 from .conversation import encode_conversation
 from .errors import invalid
 from .logprobs import chat_layout, scored
+from .reasoning import Place, ReasoningParser
 from .reply import Format
 from .sampling import constraint_of, settings_of
 from .schemas import ChatBody, Function, Object, Tool
@@ -53,6 +55,13 @@ class ChatFormat(Format):
             top_logprobs=body.top_logprobs,
         )
         self.prompts = [encode_conversation(body, loaded.tokenizer)]
+        place: Place = "after"
+        if markers := loaded.markers:
+            last = markers.last_in(self.prompts[0])
+            place = "before" if last is None else "inside" if last == markers.opening else "after"
+            if self.params.constrained and self.params.thinking_budget is None:  # a budget lets it think first
+                self.params = replace(self.params, thinking_budget=loaded.context)
+        self._reasoning = [ReasoningParser(place) for _ in range(body.n)]
 
     def _with_calls(self, constraint: dict[str, Any], functions: list[Function], body: ChatBody) -> dict[str, Any]:
         """A response format is for the answer, so it has nothing to govern where a call is required."""
@@ -72,8 +81,8 @@ class ChatFormat(Format):
 
         choices = [] if index in self._begun else [choice({"role": "assistant", "content": ""})]
         self._begun.add(index)
-        text, pieces = self._parse(index, [chunk])
-        delta: Object = {"content": text} if text else {}
+        reasoning, text, pieces = self._parse(index, [chunk])
+        delta: Object = reasoning | ({"content": text} if text else {})
         if pieces:
             delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in pieces]
         if (logprobs := self._logprobs([chunk])) or delta:
@@ -83,16 +92,19 @@ class ChatFormat(Format):
         return choices
 
     def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
-        text, calls = self._parse(index, chunks)
-        message: Object = {"role": "assistant", "content": text, "refusal": None}
+        reasoning, text, calls = self._parse(index, chunks)
+        message: Object = {"role": "assistant", "content": text, "refusal": None} | reasoning
         if calls:
             message |= {"content": text or None, "tool_calls": [_call(call) for call in calls]}
         reason = self._finish_reason(index, chunks[-1])
         return {"index": index, "message": message, "logprobs": self._logprobs(chunks), "finish_reason": reason}
 
-    def _parse(self, index: int, chunks: Sequence[Chunk]) -> tuple[str, list[CallPiece]]:
-        text = "".join(chunks)
-        return self._parsers[index].feed(text, last=bool(chunks[-1].completion)) if self._parsers else (text, [])
+    def _parse(self, index: int, chunks: Sequence[Chunk]) -> tuple[Object, str, list[CallPiece]]:
+        """Reasoning comes under both of the names that clients read it by."""
+        last = bool(chunks[-1].completion)
+        reasoning, text = self._reasoning[index].feed("".join(chunks), last=last)
+        text, calls = self._parsers[index].feed(text, last=last) if self._parsers else (text, [])
+        return dict.fromkeys(("reasoning_content", "reasoning"), reasoning) if reasoning else {}, text, calls
 
     def _finish_reason(self, index: int, last: Chunk) -> str | None:
         called = self._parsers and self._parsers[index].calls

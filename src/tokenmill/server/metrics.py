@@ -24,6 +24,8 @@ class _EngineStatus(Collector):
             GaugeMetricFamily("tokenmill_pages_used", "Cache pages that sequences hold.", status.pages_used),
             GaugeMetricFamily("tokenmill_pages", "Pages in the cache.", status.pages_total),
             CounterMetricFamily("tokenmill_preemptions", "Sequences set aside for lack of pages.", status.preemptions),
+            CounterMetricFamily("tokenmill_drafted_tokens", "Guesses that speculation tried.", status.drafted_tokens),
+            CounterMetricFamily("tokenmill_accepted_tokens", "Guesses that were right.", status.accepted_tokens),
         ]
 
 

@@ -56,7 +56,7 @@ class Reply(Response):
     ) -> None:
         super().__init__()
         self._body, self._read, self._loaded, self._engine, self._model_name = body, read, loaded, engine, model_name
-        self._generated = self._cached = 0
+        self._generated = self._cached = self._reasoned = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._engine.reserve(self._body.sequences) as generation:
@@ -122,8 +122,9 @@ class Reply(Response):
 
     def _count(self, chunk: Chunk) -> None:
         self._generated += len(chunk.token_ids)
-        if chunk.completion and chunk.sample_index == 0:
-            self._cached += chunk.completion.cached_tokens
+        if done := chunk.completion:
+            self._cached += done.cached_tokens if chunk.sample_index == 0 else 0
+            self._reasoned += done.reasoning_tokens
 
     def _envelope(self, form: Format, kind: str) -> Object:
         identity = f"{form.id_prefix}-{secrets.token_hex(12)}"
@@ -137,6 +138,7 @@ class Reply(Response):
             "completion_tokens": self._generated,
             "total_tokens": prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoned},
         }
 
 

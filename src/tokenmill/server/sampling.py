@@ -11,7 +11,7 @@ from .unsupported import refuse_unsupported
 _ANY_OBJECT = {"type": "object"}
 _SAME_IN_BOTH = (
     *("n", "min_tokens", "temperature", "top_p", "min_p", "logit_bias", "stop_token_ids", "ignore_eos"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "thinking_budget"),
 )
 
 

@@ -94,6 +94,9 @@ class GenerationBody(Body):
     stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = []
     stop_token_ids: Ids = Field([], max_length=1024)
     ignore_eos: bool = False
+    thinking_budget: int | None = Field(
+        None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "reasoning_max_tokens")
+    )
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
@@ -141,7 +144,7 @@ class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[TextPart] | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[ToolCall] = []
     function_call: FunctionCall | None = None  # the older form of one tool call
     tool_call_id: str | None = None

@@ -4,6 +4,7 @@ from .activation import activate
 from .attention import merge_attention, paged_attention
 from .cache import read_cache, rope_and_store
 from .convolution import causal_conv
+from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
@@ -23,12 +24,14 @@ __all__ = [
     "embedding",
     "gated_recurrence",
     "hadamard",
+    "limit_thinking",
     "linear",
     "merge_attention",
     "move_rows",
     "normalize",
     "paged_attention",
     "preload",
+    "propose_ngrams",
     "quantize",
     "quantize_rows",
     "quantize_weight",
@@ -40,4 +43,5 @@ __all__ = [
     "sample",
     "sort_by_expert",
     "token_logprobs",
+    "verify_drafts",
 ]

@@ -6,6 +6,7 @@ Every backend's functions take checked arguments, with leading dimensions flatte
 from .activation import activate
 from .attention import merge_attention, paged_attention
 from .cache import read_cache, rope_and_store
+from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
@@ -25,12 +26,14 @@ __all__ = [
     "embedding",
     "gated_recurrence",
     "hadamard",
+    "limit_thinking",
     "linear",
     "merge_attention",
     "move_rows",
     "normalize",
     "paged_attention",
     "preload",
+    "propose_ngrams",
     "quantize",
     "quantize_rows",
     "quantize_weight",
@@ -42,4 +45,5 @@ __all__ = [
     "sample",
     "sort_by_expert",
     "token_logprobs",
+    "verify_drafts",
 ]

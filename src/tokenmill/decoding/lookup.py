@@ -1,0 +1,58 @@
+"""Finds where the end of a text has occurred before, in a time that does not grow with the text."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+_CANDIDATES = 24  # of the latest places with the same ending
+LONGEST_MATCH = 32
+
+
+class Lookup:
+    """Places that end in the same `size` tokens are chained, latest first, as in a compressor's dictionary."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._text = size, array("i")
+        self._latest: dict[bytes, int] = {}
+        self._previous = array("i")  # for each position, the one before it on its chain, or 0
+        self._distance = 0  # back to the source of the last match
+
+    def __len__(self) -> int:
+        return len(self._text)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            ending = self._text[-self._size :].tobytes()
+            self._previous.append(self._latest.get(ending, 0))
+            self._latest[ending] = len(self._text)
+            self._text.append(token)
+
+    def continuation(self, tail: Sequence[int], count: int) -> tuple[int, Sequence[int]]:
+        """(length of the longest match, up to `count` tokens that follow it) for the text with `tail` added."""
+        text, known = self._text, len(self._text)
+        text.extend(tail)
+        end, best, source = len(text), self._size - 1, 0
+        for place in self._candidates():
+            length, most = 0, min(place, LONGEST_MATCH)
+            while length < most and text[place - 1 - length] == text[end - 1 - length]:
+                length += 1
+            if length > best:
+                best, source = length, place
+            if best == LONGEST_MATCH:
+                break
+        following = text[source : source + count] if source else array("i")
+        del text[known:]
+        if not source:
+            return 0, following
+        self._distance = end - source
+        return best, (following * -(-count // len(following)))[:count]  # a match that reaches the end is a loop
+
+    def _candidates(self) -> Iterator[int]:
+        """A long quotation stays on its source, however common its last tokens are."""
+        if self._distance:
+            yield len(self._text) - self._distance
+        place = self._latest.get(self._text[-self._size :].tobytes(), 0)
+        for _ in range(_CANDIDATES):
+            if not place:
+                return
+            yield place
+            place = self._previous[place]

@@ -1,0 +1,10 @@
+"""Speculative decoding: drafters guess how sequences go on, and the engine's next step tries the guesses.
+
+Every token is still drawn by the sampler from the model's own logits. A guess that equals the drawn token only means
+that the logits after it are there already, so no drafter can change a result.
+"""
+
+from .sources import check_same_vocabulary, drafters_for, head_of
+from .speculator import Speculator
+
+__all__ = ["Speculator", "check_same_vocabulary", "drafters_for", "head_of"]

@@ -1,0 +1,131 @@
+"""Drafters that run a network, a token at a time.
+
+Its cache has the same page numbers as the main model's, and is filled for every page that a step completes. So prefix
+hits and preemption work for it too, without the scheduler's knowing.
+"""
+
+import abc
+import itertools
+import weakref
+from array import array
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+
+from ...cache import PAGE_SIZE
+from ...models import MTPHead
+from ..request import Request
+from ..runner import Feed, Runner
+from ..scheduler import Span
+from .draft import Draft, Drafter, Kind, Pace
+
+_KINDS = [Kind(f"pass {depth}", 0.7) for depth in range(3)]
+
+
+def _last_rows(feeds: Sequence[Feed]) -> list[int]:
+    return [total - 1 for total in itertools.accumulate(len(feed.tokens) for feed in feeds)]
+
+
+class _Stepwise(Drafter):
+    def __init__(self, runner: Runner, steps: int, vocabulary: int) -> None:
+        """`vocabulary` is the main model's, which may be padded otherwise."""
+        self._runner, self._steps, self._vocabulary = runner, steps, vocabulary
+
+    @abc.abstractmethod
+    def _can_draft(self, draft: Draft) -> bool: ...
+
+    @abc.abstractmethod
+    def _predict(self, drafts: Sequence[Draft]) -> None:
+        """Leaves the logits after each draft in the runner."""
+
+    def extend(self, drafts: Sequence[Draft], pace: Pace) -> None:
+        cost = self._runner.cost
+        for depth in range(self._steps):
+            kind = _KINDS[min(depth, len(_KINDS) - 1)]
+            able = [draft for draft in drafts if draft.room and self._can_draft(draft)]
+            drafts = [draft for draft in able if pace.pays(draft.chance_with(kind))]
+            seconds = cost.line().at(len(drafts)) if cost.steps else 0
+            if not pace.take(sum(draft.chance_with(kind) for draft in drafts), len(drafts), seconds):
+                drafts = []
+            for draft in {*able}.difference(drafts):
+                draft.odds.learn(kind, None)
+            if not drafts:
+                return
+            self._predict(drafts)
+            best = self._runner.logits.numpy()[: len(drafts), : self._vocabulary].argmax(1)
+            for draft, token in zip(drafts, best.tolist(), strict=True):
+                draft.add(token, kind)
+
+
+class ModelDrafter(_Stepwise):
+    """Asks a smaller model, which catches up with a sequence only when it is asked or a page is complete."""
+
+    def __init__(self, runner: Runner, steps: int, vocabulary: int) -> None:
+        super().__init__(runner, steps, vocabulary)
+        self._known: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # tokens in its cache
+        self._settled: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # and in the main one
+
+    def _can_draft(self, draft: Draft) -> bool:
+        return len(draft.request.tokens) + len(draft.tokens) <= self._runner.room.context
+
+    def _feed(self, request: Request, stop: int, guesses: Sequence[int] = ()) -> Feed:
+        """Pages that were complete before this step are filled, if need be by the sequence that they came from."""
+        known, whole_pages = self._known.get(request, 0), request.computed // PAGE_SIZE * PAGE_SIZE
+        start = min(max(known, whole_pages), stop + len(guesses) - 1)
+        tokens = [*request.tokens[start:stop], *guesses[max(start - stop, 0) :]]
+        self._known[request] = stop + len(guesses)
+        return Feed(request, start, array("i", [min(token, self._runner.model.vocabulary - 1) for token in tokens]))
+
+    def _predict(self, drafts: Sequence[Draft]) -> None:
+        feeds = [self._feed(draft.request, len(draft.request.tokens), draft.tokens) for draft in drafts]
+        self._runner.run(feeds, _last_rows(feeds))
+
+    def follow(self, spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]) -> None:
+        feeds = []
+        for request, start, stop in spans:
+            resumed, self._settled[request] = self._settled.get(request) != start, stop
+            self._known[request] = known = min(self._known.get(request, 0), start if resumed else stop)
+            end = min(stop, self._runner.room.context)
+            if max(known, start // PAGE_SIZE * PAGE_SIZE) < end // PAGE_SIZE * PAGE_SIZE:
+                feeds.append(self._feed(request, end))
+        if feeds:
+            self._runner.run(feeds, [])
+
+
+class MTPDrafter(_Stepwise):
+    """Asks the checkpoint's own head. Its position p joins the main model's hidden state there with token p + 1."""
+
+    wants_hidden = True
+
+    def __init__(self, runner: Runner, head: MTPHead, steps: int) -> None:
+        super().__init__(runner, steps, head.vocabulary)
+        self._head = head
+        # (tokens that it has seen, the head's hidden state after them)
+        self._last: weakref.WeakKeyDictionary[Request, tuple[int, torch.Tensor]] = weakref.WeakKeyDictionary()
+
+    def _can_draft(self, draft: Draft) -> bool:
+        return bool(draft.tokens) or self._last.get(draft.request, (0,))[0] == len(draft.request.tokens)
+
+    def _predict(self, drafts: Sequence[Draft]) -> None:
+        inputs = self._head.inputs[: len(drafts)]
+        torch.stack([self._last[draft.request][1] for draft in drafts], out=inputs)
+        if not drafts[0].tokens:
+            self._head.logits(inputs, self._runner.logits[: len(drafts)])
+            return
+        feeds = [Feed(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
+        self._run(feeds, _last_rows(feeds))
+
+    def follow(self, spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]) -> None:
+        feeds, row = [], 0
+        for (request, start, stop), states in zip(spans, hidden, strict=True):
+            if tokens := request.tokens[start + 1 : stop + 1]:
+                feeds.append(Feed(request, start, tokens))
+                self._head.receive(states[: len(tokens)], row)
+                row += len(tokens)
+        if feeds:
+            self._run(feeds, [])
+
+    def _run(self, feeds: Sequence[Feed], sampled: list[int]) -> None:
+        for feed, state in zip(feeds, self._runner.run(feeds, sampled, _last_rows(feeds)).clone(), strict=True):
+            self._last[cast(Request, feed.sequence)] = feed.stop + 1, state

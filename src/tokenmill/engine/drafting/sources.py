@@ -1,0 +1,47 @@
+"""From the settings of speculation to drafters, and the networks that they need."""
+
+from ...cache import PAGE_SIZE, Precision, RecurrentState
+from ...checkpoints import Checkpoint, Tensors, Tokenizer
+from ...decoding import Speculation
+from ...models import Decoder, Model, MTPHead
+from ..runner import Room, Runner, Shape
+from .draft import Drafter
+from .networks import ModelDrafter, MTPDrafter
+from .ngram import NgramDrafter
+
+_HEAD_STEPS, _MIN_NGRAM = 3, 2
+
+
+def head_of(model: Model, name: str, tensors: Tensors, step_tokens: int) -> MTPHead:
+    layout = model.mtp_layout() if isinstance(model, Decoder) else None
+    if not isinstance(model, Decoder) or layout is None:
+        raise ValueError(f"{name} has no head for multi-token prediction: only DeepSeek V3 and ERNIE 4.5 MoE do")
+    if f"{layout.embedding_norm}.weight" not in tensors:
+        raise ValueError(f"{name} has no head for multi-token prediction: it lacks {layout.embedding_norm}.weight")
+    return MTPHead(model, layout, step_tokens)
+
+
+def check_same_vocabulary(draft: Checkpoint, tokenizer: Tokenizer) -> None:
+    """Either may have further tokens at its end."""
+    for token, (theirs, ours) in enumerate(zip(draft.tokenizer().pieces(), tokenizer.pieces(), strict=False)):
+        if theirs != ours:
+            raise ValueError(
+                f"the draft model {draft.name} has another vocabulary: its token {token} is {theirs!r}, not {ours!r}"
+            )
+
+
+def drafters_for(settings: Speculation, network: Model | None, precision: Precision, main: Runner) -> list[Drafter]:
+    """`network` is the loaded head or draft model. This compiles its kernels."""
+    drafters: list[Drafter] = []
+    if network is not None:
+        if any(isinstance(state, RecurrentState) for state in network.states()):
+            raise ValueError("a model with recurrent layers cannot be the draft model")
+        pages, context, step_tokens, sequences, _ = main.room
+        room = Room(pages, min(context, network.context), step_tokens + sequences * PAGE_SIZE, sequences, sequences)
+        runner = Runner(network, precision._replace(recent=0), room)
+        runner.compile(Shape(1, 1, 1, 1))
+        if isinstance(network, MTPHead):
+            drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))
+        else:
+            drafters.append(ModelDrafter(runner, settings.model_steps or settings.max_tokens, main.model.vocabulary))
+    return [*drafters, NgramDrafter(settings.min_ngram or _MIN_NGRAM)] if settings.looks_up else drafters

@@ -1,0 +1,53 @@
+"""Shares a step's spare rows among the sequences that are decoding, and has the drafters fill them."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from ...decoding import Speculation
+from ..request import Request
+from ..runner import Runner
+from ..scheduler import Scheduler, Span
+from .draft import Draft, Drafter, Odds, Pace
+
+_LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it guesses again
+_OWN_MEMORY, _COMMON_MEMORY = 0.97, 0.995
+
+
+def _is_decoding(span: Span[Request]) -> bool:
+    request, start, stop = span
+    return stop == len(request.tokens) and start >= max(request.prompt_length, stop - _LONGEST_BACKLOG)
+
+
+class Speculator:
+    def __init__(
+        self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: Runner
+    ) -> None:
+        self._settings, self._drafters, self._scheduler, self._runner = settings, drafters, scheduler, runner
+        self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
+        self._common = Odds(_COMMON_MEMORY)
+        self._odds: weakref.WeakKeyDictionary[Request, Odds] = weakref.WeakKeyDictionary()
+
+    def draft(self, spans: Sequence[Span[Request]]) -> dict[Request, Draft]:
+        decoding = [span.sequence for span in spans if _is_decoding(span)]
+        spare = self._runner.room.step_tokens - sum(stop - start for _, start, stop in spans)
+        drafts = []
+        for index, request in enumerate(decoding):
+            share = min(self._settings.max_tokens, (spare + index) // len(decoding))
+            room = min(share, request.remaining - 1, self._runner.guessable(len(request.tokens)))
+            odds = self._odds.setdefault(request, Odds(_OWN_MEMORY, self._common))
+            drafts.append(Draft(request, self._scheduler.reserve(request, room), odds))
+        cost = self._runner.cost
+        pace = Pace(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
+        for drafter in self._drafters:
+            drafter.extend(drafts, pace)
+        return {draft.request: draft for draft in drafts}
+
+    def follow(
+        self, drafts: dict[Request, Draft], spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]
+    ) -> None:
+        for draft in drafts.values():
+            draft.judge()
+        for drafter in self._drafters:
+            drafter.follow(spans, hidden)

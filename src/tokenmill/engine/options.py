@@ -1,0 +1,47 @@
+"""The engine's options, checked."""
+
+from dataclasses import dataclass
+
+from ..cache import PAGE_SIZE, PRECISIONS
+from ..decoding import Speculation
+from ..decoding.params import check_number
+from ..formats import QUANTIZATIONS
+from ..kernels.cpu.runtime.settings import MAX_THREADS
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `LLM` documents them."""
+
+    quant: str | None
+    kv_cache: str
+    threads: int | None
+    device: str
+    max_context: int | None
+    cache_tokens: int | None
+    step_tokens: int
+    max_sequences: int
+    prefix_cache: bool
+    trust_remote_code: bool
+    speculate: Speculation | None
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("quant", [*QUANTIZATIONS, None]),
+            ("kv_cache", [*PRECISIONS]),
+            ("device", ["auto", "cpu"]),
+        ):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
+        for name in ("prefix_cache", "trust_remote_code"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.speculate, Speculation | None):
+            raise TypeError(f"speculate must be the name of a method, or a Speculation, not {self.speculate!r}")
+        check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
+        check_number("max_context", self.max_context, 1, whole=True)
+        check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
+        for name in ("step_tokens", "max_sequences"):
+            if getattr(self, name) is None:
+                raise TypeError(f"{name} must be an integer, not None")
+            check_number(name, getattr(self, name), 1, 1 << 16, whole=True)

@@ -1,0 +1,49 @@
+"""Divides the free memory among pages and recurrent states."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool, State
+from ..host import available_memory
+from .options import Options
+from .request import Request
+from .runner import Room
+from .scheduler import Scheduler
+from .snapshots import SnapshotScheduler
+
+_IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
+_STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
+
+
+class Sizes(NamedTuple):
+    scheduler: Scheduler[Request]
+    room: Room
+    slots: SlotPool | None
+    bytes_per_token: int
+
+
+def _pool(options: Options, context: int, bytes_per_token: int) -> PagePool:
+    fitting = available_memory() // max(bytes_per_token, 1)
+    if options.cache_tokens is None:
+        idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
+        wanted = options.max_sequences * -(-context // PAGE_SIZE) + idle
+        return PagePool(max(min(fitting // 2 // PAGE_SIZE, wanted, 2**31 // PAGE_SIZE), 1), idle)
+    if options.cache_tokens > fitting:
+        raise ValueError(f"cache_tokens is {options.cache_tokens}, but the free memory holds only {fitting}")
+    pages = -(-options.cache_tokens // PAGE_SIZE)
+    return PagePool(pages, pages * options.prefix_cache)
+
+
+def size_for(states: Sequence[State], options: Options, context: int) -> Sizes:
+    precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
+    bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))
+    pool, slots = _pool(options, context, bytes_per_token), None
+    scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
+    if bytes_per_slot := sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState)):
+        fitting, each = available_memory() // _STATE_SHARE // bytes_per_slot, 2 if options.speculate else 1
+        sequences = max(min(sequences, fitting * 3 // 4 // each), 1)
+        slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
+        scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)
+    sampled = max(step_tokens, sequences) if options.speculate else sequences
+    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled)
+    return Sizes(scheduler, room, slots, bytes_per_token)

@@ -1,0 +1,68 @@
+"""A head for multi-token prediction: one more block, which sees a token and the hidden state that led to it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from .. import ops
+from ..cache import Memory, State
+from ..formats import BatchPlan
+from ..formats.memory import large_zeros
+from ..layers import FeedForwardSpec, Loader
+
+if TYPE_CHECKING:
+    from .decoder import Decoder
+
+
+class MTPLayout(NamedTuple):
+    """Where a checkpoint keeps its first head. Later steps of a draft use it again."""
+
+    block: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    feed_forward: FeedForwardSpec
+
+
+class MTPHead:
+    """A `Model` that shares its embedding and its logits with the `main` one, and also reads `inputs`."""
+
+    recordable = True
+
+    def __init__(self, main: "Decoder", layout: MTPLayout, rows: int) -> None:
+        self._main, self._layout, self.vocabulary, self.context = main, layout, main.vocabulary, main.context
+        self.inputs = large_zeros((rows, main.width), torch.float32)  # a normalised hidden state for each token
+
+    def load(self, loader: Loader) -> None:
+        main, layout, width = self._main, self._layout, self._main.width
+        self._projection = loader.project(layout.projection, (width, 2 * width))
+        self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
+        names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
+        *self._norms, self._final_norm = (main.norms.load(loader, name, width) for name in names)
+
+    def ignores(self, tensor: str) -> bool:
+        return True
+
+    def states(self) -> list[State]:
+        return [self._block.mixer.state]
+
+    def prepare(self, length: int) -> None:
+        self._main.prepare(length)
+
+    def receive(self, hidden: torch.Tensor, row: int) -> None:
+        """Takes the main model's hidden states as inputs, from this `row` on."""
+        norm = self._main.norm
+        ops.rms_norm(hidden, norm.weight, eps=norm.eps, out=self.inputs[row : row + len(hidden)])
+
+    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
+        tokens = len(plan.tokens)
+        both = torch.empty(tokens, 2, self._main.width, dtype=torch.float32)
+        parts = self._main.embed(plan.tokens), self.inputs[:tokens]
+        for norm, part, half in zip(self._norms, parts, both.unbind(1), strict=True):
+            ops.rms_norm(part, norm.weight, eps=norm.eps, out=half)
+        return self._final_norm(self._block(self._projection(both.flatten(1)), plan, caches[0], plan.output_rows))
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return self._main.head(hidden, out=out)

@@ -1,0 +1,120 @@
+"""Heads for multi-token prediction: trained here on a toy language, and stored as their makers store them."""
+
+import re
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from transformers.modeling_layers import MtpModel
+
+from tokenmill import LLM, SamplingParams, Speculation
+
+from .families import write_family
+from .tiny import edit_tensors, oracle, perturbed, random_ids
+
+GREEDY = SamplingParams(max_tokens=80, temperature=0, ignore_eos=True)
+LAYOUTS = {
+    "deepseek_v3": {"mtp_block": "model.layers.2", "post_norm": "model.layers.2.shared_head.norm"}
+    | {part: f"model.layers.2.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    "ernie4_5_moe": {
+        "mtp_block": "model.mtp_block.0",
+        "enorm": "model.mtp_emb_norm.0",
+        "hnorm": "model.mtp_hidden_norm.0",
+        "eh_proj": "model.mtp_linear_proj.0",
+        "post_norm": "model.norm",
+    },
+}
+
+
+def sentences(count, length):
+    """Each token is the sum of the two before it, modulo 8, so a head needs both of its inputs."""
+    columns = list(torch.randint(8, (2, count)))
+    while len(columns) < length:
+        columns.append((columns[-1] + columns[-2]) % 8)
+    return torch.stack(columns, 1) + 10
+
+
+def head_states(head, hidden, following):
+    return head.forward_layer(0, hidden, torch.arange(following.shape[1])[None], None, input_ids=following)
+
+
+def train(model, head):
+    optimizer = torch.optim.Adam({*model.parameters(), *head.parameters()}, 4e-3)
+    for _ in range(150):
+        text = sentences(16, 24)
+        hidden, loss = model.model(text[:, :-1]).last_hidden_state, 0
+        for ahead in (1, 2, 3):
+            hidden = head_states(head, hidden[:, :-1], text[:, ahead - 1 : -1]) if ahead > 1 else hidden
+            loss += cross_entropy(model.lm_head(hidden)[:, 1:].mT, text[:, ahead + 1 :])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def write_with_head(folder, family, trained):
+    write_family(folder, family, num_nextn_predict_layers=1, initializer_range=0.05 if trained else 0.15)
+    model = oracle(folder)
+    head = MtpModel(model, 1)
+    perturbed(head.layers)
+    if family == "ernie4_5_moe":
+        head.layers[0].post_norm = model.model.norm
+    if trained:
+        train(model, head)
+    stored = {}
+    for name, tensor in head.layers[0].state_dict().items():
+        name = re.sub(r"^\w+", lambda part: LAYOUTS[family][part[0]], name)
+        if stacked := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name):
+            parts = stacked[2].split("_")
+            for expert, matrix in enumerate(tensor):
+                stored |= {
+                    f"{stacked[1]}.{expert}.{part}_proj.weight": rows.clone()
+                    for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True)
+                }
+        else:
+            stored[name] = tensor.clone()
+    model.save_pretrained(folder)
+    edit_tensors(folder, lambda tensors: tensors.update(stored))
+    return folder
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+@torch.no_grad()
+def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monkeypatch):
+    folder = write_with_head(tmp_path, family, trained=False)
+    llm = LLM(folder, kv_cache="f32", step_tokens=23, speculate=Speculation("mtp", adaptive=False))
+    [drafter], seen = llm._loaded.engine._speculator._drafters, []
+    predict = drafter._predict
+
+    def spy(drafts):
+        predict(drafts)
+        seen.append((list(drafts[0].request.tokens), list(drafts[0].tokens), drafter._runner.logits[0].log_softmax(-1)))
+
+    monkeypatch.setattr(drafter, "_predict", spy)
+    llm.generate([random_ids(60)], SamplingParams(max_tokens=8, seed=0, ignore_eos=True))
+    assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
+
+    model = oracle(folder)
+    monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\.", "mtp"])
+    head = MtpModel.from_pretrained(model)
+    for tokens, guesses, ours in seen:
+        hidden = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for count in range(len(guesses) + 1):
+            last = head_states(head, hidden, torch.tensor([tokens[1:] + guesses[:count]]))[:, -1:]
+            hidden = torch.cat([hidden, last], 1)
+        torch.testing.assert_close(ours, model.lm_head(last)[0, 0].log_softmax(-1), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
+    folder, prompts = write_with_head(tmp_path, family, trained=True), sentences(6, 5).tolist()
+    plain, accepted = LLM(folder), {}
+    sampled = SamplingParams(max_tokens=40, temperature=1.5, seed=2, n=2, logprobs=True, prompt_logprobs=True)
+    for method in ("mtp", "hybrid"):
+        llm = LLM(folder, speculate=Speculation(method, model_steps=2, adaptive=False), cache_tokens=400)
+        outputs = llm.generate(prompts, GREEDY)
+        assert outputs == plain.generate(prompts, GREEDY)
+        assert llm.generate(prompts, sampled) == plain.generate(prompts, sampled)
+        hits = sum(out.accepted_tokens for out in outputs)
+        accepted[method] = hits / (sum(len(out.token_ids) for out in outputs) - hits)  # per step
+    assert 1.2 < accepted["mtp"] <= 2 < accepted["hybrid"]
+    assert LLM(folder, speculate="hybrid").generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
