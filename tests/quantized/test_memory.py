@@ -34,7 +34,7 @@ def _any_codes(settings, rows, width):
 @pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("maker", [fp8(), awq(128), gptq(4, 128, False, True)], ids=["fp8", "awq", "gptq"])
-def test_peak_memory_with_the_layers_of_an_8b_model(dense, tmp_path, maker, record_property):
+def test_peak_memory_with_the_layers_of_an_8b_model(dense, tmp_path, maker):
     config, tensors = json.loads((dense / "config.json").read_text()), {}
     sizes = {config["hidden_size"]: WIDTH, config["intermediate_size"]: INNER, 4 * 32: WIDTH, 2 * 32: 1024}
     for name, small in load_file(dense / "model.safetensors").items():
@@ -48,6 +48,5 @@ def test_peak_memory_with_the_layers_of_an_8b_model(dense, tmp_path, maker, reco
     done = python("-c", _PEAK, save(dense, tmp_path / "model", tensors, **changes))
     assert done.returncode == 0, done.stderr
     packed, peak_kilobytes = map(int, done.stdout.split())
-    record_property("MB", (packed // 10**6, peak_kilobytes * 1024 // 10**6))
     assert packed < (maker.bits + 0.5) / 8 * LAYERS * WIDTH * (3 * INNER + 2 * WIDTH + 2048)
     assert 1024 * peak_kilobytes < packed + 4 * WIDTH * INNER + 600e6

@@ -37,8 +37,9 @@ class Outcome(NamedTuple):
 
 
 def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
-    if settings_of(checkpoint.config) or not checkpoint.folder.joinpath("config.json").is_file():
-        raise ValueError(f"{checkpoint.name} is quantised already; give the float checkpoint that it was made from")
+    if checkpoint.gguf_file or settings_of(checkpoint.config):
+        kind = "a GGUF file" if checkpoint.gguf_file else "quantised already"
+        raise ValueError(f"{checkpoint.name} is {kind}; give the float safetensors checkpoint that it was made from")
     if (family := family_of(checkpoint.config)) is None:
         raise ValueError(f"the architecture {architectures(checkpoint.config)[0]} cannot be quantised")
     model = family(checkpoint.config)
@@ -97,7 +98,7 @@ def quantize(
     """Writes the model `name` into the new folder `output`, and compares the two on the start of `evaluation`."""
     with new_folder(output) as folder:
         checkpoint = Checkpoint(name, progress)
-        model, tokenizer = _model_for(checkpoint, recipe), Tokenizer(checkpoint.folder)
+        model, tokenizer = _model_for(checkpoint, recipe), checkpoint.tokenizer()
         calibration = _calibration_sequences(tokenizer, recipe, model.context)
         held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, model.context))
         if len(held_out) < 2:
