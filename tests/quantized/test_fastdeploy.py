@@ -1,5 +1,7 @@
 """FastDeploy's W4A8 and W4AFP8 experts."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -48,9 +50,11 @@ def test_values_are_those_of_the_twin(mixture, tmp_path, kind, dialect):
     assert_same_values(*write_pair(mixture, tmp_path, kind, dialect))
 
 
-@pytest.mark.parametrize("kind", ["w4a8", pytest.param("w4afp8", marks=pytest.mark.exhaustive)])
-def test_log_probabilities_are_those_of_the_twin(mixture, tmp_path, kind):
-    assert_runs_as(*write_pair(mixture, tmp_path, kind), 0.01)
+@pytest.mark.parametrize("backend", [ops.use_reference, pytest.param(nullcontext, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_log_probabilities_are_those_of_the_twin(mixture, tmp_path, kind, backend):
+    with backend():
+        assert_runs_as(*write_pair(mixture, tmp_path, kind), 0.01)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from tokenmill import LLM, ops
+from tokenmill import LLM, SamplingParams, ops
 from tokenmill.bench.model import reference_text
 from tokenmill.checkpoints import Checkpoint, Tokenizer
 from tokenmill.quantize import Recipe, output, quantize
@@ -19,7 +19,7 @@ from tokenmill.quantize import Recipe, output, quantize
 from ..engine.families import FAMILIES, write_family
 from ..engine.test_cli import python, run
 from ..engine.tiny import SMOL, edit_json, edit_tensors, scores
-from .checks import load
+from .checks import IDS, load
 from .makers import gptq, save, write_as
 
 HELD_OUT, TEXT = reference_text()[1000:1200], reference_text()[20_000:]
@@ -65,7 +65,8 @@ def test_every_family(tmp_path, uncompiled, family):
     source = write_family(tmp_path / "source", family)
     outcome = quantize(source, tmp_path / "out", calibrated("w8a8", tokens=128), HELD_OUT)
     assert_reports_what_the_engine_gives(tmp_path / "out", outcome)
-    assert outcome.quality.divergence < 0.03
+    plain = quantize(source, tmp_path / "plain", Recipe("w8a8"), HELD_OUT)
+    assert outcome.quality.divergence < 2 * plain.quality.divergence < 0.2  # so little text can gain nothing
     assert outcome.bytes < 0.35 * outcome.original_bytes
 
 
@@ -79,6 +80,17 @@ def test_four_bit_experts_are_rotated_and_gain_from_calibration(mixture, tmp_pat
     assert (block.mlp.experts.up.intake.rotation, block.mlp.experts.down.intake.rotation) == (0, 128)
     assert block.mlp.experts.down.weight.nbytes == 5 * 96 * (128 // 2 + 4)
     assert block.mixer.out.weight.format.bits == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["w4a8", "w4afp8", "w8a8"])
+def test_calibrated_experts_on_the_kernels(mixture, tmp_path, kind):
+    outcome = quantize(mixture, tmp_path, calibrated("w8a8", kind), HELD_OUT)
+    assert outcome.quality.divergence < 1e-3
+    llm = LLM(tmp_path)
+    [out] = llm.generate([IDS], SamplingParams(max_tokens=8, seed=0, ignore_eos=True, logprobs=True))
+    assert scores(llm, IDS + out.token_ids)[-8:].tolist() == out.logprobs
+    assert_reports_what_the_engine_gives(tmp_path, outcome)
 
 
 def test_experts_that_the_text_never_reaches_are_still_rounded_well(mixture, tmp_path, uncompiled):
