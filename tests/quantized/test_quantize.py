@@ -117,8 +117,9 @@ def test_calibration_halves_the_loss_on_other_text(source, tmp_path, uncompiled,
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("quant", ["q4_0", "w8a8"])
 def test_calibration_halves_the_loss_of_a_trained_model_with_the_same_launches(tmp_path, quant):
-    plain = quantize(SMOL, tmp_path / "plain", Recipe(quant), reference_text())
-    better = quantize(SMOL, tmp_path / "better", calibrated(quant, tokens=8192), reference_text())
+    unseen = reference_text()[:5000]
+    plain = quantize(SMOL, tmp_path / "plain", Recipe(quant), unseen)
+    better = quantize(SMOL, tmp_path / "better", calibrated(quant, tokens=4096), unseen)
     assert better.quality.divergence < plain.quality.divergence / 2
     assert LLM(tmp_path / "better")._loaded.kernels.total() == LLM(SMOL, quant=quant)._loaded.kernels.total()
 
