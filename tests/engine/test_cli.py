@@ -42,6 +42,18 @@ def test_generate_reports_accepted_guesses(tiny):
     assert re.search(r"(\d+) of \1 guesses accepted", guessed.stderr)
 
 
+def test_bench_of_speculation(folder):
+    edit_json(folder / "config.json", max_position_embeddings=2048)
+    report = json.loads(
+        run("bench", "model", "--model", folder, "--speculate", "ngram", "--rounds", 1, "--json").stdout
+    )
+    assert [(row["workload"], row["same_answer"]) for row in report["results"]] == [
+        ("edit", True),
+        ("quote", True),
+        ("prose", True),
+    ]
+
+
 def test_generate_prints_text_to_stdout_and_speed_to_stderr(tiny, llm):
     params, options = (
         SamplingParams(max_tokens=9, seed=5, top_k=20),

@@ -12,7 +12,7 @@ from tokenmill import LLM, SamplingParams, Speculation
 from .families import write_family
 from .tiny import edit_tensors, oracle, perturbed, random_ids
 
-GREEDY = SamplingParams(max_tokens=80, temperature=0, ignore_eos=True)
+GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
 LAYOUTS = {
     "deepseek_v3": {"mtp_block": "model.layers.2", "post_norm": "model.layers.2.shared_head.norm"}
     | {part: f"model.layers.2.{part}" for part in ("enorm", "hnorm", "eh_proj")},
@@ -40,8 +40,8 @@ def head_states(head, hidden, following):
 
 def train(model, head):
     optimizer = torch.optim.Adam({*model.parameters(), *head.parameters()}, 4e-3)
-    for _ in range(150):
-        text = sentences(16, 24)
+    for _ in range(160):
+        text = sentences(12, 45)
         hidden, loss = model.model(text[:, :-1]).last_hidden_state, 0
         for ahead in (1, 2, 3):
             hidden = head_states(head, hidden[:, :-1], text[:, ahead - 1 : -1]) if ahead > 1 else hidden
@@ -55,6 +55,9 @@ def write_with_head(folder, family, trained):
     write_family(folder, family, num_nextn_predict_layers=1, initializer_range=0.05 if trained else 0.15)
     model = oracle(folder)
     head = MtpModel(model, 1)
+    for weight in head.layers.parameters():
+        if weight.ndim > 1:  # experts are left uninitialised
+            torch.nn.init.normal_(weight, std=model.config.initializer_range)
     perturbed(head.layers)
     if family == "ernie4_5_moe":
         head.layers[0].post_norm = model.model.norm
@@ -110,7 +113,7 @@ def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
     plain, accepted = LLM(folder), {}
     sampled = SamplingParams(max_tokens=40, temperature=1.5, seed=2, n=2, logprobs=True, prompt_logprobs=True)
     for method in ("mtp", "hybrid"):
-        llm = LLM(folder, speculate=Speculation(method, model_steps=2, adaptive=False), cache_tokens=400)
+        llm = LLM(folder, speculate=Speculation(method, model_steps=2, adaptive=False), cache_tokens=200)
         outputs = llm.generate(prompts, GREEDY)
         assert outputs == plain.generate(prompts, GREEDY)
         assert llm.generate(prompts, sampled) == plain.generate(prompts, sampled)

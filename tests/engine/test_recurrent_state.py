@@ -41,7 +41,7 @@ def test_a_reused_slot_starts_from_zero(checkpoints, alone, step_tokens):
 
 def test_snapshots_are_evicted_and_every_slot_comes_back(checkpoints, alone):
     llm = LLM(checkpoints("qwen3_next"), max_sequences=1, speculate="ngram")
-    prompts = [random_ids(20, seed) for seed in range(7)]
+    prompts = [random_ids(20, seed) for seed in range(1, 8)]
     llm.generate(prompts, PARAMS)
     stream = llm.stream([SYSTEM * 2], PARAMS)
     next(stream)

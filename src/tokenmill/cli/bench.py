@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from .options import DEFAULT_MODEL, Json, Model, Quant, Threads
+from .options import DEFAULT_MODEL, DraftModel, DraftTokens, Json, Model, Quant, Speculate, Threads, speculation_of
 
 app = Typer(no_args_is_help=True, help="Measure speed.", rich_markup_mode=None)
 
@@ -28,6 +28,19 @@ def _print_table(report: dict[str, Any]) -> None:
         print(f"Perplexity of {engine}: {perplexity:.4f}")
 
 
+def _print_speculation(report: dict[str, Any]) -> None:
+    print("{model} on {processor} ({threads} threads). Medians of {rounds} rounds.\n".format(**report))
+    row = "{:9}{:>7}{:>15}{:>17}{:>8}{:>13}{:>13}".format
+    print(
+        row("workload", "tokens", "plain tokens/s", f"{report['method']} tokens/s", "ratio", "accepted", "same answer")
+    )
+    for result in report["results"]:
+        speeds = (f"{result[key]:.1f}" for key in ("plain_tokens_per_second", "tokens_per_second"))
+        guesses = "{accepted_tokens:.0f} of {drafted_tokens:.0f}".format(**result)
+        same = "yes" if result["same_answer"] else "NO"
+        print(row(result["workload"], result["tokens"], *speeds, f"{result['ratio']:.2f}x", guesses, same))
+
+
 @app.command("model")
 def model_command(
     model: Model = DEFAULT_MODEL,
@@ -44,16 +57,29 @@ def model_command(
         Path | None, Option(help="A folder with llama.cpp in build/bin, and (unless --model is one) the GGUF files.")
     ] = None,
     perplexity: Annotated[bool, Option("--perplexity", help="Also measure each engine's perplexity.")] = False,
+    speculate: Speculate = None,
+    draft_model: DraftModel = None,
+    draft_tokens: DraftTokens = None,
     as_json: Json = False,
 ) -> None:
-    """Time a model on four workloads, beside transformers and llama.cpp."""
-    from ..bench.model import measure
+    """Time a model on four workloads, beside transformers and llama.cpp.
 
-    report = measure(model, quant, threads, workload or [], rounds, transformers, llama_cpp, perplexity)
+    With --speculate or --draft-model, time three real answers with guesses and without.
+    """
+    from ..bench import model as whole_model
+    from ..bench import speculation
+
+    if settings := speculation_of(speculate, draft_model, draft_tokens):
+        if workload or transformers or llama_cpp or perplexity:
+            raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
+        report, show = speculation.measure(model, quant, threads, settings, rounds), _print_speculation
+    else:
+        report = whole_model.measure(model, quant, threads, workload or [], rounds, transformers, llama_cpp, perplexity)
+        show = _print_table
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        _print_table(report)
+        show(report)
 
 
 _OPS_ROW = "{:23}{:58}{:>10}{:>10}{:>14}{:>15}{:>8}{:>10}".format

@@ -98,7 +98,8 @@ class Runner:
             stop = start + len(tokens)
             if not 0 <= start < stop <= min(self.room.context, len(sequence.pages) * PAGE_SIZE):
                 raise RuntimeError(f"positions {start} to {stop} were scheduled without room for them")
-            host.page_table[index, : len(sequence.pages)] = sequence.pages
+            pages = -(-stop // PAGE_SIZE)
+            host.page_table[index, :pages] = sequence.pages[:pages]
             positions, rows = range(start, stop), slice(row, row + stop - start)
             host.tokens[rows], host.positions[rows] = tokens, positions
             host.slots[rows] = _slots(sequence.pages, positions)
