@@ -44,7 +44,7 @@ morning of departure.
 Waste. Oil, batteries and flares go to the locked shed behind the slipway, and never into the common bins.
 """
 TASKS = {
-    "edit": f"```python\n{_CODE}```\nRename the class Inventory to Stock. Reply with the complete code.",
+    "edit": f"```python\n{_CODE}```\nAdd type hints to every method of this class.",
     "quote": f"{_DOCUMENT}\nQuote the paragraph on mooring in full, word for word.",
     "prose": "Write a story about a lighthouse keeper who finds a message in a bottle.",
 }
