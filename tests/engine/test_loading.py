@@ -81,7 +81,7 @@ def test_tensors_that_the_model_would_not_use_are_reported(folder):
     ("changes", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM is not supported"),
-        ({"architectures": None, "model_type": "gpt2"}, "architecture gpt2 is not supported"),
+        ({"architectures": None, "model_type": "mamba"}, "architecture mamba is not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
         ({"rope_parameters": None, "rope_scaling": {"type": "spiral"}}, "RoPE type 'spiral'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks factor"),

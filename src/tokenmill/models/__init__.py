@@ -45,7 +45,12 @@ def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
     """The model that the checkpoint's config describes, checked but not yet loaded."""
     if family := family_of(checkpoint.config):
         return family(checkpoint.config)
-    raise ValueError(f"the architecture {architectures(checkpoint.config)[0]} is not supported")
+    name = architectures(checkpoint.config)[0]
+    try:
+        from .bridge.model import Bridge
+    except ImportError as error:
+        raise ValueError(f"the architecture {name} is not supported by tokenmill alone; {error}") from error
+    return Bridge(checkpoint, name, trust_remote_code)
 
 
 __all__ = ["Decoder", "Model", "family_of", "model_for"]

@@ -3,4 +3,4 @@
 try:
     import transformers  # noqa: F401
 except ImportError as error:
-    raise ImportError("this needs the transformers package: pip install tokenmill[transformers]") from error
+    raise ImportError("transformers is missing: pip install tokenmill[transformers]") from error

@@ -1,0 +1,124 @@
+"""Our decoder, with the host's weights, caches and rotary tables."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from ...cache import KVPages
+from ...checkpoints import Config
+from ...layers import Loader
+from ...models import Decoder
+from ._inputs import plan_of, table_of
+from ._registry import LlmBoostRegister
+from ._weights import Parameters
+
+_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+_SETTINGS = [
+    "compute_dtype",
+    "hidden_size",
+    "num_heads",
+    "n_kv_heads",
+    "num_layers",
+    "max_decode_length",
+    "num_blocks",
+    "block_size",
+    "rms_norm_eps",
+]
+
+
+def _dtype(name: str, given: object) -> torch.dtype:
+    """Goes by its name, so that any framework's type will do."""
+    key = str(getattr(given, "__name__", given)).rpartition(".")[2].lower()
+    if key not in _DTYPES:
+        raise ValueError(f"{name} must be one of {', '.join(_DTYPES)}, not {given!r}")
+    return _DTYPES[key]
+
+
+class _Boost:
+    """`config` is an object or a mapping. Call `set_weights` and `set_kvcache`, and then `forward` for each step."""
+
+    _default_eps: ClassVar[float]
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        given = config if isinstance(config, Mapping) else {key: getattr(config, key, None) for key in _SETTINGS}
+        settings = Config(dict(given), "config")
+        self._dtype = _dtype("compute_dtype", given.get("compute_dtype"))
+        self._width, self._heads = settings.count("hidden_size"), settings.count("num_heads")
+        self._kv_heads, self._head_size = settings.count("n_kv_heads", self._heads), self._width // self._heads
+        if self._width % (2 * self._heads) or self._heads % self._kv_heads:
+            raise ValueError("hidden_size must be an even multiple of num_heads, and that a multiple of n_kv_heads")
+        self._layers, self._context = settings.count("num_layers"), settings.count("max_decode_length")
+        self._cache_shape = settings.count("num_blocks"), settings.count("block_size"), self._kv_heads, self._head_size
+        self._eps = settings.positive("rms_norm_eps", self._default_eps)
+        self._model: Decoder | None = None
+        self._caches: list[KVPages] = []
+        self.is_first_iteration = False
+
+    def set_weights(self, parm_dict: Mapping[str, Any], dtype: object = torch.float16) -> None:
+        """Casts the weights to `dtype` and packs a copy of them."""
+        sizes = self._layers, self._width, self._kv_heads * self._head_size
+        parameters = Parameters(parm_dict, _dtype("dtype", dtype), *sizes)
+        settings = {
+            "vocab_size": parameters.vocabulary,
+            "hidden_size": self._width,
+            "intermediate_size": parameters.inner,
+            "num_hidden_layers": self._layers,
+            "num_attention_heads": self._heads,
+            "num_key_value_heads": self._kv_heads,
+            "rms_norm_eps": self._eps,
+            "attention_bias": parameters.has_bias("self_attn"),
+            "mlp_bias": parameters.has_bias("mlp"),
+        }
+        model = Decoder(Config(settings, "config"))
+        model.load(Loader(parameters, None, report=lambda _: None))
+        self._model = model
+        if unused := parameters.unread():
+            warnings.warn(f"the model does not use {len(unused)} parameters, such as {unused[0]}", stacklevel=2)
+
+    def set_kvcache(
+        self, k_caches: Sequence[torch.Tensor] | None = None, v_caches: Sequence[torch.Tensor] | None = None
+    ) -> None:
+        """For each layer, floats [num_blocks, block_size, n_kv_heads, head size], which `forward` writes in place."""
+        self.k_caches, self.v_caches = self._checked("k_caches", k_caches), self._checked("v_caches", v_caches)
+        pairs = zip(self.k_caches, self.v_caches, strict=True)
+        self._caches = [KVPages(k.transpose(1, 2), v.transpose(1, 2)) for k, v in pairs]
+
+    def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> list[torch.Tensor]:
+        shape = self._cache_shape
+        if caches is None:
+            return [torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers)]
+        if len(caches) != self._layers or not all(isinstance(x, torch.Tensor) and x.shape == shape for x in caches):
+            raise ValueError(f"{name} must be {self._layers} tensors of shape {list(shape)}")
+        return list(caches)
+
+    def add_flags(self, is_first_iteration: bool) -> None:
+        """True selects prefill, and False decode."""
+        self.is_first_iteration = bool(is_first_iteration)
+
+    def forward(self, boost_inputs: Mapping[str, Any]) -> torch.Tensor:
+        """Float32 logits [rows, vocabulary]: of `lm_head_indices` in prefill, and of every sequence in decode."""
+        model = self._model
+        if model is None or not self._caches:
+            raise RuntimeError("call set_weights and set_kvcache before forward")
+        plan = plan_of(boost_inputs, self.is_first_iteration, self._context)
+        model.rotary.cos = table_of(boost_inputs, "cos_embed", self._head_size)
+        model.rotary.sin = table_of(boost_inputs, "sin_embed", self._head_size)
+        hidden = model.hidden(plan, self._caches)
+        return model.logits(hidden, torch.empty(len(hidden), model.vocabulary, dtype=torch.float32))
+
+
+@LlmBoostRegister.register(alias="Llama")
+@LlmBoostRegister.register()
+class LlamaBoost(_Boost):
+    _default_eps = 1e-5
+
+
+@LlmBoostRegister.register(alias="Qwen")
+@LlmBoostRegister.register()
+class QwenBoost(_Boost):
+    """Qwen 1.5 to 2.5: Llama with biases, which either back end takes from the weights."""
+
+    _default_eps = 1e-6

@@ -1,0 +1,69 @@
+"""LlmBoost's parameters, under the names that our models read."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...checkpoints import Tensors
+
+_EMBEDDING = "model.tok_embeddings.embedding_weight"
+
+
+class Parameters(Tensors):
+    def __init__(self, given: Mapping[str, Any], dtype: torch.dtype, layers: int, width: int, kv_width: int) -> None:
+        self._given, self._dtype, self._views = given, dtype, dict[str, torch.Tensor]()
+        self._used: set[str] = set()
+        self.vocabulary = len(self._find(_EMBEDDING))
+        self.inner = len(self._find("model.layers.0.feed_forward.w_gate_hidden.weight")) // 2
+        self._views["model.embed_tokens.weight"] = self._shaped(_EMBEDDING, self.vocabulary, width)
+        self._views["model.norm.weight"] = self._shaped("model.norm_out.weight", width)
+        self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.vocabulary, width)
+        norms = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+        qkv = {"self_attn.q_proj": width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
+        projections = {  # the number of inputs, and the outputs of each part in order
+            "attention.w_qkv": (width, qkv),
+            "attention.wo": (width, {"self_attn.o_proj": width}),
+            "feed_forward.w_gate_hidden": (width, {"mlp.gate_proj": self.inner, "mlp.up_proj": self.inner}),
+            "feed_forward.w2": (self.inner, {"mlp.down_proj": width}),
+        }
+        for layer in (f"model.layers.{index}" for index in range(layers)):
+            for theirs, ours in norms.items():
+                self._views[f"{layer}.{ours}.weight"] = self._shaped(f"{layer}.{theirs}.weight", width)
+            for theirs, (inputs, parts) in projections.items():
+                self._split(layer, theirs, "weight", parts, inputs)
+                if f"{layer}.{theirs}.bias" in given:
+                    self._split(layer, theirs, "bias", parts)
+
+    def _find(self, key: str) -> torch.Tensor:
+        if key not in self._given:
+            raise ValueError(f"parm_dict lacks {key}")
+        tensor = torch.as_tensor(self._given[key]).detach()
+        if not tensor.is_floating_point() or not tensor.is_cpu or not tensor.ndim:
+            raise ValueError(f"{key} must be an array of floats on the CPU")
+        self._used.add(key)
+        return tensor
+
+    def _shaped(self, key: str, *shape: int) -> torch.Tensor:
+        if (tensor := self._find(key)).shape != shape:
+            raise ValueError(f"{key} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        return tensor
+
+    def _split(self, layer: str, stacked: str, kind: str, parts: dict[str, int], *inputs: int) -> None:
+        pieces = self._shaped(f"{layer}.{stacked}.{kind}", sum(parts.values()), *inputs).split([*parts.values()])
+        self._views |= {f"{layer}.{name}.{kind}": piece for name, piece in zip(parts, pieces, strict=True)}
+
+    def has_bias(self, block: str) -> bool:
+        return any(f".{block}." in name and name.endswith(".bias") for name in self._views)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._views
+
+    def unread(self) -> list[str]:
+        return [key for key in self._given if key not in self._used]
+
+    def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        """Here each projection may have a bias or not, and our layers take all of theirs or none."""
+        if name.endswith(".bias") and name not in self._views:
+            return torch.zeros(tuple(shape))
+        return self._views[name].to(self._dtype)
