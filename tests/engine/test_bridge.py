@@ -142,6 +142,7 @@ def test_longrope_ends_where_its_frequencies_change(tmp_path):
     [
         ({"model_type": "mamba"}, "recurrent layers|linear_attention"),
         ({"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "type conv"),
+        ({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "recurrent layers|hybrid"),
         ({"model_type": "bloom"}, "bypasses transformers' attention interface"),
         ({"model_type": "bart"}, "has an encoder"),
         ({"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}, "causal language model of the type 'gpt2' is GPT2LMHeadModel"),

@@ -47,7 +47,7 @@ def _mask(*args: Any, config: Any = None, **options: Any) -> torch.Tensor | None
     """The additive mask of eager attention, which every model understands and which holds any pattern."""
     mask: torch.Tensor | None = eager_mask(*args, config=config, **options)
     if not torch.compiler.is_compiling():
-        _check_model(type(config))
+        _check_model(config.__class__)
         if mask is not None:
             mask.tokenmill_band = _band_of(mask)  # type: ignore[attr-defined]  # found once, for all layers
     return mask
@@ -110,7 +110,9 @@ def attention(
         if lse is not None and s_aux is not None:
             mixed = with_sinks(mixed, lse, s_aux)
     inputs = [x for x in (query, key, value, position_bias, s_aux) if x is not None and x.requires_grad]
-    return _NoGradient.apply(mixed, *inputs) if inputs and torch.is_grad_enabled() else mixed, None
+    if inputs and torch.is_grad_enabled():
+        mixed = _NoGradient.apply(mixed, *inputs)  # type: ignore[no-untyped-call]
+    return mixed, None
 
 
 AttentionInterface.register("tokenmill", attention)

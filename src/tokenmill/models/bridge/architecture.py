@@ -35,7 +35,7 @@ def _is_named(model_class: type, architectures: list[str]) -> bool:
 def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """Of the config and of the model."""
     own, kind = checkpoint.config.section("auto_map"), checkpoint.config.text("model_type")
-    known = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401  # its `get` finds nothing
+    known = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401  # its `get` misses lazy entries
     if "AutoModelForCausalLM" in own and trust_remote_code:
         config_class = known if known and "AutoConfig" not in own else _own_class(checkpoint, "AutoConfig")
         return config_class, _own_class(checkpoint, "AutoModelForCausalLM")
@@ -51,6 +51,12 @@ def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
     raise Unsupported(f"transformers has no causal language model of the type {kind!r}")
 
 
+def _settings(checkpoint: Checkpoint) -> Any:
+    """As transformers reads them: a null differs from an absent key, and {"__float__": "Infinity"} is a number."""
+    text = (checkpoint.folder / "config.json").read_bytes()
+    return json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
+
+
 def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """(config, model class)"""
     if not checkpoint.config.origin.endswith("config.json"):
@@ -58,8 +64,7 @@ def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
     if "quantization_config" in checkpoint.config:
         raise Unsupported("transformers would run it, but not quantised; load the original and pass `quant`")
     config_class, model_class = _classes(checkpoint, trust_remote_code)
-    # Read again, since here a null may differ from an absent key.
-    config = config_class.from_dict(json.loads((checkpoint.folder / "config.json").read_bytes()))
+    config = config_class.from_dict(_settings(checkpoint))
     if config.is_encoder_decoder:
         raise Unsupported("it has an encoder")
     text = config.get_text_config()

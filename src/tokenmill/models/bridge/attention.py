@@ -40,9 +40,10 @@ class _Causal(NamedTuple):
 
 
 def _mask(*, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> _Causal:
-    """Tries the model's pattern on two queries at the edge of the window."""
-    reach = local_size or 2
-    queries, keys, first = torch.tensor([[reach], [reach + 1]]), torch.arange(reach + 3), torch.tensor(0)
+    """Tries the model's pattern at both edges of the window or, if it declares none, far beyond any."""
+    reach = local_size or 1 << 30
+    queries, first = torch.tensor([[reach], [reach + 1]]), torch.tensor(0)
+    keys = torch.tensor([0, 1, 2, reach - 1, reach, reach + 1, reach + 2])
     expected = (keys <= queries) & (keys > queries - reach) if local_size else keys <= queries
     if not (mask_function(first, first, queries, keys) == expected).all():
         raise Unsupported("its attention is neither causal nor a causal window")
