@@ -7,14 +7,15 @@ import torch
 
 from .. import ops
 from ..cache import Memory, State
-from ..formats import BatchPlan, Group
+from ..formats import BatchPlan
+from .linear import Feed
 from .loader import Loader
 from .norm import RMSNorm
 
 
 class Mixer(Protocol):
     @property
-    def group(self) -> Group | None:
+    def group(self) -> Feed:
         """How its input may come quantised already. None if it must be floats."""
 
     @property
@@ -25,7 +26,7 @@ class Mixer(Protocol):
 
 class FeedForward(Protocol):
     @property
-    def group(self) -> Group | None: ...
+    def group(self) -> Feed: ...
 
     def __call__(self, x: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
 
