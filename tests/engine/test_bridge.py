@@ -130,6 +130,11 @@ def test_trained_gpt2():
     assert out.text == tokenizer.decode(expected)
 
 
+def test_a_type_that_borrows_anothers_class(tmp_path):
+    edit_json(write(tmp_path, "exaone", **GROUPED) / "config.json", architectures=["ExaoneForCausalLM"])
+    assert_follows(bridged(tmp_path), eager(tmp_path), [random_ids(20)], prompt_logprobs=True)
+
+
 def test_longrope_ends_where_its_frequencies_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
     llm = bridged(write(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64))
@@ -145,7 +150,10 @@ def test_longrope_ends_where_its_frequencies_change(tmp_path):
         ({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "recurrent layers|hybrid"),
         ({"model_type": "bloom"}, "bypasses transformers' attention interface"),
         ({"model_type": "bart"}, "has an encoder"),
-        ({"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]}, "causal language model of the type 'gpt2' is GPT2LMHeadModel"),
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2ForTokenClassification"]},
+            "causal language model of the type 'gpt2' is GPT2LMHeadModel",
+        ),
         ({"model_type": "novel"}, "no causal language model of the type 'novel'"),
         ({"model_type": "phi3", "quantization_config": {"quant_method": "fp8"}}, "not quantised"),
         ({"model_type": "phi3", "hidden_size": "wide"}, "hidden_size"),

@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ...checkpoints import Checkpoint
+from ...checkpoints.quantized import settings_of
 from .interface import uses_interface
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -24,11 +25,11 @@ def _own_class(checkpoint: Checkpoint, role: str) -> Any:
     return get_class_from_dynamic_module(reference, checkpoint.name, revision=checkpoint.folder.name)
 
 
-def _is_named(model_class: type, architectures: list[str]) -> bool:
-    """A multimodal checkpoint is named for the whole, of which the class may be the text model."""
+def _is_named(config_class: type, model_class: type, architectures: list[str]) -> bool:
+    """A type may borrow another's model class, and a multimodal checkpoint is named for more than its text model."""
+    names = model_class.__name__.lower(), config_class.__name__.lower().removesuffix("config") + "forcausallm"
     return not architectures or any(
-        name.lower() == model_class.__name__.lower() or name.endswith("ForConditionalGeneration")
-        for name in architectures
+        name.lower() in names or name.endswith("ForConditionalGeneration") for name in architectures
     )
 
 
@@ -40,7 +41,7 @@ def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
         config_class = known if known and "AutoConfig" not in own else _own_class(checkpoint, "AutoConfig")
         return config_class, _own_class(checkpoint, "AutoModelForCausalLM")
     built_in = MODEL_FOR_CAUSAL_LM_MAPPING.get(known, None) if known else None
-    if built_in and _is_named(built_in, checkpoint.config.items("architectures", str)):
+    if known and built_in and _is_named(known, built_in, checkpoint.config.items("architectures", str)):
         return known, built_in
     if "AutoModelForCausalLM" in own:
         raise Unsupported(
@@ -59,9 +60,9 @@ def _settings(checkpoint: Checkpoint) -> Any:
 
 def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """(config, model class)"""
-    if not checkpoint.config.origin.endswith("config.json"):
+    if checkpoint.gguf_file:
         raise Unsupported("transformers would run it, but only from a folder of safetensors")
-    if "quantization_config" in checkpoint.config:
+    if settings_of(checkpoint.config) is not None:
         raise Unsupported("transformers would run it, but not quantised; load the original and pass `quant`")
     config_class, model_class = _classes(checkpoint, trust_remote_code)
     config = config_class.from_dict(_settings(checkpoint))
