@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -34,6 +35,7 @@ def _root(
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *where, **line: f"Warning: {message}\n"
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:

@@ -14,7 +14,7 @@ from ..decoding.sampler import Shape as SamplerShape
 from ..kernels.cpu import runtime
 from .drafting import Speculator
 from .request import Request
-from .runner import Feed, Runner, Shape
+from .runner import Feed, Runner
 from .scheduler import Scheduler, Span
 
 Guesses: TypeAlias = "dict[Request, array[int]]"  # in the order of the spans
@@ -52,7 +52,7 @@ class Engine:
     def compile(self) -> collections.Counter[str]:
         """Makes the kernels ready by recording the step that decodes one token. Returns that step's launches."""
         with runtime.configured(**self._settings):
-            return self._runner.compile(Shape(1, 1, 1, 1)) + self._record_sampling(False).kernels
+            return self._runner.compile() + self._record_sampling(False).kernels
 
     def compile_all(self) -> None:
         """Also the kernels that only penalties and log-probabilities need."""

@@ -118,9 +118,14 @@ class Runner:
             self.cost.observe(row, time.perf_counter() - began)
         return hidden
 
-    def compile(self, shape: Shape) -> collections.Counter[str]:
-        """Makes a step's kernels ready, and returns its launches."""
-        return self.replayer.record(self.step, shape).kernels if self.model.recordable else collections.Counter()
+    def compile(self) -> collections.Counter[str]:
+        """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
+        if self.model.recordable:
+            return self.replayer.record(self.step, Shape(1, 1, 1, 1)).kernels
+        trial = scheduler.Sequence([0])
+        trial.pages.append(0)
+        self.run([Feed(trial, 0, trial.tokens)], [0])
+        return collections.Counter()
 
     def guessable(self, length: int) -> int:
         """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""

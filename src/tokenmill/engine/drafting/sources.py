@@ -4,7 +4,7 @@ from ...cache import PAGE_SIZE, Precision, RecurrentState
 from ...checkpoints import Checkpoint, Tensors, Tokenizer
 from ...decoding import Speculation
 from ...models import Decoder, Model, MTPHead
-from ..runner import Room, Runner, Shape
+from ..runner import Room, Runner
 from .draft import Drafter
 from .networks import ModelDrafter, MTPDrafter
 from .ngram import NgramDrafter
@@ -39,7 +39,7 @@ def drafters_for(settings: Speculation, network: Model | None, precision: Precis
         pages, context, step_tokens, sequences, _ = main.room
         room = Room(pages, min(context, network.context), step_tokens + sequences * PAGE_SIZE, sequences, sequences)
         runner = Runner(network, precision._replace(recent=0), room)
-        runner.compile(Shape(1, 1, 1, 1))
+        runner.compile()
         if isinstance(network, MTPHead):
             drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))
         else:
