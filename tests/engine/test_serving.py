@@ -25,9 +25,9 @@ def computed(monkeypatch):
     """The number of tokens in each step."""
     counts, run = [], Runner.run
 
-    def counting(runner, spans, *rest):
-        counts.append(sum(stop - start for _, start, stop in spans))
-        return run(runner, spans, *rest)
+    def counting(runner, feeds, *rest):
+        counts.append(sum(len(feed.tokens) for feed in feeds))
+        return run(runner, feeds, *rest)
 
     monkeypatch.setattr(Runner, "run", counting)
     return counts
