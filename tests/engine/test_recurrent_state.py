@@ -39,6 +39,14 @@ def test_a_reused_slot_starts_from_zero(checkpoints, alone, step_tokens):
         assert llm.generate([prompt], PARAMS) == alone(prompt)
 
 
+def test_every_sample_has_all_prompt_scores_after_a_preemption(checkpoints):
+    long, short = random_ids(140), random_ids(40, 1)
+    params = [SamplingParams(max_tokens=count, seed=0, ignore_eos=True) for count in (60, 14)]
+    params.append(SamplingParams(max_tokens=1, n=2, prompt_logprobs=True))
+    outputs = LLM(checkpoints("qwen3_next"), cache_tokens=352, step_tokens=12).generate([long, short, long], params)
+    assert [len(out.prompt_logprobs) for out in outputs[2:]] == [140, 140]
+
+
 def test_snapshots_are_evicted_and_every_slot_comes_back(checkpoints, alone):
     llm = LLM(checkpoints("qwen3_next"), max_sequences=1, speculate="ngram")
     prompts = [random_ids(20, seed) for seed in range(1, 8)]

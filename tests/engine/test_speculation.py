@@ -73,6 +73,12 @@ def test_stops_inside_an_accepted_draft(tiny, llm):
         assert 3 < outputs[0].accepted_tokens <= len(outputs[0].token_ids) < 60
 
 
+def test_room_for_guesses_preempts_nobody(tiny):
+    llm = LLM(tiny, speculate="ngram", cache_tokens=128)
+    llm.generate([random_ids(10, seed) for seed in range(4)], [replace(GREEDY, max_tokens=n) for n in (36, 36, 10, 10)])
+    assert llm._loaded.engine.status().preemptions == 0
+
+
 def test_drafts_end_with_the_context(tiny):
     expected, outputs = cheated(tiny, [PROMPTS[1]], GREEDY, 0, max_context=64, cache_tokens=64)
     assert outputs == expected

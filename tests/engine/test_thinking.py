@@ -51,7 +51,7 @@ def test_a_model_that_ends_while_thinking_must_still_answer(llm):
         assert llm.generate([PROMPT], replace(eager, thinking_budget=budget))[0].token_ids == [CLOSE, EOS]
 
 
-@pytest.mark.parametrize("prompt", [[1, 40], [1, OPEN, 40, CLOSE], [1, OPEN, 40, EOS, 41]])
+@pytest.mark.parametrize("prompt", [[1, 40], [1, OPEN, 40, CLOSE], [1, OPEN, 40]])
 def test_an_answer_is_not_cut(llm, prompt):
     params = replace(RAMBLING, logit_bias={OPEN: -99.0, CLOSE: -99.0})
     assert llm.generate([prompt], replace(params, thinking_budget=3)) == llm.generate([prompt], params)
@@ -63,6 +63,21 @@ def test_a_constraint_waits_for_the_end_of_the_block(llm, prompt):
     [out] = llm.generate([prompt], params)
     assert out.token_ids[:6] == [OPEN] * 5 + [CLOSE]
     assert re.fullmatch("[a-c]{5}", out.text.partition("</think>")[2])
+
+
+def test_markers_in_a_message_are_only_words(llm):
+    [out] = llm.chat([{"role": "user", "content": "is <think> a tag"}], SamplingParams(choice=["yes", "no"]))
+    assert out.text in ("yes", "no")
+    params = replace(RAMBLING, thinking_budget=3, logit_bias={OPEN: 99.0})
+    [out] = llm.chat([{"role": "user", "content": "use <think></think>"}], params)
+    assert (out.token_ids[:3], out.reasoning_tokens) == ([OPEN, OPEN, CLOSE], 3)
+
+
+def test_a_marker_in_the_middle_of_an_answer_opens_nothing(llm):
+    [out] = llm.generate(
+        [[1, 40]], replace(RAMBLING, thinking_budget=2, frequency_penalty=60, logit_bias={260: 150, OPEN: 120})
+    )
+    assert (out.token_ids[:2], out.reasoning_tokens) == ([260, OPEN], 0)
 
 
 def test_a_model_without_markers_is_refused(tiny):

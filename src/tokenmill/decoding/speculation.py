@@ -11,7 +11,7 @@ Method = Literal["ngram", "mtp", "hybrid", "model"]
 
 @dataclass(frozen=True)
 class Speculation:
-    """How the next tokens are guessed, so that one pass of the model can confirm several. No setting changes a result.
+    """How the next tokens are guessed, so that one pass of the model can confirm several.
 
     method: "ngram" looks for the last tokens earlier in the sequence, and "mtp" asks the checkpoint's head for
         multi-token prediction. "hybrid" extends that head's guesses by lookup, and "model" asks a smaller model.

@@ -1,9 +1,10 @@
 """Where a sequence stands in its reasoning block, and the budget that closes it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from ..checkpoints import Tokenizer
 from .params import SamplingParams
 
 OPENING, CLOSING = "<think>", "</think>"
@@ -13,23 +14,24 @@ class Markers(NamedTuple):
     opening: int
     closing: int
     eos_ids: frozenset[int]
+    tokenizer: Tokenizer
 
     @classmethod
-    def among(cls, ids: Mapping[str, int], eos_ids: Collection[int]) -> Self | None:
-        return cls(ids[OPENING], ids[CLOSING], frozenset(eos_ids)) if OPENING in ids and CLOSING in ids else None
+    def of(cls, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Self | None:
+        ids = tokenizer.marker_ids
+        return cls(ids[OPENING], ids[CLOSING], eos_ids, tokenizer) if OPENING in ids and CLOSING in ids else None
+
+    def is_blank(self, token: int) -> bool:
+        return not self.tokenizer.token_bytes(token).strip()
 
     def last_in(self, prompt: Sequence[int]) -> int | None:
-        """The marker that the prompt's last turn leaves in force."""
-        for token in reversed(prompt):
-            if token in self.eos_ids:
-                break
-            if token in (self.opening, self.closing):
-                return token
-        return None
+        """The marker that ends the prompt, if one does. An earlier one may be no more than a user's words."""
+        last = next((token for token in reversed(prompt) if not self.is_blank(token)), None)
+        return last if last in (self.opening, self.closing) else None
 
 
 class Thinking:
-    """A sequence has one block at most, which either its prompt or its output opens. A constraint waits for its end."""
+    """A sequence has one block at most, opened as its prompt ends or its output starts. A constraint waits for it."""
 
     def __init__(self, markers: Markers, last: int | None, params: SamplingParams) -> None:
         """`last` is from `Markers.last_in`."""
@@ -48,7 +50,7 @@ class Thinking:
     def advance(self, token: int) -> bool:
         """Returns whether the token belongs to the block, as its markers do."""
         inside = self.active or (self.may_open and token == self.markers.opening)
-        self.may_open &= not (inside or self._constrained)
+        self.may_open = self.may_open and not self._constrained and self.markers.is_blank(token)
         self.active = inside and token != self.markers.closing
         self.tokens += inside
         return inside

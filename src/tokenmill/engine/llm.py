@@ -37,7 +37,7 @@ class LLM:
     quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
     kv_cache: "auto" (float16), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and float16 for recent tokens).
         With all but "mixed", a request's results are the same however the work is arranged.
-    speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It changes the speed, and no result.
+    speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It is one more way to arrange the work.
     threads: by default, the physical cores that this process may use.
     device: "auto" or "cpu".
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.

@@ -46,6 +46,10 @@ class Request(Sequence):
             return range(0)
         return range(max(start, len(self.job.prompt_scores)), min(stop, self.prompt_length - 1))
 
+    def must_wait(self) -> bool:
+        """The first sample scores the prompt for all."""
+        return self._sample > 0 and self.params.prompt_logprobs and len(self.job.prompt_scores) < self.prompt_length - 1
+
     def reusable(self) -> int:
         unscored = self.unscored(0, self.prompt_length)
         return unscored.start if unscored else super().reusable()

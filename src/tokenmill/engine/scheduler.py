@@ -28,6 +28,10 @@ class Sequence:
         """How many tokens may come from the cache. The last must be computed, for its logits."""
         return len(self.tokens) - 1
 
+    def must_wait(self) -> bool:
+        """For a sequence ahead of it."""
+        return False
+
     def next_page(self) -> tuple[int, bytes]:
         """What the pool knows the first page without a name by."""
         start = (len(self.prefixes) - 1) * PAGE_SIZE
@@ -92,8 +96,12 @@ class Scheduler(Generic[S]):
 
     def settle(self, span: Span[S], valid: int) -> None:
         """After a step. The span's positions from `valid` on are taken back."""
-        span.sequence.computed = valid
-        self._publish(span.sequence, valid)
+        sequence = span.sequence
+        sequence.computed = valid
+        self._publish(sequence, valid)
+        if (spare := -sequence.pages_short()) > 0:
+            self.pool.give_back(sequence.pages[-spare:])
+            del sequence.pages[-spare:]
 
     def start_over(self) -> None:
         """After a step that did not end: the pages that it was to fill are published, and hold nothing."""
@@ -110,7 +118,7 @@ class Scheduler(Generic[S]):
             sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self._max_sequences:
+        if not self.waiting or len(self.running) == self._max_sequences or self.waiting[0].must_wait():
             return False
         sequence = self.waiting[0]
         while len(sequence.pages) < sequence.reusable() // PAGE_SIZE and (

@@ -83,7 +83,9 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     model = model_for(checkpoint, options.trust_remote_code)
     context = int(options.max_context or model.context)
     if context > model.context:
-        raise ValueError(f"max_context is {context}, but the model's context is {model.context}")
+        raise ValueError(
+            f"max_context is {context}, but the model's context is {model.context} (max_position_embeddings)"
+        )
     tokenizer, defaults = checkpoint.tokenizer(), _defaults(checkpoint)
     eos_ids = _eos_ids(checkpoint, tokenizer)
 
@@ -111,7 +113,7 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
         options.prefix_cache,
         defaults,
         eos_ids,
-        Markers.among(tokenizer.marker_ids, eos_ids),
+        Markers.of(tokenizer, eos_ids),
         model.vocabulary,
         room.context,
         threads,

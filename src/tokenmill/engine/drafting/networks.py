@@ -94,7 +94,10 @@ class ModelDrafter(_Stepwise):
 
 
 class MTPDrafter(_Stepwise):
-    """Asks the checkpoint's own head. Its position p joins the main model's hidden state there with token p + 1."""
+    """Asks the checkpoint's own head. Its position p joins the main model's hidden state there with token p + 1.
+
+    So the last position of a prefix hit may have seen another sequence's next token, which can only cost a few guesses.
+    """
 
     wants_hidden = True
 
