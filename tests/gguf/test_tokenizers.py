@@ -17,6 +17,7 @@ from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 from ..engine.tiny import BOS, SMOL, TEMPLATE, write_tokenizer
 from .convert import TOKENIZER, byte_level_metadata
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HELLO = [{"role": "user", "content": "hello"}]
 SAMPLE = "It's 12345.678 o'CLOCK ½٣,  café cafe\u0301 漢字 🙂👩‍👩‍👧<think>\r\n\n\t x  </think><|im_end|>   "
 WORDS = st.sampled_from(["the", " The", "'LL", "2024", "é", "e\u0301", "🙂", "<think>", "<s>", " ", "  ", "\n", "?!"])
@@ -34,17 +35,19 @@ def original(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "smollm", "qwen2"])
+@pytest.fixture(scope="module", params=["sentencepiece", "smollm", "qwen2", "refact"])
 def pair(request, original):
     """The original's backend, and ours."""
     if request.param == "sentencepiece":
         return tokenizers.Tokenizer.from_file(str(original / "tokenizer.json")), from_metadata(TOKENIZER)
-    backend = tokenizers.Tokenizer.from_file(str(Checkpoint(SMOL).folder / "tokenizer.json"))
+    model, architecture = (GRANITE, "granitemoe") if request.param == "refact" else (SMOL, "llama")
+    backend = tokenizers.Tokenizer.from_file(str(Checkpoint(model).folder / "tokenizer.json"))
     if request.param == "qwen2":  # its rules as transformers has them, over SmolLM2's vocabulary
         rules = transformers.Qwen2Tokenizer().backend_tokenizer
         backend.normalizer, backend.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
     backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
-    return backend, from_metadata(byte_level_metadata(backend, request.param, backend.get_vocab_size() + 70))
+    metadata = byte_level_metadata(backend, request.param, backend.get_vocab_size() + 70)
+    return backend, from_metadata(metadata | {"general.architecture": architecture})
 
 
 @given(text=TEXTS)

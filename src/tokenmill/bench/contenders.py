@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.gguf import part_names
+from ..checkpoints.gguf import Gguf, part_names
 from ..decoding import SamplingParams
 from ..engine import LLM
 from .workloads import Workload
@@ -92,7 +92,7 @@ class LlamaCpp:
     def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
         """`streamed` is the share of the weights that a token reads."""
         self.precision, self._programs = precision_in_name(file), folder / "build" / "bin"
-        self._common = ["-m", str(file), "-t", str(threads)]
+        self._file, self._common = file, ["-m", str(file), "-t", str(threads)]
         self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
         self._flash: dict[Workload, str] = {}
 
@@ -125,10 +125,12 @@ class LlamaCpp:
         return float(self._report("llama-bench", *sizes, "-fa", flash, "-r", 1, "-o", "jsonl")["avg_ts"])
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
+        splitting = Gguf(self._file).vocabulary.splitting
+        same_tokens = "--no-escape", "--override-kv", f"tokenizer.ggml.pre=str:{splitting}"
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "text")
             file.write_text(text, "utf-8")
-            printed = self._run("llama-perplexity", "-f", file, "-c", len(tokens), "--chunks", 1, "--no-escape")
+            printed = self._run("llama-perplexity", "-f", file, "-c", len(tokens), "--chunks", 1, *same_tokens)
         if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", printed)):
             raise OSError("llama-perplexity printed no result")
         return float(found[1])

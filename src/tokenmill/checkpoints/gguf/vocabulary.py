@@ -53,6 +53,9 @@ _SPLITTINGS = {
     }.items()
     for name in names.split()
 }
+# By architecture. The converter guesses the name from a sample, which does not show that Granite 3.1 leaves the space
+# before a digit to it.
+_MISNAMED = {("granitemoe", "refact"): "gpt-2"}
 
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -88,6 +91,12 @@ class Vocabulary:
         self._roles = {role: index for role in (*_ROLES, "eot", "eom") if (index := self._id_of(role)) is not None}
         self.end_ids = sorted(named | {self._roles[role] for role in ("eos", "eot", "eom") if role in self._roles})
 
+    @property
+    def splitting(self) -> str:
+        """The name of the pre-tokenizer."""
+        name = self._metadata.text("tokenizer.ggml.pre", "default")
+        return _MISNAMED.get((self._metadata.text("general.architecture", ""), name), name)
+
     def _for_each_token(self, key: str, kind: type) -> Sequence[float]:
         values = self._metadata.items(f"tokenizer.ggml.{key}", kind)
         if values and len(values) != len(self.tokens):
@@ -120,7 +129,7 @@ class Vocabulary:
         return tokenizers.Tokenizer(models.BPE(ids, merges, **options))
 
     def _byte_level(self, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-        name, origin = self._metadata.text("tokenizer.ggml.pre"), self._metadata.origin
+        name, origin = self.splitting, self._metadata.origin
         if name not in _SPLITTINGS:
             raise ValueError(f"{origin} has the pre-tokenizer {name}; supported are {', '.join(_SPLITTINGS)}")
         if "tokenizer.ggml.merges" not in self._metadata:
