@@ -6,6 +6,7 @@ import torch
 
 from .. import ops
 from ..checkpoints import Config
+from .linear import Rows, common_feed
 from .loader import Loader
 
 _ACTIVATIONS = {
@@ -46,8 +47,12 @@ class GatedMLP:
         self.gate = loader.project(f"{prefix}.gate_proj", (inner, width), bias, channels)
         self.up = loader.project(f"{prefix}.up_proj", (inner, width), bias, channels)
         self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)
-        self.activation, self.group = activation, self.up.group
+        self.activation, self.group = activation, common_feed([self.gate, self.up])
+        self._fused = self.up.fuses_with(self.gate)
 
-    def __call__(self, x: torch.Tensor | ops.QuantizedRows, residual: torch.Tensor | None) -> torch.Tensor:
-        inner = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
+    def __call__(self, x: Rows, residual: torch.Tensor | None) -> torch.Tensor:
+        if self._fused:
+            inner = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
+        else:
+            inner = ops.activate(self.gate(x), self.activation, times=self.up(x))
         return self.down(inner, residual=residual)

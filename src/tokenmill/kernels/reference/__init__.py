@@ -6,6 +6,7 @@ Every backend's functions take checked arguments, with leading dimensions flatte
 from .activation import activate
 from .attention import merge_attention, paged_attention
 from .cache import read_cache, rope_and_store
+from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
@@ -14,6 +15,7 @@ from .norm import normalize
 from .product import linear
 from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
 from .recurrent import causal_conv, gated_recurrence
+from .reorder import reorder
 from .sampling import sample, token_logprobs
 
 __all__ = [
@@ -24,20 +26,24 @@ __all__ = [
     "embedding",
     "gated_recurrence",
     "hadamard",
+    "limit_thinking",
     "linear",
     "merge_attention",
     "move_rows",
     "normalize",
     "paged_attention",
     "preload",
+    "propose_ngrams",
     "quantize",
     "quantize_rows",
     "quantize_weight",
     "read_cache",
+    "reorder",
     "repack_weight",
     "rope_and_store",
     "route",
     "sample",
     "sort_by_expert",
     "token_logprobs",
+    "verify_drafts",
 ]
