@@ -96,13 +96,15 @@ def test_a_mix_of_types_stays_packed_and_acts_as_its_dequantised_twin(model_type
     assert out.logprobs == scores(llm, IDS + out.token_ids)[-8:].tolist()
 
 
-def test_a_file_of_floats_with_quant_equals_the_quantised_file(file):
+def test_quant_rounds_floats_as_the_file_would_and_warns_that_it_leaves_codes(file):
     contents = convert(
         tiny_model("llama", hidden_size=64, intermediate_size=96, num_attention_heads=2, num_key_value_heads=2)
     )
     expected = scores(LLM(contents.write(file), quant="q8_0"), IDS)
     contents.tensors |= {name: quantized(x, Type.Q8_0) for name, x in contents.tensors.items() if x.ndim == 2}
     assert torch.equal(scores(LLM(contents.write(file)), IDS), expected)
+    with pytest.warns(UserWarning, match="quant applies only to floats"):
+        assert torch.equal(scores(LLM(file, quant="q4_0"), IDS), expected)
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])
