@@ -17,13 +17,13 @@ def _fields(packed: np.ndarray, width: int, run: int) -> np.ndarray:
     """Bytes [blocks, n] as fields of `width` bits. Each `run` of bytes gives its lowest fields, then the next ones."""
     packed, whole_run = np.ascontiguousarray(packed), np.dtype((np.void, run))
     fields = [(packed >> shift & (1 << width) - 1).view(whole_run) for shift in range(0, 8, width)]
-    in_order: np.ndarray = np.stack(fields, 2).reshape(len(packed), -1).view(np.uint8)
-    return in_order
+    return np.stack(fields, 2).reshape(len(packed), -1).view(np.uint8)
 
 
 def _five_bits(blocks: np.ndarray) -> np.ndarray:
     top = np.unpackbits(blocks["top"].ravel(), bitorder="little").reshape(len(blocks), -1)
-    return _fields(blocks["low"], 4, 16) | top * np.uint8(16)
+    codes: np.ndarray = _fields(blocks["low"], 4, 16) | top * np.uint8(16)
+    return codes
 
 
 def _factors(units: np.ndarray, multiples: np.ndarray) -> np.ndarray:
