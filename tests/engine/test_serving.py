@@ -83,8 +83,10 @@ def test_a_prompt_larger_than_the_pool_is_refused_and_the_next_one_runs(tiny):
 def test_samples_differ_repeat_and_share_the_prompt(tiny, computed, prefix_cache):
     llm, prompt = LLM(tiny, prefix_cache=prefix_cache), random_ids(100)
     params = replace(SAMPLED, n=4, max_tokens=3, prompt_logprobs=True)
-    samples = llm.generate(prompt, params)
+    llm.generate(prompt[::-1], replace(params, prompt_logprobs=False))
     assert computed == [100 + 3 * 4, 4, 4]
+    samples = llm.generate(prompt, params)
+    assert computed[3:] == [100, 1 + 3 * 4, 4, 3]  # the others wait for the first one's scores
     assert [sample.sample_index for sample in samples] == [0, 1, 2, 3]
     assert len({tuple(sample.token_ids) for sample in samples}) == 4
     assert all(sample.prompt_logprobs == samples[0].prompt_logprobs for sample in samples)
