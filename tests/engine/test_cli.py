@@ -42,6 +42,18 @@ def test_generate_reports_accepted_guesses(tiny):
     assert re.search(r"(\d+) of \1 guesses accepted", guessed.stderr)
 
 
+def test_bench_of_speculation(folder):
+    edit_json(folder / "config.json", max_position_embeddings=2048)
+    report = json.loads(
+        run("bench", "model", "--model", folder, "--speculate", "ngram", "--rounds", 1, "--json").stdout
+    )
+    assert [(row["workload"], row["same_answer"]) for row in report["results"]] == [
+        ("edit", True),
+        ("quote", True),
+        ("prose", True),
+    ]
+
+
 def test_generate_prints_text_to_stdout_and_speed_to_stderr(tiny, llm):
     params, options = (
         SamplingParams(max_tokens=9, seed=5, top_k=20),
@@ -144,7 +156,9 @@ def test_the_wheel_runs_outside_the_checkout_without_a_compiler(tiny, tmp_path):
     assert re.search("Compiling kernels.*output: 3 tokens", done.stderr, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/operators.md", "docs/kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/operators.md", "docs/kernels.md", "docs/speculation.md"]
+)
 def test_the_example_in_the_docs_runs(page, tmp_path):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     (tmp_path / "example.py").write_text(example)

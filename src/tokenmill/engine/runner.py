@@ -98,7 +98,8 @@ class Runner:
             stop = start + len(tokens)
             if not 0 <= start < stop <= min(self.room.context, len(sequence.pages) * PAGE_SIZE):
                 raise RuntimeError(f"positions {start} to {stop} were scheduled without room for them")
-            host.page_table[index, : len(sequence.pages)] = sequence.pages
+            pages = -(-stop // PAGE_SIZE)
+            host.page_table[index, :pages] = sequence.pages[:pages]
             positions, rows = range(start, stop), slice(row, row + stop - start)
             host.tokens[rows], host.positions[rows] = tokens, positions
             host.slots[rows] = _slots(sequence.pages, positions)
@@ -117,9 +118,14 @@ class Runner:
             self.cost.observe(row, time.perf_counter() - began)
         return hidden
 
-    def compile(self, shape: Shape) -> collections.Counter[str]:
-        """Makes a step's kernels ready, and returns its launches."""
-        return self.replayer.record(self.step, shape).kernels if self.model.recordable else collections.Counter()
+    def compile(self) -> collections.Counter[str]:
+        """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
+        if self.model.recordable:
+            return self.replayer.record(self.step, Shape(1, 1, 1, 1)).kernels
+        trial = scheduler.Sequence([0])
+        trial.pages.append(0)
+        self.run([Feed(trial, 0, trial.tokens)], [0])
+        return collections.Counter()
 
     def guessable(self, length: int) -> int:
         """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""
