@@ -112,8 +112,10 @@ class Runner:
         shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
         host.output_rows[: shape.outputs] = [*sampled, *kept]
         self.model.prepare(max(feed.stop for feed in feeds))
-        may_recur, began = self.model.recordable and row <= max(shape.sampled, _FEW_TOKENS), time.perf_counter()
-        hidden = self.replayer.run(self.step, shape, may_recur=may_recur)
+        began = time.perf_counter()
+        if not self.model.recordable or row > max(shape.sampled, _FEW_TOKENS):
+            return self.step(shape)
+        hidden = self.replayer.run(self.step, shape, will_recur=row == shape.sampled)
         if self.replayer.replayed and sampled:
             self.cost.observe(row, time.perf_counter() - began)
         return hidden

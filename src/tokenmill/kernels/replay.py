@@ -34,12 +34,11 @@ class Replayer(Generic[Shape, Result]):
             self._recordings.popitem(last=False)
         return recording
 
-    def run(self, step: Callable[[Shape], Result], shape: Shape, *, may_recur: bool = True) -> Result:
+    def run(self, step: Callable[[Shape], Result], shape: Shape, *, will_recur: bool = True) -> Result:
+        """Recording costs more than one run through Python does, so if in doubt it waits for the second."""
         self.replayed = shape in self._recordings
         if not self.replayed:
-            if not may_recur:
-                return step(shape)
-            if shape not in self._unrecorded:
+            if not (will_recur or shape in self._unrecorded):
                 self._unrecorded.append(shape)
                 return step(shape)
             self.record(step, shape)

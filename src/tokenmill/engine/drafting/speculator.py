@@ -20,6 +20,17 @@ def _is_decoding(span: Span[Request]) -> bool:
     return stop == len(request.tokens) and start >= max(request.prompt_length, stop - _LONGEST_BACKLOG)
 
 
+def _round_off(drafts: Sequence[Draft], rows: int) -> None:
+    """Shortens drafts until the step, with its other `rows`, has 1, 2, 3, 4, 6, 8, 12, 16, 24... if it can.
+
+    Each size of step has to be recorded once, and these also fill the products' tiles.
+    """
+    total = rows + sum(len(draft.tokens) for draft in drafts)
+    excess = total % (1 << max(total.bit_length() - 2, 0))
+    for _ in range(excess if total - excess > rows else 0):
+        max(drafts, key=lambda draft: len(draft.tokens)).tokens.pop()
+
+
 class Speculator:
     def __init__(
         self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: Runner
@@ -31,7 +42,8 @@ class Speculator:
 
     def draft(self, spans: Sequence[Span[Request]]) -> dict[Request, Draft]:
         decoding = [span.sequence for span in spans if _is_decoding(span)]
-        spare = self._runner.room.step_tokens - sum(stop - start for _, start, stop in spans)
+        rows = sum(stop - start for _, start, stop in spans)
+        spare = self._runner.room.step_tokens - rows
         drafts = []
         for index, request in enumerate(decoding):
             share = min(self._settings.max_tokens, (spare + index) // len(decoding))
@@ -42,6 +54,8 @@ class Speculator:
         pace = Pace(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
         for drafter in self._drafters:
             drafter.extend(drafts, pace)
+        if self._settings.adaptive:
+            _round_off(drafts, rows)
         return {draft.request: draft for draft in drafts}
 
     def follow(
