@@ -64,12 +64,12 @@ def _run_of(runs: Runs, index: int) -> tuple[int, int]:
 def _sweep(x: Inputs, block: Ptr, w: Weight, panels: Panels, first: int, count: int, tall: Const) -> None:
     """The panels' sums [count, PANEL] = their product with `count` rows.
 
-    One pass fetches a little ahead of itself. Several passes share the fetching of the next panel, and so keep memory
-    busy throughout.
+    One row fetches a little ahead of itself. The passes of several share the fetching of the next panel, and so keep
+    memory busy throughout.
     """
     rest, size = count % tall, w.depth // w.step * w.step_bytes
     passes = count // tall + rest // 4 + rest % 4 // 2 + rest % 2
-    ahead, pace = size if passes > 1 else _PREFETCH_BYTES, (w.step_bytes + passes - 1) // passes
+    ahead, pace = size if count > 1 else _PREFETCH_BYTES, (w.step_bytes + passes - 1) // passes
     row = 0
     while row < count:
         below, values = moved_down(panels, row), block + row * x.stride

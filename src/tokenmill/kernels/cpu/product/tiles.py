@@ -227,7 +227,11 @@ def _quantized_tile(
         else:
             dots = _filled(0, I32, panels, rows)
         for i in range(0, group_size(w), w.step):
-            _fetch(panels, ahead, w.step_bytes // rows)
+            if rows == 1:  # a constant size, since this loop has no time to spare
+                _fetch(panels, ahead, w.step_bytes)
+            else:
+                for line in range(0, pace, LINE):
+                    _fetch(panels, ahead + line, 1)
             dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format.bits, w.step)
             ahead += pace
         _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
