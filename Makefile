@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: run test test-all lint format
+.PHONY: run test test-all gpu-check lint format
 
 run: .venv/ready
 	$(BIN)/tokenmill generate --quant q8_0 --temperature 0 --max-tokens 256 "$(PROMPT)"
@@ -13,6 +13,10 @@ test: lint
 # Also every type on every lowering, and the accuracy of the larger model.
 test-all: lint
 	$(BIN)/pytest -n auto --dist loadgroup -m ""
+
+# On a machine with a GPU, and with the packages that $(PYTHON) already has.
+gpu-check:
+	$(PYTHON) -m tests.gpu
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

@@ -8,6 +8,9 @@ from tokenmill.kernels.cpu import runtime
 
 from .kernels.lowerings import NATIVE, PORTABLE
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

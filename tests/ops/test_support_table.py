@@ -17,6 +17,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 TABLE = re.compile(r"^\| Operator \| fp32 \|.*\n(?:\|.*\n)*", re.MULTILINE)
 NAMES = {F32: "fp32", F16: "fp16", BF16: "bf16", torch.int8: "int8", F8: "fp8"}
 COLUMNS = ["fp32", "fp16", "bf16", "int8", "int4", "fp8", "packed"]
+WITHOUT_GPU_KERNEL = {"pack_weight", "pack_experts", "preload", "copy_pages"}
 
 
 class Launched(Exception):
@@ -52,11 +53,15 @@ def assert_launches_a_kernel(case):
         getattr(ops, case.operator)(**call)
 
 
+def backends(operator):
+    return "CPU, reference" if operator in WITHOUT_GPU_KERNEL else "CPU, GPU, reference"
+
+
 def row(operator):
     cases = [case for case in CASES if case.operator == operator]
     assert_launches_a_kernel(cases[0])
     found = set().union(*(types_of(case, dtype) for case in cases for dtype in DTYPES))
-    return [f"`{operator}`", *("✓" * (column in found) for column in COLUMNS), "CPU, reference"]
+    return [f"`{operator}`", *("✓" * (column in found) for column in COLUMNS), backends(operator)]
 
 
 def table():

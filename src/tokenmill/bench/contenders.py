@@ -15,6 +15,7 @@ import torch
 from ..checkpoints.gguf import Gguf, part_names
 from ..decoding import SamplingParams
 from ..engine import LLM
+from ..kernels.backends import wait_for
 from .workloads import Workload
 
 
@@ -40,29 +41,34 @@ class Tokenmill:
 
 
 class Transformers:
-    name, precision = "transformers", "fp32"
+    name = "transformers"
 
-    def __init__(self, model: str, threads: int) -> None:
+    def __init__(self, model: str, threads: int, device: torch.device) -> None:
+        """A CPU multiplies float32 fastest. A GPU takes the checkpoint's precision."""
         from transformers import AutoModelForCausalLM
 
         torch.set_num_threads(threads)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_safetensors=True).eval()
+        dtype, self.precision = (torch.float32, "fp32") if device.type == "cpu" else ("auto", "unquantised")
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_safetensors=True).to(device).eval()
+        self._device = device
         self.weight_bytes = sum(m.weight.nbytes for m in self._model.modules() if isinstance(m, torch.nn.Linear))
 
     @torch.inference_mode()
     def speed(self, workload: Workload) -> float:
         start = time.perf_counter()
-        out = self._model(torch.tensor(workload.prompts(self._model.config.vocab_size)), logits_to_keep=1)
+        out = self._model(torch.tensor(workload.prompts(self._model.config.vocab_size)).to(self._device), logits_to_keep=1)
+        wait_for(self._device)
         start = time.perf_counter() if workload.steps else start
         for _ in range(workload.steps):
             out = self._model(out.logits.argmax(-1), past_key_values=out.past_key_values)
+        wait_for(self._device)
         return workload.tokens / (time.perf_counter() - start)
 
     @torch.inference_mode()
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        ids, half = torch.tensor(tokens), len(tokens) // 2
+        ids, half = torch.tensor(tokens, device=self._device), len(tokens) // 2
         logits = self._model(ids[None], logits_to_keep=len(tokens) - half, use_cache=False).logits[0, :-1]
-        return math.exp(torch.nn.functional.cross_entropy(logits, ids[half + 1 :]))
+        return math.exp(torch.nn.functional.cross_entropy(logits.float(), ids[half + 1 :]))
 
 
 def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:

@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
-from ..formats.memory import large_zeros
+from ..formats.memory import CPU, large_zeros
 from ..host import processor_name
+from ..kernels.backends import is_gpu, wait_for
 from ..kernels.cpu import runtime
 from ..kernels.cpu.bandwidth import partial_sums
 
 
-def _best_seconds(call: Callable[[], object], passes: int) -> float:
+def _best_seconds(call: Callable[[], object], passes: int, device: torch.device = CPU) -> float:
     fastest = float("inf")
     for _ in range(passes):
         start = time.perf_counter()
         call()
+        wait_for(device)
         fastest = min(fastest, time.perf_counter() - start)
     return fastest
 
@@ -31,32 +33,39 @@ def read_bandwidth(threads: int) -> float:
 
 
 @functools.cache
-def copy_bandwidth() -> float:
-    """Bytes read and written per second, in the best of several passes of `copy_` over 128 MB."""
-    source, target = torch.ones(2, 32 << 20)
-    return 2.0 * int(source.nbytes) / _best_seconds(lambda: target.copy_(source), 12)
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written per second, in the best of several passes of `copy_` over 128 MB, or on a GPU 2 GB."""
+    source, target = torch.ones(2, 512 << 20 if device.type == "cuda" else 32 << 20, device=device)
+    return 2.0 * int(source.nbytes) / _best_seconds(lambda: target.copy_(source), 12, device)
 
 
 @functools.cache
-def product_rate(dtype: torch.dtype, size: int = 2048) -> float:
+def product_rate(dtype: torch.dtype, device: torch.device, size: int | None = None) -> float:
     """Operations per second in torch's own product of square matrices."""
-    a, b = (torch.randn(2, size, size) * 9).to(dtype)
+    size = size or (8192 if device.type == "cuda" else 2048)
+    a, b = (torch.randn(2, size, size, device=device) * 9).to(dtype)
     product = torch._int_mm if dtype == torch.int8 else torch.mm
-    return 2 * size**3 / _best_seconds(lambda: product(a, b.T), 5)
+    return 2 * size**3 / _best_seconds(lambda: product(a, b.T), 5, device)
 
 
 def fastest_product(dtype: torch.dtype) -> torch.dtype:
-    """Without instructions for `dtype`, torch multiplies float32 faster."""
-    return max((torch.float32, dtype), key=lambda kind: product_rate(kind, 384))
+    """On torch's default device. A processor without instructions for `dtype` multiplies float32 faster."""
+    if is_gpu(torch.get_default_device()):
+        return dtype
+    return max((torch.float32, dtype), key=lambda kind: product_rate(kind, CPU, 384))
 
 
-def describe_limits(threads: int | None) -> dict[str, Any]:
+def describe_device(device: torch.device, threads: int | None) -> dict[str, Any]:
+    if device.type != "cuda":
+        return {"processor": processor_name(), "instruction_set": runtime.settings().target.name, "threads": threads}
+    found = torch.cuda.get_device_properties(device)
+    return {"processor": found.name, "instruction_set": f"sm_{found.major}{found.minor}", "threads": None}
+
+
+def describe_limits(device: torch.device, threads: int | None) -> dict[str, Any]:
     """First gives torch, and so the operators, this many threads."""
     torch.set_num_threads(replace(runtime.settings(), fixed_threads=threads).threads)
-    return {
-        "processor": processor_name(),
-        "instruction_set": runtime.settings().target.name,
-        "threads": runtime.settings().threads,
-        "copy_gigabytes_per_second": copy_bandwidth() / 1e9,
-        "float32_gigaoperations_per_second": product_rate(torch.float32) / 1e9,
+    return describe_device(device, runtime.settings().threads) | {
+        "copy_gigabytes_per_second": copy_bandwidth(device) / 1e9,
+        "float32_gigaoperations_per_second": product_rate(torch.float32, device) / 1e9,
     }

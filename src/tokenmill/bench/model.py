@@ -8,11 +8,9 @@ from typing import Any
 
 from ..checkpoints import Checkpoint
 from ..engine import LLM
-from ..host import processor_name, usable_cores
-from ..kernels.cpu import runtime
 from ..progress import stage
 from .contenders import LlamaCpp, Tokenmill, Transformers, llama_cpp_file, precision_in_name
-from .machine import read_bandwidth
+from .machine import copy_bandwidth, describe_device, read_bandwidth
 from .workloads import WORKLOADS, Contender, Workload
 
 _PERPLEXITY_TOKENS = 4096
@@ -65,6 +63,7 @@ def measure(
     model: str,
     quant: str | None,
     threads: int | None,
+    device: str,
     workloads: Sequence[str],
     rounds: int,
     transformers: bool | None,
@@ -81,29 +80,31 @@ def measure(
     gguf = Checkpoint(model, progress=True).gguf_file
     if transformers and gguf:
         raise ValueError("--transformers needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
-    threads = usable_cores() if threads is None else threads
+    if llama_cpp and device.startswith("cuda"):
+        raise ValueError("--llama-cpp is compared only on the CPU")
     peer_file = llama_cpp_file(llama_cpp, model, quant, gguf) if llama_cpp else None
-    llm = LLM(model, quant=quant, threads=threads, prefix_cache=False, progress=True)
+    llm = LLM(model, quant=quant, threads=threads, device=device, prefix_cache=False, progress=True)
+    threads, where = llm._loaded.threads, llm._loaded.device
     chosen = _choose(workloads or list(WORKLOADS), llm.max_context)
     contenders: list[Contender] = [Tokenmill(llm, quant or (precision_in_name(gguf) if gguf else "unquantised"))]
     if llama_cpp and peer_file:
         streamed = llm._loaded.streamed_bytes / llm._loaded.weight_bytes
         contenders.append(LlamaCpp(llama_cpp, peer_file, threads, streamed))
     if installed and transformers is not False and not gguf:
-        contenders.append(Transformers(model, threads))
+        contenders.append(Transformers(model, threads, where))
 
-    bandwidth, results = read_bandwidth(threads), []
+    bandwidth, results = read_bandwidth(threads) if where.type == "cpu" else copy_bandwidth(where), []
     for contender in contenders:
         contender.speed(_WARM_UP)
     for workload in chosen:
         with stage(f"Timing {workload.name}", True):
+            for contender in contenders * (where.type == "cuda"):  # new sizes compile kernels and capture graphs
+                contender.speed(workload)
             runs = [[contender.speed(workload) for contender in contenders] for _ in range(rounds)]
         results += _results(workload, contenders, runs, llm._loaded.cache_bytes_per_token, bandwidth)
     report = {
         "model": model,
-        "processor": processor_name(),
-        "instruction_set": runtime.settings().target.name,
-        "threads": threads,
+        **describe_device(where, threads),
         "rounds": rounds,
         "read_bytes_per_second": bandwidth,
         "results": results,

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..decoding import SamplingParams, Speculation
 from ..engine import LLM, Completion
-from ..host import processor_name
 from ..progress import stage
+from .machine import describe_device
 
 _CODE = '''\
 class Inventory:
@@ -66,9 +66,9 @@ def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
     return (len(timed) - 1) / (last - first), chunk.completion
 
 
-def measure(model: str, quant: str | None, threads: int | None, speculate: Speculation, rounds: int) -> dict[str, Any]:
+def measure(model: str, quant: str | None, threads: int | None, device: str, speculate: Speculation, rounds: int) -> dict[str, Any]:
     guessing, plain = (
-        LLM(model, quant=quant, threads=threads, speculate=one, progress=True) for one in (speculate, None)
+        LLM(model, quant=quant, threads=threads, device=device, speculate=one, progress=True) for one in (speculate, None)
     )
     results = []
     for task in TASKS:
@@ -87,5 +87,5 @@ def measure(model: str, quant: str | None, threads: int | None, speculate: Specu
                 "same_answer": answers == expected,
             }
         )
-    settings = {"model": model, "method": speculate.method, "processor": processor_name()}
-    return settings | {"threads": plain._loaded.threads, "rounds": rounds, "results": results}
+    settings = {"model": model, "method": speculate.method, **describe_device(plain._loaded.device, plain._loaded.threads)}
+    return settings | {"rounds": rounds, "results": results}

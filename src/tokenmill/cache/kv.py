@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Cache, QuantizedTensor
-from ..formats.memory import large_zeros
+from ..formats.memory import CPU, large_zeros
+from ..kernels.backends import is_gpu
 
 PAGE_SIZE = 16
 _INT4_GROUP = 32
@@ -46,13 +47,13 @@ def _bytes(size: int, precision: Precision) -> int:
     return size * bits // 8 + 4 * _groups(size, bits) if bits else size * precision.dtype.itemsize
 
 
-def _coded(pages: int, heads: int, parts: int, size: int, bits: int) -> list[Cache]:
+def _coded(pages: int, heads: int, parts: int, size: int, bits: int, device: torch.device) -> list[Cache]:
     """`parts` caches, which lie next to each other for each page and head."""
     if size % 2 and bits == 4:
         raise ValueError(f"a 4-bit kv_cache needs an even head size, not {size}")
     shape = pages, heads, parts, PAGE_SIZE
-    codes = large_zeros((*shape, size * bits // 8), torch.int8).unbind(2)
-    scales = large_zeros((*shape, _groups(size, bits)), torch.float32).unbind(2)
+    codes = large_zeros((*shape, size * bits // 8), torch.int8, device).unbind(2)
+    scales = large_zeros((*shape, _groups(size, bits)), torch.float32, device).unbind(2)
     return [QuantizedTensor(*pair, nibbles=-1 if bits == 4 else None) for pair in zip(codes, scales, strict=True)]
 
 
@@ -63,17 +64,17 @@ class PagedState(abc.ABC):
     def bytes_per_token(self, precision: Precision) -> int: ...
 
     @abc.abstractmethod
-    def _floats(self, pages: int, dtype: torch.dtype) -> KVPages: ...
+    def _floats(self, pages: int, dtype: torch.dtype, device: torch.device) -> KVPages: ...
 
     @abc.abstractmethod
-    def _codes(self, pages: int, bits: int) -> list[Cache]: ...
+    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]: ...
 
-    def allocate(self, pages: int, precision: Precision, recent_pages: int = 0) -> KVPages:
-        """A page takes memory only once it is written."""
+    def allocate(self, pages: int, precision: Precision, recent_pages: int = 0, device: torch.device = CPU) -> KVPages:
+        """On the CPU, a page takes memory only once it is written."""
         if not precision.bits:
-            return self._floats(pages, precision.dtype)
-        k, v = self._codes(pages, precision.bits)
-        return KVPages(k, v, self._floats(recent_pages, precision.dtype) if precision.recent else None)
+            return self._floats(pages, precision.dtype, device)
+        k, v = self._codes(pages, precision.bits, device)
+        return KVPages(k, v, self._floats(recent_pages, precision.dtype, device) if precision.recent else None)
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,13 @@ class FullKV(PagedState):
     def bytes_per_token(self, precision: Precision) -> int:
         return 2 * self.heads * _bytes(self.size, precision)
 
-    def _floats(self, pages: int, dtype: torch.dtype) -> KVPages:
-        """Keys are stored channel by channel, so that attention loads one channel of 16 tokens as a vector."""
-        keys, values = large_zeros((pages, self.heads, 2, PAGE_SIZE * self.size), dtype).unbind(2)
-        return KVPages(keys.view(pages, -1, self.size, PAGE_SIZE).mT, values.view(pages, -1, PAGE_SIZE, self.size))
+    def _floats(self, pages: int, dtype: torch.dtype, device: torch.device) -> KVPages:
+        """The CPU stores keys channel by channel, so that attention loads one channel of 16 tokens as a vector."""
+        keys, values = large_zeros((pages, self.heads, 2, PAGE_SIZE, self.size), dtype, device).unbind(2)
+        return KVPages(keys if is_gpu(device) else keys.view(pages, -1, self.size, PAGE_SIZE).mT, values)
 
-    def _codes(self, pages: int, bits: int) -> list[Cache]:
-        return _coded(pages, self.heads, 2, self.size, bits)
+    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
+        return _coded(pages, self.heads, 2, self.size, bits, device)
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,9 @@ class LatentKV(PagedState):
     def bytes_per_token(self, precision: Precision) -> int:
         return _bytes(self.size, precision) + _bytes(self.rope_size, precision)
 
-    def _floats(self, pages: int, dtype: torch.dtype) -> KVPages:
-        both = large_zeros((pages, 1, PAGE_SIZE, self.size + self.rope_size), dtype)
+    def _floats(self, pages: int, dtype: torch.dtype, device: torch.device) -> KVPages:
+        both = large_zeros((pages, 1, PAGE_SIZE, self.size + self.rope_size), dtype, device)
         return KVPages(both[..., : self.size], both[..., self.size :])
 
-    def _codes(self, pages: int, bits: int) -> list[Cache]:
-        return _coded(pages, 1, 1, self.size, bits) + _coded(pages, 1, 1, self.rope_size, bits)
+    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
+        return _coded(pages, 1, 1, self.size, bits, device) + _coded(pages, 1, 1, self.rope_size, bits, device)

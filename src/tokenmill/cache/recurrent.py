@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats.memory import large_zeros
+from ..formats.memory import CPU, large_zeros
 
 
 class StateSlots(NamedTuple):
@@ -24,8 +24,9 @@ class RecurrentState:
     def bytes_per_slot(self) -> int:
         return 4 * (math.prod(self.inputs) + math.prod(self.memory))
 
-    def allocate(self, slots: int) -> StateSlots:
-        return StateSlots(*(large_zeros((slots, *shape), torch.float32) for shape in (self.inputs, self.memory)))
+    def allocate(self, slots: int, device: torch.device = CPU) -> StateSlots:
+        shapes = self.inputs, self.memory
+        return StateSlots(*(large_zeros((slots, *shape), torch.float32, device) for shape in shapes))
 
 
 class SlotPool:

@@ -8,13 +8,18 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from .options import DEFAULT_MODEL, DraftModel, DraftTokens, Json, Model, Quant, Speculate, Threads, speculation_of
+from .options import DEFAULT_MODEL, Device, DraftModel, DraftTokens, Json, Model, Quant, Speculate, Threads, speculation_of
 
 app = Typer(no_args_is_help=True, help="Measure speed.", rich_markup_mode=None)
 
 
+def _machine(report: dict[str, Any]) -> str:
+    threads = "" if report["threads"] is None else f", {report['threads']} threads"
+    return f"{report['processor']} ({report['instruction_set']}{threads})"
+
+
 def _print_table(report: dict[str, Any]) -> None:
-    print(f"{report['model']} on {report['processor']} ({report['instruction_set']}, {report['threads']} threads)")
+    print(f"{report['model']} on {_machine(report)}")
     print(f"Memory reads at {report['read_bytes_per_second'] / 1e9:.1f} GB/s. Medians of {report['rounds']} rounds.\n")
     row = "{:9}{:24}{:>10}{:>14}{:>10}{:>11}".format
     print(row("workload", "engine", "tokens/s", "tokenmill is", "MB/token", "bandwidth"))
@@ -29,7 +34,7 @@ def _print_table(report: dict[str, Any]) -> None:
 
 
 def _print_speculation(report: dict[str, Any]) -> None:
-    print("{model} on {processor} ({threads} threads). Medians of {rounds} rounds.\n".format(**report))
+    print(f"{report['model']} on {_machine(report)}. Medians of {report['rounds']} rounds.\n")
     row = "{:9}{:>7}{:>15}{:>17}{:>8}{:>13}{:>13}".format
     print(
         row("workload", "tokens", "plain tokens/s", f"{report['method']} tokens/s", "ratio", "accepted", "same answer")
@@ -46,6 +51,7 @@ def model_command(
     model: Model = DEFAULT_MODEL,
     quant: Quant = None,
     threads: Threads = None,
+    device: Device = "auto",
     workload: Annotated[
         list[str] | None, Option(help="prefill, decode, batch or deep. May be repeated; by default, all.")
     ] = None,
@@ -72,9 +78,10 @@ def model_command(
     if settings := speculation_of(speculate, draft_model, draft_tokens):
         if workload or transformers or llama_cpp or perplexity:
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
-        report, show = speculation.measure(model, quant, threads, settings, rounds), _print_speculation
+        report, show = speculation.measure(model, quant, threads, device, settings, rounds), _print_speculation
     else:
-        report = whole_model.measure(model, quant, threads, workload or [], rounds, transformers, llama_cpp, perplexity)
+        peers = transformers, llama_cpp
+        report = whole_model.measure(model, quant, threads, device, workload or [], rounds, *peers, perplexity)
         show = _print_table
     if as_json:
         print(json.dumps(report, indent=2))
@@ -99,6 +106,7 @@ def ops_command(
     name: Annotated[str | None, Argument(help="A benchmark's name, or the start of several; by default, all.")] = None,
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], Option(help="Of the floats.")] = "bfloat16",
     threads: Threads = None,
+    device: Device = "auto",
     rounds: Annotated[int, Option(min=1, help="Timings of each form on each shape.")] = 5,
     compiled: Annotated[bool, Option("--compile", help="Also time torch.compile; it needs a C++ compiler.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
@@ -109,11 +117,14 @@ def ops_command(
 
     from ..bench.machine import describe_limits
     from ..bench.operators.measure import mean_ratio, measure
+    from ..engine.options import check_device
+    from ..engine.placement import find_device
 
     if as_csv and as_json:
         raise ValueError("choose --csv or --json, not both")
-    rows, done = measure(name, getattr(torch, dtype), rounds, compiled), []
-    limits = describe_limits(threads)
+    where = find_device(check_device(device, threads))
+    rows, done = measure(name, getattr(torch, dtype), rounds, compiled, where), []
+    limits = describe_limits(where, threads)
     if as_json:
         done = list(rows)
         print(json.dumps(limits | {"dtype": dtype, "results": done, "mean_eager_ratio": mean_ratio(done)}, indent=2))
@@ -121,7 +132,7 @@ def ops_command(
         done = list(rows)
         csv.writer(sys.stdout, lineterminator="\n").writerows([done[0], *(row.values() for row in done)])
     else:
-        print("{processor} ({instruction_set}, {threads} threads)".format(**limits))
+        print(_machine(limits))
         print(
             "A copy moves {copy_gigabytes_per_second:.1f} GB/s, and torch's float32 product does "
             "{float32_gigaoperations_per_second:.0f} GOP/s.".format(**limits),

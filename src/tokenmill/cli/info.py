@@ -8,7 +8,7 @@ from typer import Option
 
 from .. import __version__
 from ..host import available_memory, processor_name, usable_cores
-from .options import Json, KVCache, Quant, Threads
+from .options import Device, Json, KVCache, Quant, Threads
 
 
 def info(
@@ -16,6 +16,7 @@ def info(
     quant: Quant = None,
     kv_cache: KVCache = "auto",
     threads: Threads = None,
+    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Show the processor, the instruction set, the threads and the kernels chosen."""
@@ -24,8 +25,8 @@ def info(
     from ..kernels.cpu.runtime.cache import cache_folder
     from ..kernels.cpu.simd.target import runnable_targets
 
-    if model is None and (quant, kv_cache, threads) != (None, "auto", None):
-        raise ValueError("--quant, --kv-cache and --threads need --model")
+    if model is None and (quant, kv_cache, threads, device) != (None, "auto", None, "auto"):
+        raise ValueError("--quant, --kv-cache, --threads and --device need --model")
     target = settings().target
     (byte_rows, byte_panels), (float_rows, float_panels) = byte_tile(target), float_tile(target)
     facts: dict[str, Any] = {
@@ -44,9 +45,10 @@ def info(
     if model is not None:
         from .. import LLM
 
-        loaded = LLM(model, quant=quant, kv_cache=kv_cache, threads=threads, progress=True)._loaded
+        loaded = LLM(model, quant=quant, kv_cache=kv_cache, threads=threads, device=device, progress=True)._loaded
         facts |= {
             "threads": loaded.threads,
+            "device": str(loaded.device),
             "weights": f"{loaded.weight_bytes / 1e6:.0f} MB",
             "cache per token": f"{loaded.cache_bytes_per_token / 1e3:.1f} kB",
             "context": loaded.context,

@@ -6,6 +6,7 @@ from typer import Option
 
 from .options import (
     DEFAULT_MODEL,
+    Device,
     DraftModel,
     DraftTokens,
     KVCache,
@@ -26,6 +27,7 @@ def serve(
     draft_model: DraftModel = None,
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
+    device: Device = "auto",
     trust_remote_code: TrustRemoteCode = False,
     max_context: Annotated[
         int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
@@ -69,6 +71,7 @@ def serve(
             kv_cache=kv_cache,
             speculate=speculation_of(speculate, draft_model, draft_tokens),
             threads=threads,
+            device=device,
             max_context=max_context,
             cache_tokens=cache_tokens,
             step_tokens=step_tokens,

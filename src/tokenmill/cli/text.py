@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from .options import (
     DEFAULT_MODEL,
+    Device,
     DraftModel,
     DraftTokens,
     KVCache,
@@ -46,7 +47,7 @@ def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
 
     params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
     speculate = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
-    passed = {name: options[name] for name in ("model", "quant", "kv_cache", "threads", "trust_remote_code")}
+    passed = {name: options[name] for name in ("model", "quant", "kv_cache", "threads", "device", "trust_remote_code")}
     return LLM(**passed, speculate=speculate, progress=True), params
 
 
@@ -82,6 +83,7 @@ def generate(
     draft_model: DraftModel = None,
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
+    device: Device = "auto",
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -118,6 +120,7 @@ def chat(
     draft_model: DraftModel = None,
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
+    device: Device = "auto",
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,

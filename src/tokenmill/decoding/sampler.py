@@ -9,7 +9,7 @@ import torch
 
 from .. import ops
 from ..formats.memory import large_zeros
-from ..kernels.replay import Replayer
+from ..kernels.replay import Mailbox, Replayer
 from .grammar import Matcher
 from .params import SamplingParams
 from .scores import Score, best_tokens
@@ -65,12 +65,13 @@ def _steer(request: Sampled, logits: np.ndarray) -> None:
 class Sampler:
     def __init__(self, logits: torch.Tensor, rows: int, context: int) -> None:
         """`logits` [any, vocabulary] is where each step leaves them. A call takes up to `rows` requests."""
-        self._logits, self._steered = logits, large_zeros((rows, logits.shape[1]), logits.dtype)
-        self._floats, self._integers = np.zeros((6, rows), np.float32), np.zeros((5, rows), np.int64)
-        self._history = large_zeros((rows, context), torch.int32)
-        self._tokens, self._logprobs = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, dtype=torch.float32)
-        self._settings = *torch.from_numpy(self._floats), *torch.from_numpy(self._integers)
-        self.replayer: Replayer[Shape, None] = Replayer()
+        device = logits.device
+        self._logits, self._steered = logits, Mailbox((rows, logits.shape[1]), logits.dtype, device)
+        self._floats, self._integers = Mailbox((6, rows), torch.float32, device), Mailbox((5, rows), torch.int64, device)
+        self._history = Mailbox((rows, context), torch.int32, device)
+        self._tokens, self._logprobs = (large_zeros((rows,), dtype, device) for dtype in (torch.int32, torch.float32))
+        self._settings = *self._floats.tensor, *self._integers.tensor
+        self.replayer: Replayer[Shape, None] = Replayer(device)
 
     def __call__(self, requests: Sequence[Sampled], sources: Sequence[int] = ()) -> list[tuple[int, Score]]:
         """Each request's token and its score, which means something only if the request asks for it.
@@ -78,28 +79,36 @@ class Sampler:
         The requests have the first rows of the logits. `sources` are later rows, to be moved there first.
         """
         for row, source in enumerate(sources):
-            self._logits.numpy()[row] = self._logits.numpy()[source]
-        rows, penalized = len(requests), False
-        for row, request in enumerate(requests):
-            p, length = request.params, len(request.tokens)
-            penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
-            seen = length if penalties != (1, 0, 0) else 0
-            self._floats[:, row] = p.temperature, p.top_p, p.min_p, *penalties
-            top_k = min(p.top_k or 0, _NO_LIMIT)
-            self._integers[:, row] = top_k, request.seed, length, request.prompt_length, seen
-            if seen:
-                self._history.numpy()[row, :seen], penalized = request.tokens, True
+            self._logits[row] = self._logits[source]
+        rows, penalized = len(requests), self._send_settings(requests)
         if steered := any(map(_is_steered, requests)):
-            copies = self._steered.numpy()[:rows]
-            copies[:] = self._logits.numpy()[:rows]
-            for request, logits in zip(requests, copies, strict=True):
+            self._steered.array[:rows] = self._logits[:rows].numpy(force=True)
+            for request, logits in zip(requests, self._steered.array, strict=False):
                 _steer(request, logits)
+            self._steered.send(rows)
         scored = any(request.params.logprobs for request in requests)
         self.replayer.run(self.step, Shape(rows, penalized, scored, steered))
         self._revise(requests)
         counts = (request.params.top_logprobs * request.params.logprobs for request in requests)
         tops = [best_tokens(self._logits[row], count) if count else {} for row, count in enumerate(counts)]
         return list(zip(self._tokens.tolist(), map(Score, self._logprobs.tolist(), tops), strict=False))
+
+    def _send_settings(self, requests: Sequence[Sampled]) -> bool:
+        """Returns whether any request has penalties."""
+        longest = 0
+        for row, request in enumerate(requests):
+            p, length = request.params, len(request.tokens)
+            penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
+            seen = length if penalties != (1, 0, 0) else 0
+            self._floats.array[:, row] = p.temperature, p.top_p, p.min_p, *penalties
+            top_k = min(p.top_k or 0, _NO_LIMIT)
+            self._integers.array[:, row] = top_k, request.seed, length, request.prompt_length, seen
+            if seen:
+                self._history.array[row, :seen], longest = request.tokens, max(longest, seen)
+        self._floats.send()
+        self._integers.send()
+        self._history.send(len(requests), longest)
+        return longest > 0
 
     def _revise(self, requests: Sequence[Sampled]) -> None:
         for row, (request, drawn) in enumerate(zip(requests, self._tokens.tolist(), strict=False)):
@@ -112,9 +121,9 @@ class Sampler:
         temperature, top_p, min_p, *strengths, top_k, seeds, positions, prompt_lengths, seen = (
             values[: shape.rows] for values in self._settings
         )
-        penalties = ops.Penalties(self._history[: shape.rows], prompt_lengths, seen, *strengths)
+        penalties = ops.Penalties(self._history.tensor[: shape.rows], prompt_lengths, seen, *strengths)
         ops.sample(
-            self._steered[: shape.rows] if shape.steered else logits,
+            self._steered.tensor[: shape.rows] if shape.steered else logits,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,

@@ -18,8 +18,8 @@ def best_tokens(logits: torch.Tensor, count: int) -> dict[int, float]:
     count = min(count, len(logits))
     if count == 0:
         return {}
-    values = np.fmax(logits.numpy(), -np.inf)
+    values = np.fmax(logits.numpy(force=True), -np.inf)
     candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
     ids = candidates[np.argsort(-values[candidates], kind="stable")[:count]]
-    logprobs = ops.token_logprobs(logits.expand(count, -1), torch.from_numpy(ids.astype(np.int32)))
+    logprobs = ops.token_logprobs(logits.expand(count, -1), torch.from_numpy(ids.astype(np.int32)).to(logits.device))
     return dict(zip(ids.tolist(), logprobs.tolist(), strict=True))

@@ -12,6 +12,7 @@ import torch
 from ..decoding import Sampler
 from ..decoding.sampler import Shape as SamplerShape
 from ..kernels.cpu import runtime
+from ..kernels.replay import Recording
 from .drafting import Speculator
 from .request import Request
 from .runner import Feed, Runner
@@ -59,8 +60,8 @@ class Engine:
         with runtime.configured(**self._settings):
             self._record_sampling(True)
 
-    def _record_sampling(self, extras: bool) -> runtime.Recording:
-        return self._sampler.replayer.record(self._sampler.step, SamplerShape(1, extras, extras, False))
+    def _record_sampling(self, extras: bool) -> Recording:
+        return self._sampler.replayer.prepare(self._sampler.step, SamplerShape(1, extras, extras, False))
 
     @property
     def idle(self) -> bool:

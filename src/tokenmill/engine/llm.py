@@ -35,13 +35,14 @@ class LLM:
 
     model: a Hugging Face Hub name, a folder or a GGUF file.
     quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
-    kv_cache: "auto" (float16), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and float16 for recent tokens).
-        With all but "mixed", a request's results are the same however the work is arranged.
+    kv_cache: "auto" (16-bit), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and 16-bit for recent tokens).
+        On the CPU, with all but "mixed", a request's results are the same however the work is arranged.
     speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It is one more way to arrange the work.
     threads: by default, the physical cores that this process may use.
-    device: "auto" or "cpu".
+    device: "cpu", "cuda" or "cuda:N". "auto" is the CPU.
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
-    cache_tokens: the cache's capacity; by default what half of the free memory holds. Only the part in use is resident.
+    cache_tokens: the cache's capacity; by default what half of the free memory holds. On the CPU, only the part in use
+        is resident.
     step_tokens: the most tokens in one step. Longer prompts are computed in chunks.
     max_sequences: the most sequences in one step. Others wait their turn.
     prefix_cache: whether a prompt reuses the cache of earlier ones that began alike. It changes no result.

@@ -1,5 +1,6 @@
 """The engine's options, checked."""
 
+import re
 from dataclasses import dataclass
 
 from ..cache import PAGE_SIZE, PRECISIONS
@@ -7,6 +8,14 @@ from ..decoding import Speculation
 from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS
 from ..kernels.cpu.runtime.settings import MAX_THREADS
+
+
+def check_device(device: str, threads: int | None) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise ValueError(f"device must be one of auto, cpu, cuda and cuda:N, not {device!r}")
+    if threads is not None and device.startswith("cuda"):
+        raise ValueError("threads is for the CPU, so it does not combine with a GPU")
+    return device
 
 
 @dataclass(frozen=True)
@@ -26,11 +35,8 @@ class Options:
     speculate: Speculation | None
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("quant", [*QUANTIZATIONS, None]),
-            ("kv_cache", [*PRECISIONS]),
-            ("device", ["auto", "cpu"]),
-        ):
+        check_device(self.device, self.threads)
+        for name, choices in (("quant", [*QUANTIZATIONS, None]), ("kv_cache", [*PRECISIONS])):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
         for name in ("prefix_cache", "trust_remote_code"):

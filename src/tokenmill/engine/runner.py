@@ -13,7 +13,8 @@ from ..cache import PAGE_SIZE, Memory, PagedState, Precision, RecentPages, SlotP
 from ..decoding import Score, best_tokens
 from ..formats import BatchPlan
 from ..formats.memory import large_zeros
-from ..kernels.replay import Replayer
+from ..kernels.backends import wait_for
+from ..kernels.replay import Mailbox, Replayer
 from ..models import Model
 from . import scheduler
 from .cost import StepCost
@@ -43,6 +44,7 @@ class Room(NamedTuple):
     step_tokens: int
     sequences: int
     sampled: int  # rows of logits
+    device: torch.device
 
 
 class Shape(NamedTuple):
@@ -70,22 +72,24 @@ class Runner:
         self._recent = RecentPages(precision.recent, room.step_tokens, room.sequences)
         self._mixed = precision.recent > 0
         self._caches: list[Memory] = [
-            state.allocate(room.pages, precision, self._recent.pool.capacity)
+            state.allocate(room.pages, precision, self._recent.pool.capacity, room.device)
             if isinstance(state, PagedState)
-            else state.allocate(self._slots.capacity)
+            else state.allocate(self._slots.capacity, room.device)
             for state in model.states()
         ]
         self._recurrent = [part for cache in self._caches if isinstance(cache, StateSlots) for part in cache]
         widths = {"page_table": (-(-room.context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
         most = Shape(room.step_tokens, room.sequences, room.sampled, room.sampled + room.step_tokens)
-        self._plan = BatchPlan(
-            *(large_zeros((most.length_of(name), *widths.get(name, ())), torch.int32) for name in BatchPlan._fields)
-        )
-        self._host: Any = BatchPlan(*(buffer.numpy() for buffer in self._plan))  # type: ignore[arg-type]
-        self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32)
-        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32)
-        self.replayer: Replayer[Shape, torch.Tensor] = Replayer()
+        self._mailboxes = {
+            name: Mailbox((most.length_of(name), *widths.get(name, ())), torch.int32, room.device)
+            for name in BatchPlan._fields
+        }
+        self._host: Any = BatchPlan(*(box.array for box in self._mailboxes.values()))  # type: ignore[arg-type]
+        self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32, room.device)
+        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32, room.device)
+        self.replayer: Replayer[Shape, torch.Tensor] = Replayer(room.device)
         self.cost = StepCost()
+        self.timed = False  # whether steps report to `cost`, for which the host must wait for a GPU
 
     def run(self, feeds: Sequence[Feed], sampled: list[int], kept: Sequence[int] = ()) -> torch.Tensor:
         """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
@@ -111,19 +115,22 @@ class Runner:
             self._plan_recurrent(feeds)
         shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
         host.output_rows[: shape.outputs] = [*sampled, *kept]
-        self.model.prepare(max(feed.stop for feed in feeds))
+        longest = max(feed.stop for feed in feeds)
+        self._send_plan(shape, longest)
+        self.model.prepare(longest)
         began = time.perf_counter()
         if not self.model.recordable or row > max(shape.sampled, _FEW_TOKENS):
-            return self.step(shape)
+            return self.replayer.run_once(self.step, shape)
         hidden = self.replayer.run(self.step, shape, will_recur=row == shape.sampled)
-        if self.replayer.replayed and sampled:
+        if self.timed and self.replayer.replayed and sampled:
+            wait_for(self.room.device)
             self.cost.observe(row, time.perf_counter() - began)
         return hidden
 
     def compile(self) -> collections.Counter[str]:
         """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
         if self.model.recordable:
-            return self.replayer.record(self.step, Shape(1, 1, 1, 1)).kernels
+            return self.replayer.prepare(self.step, Shape(1, 1, 1, 1)).kernels
         trial = scheduler.Sequence([0])
         trial.pages.append(0)
         self.run([Feed(trial, 0, trial.tokens)], [0])
@@ -132,6 +139,10 @@ class Runner:
     def guessable(self, length: int) -> int:
         """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""
         return -length % PAGE_SIZE if self._mixed else self.room.context - length
+
+    def _send_plan(self, shape: Shape, longest: int) -> None:
+        for name, mailbox in self._mailboxes.items():
+            mailbox.send(shape.length_of(name), *[-(-longest // PAGE_SIZE)] * (name == "page_table"))
 
     def _plan_recent(self, feeds: Sequence[Feed]) -> None:
         host = self._host
@@ -155,7 +166,7 @@ class Runner:
         self._slots.copies.clear()
 
     def step(self, shape: Shape) -> torch.Tensor:
-        plan = BatchPlan(*(buffer[: shape.length_of(name)] for name, buffer in self._plan._asdict().items()))
+        plan = BatchPlan(*(box.tensor[: shape.length_of(name)] for name, box in self._mailboxes.items()))
         hidden = self.model.hidden(plan, self._caches)
         self.model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
         return hidden[shape.sampled :]
@@ -166,6 +177,6 @@ class Runner:
         for start in range(0, len(wanted), _SCORED_AT_ONCE):
             tokens, counts = zip(*wanted[start : start + _SCORED_AT_ONCE], strict=True)
             logits = self.model.logits(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
-            logprobs = ops.token_logprobs(logits, torch.tensor(tokens, dtype=torch.int32))
+            logprobs = ops.token_logprobs(logits, torch.tensor(tokens, dtype=torch.int32, device=logits.device))
             scores += map(Score, logprobs.tolist(), map(best_tokens, logits, counts))
         return scores

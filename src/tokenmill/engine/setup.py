@@ -5,18 +5,21 @@ import os
 import warnings
 from dataclasses import dataclass
 
-from ..cache import PRECISIONS
+import torch
+
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
 from ..host import usable_cores
+from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
-from ..layers import Loader
+from ..layers import Loader, Placement
 from ..models import Model, model_for
 from ..progress import on_demand, stage
 from .drafting import Speculator, check_same_vocabulary, drafters_for, head_of
 from .engine import Engine
 from .options import Options
+from .placement import choose_types, find_device
 from .runner import Runner
 from .sizing import size_for
 
@@ -32,6 +35,7 @@ class Loaded:
     markers: Markers | None
     vocabulary: int
     context: int
+    device: torch.device
     threads: int
     weight_bytes: int
     streamed_bytes: int  # weights that each step reads
@@ -52,9 +56,11 @@ def _defaults(checkpoint: Checkpoint) -> SamplingParams:
         raise ValueError(f"{checkpoint.generation.origin}: {error}") from None
 
 
-def _load(model: Model, name: str, tensors: Tensors, quant: str | None, progress: bool) -> Loader:
+def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placement: Placement, progress: bool) -> Loader:
+    if is_gpu(placement.device) and not model.recordable:
+        raise ValueError(f"{name} runs through transformers, which the engine does only on the CPU")
     with stage(f"Loading {name}", progress) as report:
-        loader = Loader(tensors, quant, report)
+        loader = Loader(tensors, quant, report, placement=placement)
         model.load(loader)
     if unread := [tensor for tensor in tensors.unread() if not model.ignores(tensor)]:
         warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=4)
@@ -78,7 +84,8 @@ def _sources(
 
 
 def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loaded:
-    threads, target = int(options.threads or usable_cores()), runtime.settings().target
+    threads, device = int(options.threads or usable_cores()), find_device(options.device)
+    target = "the GPU" if is_gpu(device) else runtime.settings().target.name
     checkpoint = Checkpoint(name, progress)
     model = model_for(checkpoint, options.trust_remote_code)
     context = int(options.max_context or model.context)
@@ -89,18 +96,21 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
     tokenizer, defaults = checkpoint.tokenizer(), _defaults(checkpoint)
     eos_ids = _eos_ids(checkpoint, tokenizer)
 
+    placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
     sources = _sources(checkpoint, model, tokenizer, options, progress)
     with runtime.configured(fixed_threads=threads):
-        loaders = [_load(*source, options.quant, progress) for source in sources]
-    networks, precision = [network for network, _, _ in sources], PRECISIONS[options.kv_cache]
+        loaders = [_load(*source, options.quant, placement, progress) for source in sources]
+    networks = [network for network, _, _ in sources]
     scheduler, room, slots, bytes_per_token = size_for(
-        [state for one in networks for state in one.states()], options, context
+        [state for one in networks for state in one.states()], options, context, device
     )
     runner, speculator = Runner(model, precision, room, slots), None
     with (
-        on_demand(f"Compiling kernels for {target.name} (once)", progress) as report,
+        on_demand(f"Compiling kernels for {target} (once)", progress) as report,
         runtime.configured(on_compile=report, fixed_threads=threads),
     ):
+        if is_gpu(device):
+            report("a decode step")
         if settings := options.speculate:
             drafters = drafters_for(settings, networks[1] if networks[1:] else None, precision, runner)
             speculator = Speculator(settings, drafters, scheduler, runner)
@@ -116,6 +126,7 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
         Markers.of(tokenizer, eos_ids),
         model.vocabulary,
         room.context,
+        device,
         threads,
         sum(loader.weight_bytes for loader in loaders),
         loaders[0].streamed_bytes,

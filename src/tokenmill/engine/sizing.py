@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool, State
-from ..host import available_memory
 from .options import Options
+from .placement import free_memory
 from .request import Request
 from .runner import Room
 from .scheduler import Scheduler
@@ -22,8 +24,8 @@ class Sizes(NamedTuple):
     bytes_per_token: int
 
 
-def _pool(options: Options, context: int, bytes_per_token: int) -> PagePool:
-    fitting = available_memory() // max(bytes_per_token, 1)
+def _pool(options: Options, context: int, bytes_per_token: int, free: int) -> PagePool:
+    fitting = free // max(bytes_per_token, 1)
     if options.cache_tokens is None:
         idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
         wanted = options.max_sequences * -(-context // PAGE_SIZE) + idle
@@ -34,16 +36,17 @@ def _pool(options: Options, context: int, bytes_per_token: int) -> PagePool:
     return PagePool(pages, pages * options.prefix_cache)
 
 
-def size_for(states: Sequence[State], options: Options, context: int) -> Sizes:
+def size_for(states: Sequence[State], options: Options, context: int, device: torch.device) -> Sizes:
     precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
     bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))
-    pool, slots = _pool(options, context, bytes_per_token), None
+    free = free_memory(device)
+    pool, slots = _pool(options, context, bytes_per_token, free), None
     scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
     if bytes_per_slot := sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState)):
-        fitting, each = available_memory() // _STATE_SHARE // bytes_per_slot, 2 if options.speculate else 1
+        fitting, each = free // _STATE_SHARE // bytes_per_slot, 2 if options.speculate else 1
         sequences = max(min(sequences, fitting * 3 // 4 // each), 1)
         slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
         scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)
     sampled = max(step_tokens, sequences) if options.speculate else sequences
-    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled)
+    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device)
     return Sizes(scheduler, room, slots, bytes_per_token)

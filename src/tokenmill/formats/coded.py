@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 
 from .activations import grouping
+from .memory import CPU
 from .weights import PackedWeight, WeightFormat
 
 
@@ -45,9 +46,9 @@ class CodedMatrix:
         products = (part.float().prod(2) for part in self.parts[1:])
         return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *products)
 
-    def packed(self) -> PackedWeight:
-        weight = PackedWeight.zeros(self.format, self.shape)
-        weight.set_codes(self.codes, self.scales, self.minimums)
+    def packed(self, device: torch.device = CPU) -> PackedWeight:
+        weight = PackedWeight.zeros(self.format, self.shape, device)
+        weight.set_codes(*(part.to(device) for part in self.parts))
         return weight
 
 

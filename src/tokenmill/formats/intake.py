@@ -36,6 +36,10 @@ class Intake:
             return False
         return _same(self.order, other.order) and _same(self.smooth, other.smooth)
 
+    def to(self, device: torch.device) -> "Intake":
+        order, smooth = (None if vector is None else vector.to(device) for vector in (self.order, self.smooth))
+        return self if self is PLAIN else replace(self, order=order, smooth=smooth)
+
     @classmethod
     def stack(cls, intakes: Sequence["Intake"]) -> "Intake":
         """Of experts with equal `steps`."""

@@ -18,7 +18,7 @@ import torch
 _HUGE_PAGE = 2 << 20
 _REGION = 1 << 30  # address space, not memory
 _SMALL = 16 << 10
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -31,7 +31,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """`torch.empty` on the CPU. A large one asks for huge pages, or page faults would cost more than its kernel."""
-    x = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, torch parses it twice as fast
+    x = torch.empty(size=shape, dtype=dtype, device=CPU)  # by keyword, torch parses it twice as fast
     if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -x.data_ptr() % _HUGE_PAGE
         _madvise(x.data_ptr() + skipped, (x.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)

@@ -225,8 +225,10 @@ class PackedWeight:
 Matrix: TypeAlias = torch.Tensor | QuantizedTensor | PackedWeight  # [out_features, in_features]
 
 
-def format_of(weight: Matrix) -> WeightFormat:
+def format_of(weight: "Matrix | PackedExperts") -> WeightFormat:
     """The format that a weight has, or would have once packed."""
+    if isinstance(weight, PackedExperts):
+        return weight.stacked.format
     if isinstance(weight, PackedWeight):
         return weight.format
     if isinstance(weight, torch.Tensor):
@@ -243,10 +245,12 @@ class PackedExperts:
     stacked: PackedWeight  # one after another, each padded to whole panels
 
     @classmethod
-    def zeros(cls, format: WeightFormat, shape: tuple[int, int, int]) -> "PackedExperts":
-        return cls(shape, PackedWeight.zeros(format, (shape[0] * round_up(shape[1], PANEL), shape[2])))
+    def zeros(
+        cls, format: WeightFormat, shape: tuple[int, int, int], device: torch.device | str = "cpu"
+    ) -> "PackedExperts":
+        return cls(shape, PackedWeight.zeros(format, (shape[0] * round_up(shape[1], PANEL), shape[2]), device))
 
-    def set_expert(self, index: int, weight: PackedWeight) -> None:
+    def __setitem__(self, index: int, weight: PackedWeight) -> None:
         for name in ("data", "scales", "minimums"):
             if (part := getattr(weight, name)) is not None:
                 getattr(self.stacked, name)[index * len(part) : (index + 1) * len(part)] = part

@@ -1,10 +1,15 @@
-"""Runs a step from its recording once its shape recurs."""
+"""Runs a step from its recording once its shape recurs: on the CPU's thread team, or as a CUDA graph."""
 
 import collections
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
+from ..formats.memory import large_zeros
+from .backends import is_gpu, setting, trusted
 from .cpu import runtime
+from .graphs import Capturer
 
 Shape = TypeVar("Shape", bound=Hashable)
 Result = TypeVar("Result")
@@ -13,26 +18,61 @@ _KEPT = 64  # each recording holds its own intermediate buffers
 _REMEMBERED = 32  # shapes. One that comes back later than that is too rare to repay its recording
 
 
+class Recording(Protocol):
+    kernels: collections.Counter[str]  # launches by description
+
+    def replay(self) -> None: ...
+
+
+class Mailbox:
+    """A buffer that the host fills as an `array`, and a step reads as a `tensor`. On the CPU they are one."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.host = large_zeros(shape, dtype)
+        self.array = self.host.numpy()
+        self.tensor = large_zeros(shape, dtype, device) if is_gpu(device) else self.host
+
+    def send(self, *extents: int) -> None:
+        """The top left corner. The host's memory is not pinned, so it may be written again at once."""
+        if self.tensor is not self.host:
+            corner: Any = tuple(map(slice, extents))
+            self.tensor[corner].copy_(self.host[corner], non_blocking=True)
+
+
+def _record_launches(step: Callable[[], Result]) -> tuple[Recording, Result]:
+    with runtime.record() as recording:
+        return recording, step()
+
+
 class Replayer(Generic[Shape, Result]):
     """`step(shape)` must call only operators, on buffers that stay put, and do the same for the same shape.
 
-    A replay skips the operators' checks of indices, so the caller answers for what the buffers hold. Its result is
-    overwritten by the next replay.
+    A replay skips the operators' checks of indices, and on a GPU every step does, since they would wait for it. So the
+    caller answers for what the buffers hold. A replay's result is overwritten by the next.
     """
 
-    def __init__(self) -> None:
-        self._recordings: collections.OrderedDict[Shape, tuple[runtime.Recording, Result]] = collections.OrderedDict()
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = is_gpu(device)
+        self._recorder = Capturer(device) if self._gpu else _record_launches
+        self._recordings: collections.OrderedDict[Shape, tuple[Recording, Result]] = collections.OrderedDict()
         self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_REMEMBERED)
         self.replayed = False  # whether the last run was nothing but a replay
 
-    def record(self, step: Callable[[Shape], Result], shape: Shape) -> runtime.Recording:
-        """Compiles the step's kernels and runs none of them."""
-        with runtime.record() as recording:
-            result = step(shape)
-        self._recordings[shape] = recording, result
+    def run_once(self, step: Callable[[Shape], Result], shape: Shape) -> Result:
+        with setting(trusted, self._gpu):
+            return step(shape)
+
+    def _record(self, step: Callable[[Shape], Result], shape: Shape) -> Recording:
+        self._recordings[shape] = self._recorder(lambda: self.run_once(step, shape))
         if len(self._recordings) > _KEPT:
             self._recordings.popitem(last=False)
-        return recording
+        return self._recordings[shape][0]
+
+    def prepare(self, step: Callable[[Shape], Result], shape: Shape) -> Recording:
+        """Compiles the step's kernels and records it. On a GPU that takes a run, on whatever the buffers hold."""
+        if self._gpu:
+            self.run_once(step, shape)
+        return self._record(step, shape)
 
     def run(self, step: Callable[[Shape], Result], shape: Shape, *, will_recur: bool = True) -> Result:
         """Recording costs more than one run through Python does, so if in doubt it waits for the second."""
@@ -40,8 +80,12 @@ class Replayer(Generic[Shape, Result]):
         if not self.replayed:
             if not (will_recur or shape in self._unrecorded):
                 self._unrecorded.append(shape)
-                return step(shape)
-            self.record(step, shape)
+                return self.run_once(step, shape)
+            if self._gpu:  # the run that a capture needs first is this step itself
+                result = self.run_once(step, shape)
+                self._record(step, shape)
+                return result
+            self._record(step, shape)
         self._recordings.move_to_end(shape)
         recording, result = self._recordings[shape]
         recording.replay()

@@ -1,4 +1,4 @@
-"""Blocks that model families share, written in terms of `tokenmill.ops`. Activations are float32.
+"""Blocks that model families share, written in terms of `tokenmill.ops`. The residual stream is float32.
 
 A *spec* describes a layer from the config alone, and its `load` reads the layer's weights.
 """
@@ -9,7 +9,7 @@ from .delta_net import DeltaNetSpec
 from .experts import ExpertSizes
 from .latent import LatentSpec
 from .linear import Linear
-from .loader import Loader, Shard
+from .loader import Loader, Placement, Shard
 from .mlp import MLPSpec, activation_of
 from .moe import MoESpec
 from .norm import NormSpec, RMSNorm
@@ -29,6 +29,7 @@ __all__ = [
     "MixerSpec",
     "MoESpec",
     "NormSpec",
+    "Placement",
     "PositionTable",
     "QueryScales",
     "RMSNorm",

@@ -8,7 +8,7 @@ import torch
 from .. import ops
 from ..cache import Memory, State
 from ..formats import BatchPlan
-from .linear import Feed
+from .linear import Feed, as_type
 from .loader import Loader
 from .norm import RMSNorm
 
@@ -16,7 +16,7 @@ from .norm import RMSNorm
 class Mixer(Protocol):
     @property
     def group(self) -> Feed:
-        """How its input may come quantised already. None if it must be floats."""
+        """How its input may come quantised or narrowed already. None if it must be float32."""
 
     @property
     def state(self) -> State: ...
@@ -40,7 +40,8 @@ class FeedForwardSpec(Protocol):
 
 
 def added(x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-    """Adds to `x` in place."""
+    """Float32. If `x` is that, it is added to in place."""
+    x = as_type(x, torch.float32)
     return x if residual is None else ops.acc(x, residual, x.stride()[:1], in_place=True)
 
 

@@ -47,9 +47,7 @@ class DeltaNet:
         self.qkvz = loader.project_from(spec.width, [Part(f"{prefix}.in_proj_qkvz", len(order), order)], False)
         name, order = f"{prefix}.in_proj_ba.weight", _by_part(spec.key_heads, [repeats, repeats])
         self.gates = Linear(loader.pack(name, loader.tensors.read(name, (len(order), spec.width))[order], None))
-        self.taps = loader.tensors.read(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0].to(
-            torch.float32, copy=True
-        )
+        self.taps = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0]
         self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)
         self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()
         self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.value_size)

@@ -70,4 +70,5 @@ class Experts:
         else:
             inner = self.gate(x, own, tokens)
             ops.activate(inner, self._activation, times=self.up(x, own, tokens), offsets=own, out=inner)
-        return ops.combine_experts(self.down(inner, own), weights, rows, offsets=own, residual=residual)
+        results = self.down(inner, own, dtype=torch.float32)
+        return ops.combine_experts(results, weights, rows, offsets=own, residual=residual)

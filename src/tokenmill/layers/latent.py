@@ -60,8 +60,7 @@ class LatentAttention:
         keys, values = (
             loader.tensors.read(name, (heads * sum(sizes), latent)).view(heads, -1, latent).split_with_sizes(sizes, 1)
         )
-        self.absorb, self.expand = ops.pack_experts(keys.mT), ops.pack_experts(values)
-        loader.count(self.absorb.stacked.nbytes + self.expand.stacked.nbytes)
+        self.absorb, self.expand = loader.stack(keys.mT), loader.stack(values)
         self.out = loader.project(f"{prefix}.o_proj", (width, heads * spec.value_size), spec.bias)
 
     def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Projections."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -9,12 +10,26 @@ import torch
 from .. import ops
 from ..formats import Group, WeightFormat
 from ..formats.intake import PLAIN, Intake
-from ..formats.memory import fresh
+from ..formats.weights import format_of
+from ..ops._dispatch import allocator
 from ..ops._reorder import reorder
 
 Rows: TypeAlias = torch.Tensor | ops.QuantizedRows
+Weight: TypeAlias = ops.PackedWeight | torch.Tensor  # a GPU leaves floats unpacked
+Stack: TypeAlias = ops.PackedExperts | torch.Tensor
 
-_UNSCALED = torch.ones(1, 1)
+_ONE = torch.ones(1, 1)
+
+
+@functools.cache
+def one_on(device: torch.device) -> torch.Tensor:
+    """Read-only float32 [1, 1]."""
+    return _ONE.to(device)
+
+
+def as_type(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, as a step that can be recorded."""
+    return x if x.dtype == dtype else ops.activate(x, None, out=allocator(x.device)(x.shape, dtype))
 
 
 @dataclass(frozen=True)
@@ -25,18 +40,27 @@ class Smoothed:
     intake: Intake
 
 
-Feed: TypeAlias = Group | Smoothed | None  # how a layer's input may come quantised already; None if it must be floats
+# How a layer's input may come quantised or narrowed already. None if it must be float32.
+Feed: TypeAlias = Group | Smoothed | torch.dtype | None
 
 
-def norm_options(feed: Feed) -> dict[str, Any]:
-    """Those that make `ops.rms_norm` give its result in this form."""
+def norm_options(feed: Feed, x: torch.Tensor) -> dict[str, Any]:
+    """Those that make `ops.rms_norm` give its result for `x` in this form."""
+    if feed is None or isinstance(feed, torch.dtype):
+        return {} if x.dtype == (dtype := feed or torch.float32) else {"out": allocator(x.device)(x.shape, dtype)}
     return {"quantize": feed.group, "smooth": feed.intake.smooth} if isinstance(feed, Smoothed) else {"quantize": feed}
+
+
+def _float_inputs(format: WeightFormat, narrow: torch.dtype | None) -> torch.dtype | None:
+    """The type in which the tensor cores take floats for such weights. None if they stay as they come."""
+    return narrow and (narrow if format.bits else format.dtype)
 
 
 def _taken_in(
     x: torch.Tensor,
     intake: Intake,
     format: WeightFormat,
+    narrow: torch.dtype | None,
     offsets: torch.Tensor | None = None,
     tokens: torch.Tensor | None = None,
 ) -> Rows | ops.QuantizedTensor:
@@ -48,32 +72,42 @@ def _taken_in(
     if intake.static:
         assert intake.smooth is not None
         codes = ops.quantize(x, intake.smooth, dtype=intake.dtype, offsets=offsets, tokens=tokens)
-        return ops.QuantizedTensor(codes, _UNSCALED)
+        return ops.QuantizedTensor(codes, one_on(x.device))
     if format.group and not format.floating and intake.dtype == torch.int8:
         return ops.quantize_rows(x, format.group, smooth=intake.smooth, offsets=offsets, tokens=tokens)
-    x = x if tokens is None else ops.embedding(tokens, x)
-    return x if intake.dtype == torch.int8 else ops.quantize_groups(x, codes="fp8")
+    if intake.dtype != torch.int8:
+        return ops.quantize_groups(x if tokens is None else ops.embedding(tokens, x), codes="fp8")
+    dtype = _float_inputs(format, narrow) or x.dtype
+    return as_type(x, dtype) if tokens is None else ops.embedding(tokens, x, dtype=dtype)
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: ops.PackedWeight
+    """With `narrow`, results have that 16-bit type, unless they join the residual stream. That is always float32."""
+
+    weight: Weight
     bias: torch.Tensor | None = None
     intake: Intake = field(default_factory=lambda: PLAIN)
+    narrow: torch.dtype | None = None
 
     @property
     def group(self) -> Feed:
-        intake, group = self.intake, self.weight.group
-        if group is None or self.weight.format.floating or intake.steps != Intake(smooth=intake.smooth).steps:
+        intake, format = self.intake, format_of(self.weight)
+        if intake.steps != Intake(smooth=intake.smooth).steps:
             return None
-        return group if intake.smooth is None else Smoothed(group, intake)
+        if format.group is None or format.floating:
+            return _float_inputs(format, self.narrow)
+        return format.group if intake.smooth is None else Smoothed(format.group, intake)
 
     def fuses_with(self, gate: "Linear") -> bool:
-        return (self.weight.format, self.intake) == (gate.weight.format, gate.intake)
+        return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)
 
     def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
-        ready = self.intake is PLAIN or not isinstance(x, torch.Tensor)
-        inputs = x if ready else _taken_in(x, self.intake, self.weight.format)  # type: ignore[arg-type]
+        inputs: Rows | ops.QuantizedTensor = x
+        if isinstance(x, torch.Tensor) and (self.narrow or self.intake is not PLAIN):
+            inputs = _taken_in(x, self.intake, format_of(self.weight), self.narrow)
+        if "out" not in options:
+            options["dtype"] = self.narrow if self.narrow and options.get("residual") is None else torch.float32
         return ops.linear(inputs, self.weight, self.bias, **options)
 
 
@@ -81,17 +115,18 @@ class Linear:
 class ExpertLinear:
     """One projection of all the experts of a layer."""
 
-    weight: ops.PackedExperts
+    weight: Stack
     intake: Intake
+    narrow: torch.dtype | None = None
 
     def fuses_with(self, gate: "ExpertLinear") -> bool:
-        return (self.weight.stacked.format, self.intake) == (gate.weight.stacked.format, gate.intake)
+        return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)
 
     def __call__(
         self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
         """As `ops.grouped_linear`, on the rows `tokens` of x."""
-        inputs = _taken_in(x, self.intake, self.weight.stacked.format, offsets, tokens)
+        inputs = _taken_in(x, self.intake, format_of(self.weight), self.narrow, offsets, tokens)
         return ops.grouped_linear(inputs, self.weight, offsets, **options)
 
 
@@ -111,7 +146,7 @@ class SplitLinear:
 
     def __call__(self, x: Rows) -> torch.Tensor:
         widths = [part.weight.shape[0] for part in self.parts]
-        out = fresh((x.shape[0], sum(widths)), torch.float32)
+        out = allocator(x.device)((x.shape[0], sum(widths)), self.parts[0].narrow or torch.float32)
         for part, columns in zip(self.parts, out.split_with_sizes(widths, 1), strict=True):
             part(x, out=columns)
         return out

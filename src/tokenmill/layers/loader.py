@@ -10,10 +10,13 @@ import torch
 
 from .. import ops
 from ..checkpoints import Tensors
-from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored
+from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
 from ..formats.intake import PLAIN, Intake, intake_of
+from ..formats.memory import CPU
+from ..formats.weights import format_of
+from ..kernels.backends import is_gpu
 from ..progress import Report
-from .linear import ExpertLinear, Linear, Projection, SplitLinear
+from .linear import ExpertLinear, Linear, Projection, SplitLinear, Stack, Weight
 
 ALL = slice(None)
 
@@ -26,6 +29,11 @@ class Shard(NamedTuple):
 
     def of(self, units: int, unit_size: int = 1) -> slice:
         return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
+
+
+class Placement(NamedTuple):
+    device: torch.device = CPU
+    narrow: torch.dtype | None = None  # the 16-bit type in which products take and give floats; None for float32
 
 
 class Part(NamedTuple):
@@ -51,35 +59,70 @@ def _stacked(matrices: Sequence[Stored]) -> Stored:
     return replace(first, **joined)
 
 
+def _room_for(count: int, weight: Weight) -> Stack:
+    if isinstance(weight, PackedWeight):
+        return PackedExperts.zeros(weight.format, (count, *weight.shape), weight.device)
+    return weight.new_empty((count, *weight.shape))
+
+
 class Loader:
     """Packs a checkpoint's tensors one at a time, so that no second copy of the model is ever in memory."""
 
-    def __init__(self, tensors: Tensors, quant: str | None, report: Report, shard: Shard | None = None) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        quant: str | None,
+        report: Report,
+        shard: Shard | None = None,
+        placement: Placement | None = None,
+    ) -> None:
         self.tensors, self.quant, self.shard = tensors, quant, shard or Shard()
+        self.device, self._narrow = placement or Placement()
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
         self._report, self._warned = report, False
 
     def vector(self, name: str, size: int) -> torch.Tensor:
-        return self.tensors.read(name, (size,)).to(torch.float32, copy=True)
+        return self.floats(name, (size,))
+
+    def floats(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        return self.tensors.read(name, shape).to(self.device, torch.float32, copy=True)
+
+    def narrow_for(self, weight: Weight | Stack) -> torch.dtype | None:
+        """Float32 weights keep their precision."""
+        return None if format_of(weight) == WeightFormat(torch.float32) else self._narrow
+
+    def _laid_out(self, matrix: Stored, quant: str | None) -> Weight:
+        if isinstance(matrix, CodedMatrix):
+            return matrix.packed(self.device)
+        if quant is None and is_gpu(self.device):  # torch's product wants plain rows
+            return matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
+        return ops.pack_weight(matrix.to(self.device), quant)
+
+    def stack(self, matrices: torch.Tensor) -> Stack:
+        """Floats [count, out_features, in_features] that stay floats, and that each token reads whole."""
+        gpu = is_gpu(self.device)
+        stack = matrices.to(self.device, copy=True).contiguous() if gpu else ops.pack_experts(matrices)
+        self.count(stack.nbytes)
+        return stack
 
     def count(self, weight_bytes: int, streamed: float = 1) -> None:
         self.weight_bytes += weight_bytes
         self.streamed_bytes += int(weight_bytes * streamed)
 
-    def _packed(self, name: str, matrix: Stored, quant: str | None, streamed: float) -> PackedWeight:
+    def _packed(self, name: str, matrix: Stored, quant: str | None, streamed: float) -> Weight:
         self._report(name)
         if isinstance(matrix, CodedMatrix) and quant and matrix.format != QUANTIZATIONS[quant] and not self._warned:
             warnings.warn(f"quant applies only to floats; {name} and others stay as they are stored", stacklevel=1)
             self._warned = True
         try:
-            packed = matrix.packed() if isinstance(matrix, CodedMatrix) else ops.pack_weight(matrix, quant)
+            packed = self._laid_out(matrix, quant)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         self.count(packed.nbytes, streamed)
         return packed
 
-    def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> PackedWeight:
+    def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> Weight:
         """`streamed` is the share of it that one token reads."""
         if intake_of(matrix) is not PLAIN:
             raise ValueError(f"{name} is stored for reordered or scaled inputs, which only a projection can take")
@@ -87,21 +130,23 @@ class Loader:
 
     def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
         """`matrix` holds rows of the projections `names`."""
-        return Linear(self._packed(names[0], matrix, quant, 1), bias, intake_of(matrix))
+        weight = self._packed(names[0], matrix, quant, 1)
+        return Linear(weight, bias, intake_of(matrix).to(self.device), self.narrow_for(weight))
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
         """A name and a matrix for each expert."""
-        experts, intakes = None, []
+        experts: Stack | None = None
+        intakes = []
         for index, (name, matrix) in enumerate(zip(names, matrices, strict=True)):
             packed = self._packed(name, matrix, self.quant, streamed)
-            experts = experts or PackedExperts.zeros(packed.format, (len(names), *packed.shape))
+            experts = _room_for(len(names), packed) if experts is None else experts
             intakes.append(intake_of(matrix))
-            if (packed.format, intakes[-1].steps) != (experts.stacked.format, intakes[0].steps):
+            if (format_of(packed), intakes[-1].steps) != (format_of(experts), intakes[0].steps):
                 raise ValueError(f"{name} is not stored in the same format as {names[0]}")
-            experts.set_expert(index, packed)
+            experts[index] = packed  # type: ignore[assignment]
         if experts is None:
             raise ValueError(f"shard {self.shard.rank} of {self.shard.ranks} would hold no expert")
-        return ExpertLinear(experts, Intake.stack(intakes))
+        return ExpertLinear(experts, Intake.stack(intakes).to(self.device), self.narrow_for(experts))
 
     def project_from(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
         """One projection that computes the rows of all `parts`, in order."""

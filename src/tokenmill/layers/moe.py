@@ -9,11 +9,9 @@ import torch
 from .. import ops
 from .block import added
 from .experts import Experts, ExpertSizes
-from .linear import Linear
+from .linear import Linear, one_on
 from .loader import Loader
 from .mlp import MLPSpec
-
-_ONE = torch.ones(1, 1)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class MoE:
         self.bias = None
         if names := [f"{prefix}.{name}.e_score_correction_bias" for name in spec.ranking_biases]:
             name = next((name for name in names if name in tensors), names[0])
-            self.bias = tensors.read(name, (*spec.bias_lead, spec.experts.count)).to(torch.float32, copy=True).flatten()
+            self.bias = loader.floats(name, (*spec.bias_lead, spec.experts.count)).flatten()
         self.shared = spec.shared and spec.shared.load(loader, prefix)
         self.experts = Experts(loader, prefix, spec.experts, spec.activation)
 
@@ -63,7 +61,8 @@ class MoE:
             residual = self.shared(x, residual)
         if not spec.weigh_inputs:
             return self.experts(x, weights, chosen, residual)
+        ones = one_on(x.device).expand(len(x), 1)
         for weight, choice in zip(weights.split(1, 1), chosen.split(1, 1), strict=True):
-            residual = self.experts(ops.activate(x, None, times=weight), _ONE.expand(len(x), 1), choice, residual)
+            residual = self.experts(ops.activate(x, None, times=weight), ones, choice, residual)
         assert residual is not None
         return residual

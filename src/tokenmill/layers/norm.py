@@ -19,8 +19,8 @@ class RMSNorm:
         return cast(torch.Tensor, self.feed(x, None))
 
     def feed(self, x: torch.Tensor, group: Feed) -> Rows:
-        """Also quantises, for a layer that takes its input in this `group`."""
-        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **norm_options(group)))
+        """Also quantises or narrows, for a layer that takes its input in this `group`."""
+        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **norm_options(group, x)))
 
 
 @dataclass(frozen=True)

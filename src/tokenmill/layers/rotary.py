@@ -1,13 +1,14 @@
 """Tables by position, from a checkpoint's settings."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .. import ops
 from ..checkpoints import Config
-from ..formats.memory import large_zeros
+from ..formats.memory import CPU, large_zeros
 
 _CHUNK = 64  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
 
@@ -60,18 +61,24 @@ def _settings(config: Config, layer_type: str) -> Config:
 class PositionTable(abc.ABC):
     """Has a row for each position, but is filled, and so takes memory, only as far as sequences have reached."""
 
-    def __init__(self, context: int) -> None:
-        self._context, self._filled = context, 0
+    def __init__(self, context: int, count: int, width: int) -> None:
+        self._context, self._shape = context, (count, context, width)
+        self.place_on(CPU)
+
+    def place_on(self, device: torch.device) -> None:
+        self._tables, self._filled = large_zeros(self._shape, torch.float32, device).unbind(), 0
 
     @abc.abstractmethod
-    def _fill(self, positions: torch.Tensor) -> None: ...
+    def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
+        """For each table, computed on the CPU."""
 
     def reach(self, length: int) -> None:
         if length > self._context:
             raise ValueError(f"{length} positions are more than the context of {self._context}")
         while self._filled < length:
             stop = min(self._filled + _CHUNK, self._context)
-            self._fill(torch.arange(self._filled, stop))
+            for table, rows in zip(self._tables, self._rows(torch.arange(self._filled, stop)), strict=True):
+                table[self._filled : stop].copy_(rows, non_blocking=True)
             self._filled = stop
 
 
@@ -84,7 +91,6 @@ class Rotary(PositionTable):
         layer_type: str = "full_attention",
         interleaved: bool = False,
     ) -> None:
-        super().__init__(context)
         self.settings = rope = _settings(config, layer_type)
         self.kind = kind = rope.text("rope_type", rope.text("type", "default"))
         if kind not in _SCALINGS:
@@ -100,23 +106,30 @@ class Rotary(PositionTable):
                 raise ValueError(f"frequency_divisors in {rope.origin} must be {width // 2} positive numbers")
             self._frequencies = self._frequencies / self._frequencies.new_tensor(divisors)
         self._scale = rope.positive("attention_factor", scale) if kind == "yarn" else scale
-        self.cos, self.sin = (large_zeros((context, width), torch.float32) for _ in range(2))
+        super().__init__(context, 2, width)
         self.interleaved = interleaved
 
-    def _fill(self, positions: torch.Tensor) -> None:
-        tables = ops.rope_tables(positions, self._frequencies, scale=self._scale, interleaved=self.interleaved)
-        self.cos[positions], self.sin[positions] = tables
+    @property
+    def cos(self) -> torch.Tensor:
+        return self._tables[0]
+
+    @property
+    def sin(self) -> torch.Tensor:
+        return self._tables[1]
+
+    def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
+        return ops.rope_tables(positions, self._frequencies, scale=self._scale, interleaved=self.interleaved)
 
 
 class QueryScales(PositionTable):
     """Sharpens attention as the context grows: 1 + strength * log(1 + (position + 1) // period)."""
 
     def __init__(self, context: int, period: int, strength: float) -> None:
-        super().__init__(context)
-        self._period, self._strength, self._scales = period, strength, large_zeros((context, 1), torch.float32)
+        super().__init__(context, 1, 1)
+        self._period, self._strength = period, strength
 
-    def _fill(self, positions: torch.Tensor) -> None:
-        self._scales[positions, 0] = 1 + self._strength * torch.log1p((positions + 1) // self._period)
+    def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [1 + self._strength * torch.log1p((positions[:, None] + 1) // self._period)]
 
     def apply(self, q: torch.Tensor, positions: torch.Tensor) -> None:
-        ops.activate(q, None, times=ops.embedding(positions, self._scales), out=q)
+        ops.activate(q, None, times=ops.embedding(positions, self._tables[0]), out=q)

@@ -4,14 +4,13 @@ import warnings
 
 import torch
 
-from .. import ops
-from .linear import Linear
+from .linear import Linear, Weight
 from .loader import Loader
 
 
 def load_vocabulary(
     loader: Loader, embedding_name: str, head_name: str, shape: tuple[int, int], tied: bool
-) -> tuple[ops.PackedWeight, Linear]:
+) -> tuple[Weight, Linear]:
     """Tied weights are packed once and serve as both.
 
     They take 8 bits in groups of 32 under every quantisation: an error here goes straight into the logits.
@@ -27,4 +26,6 @@ def load_vocabulary(
         warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
         tied = False
     packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape), quant, streamed=tied)
-    return packed, Linear(packed) if tied else loader.linear([head_name], tensors.matrix(head_name, shape), quant, None)
+    if tied:
+        return packed, Linear(packed, narrow=loader.narrow_for(packed))
+    return packed, loader.linear([head_name], tensors.matrix(head_name, shape), quant, None)

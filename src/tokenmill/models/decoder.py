@@ -119,7 +119,9 @@ class Decoder:
         self.norm = self.norms.load(loader, f"{body}.norm", self.width)
         names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocabulary, self.width), self.tied)
-        self._embedding_scale = torch.full((1, 1), self.embedding_scale)
+        self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
+        for table in self.tables.values():
+            table.place_on(loader.device)
 
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)

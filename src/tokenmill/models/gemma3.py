@@ -42,7 +42,6 @@ class Gemma3(Decoder):
         self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.size, self.context)
         self.embedding_scale = self.width**0.5
         self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
-        self._cap = torch.full((1, 1), 1 / self.logit_scale) if "final_logit_softcapping" in config else None
 
     def mixer(self, index: int) -> MixerSpec:
         config = self.config
@@ -58,6 +57,11 @@ class Gemma3(Decoder):
         parts = "input", "pre_feedforward", "post_attention", "post_feedforward"
         first, second, *after = (self.norms.load(loader, f"{name}.{part}_layernorm", self.width) for part in parts)
         return Block(first, mixer.load(loader, name), second, mlp.load(loader, name), *after)
+
+    def load_ends(self, loader: Loader) -> None:
+        super().load_ends(loader)
+        capped = "final_logit_softcapping" in self.config
+        self._cap = torch.full((1, 1), 1 / self.logit_scale, device=loader.device) if capped else None
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         super().logits(hidden, out)

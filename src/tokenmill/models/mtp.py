@@ -33,10 +33,11 @@ class MTPHead:
 
     def __init__(self, main: "Decoder", layout: MTPLayout, rows: int) -> None:
         self._main, self._layout, self.vocabulary, self.context = main, layout, main.vocabulary, main.context
-        self.inputs = large_zeros((rows, main.width), torch.float32)  # a normalised hidden state for each token
+        self._rows = rows
 
     def load(self, loader: Loader) -> None:
         main, layout, width = self._main, self._layout, self._main.width
+        self.inputs = large_zeros((self._rows, width), torch.float32, loader.device)  # normalised hidden states
         self._projection = loader.project(layout.projection, (width, 2 * width))
         self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
@@ -58,7 +59,7 @@ class MTPHead:
 
     def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
         tokens = len(plan.tokens)
-        both = torch.empty(tokens, 2, self._main.width, dtype=torch.float32)
+        both = torch.empty(tokens, 2, self._main.width, dtype=torch.float32, device=self.inputs.device)
         parts = self._main.embed(plan.tokens), self.inputs[:tokens]
         for norm, part, half in zip(self._norms, parts, both.unbind(1), strict=True):
             ops.rms_norm(part, norm.weight, eps=norm.eps, out=half)

@@ -6,29 +6,23 @@ import inspect
 import itertools
 import typing
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..kernels import cpu, reference
+from ..kernels.backends import backend_for, forced, made_current, setting, triton_kernels, trusted
 from ..kernels.cpu import runtime
 from . import _schema
 
 _CACHED_STEPS = 1024
 _library = torch.library.Library("tokenmill", "DEF")
-reference_only: ContextVar[bool] = ContextVar("reference_only", default=False)
 
 
-@contextlib.contextmanager
-def use_reference() -> Iterator[None]:
+def use_reference() -> contextlib.AbstractContextManager[None]:
     """Inside the block, operators run their plain PyTorch reference: slowly, and on the CPU in float64."""
-    token = reference_only.set(True)
-    try:
-        yield
-    finally:
-        reference_only.reset(token)
+    return setting(forced, "reference")
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
@@ -45,8 +39,14 @@ def _cached_steps(count: int, step: int, first: int) -> torch.Tensor:
 def steps(count: int, step: int, device: torch.device, first: int = 0) -> torch.Tensor:
     """Read-only int64 first, first + step and so on. Short ones on the CPU take no torch call, so can be recorded."""
     if torch.compiler.is_compiling() or device.type != "cpu" or not 0 < count <= _CACHED_STEPS:
+        if step and not torch.compiler.is_compiling():
+            return torch.arange(first, first + count * step, step, device=device)  # on a GPU, one launch
         return torch.arange(count, device=device) * step + first
     return _cached_steps(count, step, first)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def operator(
@@ -55,7 +55,8 @@ def operator(
     """The function that runs `name` on the backend for the device of its first argument.
 
     Shapes and dtypes are the caller's to check. `check_values` takes the arguments that it names and looks at their
-    contents. A recording skips it, since the contents are not there yet: whoever replays must check them.
+    contents. A recording or a CUDA graph skips it, since the contents are not there yet: whoever replays must
+    check them.
     """
     slow, fast = getattr(reference, name), getattr(cpu, name)
     hints = typing.get_type_hints(fast)
@@ -65,13 +66,17 @@ def operator(
     nested = [_schema.is_nested(hints[n]) for n in names]
 
     def run(*arguments: Any) -> None:
+        device = next(x for x in arguments if x is not None).device
         if check_values and (recording := runtime.active_recording()):
             recording.add_check(check_values, [arguments[index] for index in checked])
-        elif check_values:
+        elif check_values and not trusted.get() and not _is_capturing(device):
             check_values(*[arguments[index] for index in checked])
-        first = next(x for x in arguments if x is not None)
-        if first.device.type == "cpu" and not reference_only.get():
+        backend = backend_for(device)
+        if backend == "cpu":
             fast(*arguments)
+        elif backend == "triton":
+            with made_current(device), torch.no_grad():
+                getattr(triton_kernels(), name)(*arguments)
         else:
             runtime.host_step(functools.partial(torch.no_grad()(slow), *arguments))
 

@@ -57,7 +57,7 @@ def _sorted_input(
     weight_only: bool,
 ) -> Input:
     """Gathers the rows, and quantises them on the way if the weight takes them so."""
-    format = format_of(weight.stacked if isinstance(weight, PackedExperts) else weight)
+    format = format_of(weight)
     if smooth is not None and (weight_only or not format.bits):
         raise ValueError("a smooth needs quantised weights, and excludes weight_only")
     if smooth is None and (format.group is None or format.floating or weight_only):

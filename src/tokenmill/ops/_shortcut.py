@@ -16,9 +16,9 @@ import torch
 
 from ..formats import PackedExperts, PackedWeight, QuantizedRows, QuantizedTensor, WeightFormat
 from ..formats.memory import fresh
+from ..kernels.backends import forced
 from ..kernels.cpu import runtime
 from ..kernels.cpu.runtime.trace import reach
-from ._dispatch import reference_only
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -162,7 +162,7 @@ def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(operator)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or runtime.active_recording() or reference_only.get():
+        if torch.compiler.is_compiling() or runtime.active_recording() or forced.get():
             return operator(*args, **kwargs)
         current = runtime.settings()
         key: list[Any] = [current.target, current.threads, *kwargs]

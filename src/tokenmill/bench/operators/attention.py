@@ -1,13 +1,24 @@
 """Attention."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ... import ops
+from ...kernels.backends import is_gpu
 from ..machine import fastest_product
 from .problem import Benchmark, Problem, codes, normal, positive, size_of
+
+
+def _on_gpu() -> bool:
+    return is_gpu(torch.get_default_device())
+
+
+def _precisions(dtype: torch.dtype) -> set[torch.dtype]:
+    return {dtype} if _on_gpu() else {fastest_product(dtype), torch.float32}
 
 
 def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) -> Problem:
@@ -16,11 +27,12 @@ def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) 
 
     def plain(precision: torch.dtype) -> torch.Tensor:
         a, b, c = (x.transpose(1, 2).to(precision) for x in (q, k, v))
-        result = scaled_dot_product_attention(a, b, c, mask, is_causal=mask is None, enable_gqa=True)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if q.is_cuda and precision.itemsize == 2 else nullcontext():
+            result = scaled_dot_product_attention(a, b, c, mask, is_causal=mask is None, enable_gqa=True)
         return result.transpose(1, 2).to(dtype)
 
     seen = queries * keys - queries * (queries - 1) // 2
-    forms = [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}]
+    forms = [partial(plain, precision) for precision in _precisions(dtype)]
     return Problem(lambda out: ops.attention(q, k, v, out=out), forms, size_of(q, q, k, v), 4 * seen * heads * size)
 
 
@@ -31,7 +43,8 @@ def _plan(sequences: int, length: int, page_size: int) -> tuple[torch.Tensor, to
 
 def _caches(dtype: torch.dtype, kind: str, pages: int, size: int) -> list[ops.QuantizedTensor | torch.Tensor]:
     if kind == "float":
-        return [normal(dtype, pages, 1, size, 16).mT, normal(dtype, pages, 1, 16, size)]
+        keys = normal(dtype, pages, 1, 16, size)
+        return [keys if _on_gpu() else keys.view(pages, 1, size, 16).mT, normal(dtype, pages, 1, 16, size)]
     if kind == "int8":
         return [ops.QuantizedTensor(codes(pages, 1, 16, size), positive(1, 1, 1, size, scale=0.03)) for _ in "kv"]
     shapes = {-1: (16, size // 2), -2: (8, size)}
@@ -75,7 +88,7 @@ def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, size: in
         )  # heads stand in for queries
 
     stored = sum(size_of(c if isinstance(c, torch.Tensor) else c.codes) for caches, *_ in parts for c in caches)
-    forms = [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}]
+    forms = [partial(plain, precision) for precision in _precisions(dtype)]
     operations = 4 * sequences * length * heads * size
     return Problem(
         lambda out: ops.paged_attention(q, k_cache, v_cache, *plan, older=older, out=out), forms, stored, operations
@@ -109,7 +122,7 @@ def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: i
 
     keys, forms = (
         int(lengths.sum()),
-        [partial(plain, precision) for precision in {fastest_product(dtype), torch.float32}],
+        [partial(plain, precision) for precision in _precisions(dtype)],
     )
     return Problem(ours, forms, keys * latent * 9 // 8 * dtype.itemsize, 2 * keys * queries * heads * latent * 17 // 8)
 

@@ -1,5 +1,6 @@
 """Timing one operator."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 
 from ... import ops
+from ...kernels.backends import is_gpu, made_current, wait_for
+from ...kernels.graphs import Capturer
 from ..machine import copy_bandwidth, product_rate
-from . import BENCHMARKS
+from . import BENCHMARKS, gpu
 from .problem import TINY, Benchmark, Problem
 
 _LEAST_SECONDS = 0.02  # of one timing; a short call is repeated
+_CALLS_IN_A_GRAPH = 8
 _SETTLE_SECONDS = 0.005  # torch's threads spin on after a call, and would hold up the next contender's
 
 
@@ -40,9 +44,11 @@ def _seconds(call: Callable[[], Any], repeats: int) -> float:
     time.sleep(_SETTLE_SECONDS)
     if repeats > 1:
         call()
+    wait_for(device := torch.get_default_device())
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    wait_for(device)
     return (time.perf_counter() - start) / repeats
 
 
@@ -53,29 +59,58 @@ def _alternate(calls: Sequence[Callable[[], Any]], rounds: int) -> list[list[flo
     return [list(times) for times in zip(*runs, strict=True)]
 
 
+def _waits_for_gpu(call: Callable[[], Any]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def _alternate_graphs(ours: Sequence[Callable[[], Any]], plain: Sequence[Callable[[], Any]], rounds: int) -> Any:
+    """Times replays, since Python would take longer than the kernels. A plain form that reads back runs as it is."""
+
+    def several(call: Callable[[], Any]) -> None:
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
+
+    batches: list[Callable[[], Any]] = []
+    for call in (*ours, *plain):
+        call()
+        batch = partial(several, call)
+        eager = call in plain and torch.cuda.is_available() and _waits_for_gpu(call)
+        batches.append(batch if eager else Capturer(torch.get_default_device())(batch)[0].replay)
+    return [[seconds / _CALLS_IN_A_GRAPH for seconds in times] for times in _alternate(batches, rounds)]
+
+
 def _ratio(theirs: list[float], ours: list[float]) -> float:
     return median(a / b for a, b in zip(theirs, ours, strict=True))
 
 
-def _row(benchmark: Benchmark, index: int, dtype: torch.dtype, rounds: int, compiled: bool) -> dict[str, Any]:
+def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds: int, compiled: bool) -> dict[str, Any]:
+    """On torch's default device."""
     torch.manual_seed(0)
-    shape = benchmark.shapes[index]
+    device, tiny = torch.get_default_device(), shape == benchmark.shapes[TINY]
     problem = benchmark.build(dtype, *shape)
     apart, forms = difference(problem), _forms(problem)
     calls: list[Callable[[], Any]] = [partial(problem.ours, None), partial(problem.ours, problem.ours(None)), *forms]
-    if compiled := compiled and benchmark.fusion and index != TINY:
+    if compiled := compiled and benchmark.fusion and not tiny:
         torch.compiler.reset()
         calls.append(torch.compile(forms[0], dynamic=False))
-    ours, reusing, *others = _alternate(calls, rounds)
+    ours, reusing, *others = _alternate_graphs(calls[:2], calls[2:], rounds) if is_gpu(device) else _alternate(calls, rounds)
     plain, seconds = min(others[: len(forms)], key=median), median(reusing)
-    bounds = {"memory": problem.moved / copy_bandwidth()}
+    bounds = {"memory": problem.moved / copy_bandwidth(device)}
     if problem.operations:
-        bounds[str(problem.arithmetic).removeprefix("torch.")] = problem.operations / product_rate(problem.arithmetic)
+        kind = dtype if is_gpu(device) and problem.arithmetic == torch.float32 else problem.arithmetic  # tensor cores
+        bounds[str(kind).removeprefix("torch.")] = problem.operations / product_rate(kind, device)
     limit = max(bounds, key=bounds.__getitem__)
     return {
         "name": benchmark.name,
         "shape": " ".join(f"{name}={n}" for name, n in zip(benchmark.dimensions.split(), shape, strict=True)),
-        "tiny": index == TINY,
+        "tiny": tiny,
         "float_product": benchmark.float_product,
         "microseconds": 1e6 * median(ours),
         "microseconds_with_out": 1e6 * seconds,
@@ -90,14 +125,21 @@ def _row(benchmark: Benchmark, index: int, dtype: torch.dtype, rounds: int, comp
     }
 
 
-def measure(name: str | None, dtype: torch.dtype, rounds: int, compiled: bool) -> Iterator[dict[str, Any]]:
+def measure(
+    name: str | None, dtype: torch.dtype, rounds: int, compiled: bool, device: torch.device
+) -> Iterator[dict[str, Any]]:
     """A row for each shape of the benchmarks whose name starts with `name`, or of the one that has it exactly."""
-    chosen = (
-        [BENCHMARKS[name]] if name in BENCHMARKS else [b for n, b in BENCHMARKS.items() if n.startswith(name or "")]
-    )
+    shapes = gpu.SHAPES if is_gpu(device) else {known: benchmark.shapes for known, benchmark in BENCHMARKS.items()}
+    chosen = [name] if name in shapes else [known for known in shapes if known.startswith(name or "")]
     if not chosen:
-        raise ValueError(f"no benchmark's name starts with {name!r}; they are {', '.join(BENCHMARKS)}")
-    return (_row(benchmark, i, dtype, rounds, compiled) for benchmark in chosen for i in range(len(benchmark.shapes)))
+        raise ValueError(f"no benchmark's name starts with {name!r}; they are {', '.join(shapes)}")
+
+    def row(known: str, shape: Sequence[int]) -> dict[str, Any]:
+        # As a context, a device costs every torch call a few microseconds, so the CPU does without.
+        with made_current(device), device if is_gpu(device) else contextlib.nullcontext():
+            return _row(BENCHMARKS[known], shape, dtype, rounds, compiled)
+
+    return (row(known, shape) for known in chosen for shape in shapes[known])
 
 
 def mean_ratio(rows: Sequence[dict[str, Any]]) -> float | None:

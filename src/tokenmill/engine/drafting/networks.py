@@ -53,7 +53,7 @@ class _Stepwise(Drafter):
             if not drafts:
                 return
             self._predict(drafts)
-            best = self._runner.logits.numpy()[: len(drafts), : self._vocabulary].argmax(1)
+            best = self._runner.logits[: len(drafts), : self._vocabulary].numpy(force=True).argmax(1)
             for draft, token in zip(drafts, best.tolist(), strict=True):
                 draft.add(token, kind)
 

@@ -36,9 +36,11 @@ def drafters_for(settings: Speculation, network: Model | None, precision: Precis
     if network is not None:
         if any(isinstance(state, RecurrentState) for state in network.states()):
             raise ValueError("a model with recurrent layers cannot be the draft model")
-        pages, context, step_tokens, sequences, _ = main.room
-        room = Room(pages, min(context, network.context), step_tokens + sequences * PAGE_SIZE, sequences, sequences)
+        pages, context, step_tokens, sequences, _, device = main.room
+        step_tokens += sequences * PAGE_SIZE
+        room = Room(pages, min(context, network.context), step_tokens, sequences, sequences, device)
         runner = Runner(network, precision._replace(recent=0), room)
+        runner.timed = True
         runner.compile()
         if isinstance(network, MTPHead):
             drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))

@@ -36,6 +36,7 @@ class Speculator:
         self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: Runner
     ) -> None:
         self._settings, self._drafters, self._scheduler, self._runner = settings, drafters, scheduler, runner
+        runner.timed = settings.adaptive
         self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
         self._common = Odds(_COMMON_MEMORY)
         self._odds: weakref.WeakKeyDictionary[Request, Odds] = weakref.WeakKeyDictionary()

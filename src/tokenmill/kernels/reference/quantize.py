@@ -15,6 +15,11 @@ def _groups(x: torch.Tensor, padded_width: int, groups: int) -> torch.Tensor:
     return pad(x.float(), (0, padded_width - x.shape[1])).reshape(len(x), groups, padded_width // groups)
 
 
+def _over(x: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On CUDA, torch divides by a plain number through its reciprocal, which rounds otherwise."""
+    return x / x.new_full((), divisor)
+
+
 def _saturated(y: torch.Tensor, dtype: torch.dtype, top: int = 127) -> torch.Tensor:
     return (y.nan_to_num(-128).round().clamp(-top - 1, top) if dtype == torch.int8 else y.clamp(-448, 448)).to(dtype)
 
@@ -22,7 +27,7 @@ def _saturated(y: torch.Tensor, dtype: torch.dtype, top: int = 127) -> torch.Ten
 def _normalized(groups: torch.Tensor, top: float) -> tuple[torch.Tensor, torch.Tensor]:
     """(values whose largest magnitude in each group is `top`, the scales that undo that)"""
     peak = groups.abs().amax(-1)
-    return groups * torch.where(peak > _TINY, peak.new_tensor(top) / peak, 0.0)[..., None], peak / top
+    return groups * torch.where(peak > _TINY, peak.new_tensor(top) / peak, 0.0)[..., None], _over(peak, top)
 
 
 def encode(x: torch.Tensor, like: QuantizedTensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,7 +60,7 @@ def weight_codes(values: torch.Tensor, format: WeightFormat) -> tuple[torch.Tens
     padded_width, size = grouping(values.shape[1], format.group)
     groups = _groups(values, padded_width, padded_width // size)
     extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    scales = extreme / -8 if format.bits == 4 else extreme.abs() / 127
+    scales = extreme / -8 if format.bits == 4 else _over(extreme.abs(), 127)
     scaled = groups * torch.where(scales.abs() > _TINY, 1 / scales, 0.0)
     if format.bits == 4:
         codes = (scaled + 8.5).trunc().clamp(max=15)

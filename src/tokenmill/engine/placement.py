@@ -1,0 +1,45 @@
+"""Where a model runs, and in which types."""
+
+import torch
+
+from ..cache import PRECISIONS, Precision
+from ..checkpoints import Config
+from ..formats.memory import CPU
+from ..host import available_memory
+from ..kernels.backends import is_gpu, triton_kernels
+from ..layers import Placement
+
+_NAMED_TYPES = ("f16", "bf16", "f32")
+
+
+def find_device(name: str) -> torch.device:
+    if name in ("auto", "cpu"):
+        return CPU
+    if not torch.cuda.is_available():
+        cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+        raise ValueError(f"device is {name!r}, but {cause}")
+    index, count = int(name.partition(":")[2] or torch.cuda.current_device()), torch.cuda.device_count()
+    if index >= count:
+        raise ValueError(f"device is {name!r}, but the GPUs are numbered 0 to {count - 1}")
+    try:
+        triton_kernels().runtime.hardware(device := torch.device("cuda", index))  # which refuses an old GPU
+    except ImportError as error:
+        raise ValueError(str(error)) from None
+    return device
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def choose_types(device: torch.device, kv_cache: str, config: Config) -> tuple[Placement, Precision]:
+    """On a GPU, activations have the type of the cache's floats, so that attention takes both as they are."""
+    precision = PRECISIONS[kv_cache]
+    if not is_gpu(device):
+        return Placement(device), precision
+    if kv_cache not in _NAMED_TYPES and "float16" not in (config.values.get(key) for key in ("dtype", "torch_dtype")):
+        precision = precision._replace(dtype=torch.bfloat16)
+    return Placement(device, None if precision.dtype == torch.float32 else precision.dtype), precision

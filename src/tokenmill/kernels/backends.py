@@ -1,0 +1,56 @@
+"""Which kernels serve a device."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+forced: ContextVar[str | None] = ContextVar("backend", default=None)  # the backend for every device
+trusted: ContextVar[bool] = ContextVar("trusted", default=False)  # the caller answers for the indices in its tensors
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def backend_for(device: torch.device) -> str:
+    """The name of a package in `kernels`."""
+    return forced.get() or _BY_DEVICE.get(device.type, "reference")
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Also true of the CPU while Triton's interpreter stands in for a GPU."""
+    return device.type == "cuda" or forced.get() == "triton"
+
+
+@functools.cache
+def triton_kernels() -> ModuleType:
+    try:
+        return importlib.import_module(".triton", __package__)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ImportError("a GPU needs Triton 3.6 or later; install tokenmill with its extra [gpu]") from None
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,51 @@
+"""The GPU backend. Each function has the signature of its namesake in `kernels.reference`.
+
+No function reads a tensor's contents on the host, so any of them can be captured in a CUDA graph.
+"""
+
+from ..reference import copy_pages, preload, quantize_weight, repack_weight  # plain torch calls serve for these
+from .activation import activate
+from .attention import merge_attention, paged_attention
+from .cache import read_cache, rope_and_store
+from .convolution import causal_conv
+from .drafts import limit_thinking, propose_ngrams, verify_drafts
+from .embedding import embedding
+from .experts import combine_experts, route, sort_by_expert
+from .hadamard import hadamard
+from .move import move_rows
+from .norm import normalize
+from .product import linear
+from .quantize import quantize, quantize_rows
+from .recurrence import gated_recurrence
+from .reorder import reorder
+from .sampling import sample, token_logprobs
+
+__all__ = [
+    "activate",
+    "causal_conv",
+    "combine_experts",
+    "copy_pages",
+    "embedding",
+    "gated_recurrence",
+    "hadamard",
+    "limit_thinking",
+    "linear",
+    "merge_attention",
+    "move_rows",
+    "normalize",
+    "paged_attention",
+    "preload",
+    "propose_ngrams",
+    "quantize",
+    "quantize_rows",
+    "quantize_weight",
+    "read_cache",
+    "reorder",
+    "repack_weight",
+    "rope_and_store",
+    "route",
+    "sample",
+    "sort_by_expert",
+    "token_logprobs",
+    "verify_drafts",
+]

@@ -1,0 +1,48 @@
+"""Launching a kernel, and what the launchers know of the GPU."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from ...graphs import count_launch
+
+
+class Hardware(NamedTuple):
+    capability: int  # 80 for sm_80
+    processors: int
+    shared_bytes: int  # that one program may use
+
+
+H100 = Hardware(90, 132, 227 << 10)
+
+
+@functools.cache
+def _described(device: torch.device) -> Hardware:
+    found = torch.cuda.get_device_properties(device)
+    if found.major < 8:
+        raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; the kernels need 8.0")
+    return Hardware(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def hardware(device: torch.device) -> Hardware:
+    """Triton's interpreter, which runs on tensors in host memory, takes the tiles of an H100."""
+    return _described(device) if device.type == "cuda" else H100
+
+
+def power_of_two(least: int, at_least: int = 1) -> int:
+    return max(1 << max(least - 1, 0).bit_length(), at_least)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3) -> None:
+    if 0 in grid:
+        return
+    name = kernel.fn.__name__.lstrip("_")
+    count_launch(name)
+    try:
+        kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
+    except OutOfResources as error:
+        raise ValueError(
+            f"these sizes are too large for this GPU: {name} needs {error.required} of {error.name}, not {error.limit}"
+        ) from None

@@ -1,0 +1,19 @@
+"""Triton 3.6 takes a tuple that holds None or a string, but fails to compare it with None, as later versions do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from triton.language import core
+
+
+def allow_any_constant_in_tuples() -> None:
+    """Changes only what would be an error, and only in a version that has it."""
+    try:
+        core.tuple([None, ""])
+    except AttributeError:
+        original = core._type_for_tuple_values
+
+        def type_for(values: Sequence[Any], fields: Any = None) -> Any:
+            return original([core.constexpr(x) if x is None or isinstance(x, str) else x for x in values], fields)
+
+        core._type_for_tuple_values = type_for

@@ -1,0 +1,55 @@
+"""A tensor as one argument of a kernel. Offsets are 64 bits wide.
+
+Triton compiles a kernel anew for an argument that is None and for a stride of 1, also inside a tuple. So an absent
+tensor costs nothing, and contiguous rows are loaded as vectors. Triton's own tuples have the attributes `values` and
+`type`, so no field may take those names.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ....formats.quantized import broadcast_strides
+from .launch import hardware
+
+_FIRST_WITH_FP8 = 89
+
+
+class View(NamedTuple):
+    pointer: Any
+    strides: tuple[int, ...]
+
+
+def view(x: torch.Tensor | None, rank: int = 0) -> View | None:
+    """Dimensions of 1 broadcast, and so do those that are put in front to make up `rank`."""
+    if x is None:
+        return None
+    if x.dtype == torch.float8_e4m3fn and (capability := hardware(x.device).capability) < _FIRST_WITH_FP8:
+        raise ValueError(f"FP8 needs a GPU of compute capability 8.9 or more, not {capability / 10}")
+    return View(x, (*[0] * (rank - x.ndim), *broadcast_strides(x)))
+
+
+@triton.jit
+def address(x: View, index: tl.tuple) -> tl.tensor:
+    pointer = x.pointer
+    for dimension in tl.static_range(len(index)):
+        pointer += tl.cast(index[dimension], tl.int64) * x.strides[dimension]
+    return pointer
+
+
+@triton.jit
+def fetch(x: View, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """In the tensor's own type, and zero where the mask is off."""
+    return tl.load(address(x, index), mask, 0.0)
+
+
+@triton.jit
+def load(x: View, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    return fetch(x, index, mask).to(tl.float32)
+
+
+@triton.jit
+def store(x: View, index: tl.tuple, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(address(x, index), values.to(x.pointer.dtype.element_ty), mask)

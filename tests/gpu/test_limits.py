@@ -1,0 +1,110 @@
+"""Paths that the table of cases is too small to reach, and what the backend refuses."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from tokenmill import ops
+from tokenmill.bench.operators import BENCHMARKS, gpu, measure
+from tokenmill.kernels.graphs import Capturer
+from tokenmill.kernels.triton import runtime
+from tokenmill.ops._reorder import reorder
+
+from ..ops.cases import F32, Draw
+from ..ops.cases.products import FORMATS, make_weight
+from ..ops.test_against_reference import assert_agree
+from .stand_in import DEVICE, REAL, on_gpu
+from .test_kernels import run_on_gpu
+
+
+def assert_as_reference(operator, **call):
+    actual = run_on_gpu(operator, call)
+    with ops.use_reference():
+        assert_agree(actual, operator(**call))
+
+
+@pytest.mark.parametrize("kind", ["plain", "q4_0", "w8a8", FORMATS["4bit-32-min-blocks"]], ids=str)
+def test_a_deep_product_of_few_rows_is_split(kind):
+    g = Draw(3)
+    weight, gate = (make_weight(g, F32, kind, 20, 1100) for _ in range(2))
+    call = {"weight": weight, "gate": gate, "activation": "silu", "residual": g.floats(F32, 2, 20)}
+    assert_as_reference(ops.linear, x=g.floats(F32, 2, 1100), **call)
+
+
+def test_split_experts_keep_their_own_biases():
+    call = {"weight": torch.randn(3, 9, 1024) / 32, "bias": torch.randn(3, 9), "scale": torch.randn(3)}
+    assert_as_reference(ops.grouped_linear, x=torch.randn(4, 1024), offsets=torch.tensor([0, 1, 1, 4]), **call)
+
+
+@pytest.mark.parametrize("group", [3, 32])
+def test_inputs_with_groups_of_their_own(group):
+    g = Draw(4)
+    x = g.quantized("int8", 5, 192, groups=192 // group)
+    assert_as_reference(ops.linear, x=x, weight=g.quantized("int4", 7, 192, groups=3, scale=0.1))
+
+
+def test_more_segments_than_are_searched_at_once():
+    offsets = torch.tensor([0] * 100 + [2] * 190 + [19] * 11)
+    assert_as_reference(ops.grouped_linear, x=torch.randn(19, 8), weight=torch.randn(300, 5, 8), offsets=offsets)
+
+
+def test_a_vocabulary_of_several_blocks():
+    logits, settings = torch.randn(4, 20000).round(decimals=1), {"seeds": torch.arange(4), "temperature": 2.0}
+    assert_as_reference(ops.sample, logits=logits, top_k=torch.tensor([0, 9000, 3, 0]), top_p=0.9, **settings)
+    assert_as_reference(ops.token_logprobs, logits=logits, tokens=torch.tensor([0, 9000, 19999, 5]))
+
+
+def test_reorder():
+    call = {"order": torch.randn(2, 37).argsort(), "offsets": torch.tensor([0, 1, 4]), "tokens": torch.tensor([2, 0, 0, 1])}
+    assert_as_reference(reorder, x=torch.randn(3, 37), **call)
+
+
+def test_offsets_past_32_bits():
+    """Only the pages that are touched take memory on the CPU."""
+    with on_gpu():
+        cache = torch.empty(2**21 + 1, 1, 16, 64, dtype=torch.float16, device=DEVICE)
+        k, last = torch.randn(1, 1, 64, device=DEVICE).half(), torch.tensor([[2**21]], dtype=torch.int32, device=DEVICE)
+        ops.write_kv(k, None, cache, None, last[0] * 16)
+        starts = torch.tensor([0, 1], device=DEVICE)
+        assert torch.equal(ops.paged_attention(k, cache, cache, last, starts, starts[1:]), k)
+        assert torch.equal(cache[-1, :, 0], k[0])
+
+
+def test_refusals():
+    with on_gpu():
+        x = torch.zeros(1, 70000, device=DEVICE)
+        with pytest.raises(ValueError, match="up to 65536 values"):
+            ops.rms_norm(x)
+        with pytest.raises(ValueError, match="ids must be between"):
+            ops.embedding(torch.tensor([1], device=DEVICE), x)
+        older = mock.patch.object(sys.modules[runtime.view.__module__], "hardware", lambda _: runtime.Hardware(80, 1, 1))
+        with older, pytest.raises(ValueError, match="FP8 needs"):
+            ops.quantize(x, x[0], dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_a_capture_skips_the_checks_that_would_wait():
+    table, ids = torch.randn(5, 8, device=DEVICE), torch.tensor([1], device=DEVICE)
+    ops.embedding(ids, table)
+    graph, rows = Capturer(DEVICE)(lambda: ops.embedding(ids, table))
+    ids += 2
+    graph.replay()
+    assert torch.equal(rows[0], table[3])
+
+
+@pytest.mark.parametrize("name", gpu.SHAPES)
+def test_a_benchmarks_forms_agree(name):
+    benchmark, grown = BENCHMARKS[name], {"rows": 32}
+    assert {len(shape) for shape in gpu.SHAPES[name]} == {len(benchmark.dimensions.split())}
+    shape = [grown.get(*pair) for pair in zip(benchmark.dimensions.split(), benchmark.shapes[0], strict=True)]
+    with on_gpu(), DEVICE:
+        assert measure.difference(benchmark.build(torch.bfloat16, *shape)) < 0.03
+
+
+def test_benchmarks_time_replays():
+    with on_gpu(), mock.patch.dict(gpu.SHAPES, rms_norm=[(4, 64)]), mock.patch.object(measure, "copy_bandwidth", lambda _: 1):
+        [row] = measure.measure("rms_norm", torch.bfloat16, 1, False, DEVICE)
+    assert row["shape"] == "tokens=4 width=64"
+    assert row["difference"] < 0.01
