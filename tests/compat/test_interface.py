@@ -25,6 +25,9 @@ ffn(input, up_fc_weight, up_fc_bias, down_proj_weight, down_proj_bias, gate_up_p
 flash_attention(q, k, v, out, cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv,
     softmax_scale, is_causal, window_size_left=-1, window_size_right=-1, compute_dtype=torch.float32,
     return_lse=False, block_tables=None, k_cache_quant_scale=None, v_cache_quant_scale=None)
+flash_attn_sq_mm_allreduce(cncl_comm, q, k, v, cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, smooth, weight,
+    weight_scale, bias, max_seq_len_q, max_seq_len_kv, softmax_scale, is_causal, window_size_left=-1,
+    window_size_right=-1, compute_dtype=torch.float32, block_seq=0)
 fused_layer_norm(x, residual, gamma, beta, bias, eps, store_output_before_norm, quant_scale=None, out=None,
     dynamic_quant=False)
 fused_moe(hidden_states, gating_output, w1, w2, bias1, bias2, residual, input_smooth, act_smooth, w1_scale, w2_scale,
@@ -43,6 +46,7 @@ fused_rope(qkv, k_cache_hp, v_cache_hp, sin_cache, cos_cache, position_id, gamma
 group_gemm(a, b, m_list, expand_idx, c, alpha, beta, max_m=None, bias=None)
 matmul(a, b, bias=None, c=None, act_mode='none', alpha=1.0, beta=0.0, fast_act=True, approximate=True, dtype=None,
     a_scale=1.0, b_scale=1.0, trans_a=False, trans_b=True)
+matmul_allreduce(cncl_comm, a, b, bias=None, c=None, alpha=1.0, beta=0.0, block_m=0)
 moe_active(input, act_mode, is_gated, output=None, bias=None, cusum_token_count=None, start_expert_id=0,
     expert_size=0)
 moe_cast_gating(input, weight)
@@ -76,6 +80,8 @@ smooth_quant_group_gemm(a, b, m_list, expand_idx, c, alpha, beta, a_scale, b_sca
     quant_flag=None)
 smooth_quant_matmul(a, a_scale, b, b_scale, dtype, bias=None, c=None, act_mode='none', alpha=1.0, beta=1.0,
     use_hp_active=False)
+smooth_quant_matmul_allreduce(cncl_comm, a, a_scale, b, b_scale, dtype, bias=None, c=None, alpha=1.0, beta=1.0,
+    block_m=0)
 swap_blocks(dst, src, block_mapping)
 update_out_and_lse(out, lse, block_out, block_lse, seq_offsets=None, cu_seqs=None, block_cu_seqs=None)
 weight_only_quant_matmul(a, b, scale, zero=None, bias=None, c=None, act_mode='none', quant_bit_size=8, alpha=1.0,

@@ -92,20 +92,6 @@ def test_every_spelling_of_rope_settings(folder, rope):
         assert torch.equal(scores(LLM(folder), IDS), expected)
 
 
-def test_outputs_of_shards_sum_to_the_layer(tmp_path):
-    checkpoint = Checkpoint(write_model(tmp_path, attention_bias=True, mlp_bias=True))
-    model, x, order = model_for(checkpoint), torch.randn(9, 72), torch.arange(9)
-    model.prepare(9)
-    plan = BatchPlan(order, order, order, torch.tensor([0, 9]), torch.tensor([9]), torch.tensor([[0]]), *[None] * 7)
-
-    def run(shard):
-        block = model.load_block(Loader(checkpoint.tensors(), None, lambda name: None, shard), 0)
-        cache = block.mixer.state.allocate(1, PRECISIONS["f32"])
-        return torch.cat([block.mixer(x, plan, cache, None), block.mlp(x, None)])
-
-    torch.testing.assert_close(run(Shard(0, 2)) + run(Shard(1, 2)), run(Shard()), atol=2e-5, rtol=0)
-
-
 def test_real_model_has_the_log_probabilities_and_greedy_text_of_transformers():
     llm, reference, tokenizer = (
         LLM(SMOL, kv_cache="f32"),

@@ -110,7 +110,7 @@ def on_gpu(device=DEVICE):
         setting(forced, "triton"),
         _interpreter(),
         mock.patch.multiple(torch.cuda, **graphs),
-        mock.patch.object(setup, "find_device", lambda name: device),
+        mock.patch.object(setup, "find_device", lambda *wishes: device),
     ):
         yield
 

@@ -12,7 +12,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from tokenmill import LLM, ops
-from tokenmill.engine.runner import Shape
+from tokenmill.engine.worker import Shape
 from tokenmill.kernels.backends import setting, trusted
 
 from ..engine.families import FAMILIES

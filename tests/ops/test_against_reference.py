@@ -74,10 +74,11 @@ _TABLES = {
     *("rope_frequencies", "rope_tables", "update_rope_tables", "multimodal_positions", "alibi_slopes", "causal_mask"),
     *("next_glm_positions", "advance_glm_positions", "split_starts", "chunk_starts"),
 }
+_OTHERS = {"use_reference", "linear_all_reduce", "ring_attention", "expert_parallel_moe"}  # see tests/parallel
 _COMPOSED = {"fused_moe", "mul_mat_id", "project", "feed_forward"}  # of kernels that other core cases reach
 
 
 def test_every_operator_has_a_core_case():
-    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))} - _TABLES - {"use_reference"}
+    public = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))} - _TABLES - _OTHERS
     assert {case.operator for case in CASES} == public
     assert {case.operator for case in CASES if case.core} == public - _COMPOSED

@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 
 from tokenmill import ops
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.layers import Loader, Shard
+from tokenmill.layers import Loader
+from tokenmill.parallel import Shard
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.loader import Part
 from tokenmill.ops._reorder import reorder
@@ -166,6 +167,15 @@ def test_the_zero_biases_of_autogptq_are_not_reported_as_unused(dense, tmp_path)
     biases = {f"model.layers.{layer}.mlp.up_proj.bias": torch.full((576,), float(layer)) for layer in (0, 1)}
     edit_tensors(folder, lambda tensors: tensors.update(biases))
     assert load(folder)[1].tensors.unread() == ["model.layers.1.mlp.up_proj.bias"]
+
+
+def test_a_cut_within_a_group_divides_the_groups():
+    format = WeightFormat(torch.float16, 4, 128, minimum=True)
+    matrix = CodedMatrix(format, torch.randint(16, (5, 384)).byte(), *torch.randn(2, 5, 3).half())
+    for start, group in ((192, 64), (48, 16)):
+        part = matrix[slice(None), slice(start, 384)]
+        assert part.format.group == group
+        assert torch.equal(part.packed().dequantize(), matrix.packed().dequantize()[:, start:])
 
 
 def test_shards_cut_between_groups_unless_inputs_are_reordered(dense, tmp_path):

@@ -18,7 +18,25 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let a chec
 Speculate = Annotated[str | None, Option(help="Guess tokens ahead, by ngram, mtp or hybrid. It changes no output.")]
 DraftModel = Annotated[str | None, Option(help="Guess them with this smaller model.")]
 DraftTokens = Annotated[int | None, Option(help="The most guesses for a sequence in one step.")]
+TensorParallel = Annotated[int, Option(help="Cut each layer over so many processes.")]
+ExpertParallel = Annotated[int, Option(help="Spread whole experts over so many processes.")]
+RedundantExperts = Annotated[int, Option(help="Further slots in each layer, for copies of the busiest experts.")]
+RebalanceTokens = Annotated[int | None, Option(help="Tokens between rebalancings of experts; by default 65536. 0 is never.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def ranks_of(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's options that divide the model, as `LLM` takes them."""
+    given = {name: options[name] for name in ("tensor_parallel", "expert_parallel", "redundant_experts")}
+    period = options["rebalance_tokens"]
+    return given if period is None else given | {"rebalance_tokens": period or None}
+
+
+def only_follows(options: dict[str, Any]) -> bool:
+    """Under torchrun, all ranks but the first take no prompt and no port."""
+    from ..parallel import is_follower
+
+    return is_follower(max(options["tensor_parallel"], options["expert_parallel"]))
 
 
 def speculation_of(method: Any, model: str | None, tokens: int | None) -> "Speculation | None":

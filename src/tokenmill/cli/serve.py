@@ -1,5 +1,6 @@
 """`serve`. The address and any faults go to stderr."""
 
+import socket
 from typing import Annotated
 
 from typer import Option
@@ -9,12 +10,18 @@ from .options import (
     Device,
     DraftModel,
     DraftTokens,
+    ExpertParallel,
     KVCache,
     Model,
     Quant,
+    RebalanceTokens,
+    RedundantExperts,
     Speculate,
+    TensorParallel,
     Threads,
     TrustRemoteCode,
+    only_follows,
+    ranks_of,
     speculation_of,
 )
 
@@ -28,6 +35,10 @@ def serve(
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
     device: Device = "auto",
+    tensor_parallel: TensorParallel = 1,
+    expert_parallel: ExpertParallel = 1,
+    redundant_experts: RedundantExperts = 0,
+    rebalance_tokens: RebalanceTokens = None,
     trust_remote_code: TrustRemoteCode = False,
     max_context: Annotated[
         int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
@@ -53,6 +64,7 @@ def serve(
     drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after SIGTERM.")] = 30,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    options = dict(locals())
     from .. import LLM
     from ..server import Settings, bind, run
 
@@ -64,7 +76,8 @@ def serve(
         capacity=max_sequences + max_queue,
         drain_seconds=drain_seconds,
     )
-    with bind(host, port) as listener:  # first, so that a port in use is reported before a long load
+    # The port comes first, so that one in use is reported before a long load.
+    with socket.socket() if only_follows(options) else bind(host, port) as listener:
         llm = LLM(
             model,
             quant=quant,
@@ -78,6 +91,7 @@ def serve(
             max_sequences=max_sequences,
             prefix_cache=prefix_cache,
             trust_remote_code=trust_remote_code,
+            **ranks_of(options),
             progress=True,
         )
         run(llm._loaded, settings, listener)

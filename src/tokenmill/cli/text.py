@@ -12,12 +12,18 @@ from .options import (
     Device,
     DraftModel,
     DraftTokens,
+    ExpertParallel,
     KVCache,
     Model,
     Quant,
+    RebalanceTokens,
+    RedundantExperts,
     Speculate,
+    TensorParallel,
     Threads,
     TrustRemoteCode,
+    only_follows,
+    ranks_of,
     speculation_of,
 )
 
@@ -48,7 +54,7 @@ def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
     params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
     speculate = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
     passed = {name: options[name] for name in ("model", "quant", "kv_cache", "threads", "device", "trust_remote_code")}
-    return LLM(**passed, speculate=speculate, progress=True), params
+    return LLM(**passed, **ranks_of(options), speculate=speculate, progress=True), params
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
@@ -84,6 +90,10 @@ def generate(
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
     device: Device = "auto",
+    tensor_parallel: TensorParallel = 1,
+    expert_parallel: ExpertParallel = 1,
+    redundant_experts: RedundantExperts = 0,
+    rebalance_tokens: RebalanceTokens = None,
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -100,6 +110,8 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt. A model without a chat template continues the text."""
     options = dict(locals())
+    if only_follows(options):
+        _start(options)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read()
     if not prompt:
@@ -121,6 +133,10 @@ def chat(
     draft_tokens: DraftTokens = None,
     threads: Threads = None,
     device: Device = "auto",
+    tensor_parallel: TensorParallel = 1,
+    expert_parallel: ExpertParallel = 1,
+    redundant_experts: RedundantExperts = 0,
+    rebalance_tokens: RebalanceTokens = None,
     trust_remote_code: TrustRemoteCode = False,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,

@@ -30,6 +30,8 @@ class Status(NamedTuple):
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
+    expert_moves: int
+    expert_imbalance: float  # the busiest rank's load over the mean, in the worst layer
 
 
 class Engine:
@@ -45,6 +47,7 @@ class Engine:
     ) -> None:
         self._speculator, self._drafted, self._confirmed = speculator, 0, 0
         self.scheduler, self._runner, self._sampler = scheduler, runner, sampler
+        self.ranks = runner.room.ranks
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
         self._lock = threading.Lock()
         self._arrived: collections.deque[Request] = collections.deque()
@@ -71,7 +74,15 @@ class Engine:
         scheduler, pool = self.scheduler, self.scheduler.pool
         waiting = len(scheduler.waiting) + len(self._arrived)
         pages = pool.capacity - pool.free, pool.capacity
-        return Status(len(scheduler.running), waiting, *pages, scheduler.preemptions, self._drafted, self._confirmed)
+        spread = self.ranks and self.ranks.spread
+        experts = (spread.moves, max([1.0, *spread.imbalances.values()])) if spread else (0, 1.0)
+        guesses = self._drafted, self._confirmed
+        return Status(len(scheduler.running), waiting, *pages, scheduler.preemptions, *guesses, *experts)
+
+    def check_ranks(self) -> None:
+        """Raises `RanksLost` if one has died, even while the engine is idle."""
+        if self.ranks:
+            self.ranks.crew.check()
 
     def add(self, requests: Sequence[Request]) -> None:
         self._arrived += requests

@@ -10,7 +10,7 @@ from typing import Any, cast
 from ..checkpoints.tokenizer import Message
 from ..decoding import SamplingParams, Speculation
 from .admission import make_requests
-from .options import Options
+from .options import REBALANCE_TOKENS, Options
 from .outputs import Chunk, Completion
 from .request import Request
 from .setup import start
@@ -38,7 +38,7 @@ class LLM:
     kv_cache: "auto" (16-bit), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and 16-bit for recent tokens).
         On the CPU, with all but "mixed", a request's results are the same however the work is arranged.
     speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It is one more way to arrange the work.
-    threads: by default, the physical cores that this process may use.
+    threads: of each rank; by default, the physical cores that this process may use, divided among a machine's ranks.
     device: "cpu", "cuda" or "cuda:N". "auto" is the CPU.
     max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
     cache_tokens: the cache's capacity; by default what half of the free memory holds. On the CPU, only the part in use
@@ -47,6 +47,11 @@ class LLM:
     max_sequences: the most sequences in one step. Others wait their turn.
     prefix_cache: whether a prompt reuses the cache of earlier ones that began alike. It changes no result.
     trust_remote_code: whether a checkpoint of an unknown architecture may run the Python code that comes with it.
+    tensor_parallel: over how many processes, called ranks, each layer is cut. They are started here, and end with this
+        object. Under `torchrun` they are its processes, and on all but the first this call never returns.
+    expert_parallel: over how many ranks whole experts are spread. They are the same ranks.
+    redundant_experts: further slots in each layer, for copies of the busiest experts.
+    rebalance_tokens: after so many tokens, experts move if that evens out the ranks' load. None keeps them in place.
     progress: whether to report downloading, loading and compiling on stderr; by default, if that is a terminal.
     """
 
@@ -65,6 +70,10 @@ class LLM:
         max_sequences: int = 64,
         prefix_cache: bool = True,
         trust_remote_code: bool = False,
+        tensor_parallel: int = 1,
+        expert_parallel: int = 1,
+        redundant_experts: int = 0,
+        rebalance_tokens: int | None = REBALANCE_TOKENS,
         progress: bool | None = None,
     ) -> None:
         options = Options(
@@ -79,6 +88,10 @@ class LLM:
             prefix_cache,
             trust_remote_code,
             Speculation(cast(Any, speculate)) if isinstance(speculate, str) else speculate,
+            tensor_parallel,
+            expert_parallel,
+            redundant_experts,
+            rebalance_tokens,
         )
         self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
 

@@ -9,6 +9,8 @@ from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS
 from ..kernels.cpu.runtime.settings import MAX_THREADS
 
+REBALANCE_TOKENS = 65536
+
 
 def check_device(device: str, threads: int | None) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
@@ -33,6 +35,14 @@ class Options:
     prefix_cache: bool
     trust_remote_code: bool
     speculate: Speculation | None
+    tensor_parallel: int
+    expert_parallel: int
+    redundant_experts: int
+    rebalance_tokens: int | None
+
+    @property
+    def ranks(self) -> int:
+        return int(max(self.tensor_parallel, self.expert_parallel))
 
     def __post_init__(self) -> None:
         check_device(self.device, self.threads)
@@ -47,7 +57,12 @@ class Options:
         check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
         check_number("max_context", self.max_context, 1, whole=True)
         check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
-        for name in ("step_tokens", "max_sequences"):
+        for name in ("step_tokens", "max_sequences", "tensor_parallel", "expert_parallel", "redundant_experts"):
             if getattr(self, name) is None:
                 raise TypeError(f"{name} must be an integer, not None")
-            check_number(name, getattr(self, name), 1, 1 << 16, whole=True)
+            check_number(name, getattr(self, name), int(name != "redundant_experts"), 1 << 16, whole=True)
+        check_number("rebalance_tokens", self.rebalance_tokens, 1, whole=True)
+        if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
+            raise ValueError("tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal")
+        if self.expert_parallel == 1 and (self.redundant_experts or self.rebalance_tokens not in (None, REBALANCE_TOKENS)):
+            raise ValueError("redundant_experts and rebalance_tokens need expert_parallel")

@@ -12,15 +12,17 @@ from ..layers import Placement
 _NAMED_TYPES = ("f16", "bf16", "f32")
 
 
-def find_device(name: str) -> torch.device:
+def find_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    """The ranks of a machine take consecutive GPUs, from the one named."""
     if name in ("auto", "cpu"):
         return CPU
     if not torch.cuda.is_available():
         cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise ValueError(f"device is {name!r}, but {cause}")
-    index, count = int(name.partition(":")[2] or torch.cuda.current_device()), torch.cuda.device_count()
-    if index >= count:
-        raise ValueError(f"device is {name!r}, but the GPUs are numbered 0 to {count - 1}")
+    first = int(name.partition(":")[2] or (torch.cuda.current_device() if local_ranks == 1 else 0))
+    index, count = first + local_rank, torch.cuda.device_count()
+    if first + local_ranks > count:
+        raise ValueError(f"device is {name!r}{f' for {local_ranks} ranks' * (local_ranks > 1)}, but the GPUs are numbered 0 to {count - 1}")
     try:
         triton_kernels().runtime.hardware(device := torch.device("cuda", index))  # which refuses an old GPU
     except ImportError as error:

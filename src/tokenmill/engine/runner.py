@@ -4,24 +4,22 @@ import collections
 import time
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, Memory, PagedState, Precision, RecentPages, SlotPool, StateSlots
+from ..cache import PAGE_SIZE, Precision, SlotPool
 from ..decoding import Score, best_tokens
-from ..formats import BatchPlan
 from ..formats.memory import large_zeros
 from ..kernels.backends import wait_for
-from ..kernels.replay import Mailbox, Replayer
 from ..models import Model
 from . import scheduler
 from .cost import StepCost
+from .worker import Room, Shape, Worker
 
 _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
-_FEW_TOKENS = 64  # steps up to this size recur even if they are not all decoding
-_BY_TOKEN = ("tokens", "positions", "slots", "recent_slots")
 
 
 class Feed(NamedTuple):
@@ -36,58 +34,15 @@ class Feed(NamedTuple):
         return self.start + len(self.tokens)
 
 
-class Room(NamedTuple):
-    """What a runner is sized for."""
-
-    pages: int
-    context: int
-    step_tokens: int
-    sequences: int
-    sampled: int  # rows of logits
-    device: torch.device
-
-
-class Shape(NamedTuple):
-    tokens: int
-    sequences: int
-    sampled: int  # the first outputs, which also go through the head
-    outputs: int
-
-    def length_of(self, field: str) -> int:
-        """In a plan."""
-        if field == "output_rows":
-            return self.outputs
-        return self.tokens if field in _BY_TOKEN else self.sequences + (field == "query_starts")
-
-
 def _slots(pages: Sequence[int], positions: range) -> list[int]:
     return [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
 
 
-class Runner:
-    """Owns the cache and the buffers of a plan. They never move, so one recording serves every step of its shape."""
-
+class Runner(Worker):
     def __init__(self, model: Model, precision: Precision, room: Room, slots: SlotPool | None = None) -> None:
-        self.model, self.room, self._slots = model, room, slots or SlotPool(0, 0)
-        self._recent = RecentPages(precision.recent, room.step_tokens, room.sequences)
-        self._mixed = precision.recent > 0
-        self._caches: list[Memory] = [
-            state.allocate(room.pages, precision, self._recent.pool.capacity, room.device)
-            if isinstance(state, PagedState)
-            else state.allocate(self._slots.capacity, room.device)
-            for state in model.states()
-        ]
-        self._recurrent = [part for cache in self._caches if isinstance(cache, StateSlots) for part in cache]
-        widths = {"page_table": (-(-room.context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
-        most = Shape(room.step_tokens, room.sequences, room.sampled, room.sampled + room.step_tokens)
-        self._mailboxes = {
-            name: Mailbox((most.length_of(name), *widths.get(name, ())), torch.int32, room.device)
-            for name in BatchPlan._fields
-        }
-        self._host: Any = BatchPlan(*(box.array for box in self._mailboxes.values()))  # type: ignore[arg-type]
-        self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32, room.device)
+        self._slots, self._mixed = slots or SlotPool(0, 0), precision.recent > 0
+        super().__init__(model, precision, room, self._slots.capacity)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32, room.device)
-        self.replayer: Replayer[Shape, torch.Tensor] = Replayer(room.device)
         self.cost = StepCost()
         self.timed = False  # whether steps report to `cost`, for which the host must wait for a GPU
 
@@ -111,26 +66,19 @@ class Runner:
             host.kv_lengths[index] = stop
         if self._mixed:
             self._plan_recent(feeds)
-        if self._recurrent:
-            self._plan_recurrent(feeds)
+        copies = self._plan_recurrent(feeds) if self._recurrent else []
         shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
         host.output_rows[: shape.outputs] = [*sampled, *kept]
-        longest = max(feed.stop for feed in feeds)
-        self._send_plan(shape, longest)
-        self.model.prepare(longest)
         began = time.perf_counter()
-        if not self.model.recordable or row > max(shape.sampled, _FEW_TOKENS):
-            return self.replayer.run_once(self.step, shape)
-        hidden = self.replayer.run(self.step, shape, will_recur=row == shape.sampled)
+        hidden = self.execute(shape, max(feed.stop for feed in feeds), np.array(copies, np.int32).reshape(-1, 2))
         if self.timed and self.replayer.replayed and sampled:
             wait_for(self.room.device)
             self.cost.observe(row, time.perf_counter() - began)
         return hidden
 
     def compile(self) -> collections.Counter[str]:
-        """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
         if self.model.recordable:
-            return self.replayer.prepare(self.step, Shape(1, 1, 1, 1)).kernels
+            return super().compile()
         trial = scheduler.Sequence([0])
         trial.pages.append(0)
         self.run([Feed(trial, 0, trial.tokens)], [0])
@@ -139,10 +87,6 @@ class Runner:
     def guessable(self, length: int) -> int:
         """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""
         return -length % PAGE_SIZE if self._mixed else self.room.context - length
-
-    def _send_plan(self, shape: Shape, longest: int) -> None:
-        for name, mailbox in self._mailboxes.items():
-            mailbox.send(shape.length_of(name), *[-(-longest // PAGE_SIZE)] * (name == "page_table"))
 
     def _plan_recent(self, feeds: Sequence[Feed]) -> None:
         host = self._host
@@ -157,26 +101,20 @@ class Runner:
             host.recent_slots[rows] = _slots(window.pages, positions)
             host.older_lengths[index], host.recent_lengths[index] = window.first, positions.stop
 
-    def _plan_recurrent(self, feeds: Sequence[Feed]) -> None:
+    def _plan_recurrent(self, feeds: Sequence[Feed]) -> list[tuple[int, int]]:
+        """Returns the copies between slots that must come first."""
         for index, feed in enumerate(feeds):
             self._host.state_slots[index], self._host.fresh[index] = feed.sequence.slot, feed.start == 0
-        for source, target in self._slots.copies:
-            if source != target:
-                ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
+        copies = [(source, target) for source, target in self._slots.copies if source != target]
         self._slots.copies.clear()
-
-    def step(self, shape: Shape) -> torch.Tensor:
-        plan = BatchPlan(*(box.tensor[: shape.length_of(name)] for name, box in self._mailboxes.items()))
-        hidden = self.model.hidden(plan, self._caches)
-        self.model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
-        return hidden[shape.sampled :]
+        return copies
 
     def score(self, hidden: torch.Tensor, wanted: Sequence[tuple[int, int]]) -> list[Score]:
         """For each row of `hidden`, `wanted` has the token to score and how many of the best ones to list."""
         scores: list[Score] = []
         for start in range(0, len(wanted), _SCORED_AT_ONCE):
             tokens, counts = zip(*wanted[start : start + _SCORED_AT_ONCE], strict=True)
-            logits = self.model.logits(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
+            logits = self.project(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
             logprobs = ops.token_logprobs(logits, torch.tensor(tokens, dtype=torch.int32, device=logits.device))
             scores += map(Score, logprobs.tolist(), map(best_tokens, logits, counts))
         return scores

@@ -1,6 +1,7 @@
 """From options and a checkpoint to a running engine."""
 
 import collections
+import contextlib
 import os
 import warnings
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
 from ..layers import Loader, Placement
 from ..models import Model, model_for
+from ..parallel import Launch
 from ..progress import on_demand, stage
 from .drafting import Speculator, check_same_vocabulary, drafters_for, head_of
 from .engine import Engine
 from .options import Options
 from .placement import choose_types, find_device
+from .ranks import Ranks, check_split
 from .runner import Runner
 from .sizing import size_for
 
@@ -37,7 +40,7 @@ class Loaded:
     context: int
     device: torch.device
     threads: int
-    weight_bytes: int
+    weight_bytes: int  # on this rank
     streamed_bytes: int  # weights that each step reads
     cache_bytes_per_token: int
     kernels: collections.Counter[str]  # launches in a decode step
@@ -60,7 +63,7 @@ def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placemen
     if is_gpu(placement.device) and not model.recordable:
         raise ValueError(f"{name} runs through transformers, which the engine does only on the CPU")
     with stage(f"Loading {name}", progress) as report:
-        loader = Loader(tensors, quant, report, placement=placement)
+        loader = Loader(tensors, quant, report, placement)
         model.load(loader)
     if unread := [tensor for tensor in tensors.unread() if not model.ignores(tensor)]:
         warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=4)
@@ -76,6 +79,7 @@ def _sources(
         draft = Checkpoint(settings.model, progress)
         check_same_vocabulary(draft, tokenizer)
         small = model_for(draft, options.trust_remote_code)
+        check_split(small, draft.name, options, is_draft=True)
         return [(model, checkpoint.name, checkpoint.tensors()), (small, draft.name, draft.tensors())]
     sources = [(model, checkpoint.name, tensors := checkpoint.tensors())]
     if settings and settings.method != "ngram":
@@ -83,11 +87,26 @@ def _sources(
     return sources
 
 
-def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loaded:
-    threads, device = int(options.threads or usable_cores()), find_device(options.device)
+def start(name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch | None = None) -> Loaded:
+    """On any rank but the first, this serves the first until that ends, and then ends the process."""
+    with contextlib.ExitStack() as on_failure:
+        loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), on_failure)
+        on_failure.pop_all()
+    if (ranks := loaded.engine.ranks) and ranks.crew.rank:
+        with runtime.configured(fixed_threads=loaded.threads):
+            ranks.follow()
+    return loaded
+
+
+def _start(
+    name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch, on_failure: contextlib.ExitStack
+) -> Loaded:
+    threads, progress = int(options.threads or max(usable_cores() // launch.local_ranks, 1)), progress and not launch.rank
+    device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
     checkpoint = Checkpoint(name, progress)
     model = model_for(checkpoint, options.trust_remote_code)
+    check_split(model, checkpoint.name, options)
     context = int(options.max_context or model.context)
     if context > model.context:
         raise ValueError(
@@ -98,11 +117,18 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool) -> Loa
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
     sources = _sources(checkpoint, model, tokenizer, options, progress)
-    with runtime.configured(fixed_threads=threads):
+    ranks = None
+    if options.ranks > 1:
+        with stage(f"Starting {options.ranks} ranks", progress):
+            ranks = Ranks(launch, checkpoint.name, options, device, checkpoint.config.values)
+        on_failure.callback(ranks.dismiss)
+        placement = ranks.place(placement)
+    together = ranks.crew.control.all_succeeding() if ranks else contextlib.nullcontext()
+    with runtime.configured(fixed_threads=threads), together:
         loaders = [_load(*source, options.quant, placement, progress) for source in sources]
     networks = [network for network, _, _ in sources]
     scheduler, room, slots, bytes_per_token = size_for(
-        [state for one in networks for state in one.states()], options, context, device
+        [state for one in networks for state in one.states()], options, context, device, ranks
     )
     runner, speculator = Runner(model, precision, room, slots), None
     with (

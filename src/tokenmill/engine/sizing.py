@@ -8,10 +8,11 @@ import torch
 from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool, State
 from .options import Options
 from .placement import free_memory
+from .ranks import Ranks
 from .request import Request
-from .runner import Room
 from .scheduler import Scheduler
 from .snapshots import SnapshotScheduler
+from .worker import Room
 
 _IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
 _STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
@@ -36,17 +37,23 @@ def _pool(options: Options, context: int, bytes_per_token: int, free: int) -> Pa
     return PagePool(pages, pages * options.prefix_cache)
 
 
-def size_for(states: Sequence[State], options: Options, context: int, device: torch.device) -> Sizes:
+def size_for(states: Sequence[State], options: Options, context: int, device: torch.device, ranks: Ranks | None) -> Sizes:
+    """All ranks have the same page numbers, so the one with the least room decides."""
     precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
     bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))
+    bytes_per_slot = sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState))
     free = free_memory(device)
+    if ranks:
+        free //= ranks.crew.launch.local_ranks if device.type == "cpu" else 1
+        frees, *needs = zip(*ranks.crew.control.compare([free, bytes_per_token, bytes_per_slot]), strict=True)
+        free, (bytes_per_token, bytes_per_slot) = min(frees), map(max, needs)
     pool, slots = _pool(options, context, bytes_per_token, free), None
     scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
-    if bytes_per_slot := sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState)):
+    if bytes_per_slot:
         fitting, each = free // _STATE_SHARE // bytes_per_slot, 2 if options.speculate else 1
         sequences = max(min(sequences, fitting * 3 // 4 // each), 1)
         slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
         scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)
     sampled = max(step_tokens, sequences) if options.speculate else sequences
-    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device)
+    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device, ranks)
     return Sizes(scheduler, room, slots, bytes_per_token)

@@ -1,13 +1,16 @@
 """A checkpoint's quantised matrix, between its file and its packed form."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
 
-from .activations import grouping
+from .activations import SPAN, grouping
 from .memory import CPU
 from .weights import PackedWeight, WeightFormat
+
+_SMALLEST_GROUP = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +32,25 @@ class CodedMatrix:
         return [part for part in (self.codes, self.scales, self.minimums) if part is not None]
 
     def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "CodedMatrix":
-        """[rows, columns]. The columns must start where a group does."""
+        """[rows, columns]. If the columns start within a group, the groups are divided first."""
         (rows, columns), groups = index, slice(None)
         if self.format.group is not None and self.format.group != "row":
             (start, stop, _), (_, size) = columns.indices(self.shape[1]), grouping(self.shape[1], self.format.group)
-            if start % size:
-                raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
             if self.format.block and start % self.format.block:
                 return self._without_blocks()[index]
+            if start % size:
+                if (smaller := math.gcd(start, size)) % _SMALLEST_GROUP:
+                    raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
+                return self._in_groups_of(smaller, size)[index]
             groups = slice(start // size, -(-stop // size))
         minimums = None if self.minimums is None else self.minimums[rows, groups]
         return replace(self, codes=self.codes[rows, columns], scales=self.scales[rows, groups], minimums=minimums)
+
+    def _in_groups_of(self, smaller: int, size: int) -> "CodedMatrix":
+        """The same values."""
+        smaller = smaller if smaller % SPAN == 0 else _SMALLEST_GROUP
+        repeated = (part.repeat_interleave(size // smaller, 1) for part in self.parts[1:])
+        return CodedMatrix(replace(self.format, group=smaller), self.codes, *repeated)
 
     def _without_blocks(self) -> "CodedMatrix":
         """The same values: float32 holds a unit times a multiple exactly."""

@@ -174,9 +174,12 @@ class PackedWeight:
     def device(self) -> torch.device:
         return self.data.device
 
+    def parts(self) -> list[torch.Tensor]:
+        return [part for part in (self.data, self.scales, self.minimums) if part is not None]
+
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.scales, self.minimums) if part is not None)
+        return sum(part.nbytes for part in self.parts())
 
     @property
     def group(self) -> Group | None:
@@ -251,9 +254,12 @@ class PackedExperts:
         return cls(shape, PackedWeight.zeros(format, (shape[0] * round_up(shape[1], PANEL), shape[2]), device))
 
     def __setitem__(self, index: int, weight: PackedWeight) -> None:
-        for name in ("data", "scales", "minimums"):
-            if (part := getattr(weight, name)) is not None:
-                getattr(self.stacked, name)[index * len(part) : (index + 1) * len(part)] = part
+        for own, part in zip(self.parts(), weight.parts(), strict=True):
+            own[index] = part
+
+    def parts(self) -> list[torch.Tensor]:
+        """Views whose first dimension is the expert."""
+        return [part.unflatten(0, (self.shape[0], -1)) for part in self.stacked.parts()]
 
     @property
     def group(self) -> Group | None:

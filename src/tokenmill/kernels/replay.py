@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from ..formats.memory import large_zeros
@@ -32,6 +33,9 @@ class Mailbox:
         self.array = self.host.numpy()
         self.tensor = large_zeros(shape, dtype, device) if is_gpu(device) else self.host
 
+    def corner(self, *extents: int) -> np.ndarray:
+        return self.array[tuple(map(slice, extents))]
+
     def send(self, *extents: int) -> None:
         """The top left corner. The host's memory is not pinned, so it may be written again at once."""
         if self.tensor is not self.host:
@@ -59,6 +63,7 @@ class Replayer(Generic[Shape, Result]):
         self.replayed = False  # whether the last run was nothing but a replay
 
     def run_once(self, step: Callable[[Shape], Result], shape: Shape) -> Result:
+        self.replayed = False
         with setting(trusted, self._gpu):
             return step(shape)
 

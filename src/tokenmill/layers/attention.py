@@ -31,14 +31,19 @@ class AttentionSpec:
     gated: bool = False  # q_proj gives each head a second half, whose sigmoid multiplies the head's output
     out_scale: float = 1.0
 
+    @property
+    def divisible(self) -> tuple[int, str]:
+        return self.heads, "attention heads"
+
     def load(self, loader: Loader, block: str) -> "Attention":
         return Attention(loader, f"{block}.self_attn", self)
 
 
 class Attention:
     def __init__(self, loader: Loader, prefix: str, spec: AttentionSpec) -> None:
-        kv, group, inner = spec.kv, spec.heads // spec.kv.heads, spec.heads * spec.kv.size
-        q_rows, kv_rows = loader.shard.of(kv.heads, group * kv.size), loader.shard.of(kv.heads, kv.size)
+        kv, inner = spec.kv, spec.heads * spec.kv.size
+        heads, kv_heads = loader.shard.of_heads(spec.heads, kv.heads)
+        q_rows, kv_rows = (slice(own.start * kv.size, own.stop * kv.size) for own in (heads, kv_heads))
         queries = [Part(f"{prefix}.q_proj", inner, q_rows)]
         if spec.gated:
             halves = torch.arange(2 * inner).view(-1, 2, kv.size).unbind(1)
@@ -46,8 +51,8 @@ class Attention:
         others = [Part(f"{prefix}.{name}_proj", kv.heads * kv.size, kv_rows) for name in "kv"]
         self.qkv = loader.project_from(spec.width, queries + others, spec.qkv_bias)
         self.out = loader.project_back(f"{prefix}.o_proj", (spec.width, inner), q_rows, spec.out_bias)
-        self.state, self.group = FullKV((kv_rows.stop - kv_rows.start) // kv.size, kv.size), self.qkv.group
-        self._head_counts = [group * self.state.heads] * len(queries) + [self.state.heads] * 2
+        self.state, self.group = FullKV(len(kv_heads), kv.size), self.qkv.group
+        self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2
         self._spec, self._turning = spec, _turning(loader, prefix, spec)
 
     def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:

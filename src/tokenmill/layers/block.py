@@ -32,10 +32,17 @@ class FeedForward(Protocol):
 
 
 class MixerSpec(Protocol):
+    @property
+    def divisible(self) -> tuple[int, str]:
+        """How many of what can be divided among ranks."""
+
     def load(self, loader: Loader, block: str) -> Mixer: ...
 
 
 class FeedForwardSpec(Protocol):
+    @property
+    def divisible(self) -> tuple[int, str]: ...
+
     def load(self, loader: Loader, block: str) -> FeedForward: ...
 
 

@@ -1,6 +1,6 @@
 """The gated delta network: a short convolution, and then a memory of fixed size in the place of attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,13 +24,17 @@ class DeltaNetSpec:
     activation: str
     norm: NormSpec
 
+    @property
+    def divisible(self) -> tuple[int, str]:
+        return self.key_heads, "key heads in its recurrent layers"
+
     def load(self, loader: Loader, block: str) -> "DeltaNet":
         return DeltaNet(loader, f"{block}.linear_attn", self)
 
 
-def _by_part(heads: int, sizes: list[int]) -> torch.Tensor:
-    """Checkpoints keep each key head's parts together. This order of rows keeps each part's heads together."""
-    rows = torch.arange(heads * sum(sizes)).view(heads, -1)
+def _by_part(heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
+    """Checkpoints keep each key head's parts together. This order of rows keeps each part's `own` heads together."""
+    rows = torch.arange(heads * sum(sizes)).view(heads, -1)[own]
     return torch.cat([part.flatten() for part in rows.split_with_sizes(sizes, 1)])
 
 
@@ -38,20 +42,26 @@ class DeltaNet:
     group = None  # the gates take floats, since their errors would build up from token to token
 
     def __init__(self, loader: Loader, prefix: str, spec: DeltaNetSpec) -> None:
-        self._spec, repeats = spec, spec.heads // spec.key_heads
-        keys, values = spec.key_heads * spec.key_size, spec.heads * spec.value_size
-        self._widths, channels = [keys, keys, values], 2 * keys + values
-        self.state = RecurrentState((spec.taps - 1, channels), (spec.heads, spec.key_size, spec.value_size))
+        shard, key_heads, repeats = loader.shard, spec.key_heads, spec.heads // spec.key_heads
+        own, own_heads = shard.of(key_heads), shard.of(key_heads, repeats)
+        self._spec = replace(spec, key_heads=own.stop - own.start, heads=own_heads.stop - own_heads.start)
+        sizes = [spec.key_size, spec.key_size, repeats * spec.value_size]  # of a key head's q, k and v
+        self._widths, channels = [self._spec.key_heads * size for size in sizes], key_heads * sum(sizes)
+        memory = self._spec.heads, spec.key_size, spec.value_size
+        self.state = RecurrentState((spec.taps - 1, sum(self._widths)), memory)
 
-        order = _by_part(spec.key_heads, [spec.key_size] * 2 + [repeats * spec.value_size] * 2)
-        self.qkvz = loader.project_from(spec.width, [Part(f"{prefix}.in_proj_qkvz", len(order), order)], False)
-        name, order = f"{prefix}.in_proj_ba.weight", _by_part(spec.key_heads, [repeats, repeats])
-        self.gates = Linear(loader.pack(name, loader.tensors.read(name, (len(order), spec.width))[order], None))
-        self.taps = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0]
-        self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)
-        self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()
+        rows = Part(f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]]))
+        self.qkvz = loader.project_from(spec.width, [rows], False)
+        name, order = f"{prefix}.in_proj_ba.weight", _by_part(key_heads, own, [repeats, repeats])
+        self.gates = Linear(loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.width))[order], None))
+        taps = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0]
+        parts = taps.split_with_sizes([key_heads * size for size in sizes])
+        self.taps = torch.cat([part[shard.of(key_heads, size)] for part, size in zip(parts, sizes, strict=True)])
+        self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)[own_heads]
+        self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()[own_heads]
         self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.value_size)
-        self.out = loader.project(f"{prefix}.out_proj", (spec.width, values))
+        shape, columns = (spec.width, key_heads * sizes[2]), shard.of(key_heads, sizes[2])
+        self.out = loader.project_back(f"{prefix}.out_proj", shape, columns, False)
 
     def __call__(self, x: Rows, plan: BatchPlan, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
         spec, tokens = self._spec, x.shape[0]

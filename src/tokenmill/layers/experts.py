@@ -1,6 +1,6 @@
 """The routed experts of one layer, and the ways in which checkpoints store them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,8 @@ import torch
 from .. import ops
 from ..checkpoints import Tensors
 from ..formats import Stored
-from .loader import ALL, Loader
+from .linear import ExpertLinear
+from .loader import ALL, Loader, cut
 
 _ONE_BY_ONE = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
 # [experts, 2 * inner, width] with the gate first, and [experts, width, inner]
@@ -44,31 +45,42 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
     return {name: single(name, shape) for name, shape in zip(names, shapes, strict=True)}
 
 
-class Experts:
+class ExpertStack:
+    """The three projections of some experts, whole or with only some of their inner `channels`."""
+
+    def __init__(
+        self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, held: Sequence[int], channels: slice
+    ) -> None:
+        def projection(name: str, read: Callable[[int], Stored], back: bool) -> ExpertLinear:
+            names = [f"{prefix}.experts.{expert}.{name}" for expert in held]
+            own = (cut(n, read(e), channels) if back else read(e)[channels, ALL] for n, e in zip(names, held, strict=True))
+            return loader.expert_linear(names, own, sizes.top_k / sizes.count)
+
+        readers = _readers(loader.tensors, prefix, sizes).items()
+        self.gate, self.up, self.down = (projection(*reader, index == 2) for index, reader in enumerate(readers))
+        self.sizes, self._activation, self._fused = sizes, activation, self.up.fuses_with(self.gate)
+
+    def results(self, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """Float32 sorted rows. These are launches of `ops.fused_moe`, with room for each projection's intake."""
+        if self._fused:
+            inner = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
+        else:
+            inner = self.gate(x, offsets, tokens)
+            ops.activate(inner, self._activation, times=self.up(x, offsets, tokens), offsets=offsets, out=inner)
+        return self.down(inner, offsets, dtype=torch.float32)
+
+
+class Experts(ExpertStack):
+    """All the experts of a layer, each cut as a dense layer is."""
+
     def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str) -> None:
-        self.sizes, self._activation = sizes, activation
-        self._own = own = range(sizes.count)[loader.shard.of(sizes.count)]
-        self.gate, self.up, self.down = (
-            loader.expert_linear(
-                [f"{prefix}.experts.{e}.{name}" for e in own], map(read, own), sizes.top_k / sizes.count
-            )
-            for name, read in _readers(loader.tensors, prefix, sizes).items()
-        )
-        self._fused = self.up.fuses_with(self.gate)
+        super().__init__(loader, prefix, sizes, activation, range(sizes.count), loader.shard.of_channels(sizes.inner))
+        self._shard = loader.shard
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
     ) -> torch.Tensor:
-        """residual + the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`.
-
-        These are the launches of `ops.fused_moe`, with room for each projection to prepare its input.
-        """
+        """residual + the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`."""
         tokens, rows, offsets = ops.sort_by_expert(chosen, self.sizes.count)
-        own = offsets[self._own.start : self._own.stop + 1]
-        if self._fused:
-            inner = self.up(x, own, tokens, gate=self.gate.weight, activation=self._activation)
-        else:
-            inner = self.gate(x, own, tokens)
-            ops.activate(inner, self._activation, times=self.up(x, own, tokens), offsets=own, out=inner)
-        results = self.down(inner, own, dtype=torch.float32)
-        return ops.combine_experts(results, weights, rows, offsets=own, residual=residual)
+        results = self.results(x, tokens, offsets)
+        return self._shard.sum(ops.combine_experts(results, weights, rows, residual=self._shard.once(residual)))

@@ -29,6 +29,10 @@ class LatentSpec:
     scale: float
     bias: bool
 
+    @property
+    def divisible(self) -> tuple[int, str]:
+        return self.heads, "attention heads"
+
     def load(self, loader: Loader, block: str) -> "LatentAttention":
         return LatentAttention(loader, f"{block}.self_attn", self)
 
@@ -44,13 +48,15 @@ class LatentAttention:
     def __init__(self, loader: Loader, prefix: str, spec: LatentSpec) -> None:
         self._spec, self.state = spec, spec.kv
         heads, width, rank, latent = spec.heads, spec.width, spec.query_rank, spec.kv.size
-        queries = heads * (spec.plain_size + spec.kv.rope_size)
+        size, own = spec.plain_size + spec.kv.rope_size, loader.shard.of(heads)
+        queries, q_rows = heads * size, loader.shard.of(heads, size)
+        self._heads = own.stop - own.start  # every rank makes and keeps the latents, which all heads share
         if rank is None:
-            self.q, self.q_norm = loader.project(f"{prefix}.q_proj", (queries, width)), None
+            self.q, self.q_norm = loader.project(f"{prefix}.q_proj", (queries, width), rows=q_rows), None
         else:
             self.q = loader.project(f"{prefix}.q_a_proj", (rank, width), spec.bias)
             self.q_norm = _NORM.load(loader, f"{prefix}.q_a_layernorm", rank)
-            self.q_up = loader.project(f"{prefix}.q_b_proj", (queries, rank))
+            self.q_up = loader.project(f"{prefix}.q_b_proj", (queries, rank), rows=q_rows)
         self.kv = loader.project(f"{prefix}.kv_a_proj_with_mqa", (latent + spec.kv.rope_size, width), spec.bias)
         self.kv_norm = _NORM.load(loader, f"{prefix}.kv_a_layernorm", latent)
         self.group = self.q.group if self.q.group == self.kv.group else None
@@ -58,22 +64,23 @@ class LatentAttention:
         # Half of this matrix is used transposed, which no stored quantisation survives. It is small, and stays floats.
         name, sizes = f"{prefix}.kv_b_proj.weight", [spec.plain_size, spec.value_size]
         keys, values = (
-            loader.tensors.read(name, (heads * sum(sizes), latent)).view(heads, -1, latent).split_with_sizes(sizes, 1)
+            loader.tensors.read(name, (heads * sum(sizes), latent)).view(heads, -1, latent)[own].split_with_sizes(sizes, 1)
         )
         self.absorb, self.expand = loader.stack(keys.mT), loader.stack(values)
-        self.out = loader.project(f"{prefix}.o_proj", (width, heads * spec.value_size), spec.bias)
+        columns = loader.shard.of(heads, spec.value_size)
+        self.out = loader.project_back(f"{prefix}.o_proj", (width, heads * spec.value_size), columns, spec.bias)
 
     def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         spec, tokens = self._spec, x.shape[0]
         q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.feed(self.q(x), self.q_up.group))
-        q, q_rope = q.view(tokens, spec.heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_size], 2)
+        q, q_rope = q.view(tokens, self._heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_size], 2)
         latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.size, spec.kv.rope_size], 2)
         for part in (q_rope, k_rope):
             ops.rope(part, spec.rotary.cos, spec.rotary.sin, plan.positions, interleaved=spec.rotary.interleaved)
         write(self.kv_norm(latent[:, 0])[:, None], k_rope, plan, cache)
 
         # Each head has its own two matrices, so rows go head by head as they would go expert by expert.
-        offsets, by_head = steps(spec.heads + 1, tokens, q.device), (spec.heads, tokens, -1)
+        offsets, by_head = steps(self._heads + 1, tokens, q.device), (self._heads, tokens, -1)
         absorbed = ops.grouped_linear(_swapped(q).flatten(0, 1), self.absorb, offsets).view(by_head)
         mixed = allocator(q.device)(absorbed.shape, absorbed.dtype)
         self._attend(absorbed.transpose(0, 1), q_rope, plan, cache, mixed.transpose(0, 1))

@@ -13,6 +13,7 @@ from ..formats.intake import PLAIN, Intake
 from ..formats.weights import format_of
 from ..ops._dispatch import allocator
 from ..ops._reorder import reorder
+from ..parallel import WHOLE, Shard
 
 Rows: TypeAlias = torch.Tensor | ops.QuantizedRows
 Weight: TypeAlias = ops.PackedWeight | torch.Tensor  # a GPU leaves floats unpacked
@@ -112,12 +113,41 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class SummedLinear(Linear):
+    """Holds some of the inputs. Every rank gets the whole result, in float32."""
+
+    shard: Shard = WHOLE
+
+    def __call__(self, x: Rows, residual: torch.Tensor | None = None, **options: Any) -> torch.Tensor:
+        out = allocator(x.device)((x.shape[0], self.weight.shape[0]), torch.float32)
+        return self.shard.sum(super().__call__(x, residual=self.shard.once(residual), out=out, **options))
+
+
+@dataclass(frozen=True)
+class GatheredLinear(Linear):
+    """Holds some of the outputs. Only rank 0 gets the whole result, in `out`."""
+
+    shard: Shard = WHOLE
+
+    def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
+        out: torch.Tensor = options.pop("out")
+        part = allocator(x.device)((x.shape[0], self.weight.shape[0]), out.dtype)
+        self.shard.gather_columns(super().__call__(x, out=part, **options), out)
+        return out
+
+
+@dataclass(frozen=True)
 class ExpertLinear:
     """One projection of all the experts of a layer."""
 
     weight: Stack
     intake: Intake
     narrow: torch.dtype | None = None
+
+    def parts(self) -> list[torch.Tensor]:
+        """All that belongs to an expert, as tensors whose first dimension is the expert."""
+        weights = [self.weight] if isinstance(self.weight, torch.Tensor) else self.weight.parts()
+        return weights + [vectors for vectors in (self.intake.order, self.intake.smooth) if vectors is not None]
 
     def fuses_with(self, gate: "ExpertLinear") -> bool:
         return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)

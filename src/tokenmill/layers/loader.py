@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,25 +15,29 @@ from ..formats.intake import PLAIN, Intake, intake_of
 from ..formats.memory import CPU
 from ..formats.weights import format_of
 from ..kernels.backends import is_gpu
+from ..parallel import WHOLE, Link, Shard
 from ..progress import Report
-from .linear import ExpertLinear, Linear, Projection, SplitLinear, Stack, Weight
+from .linear import ExpertLinear, Linear, Projection, SplitLinear, Stack, SummedLinear, Weight
 
 ALL = slice(None)
 
 
-class Shard(NamedTuple):
-    """Which part of a layer's heads or channels this process holds. The outputs of all parts sum to the layer's."""
+@dataclass
+class Spread:
+    """How whole experts are spread over ranks, and how that has gone."""
 
-    rank: int = 0
-    ranks: int = 1
-
-    def of(self, units: int, unit_size: int = 1) -> slice:
-        return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
+    link: Link
+    redundant: int  # slots in each layer beyond one for each expert
+    rebalance_tokens: int | None  # between two looks at a layer's load
+    moves: int = 0  # experts copied to other slots so far
+    imbalances: dict[str, float] = field(default_factory=dict)  # by layer: its busiest rank over the mean, of late
 
 
 class Placement(NamedTuple):
     device: torch.device = CPU
     narrow: torch.dtype | None = None  # the 16-bit type in which products take and give floats; None for float32
+    shard: Shard = WHOLE
+    spread: Spread | None = None  # without one, each expert is cut as a dense layer is
 
 
 class Part(NamedTuple):
@@ -59,6 +63,13 @@ def _stacked(matrices: Sequence[Stored]) -> Stored:
     return replace(first, **joined)
 
 
+def cut(name: str, matrix: Stored, columns: slice) -> Stored:
+    try:
+        return matrix[ALL, columns]
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be split over ranks: {error}") from None
+
+
 def _room_for(count: int, weight: Weight) -> Stack:
     if isinstance(weight, PackedWeight):
         return PackedExperts.zeros(weight.format, (count, *weight.shape), weight.device)
@@ -73,11 +84,10 @@ class Loader:
         tensors: Tensors,
         quant: str | None,
         report: Report,
-        shard: Shard | None = None,
         placement: Placement | None = None,
     ) -> None:
-        self.tensors, self.quant, self.shard = tensors, quant, shard or Shard()
-        self.device, self._narrow = placement or Placement()
+        self.tensors, self.quant = tensors, quant
+        self.device, self._narrow, self.shard, self.spread = placement or Placement()
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
         self._report, self._warned = report, False
@@ -144,8 +154,7 @@ class Loader:
             if (format_of(packed), intakes[-1].steps) != (format_of(experts), intakes[0].steps):
                 raise ValueError(f"{name} is not stored in the same format as {names[0]}")
             experts[index] = packed  # type: ignore[assignment]
-        if experts is None:
-            raise ValueError(f"shard {self.shard.rank} of {self.shard.ranks} would hold no expert")
+        assert experts is not None
         return ExpertLinear(experts, Intake.stack(intakes).to(self.device), self.narrow_for(experts))
 
     def project_from(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
@@ -164,6 +173,7 @@ class Loader:
         return self.linear([name], self.tensors.matrix(f"{name}.weight", shape)[rows, ALL], self.quant, shift)
 
     def project_back(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
-        """A projection of which this shard holds some inputs. Only the first shard adds the bias."""
-        shift = self.vector(f"{name}.bias", shape[0]) if bias and self.shard.rank == 0 else None
-        return self.linear([name], self.tensors.matrix(f"{name}.weight", shape)[ALL, columns], self.quant, shift)
+        """A projection of which this shard holds some inputs. Its result is the sum over all shards."""
+        shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
+        own = self.linear([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), self.quant, shift)
+        return own if self.shard.ranks == 1 else SummedLinear(own.weight, own.bias, own.intake, own.narrow, self.shard)

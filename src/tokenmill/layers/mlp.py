@@ -35,6 +35,10 @@ class MLPSpec:
     bias: bool = False
     name: str = "mlp"
 
+    @property
+    def divisible(self) -> tuple[int, str]:
+        return self.inner, "channels in an MLP"
+
     def load(self, loader: Loader, block: str) -> "GatedMLP":
         return GatedMLP(loader, f"{block}.{self.name}", self.width, self.inner, self.activation, self.bias)
 
@@ -43,7 +47,7 @@ class GatedMLP:
     """down(activation(gate(x)) * up(x))"""
 
     def __init__(self, loader: Loader, prefix: str, width: int, inner: int, activation: str, bias: bool) -> None:
-        channels = loader.shard.of(inner)
+        channels = loader.shard.of_channels(inner)
         self.gate = loader.project(f"{prefix}.gate_proj", (inner, width), bias, channels)
         self.up = loader.project(f"{prefix}.up_proj", (inner, width), bias, channels)
         self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)

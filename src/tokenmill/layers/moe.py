@@ -12,6 +12,7 @@ from .experts import Experts, ExpertSizes
 from .linear import Linear, one_on
 from .loader import Loader
 from .mlp import MLPSpec
+from .spread import SpreadExperts
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class MoESpec:
     shared: MLPSpec | None = None
     shared_gate: str | None = None  # a projection to one number, whose sigmoid multiplies the shared expert
     weigh_inputs: bool = False  # routing weights multiply what goes into an expert, and not what comes out
+
+    @property
+    def divisible(self) -> tuple[int, str]:
+        return self.experts.inner, "channels in an expert"
 
     def load(self, loader: Loader, block: str) -> "MoE":
         places = [
@@ -48,7 +53,8 @@ class MoE:
             name = next((name for name in names if name in tensors), names[0])
             self.bias = loader.floats(name, (*spec.bias_lead, spec.experts.count)).flatten()
         self.shared = spec.shared and spec.shared.load(loader, prefix)
-        self.experts = Experts(loader, prefix, spec.experts, spec.activation)
+        routed = loader, prefix, spec.experts, spec.activation
+        self.experts = SpreadExperts(*routed, loader.spread) if loader.spread else Experts(*routed)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
         spec, logits = self._spec, self.router(x)

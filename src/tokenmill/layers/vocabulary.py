@@ -4,14 +4,14 @@ import warnings
 
 import torch
 
-from .linear import Linear, Weight
-from .loader import Loader
+from .linear import GatheredLinear, Linear, Weight
+from .loader import ALL, Loader
 
 
 def load_vocabulary(
     loader: Loader, embedding_name: str, head_name: str, shape: tuple[int, int], tied: bool
 ) -> tuple[Weight, Linear]:
-    """Tied weights are packed once and serve as both.
+    """This shard's rows of both. Tied weights are packed once and serve as both.
 
     They take 8 bits in groups of 32 under every quantisation: an error here goes straight into the logits.
     """
@@ -25,7 +25,10 @@ def load_vocabulary(
     ):
         warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
         tied = False
-    packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape), quant, streamed=tied)
+    shard, own = loader.shard, (loader.shard.of(shape[0]), ALL)
+    packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape)[own], quant, streamed=tied)
     if tied:
-        return packed, Linear(packed, narrow=loader.narrow_for(packed))
-    return packed, loader.linear([head_name], tensors.matrix(head_name, shape), quant, None)
+        head = Linear(packed, narrow=loader.narrow_for(packed))
+    else:
+        head = loader.linear([head_name], tensors.matrix(head_name, shape)[own], quant, None)
+    return packed, head if shard.ranks == 1 else GatheredLinear(head.weight, None, head.intake, head.narrow, shard)

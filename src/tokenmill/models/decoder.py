@@ -115,7 +115,7 @@ class Decoder:
 
     def load_ends(self, loader: Loader) -> None:
         """All but the blocks."""
-        body = self.body(loader.tensors)
+        body, self._shard = self.body(loader.tensors), loader.shard
         self.norm = self.norms.load(loader, f"{body}.norm", self.width)
         names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocabulary, self.width), self.tied)
@@ -140,7 +140,8 @@ class Decoder:
             table.reach(length)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = ops.embedding(tokens, self.embedding, dtype=torch.float32)
+        first_id = self._shard.of(self.vocabulary).start if self._shard.ranks > 1 else None
+        x = self._shard.sum(ops.embedding(tokens, self.embedding, first_id=first_id, dtype=torch.float32))
         if self.embedding_scale != 1:
             ops.activate(x, None, times=self._embedding_scale.expand(len(x), 1), out=x)
         return x

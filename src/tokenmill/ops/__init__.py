@@ -8,6 +8,7 @@ from ._activation import activate
 from ._attention import attention, merge_attention, mla_attention, paged_attention
 from ._blocks import feed_forward, project
 from ._cache import copy_pages, read_cache, rope, rope_write_kv, write_kv
+from ._collective import expert_parallel_moe, linear_all_reduce, ring_attention
 from ._dispatch import use_reference
 from ._drafts import limit_thinking, propose_ngrams, verify_drafts
 from ._experts import fused_moe, grouped_linear, mul_mat_id
@@ -43,6 +44,7 @@ __all__ = [
     "copy_pages",
     "dequantize",
     "embedding",
+    "expert_parallel_moe",
     "feed_forward",
     "fused_moe",
     "gated_delta_rule",
@@ -53,6 +55,7 @@ __all__ = [
     "layer_norm",
     "limit_thinking",
     "linear",
+    "linear_all_reduce",
     "matmul",
     "merge_attention",
     "mla_attention",
@@ -69,6 +72,7 @@ __all__ = [
     "quantize_groups",
     "quantize_rows",
     "read_cache",
+    "ring_attention",
     "rms_norm",
     "rope",
     "rope_frequencies",

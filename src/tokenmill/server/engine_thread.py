@@ -10,10 +10,15 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from ..engine import Chunk
 from ..engine.engine import Engine
 from ..engine.request import Request
+from ..parallel import RanksLost
 from .errors import ApiError, invalid
 from .metrics import Metrics
 
 _log = logging.getLogger(__name__)
+
+
+def _dead(cause: BaseException | None = None) -> ApiError:
+    return ApiError(503, str(cause) if isinstance(cause, RanksLost) else "the engine has stopped", code="engine_dead")
 
 
 class Generation:
@@ -88,8 +93,12 @@ class EngineThread:
             thread.join(self._stuck_seconds)
 
     def check_health(self) -> None:
+        try:
+            self._engine.check_ranks()
+        except RanksLost as error:
+            raise _dead(error) from None
         if self._stopped:
-            raise ApiError(503, "the engine has stopped", code="engine_dead")
+            raise _dead()
         began = self._step_began
         if began is not None and (seconds := time.monotonic() - began) > self._stuck_seconds:
             raise ApiError(503, f"the engine has been in one step for {seconds:.0f} s", code="engine_stuck")
@@ -143,10 +152,10 @@ class EngineThread:
                 if self._outbox:
                     loop.call_soon_threadsafe(self._hand_out, self._outbox)
                     self._outbox = []
-        except BaseException:
+        except BaseException as error:
             self._stopped = True
             _log.exception("The engine has stopped")
-            loop.call_soon_threadsafe(self.fail_all, ApiError(503, "the engine has stopped", code="engine_dead"))
+            loop.call_soon_threadsafe(self.fail_all, _dead(error))
 
     def _hand_out(self, chunks: list[tuple[Generation, Chunk]]) -> None:
         now = time.monotonic()

@@ -26,6 +26,8 @@ class _EngineStatus(Collector):
             CounterMetricFamily("tokenmill_preemptions", "Sequences set aside for lack of pages.", status.preemptions),
             CounterMetricFamily("tokenmill_drafted_tokens", "Guesses that speculation tried.", status.drafted_tokens),
             CounterMetricFamily("tokenmill_accepted_tokens", "Guesses that were right.", status.accepted_tokens),
+            CounterMetricFamily("tokenmill_expert_moves", "Experts copied by rebalancing.", status.expert_moves),
+            GaugeMetricFamily("tokenmill_expert_imbalance", "Busiest rank over the mean.", status.expert_imbalance),
         ]
 
 

@@ -1,8 +1,9 @@
-"""The single-device functions of torch_mlu_ops 1.3.2, as adapters over `tokenmill.ops`.
+"""The functions of torch_mlu_ops 1.3.2, as adapters over `tokenmill.ops`.
 
 Switch with `import tokenmill.compat.torch_mlu_ops as tmo`; see docs/torch_mlu_ops.md.
 """
 
+from ._all_reduce import flash_attn_sq_mm_allreduce, matmul_allreduce, smooth_quant_matmul_allreduce
 from ._attention import (
     flash_attention,
     single_query_cached_kv_attn,
@@ -58,6 +59,7 @@ __all__ = [
     "dequant_from_paged_cache",
     "ffn",
     "flash_attention",
+    "flash_attn_sq_mm_allreduce",
     "fused_layer_norm",
     "fused_moe",
     "fused_norm_attention_project",
@@ -66,6 +68,7 @@ __all__ = [
     "fused_rope",
     "group_gemm",
     "matmul",
+    "matmul_allreduce",
     "moe_active",
     "moe_cast_gating",
     "moe_combine_result",
@@ -86,6 +89,7 @@ __all__ = [
     "single_query_mixed_cached_kv_attn",
     "smooth_quant_group_gemm",
     "smooth_quant_matmul",
+    "smooth_quant_matmul_allreduce",
     "swap_blocks",
     "update_out_and_lse",
     "weight_only_quant_matmul",

@@ -5,6 +5,7 @@ ranks' rows, but a buffer of activations starts with this rank's first.
 """
 
 from collections.abc import Sequence
+from typing import Any
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from ... import ops
 from ...formats import QuantizedTensor
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_range, check_rows, optional
+from ...ops._collective import summed_in_blocks
+from ...parallel import Link
 from ._arguments import (
     INT8,
     activation_of,
@@ -255,7 +258,7 @@ def fused_moe(
     act_mode: str,
     start_expert_id: int = 0,
     block_n: int = 0,
-    cncl_comm: int = 0,
+    cncl_comm: Any = 0,
     w1_quant_flag: Sequence[int] | None = None,
     w2_quant_flag: Sequence[int] | None = None,
 ) -> Tensor:
@@ -264,9 +267,9 @@ def fused_moe(
     gating_output: [..., E], the logits of all experts.
     w1, w2: [Es, I * (1 + gated), C] and [Es, C, I], of the experts from `start_expert_id`. With the smooths and the
         scales, they are codes as in `smooth_quant_group_gemm`.
+    cncl_comm: a process group, over which the shares are then summed in `block_n` blocks of tokens.
     """
-    if cncl_comm != 0:
-        raise ValueError("cncl_comm must be 0: reduce the result across ranks yourself")
+    link = None if cncl_comm == 0 else Link.over("cncl_comm", cncl_comm)
     check_integer("block_n", block_n)
     check_rows("hidden_states", hidden_states)
     width, device, activation = hidden_states.shape[-1], hidden_states.device, activation_of(act_mode, _MODES)
@@ -303,11 +306,12 @@ def fused_moe(
     check_integer("start_expert_id", start_expert_id, 0, total - held)
 
     weights, experts = moe_softmax_topk(logits, topk, renormalize)
-    with known_as(up="w1", down="w2", down_bias="bias2", up_smooth="input_smooth", down_smooth="act_smooth"):
-        result = ops.fused_moe(
-            x,
-            weights,
-            experts,
+
+    def share(rows: slice) -> Tensor:
+        return ops.fused_moe(
+            x[rows],
+            weights[rows],
+            experts[rows],
             up,
             down,
             activation=activation,
@@ -317,8 +321,12 @@ def fused_moe(
             down_bias=bias2,
             up_smooth=input_smooth,
             down_smooth=act_smooth,
-            residual=None if residual is None else residual.reshape(-1, width),
+            residual=None if residual is None else residual.reshape(-1, width)[rows],
             first_expert=start_expert_id,
             total_experts=total,
         )
+
+    with known_as(up="w1", down="w2", down_bias="bias2", up_smooth="input_smooth", down_smooth="act_smooth"):
+        block = max(-(-len(x) // block_n), 1) if block_n else None
+        result = share(slice(None)) if link is None else summed_in_blocks(link, len(x), block, share)
     return result.view(hidden_states.shape)

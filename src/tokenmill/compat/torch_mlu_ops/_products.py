@@ -99,7 +99,7 @@ def scaled_sum(alpha: float, residual: Tensor | None, beta: float) -> dict[str, 
     return {"scale": alpha} | ({} if residual is None else {"residual": residual, "residual_scale": beta})
 
 
-def _coded_rows(a: Tensor, a_scale: Tensor | None) -> QuantizedTensor:
+def coded_rows(a: Tensor, a_scale: Tensor | None) -> QuantizedTensor:
     if a_scale is None:
         return QuantizedTensor(a, a.new_ones(1, 1, dtype=torch.float32))
     check("a_scale", a_scale, FLOAT32, (len(a),), a.device)
@@ -124,7 +124,7 @@ def smooth_quant_matmul(
     check("b", b, INT8, (None, a.shape[1]), a.device)
     check("b_scale", b_scale, FLOAT32, (len(b),), a.device)
     check_choice("dtype", dtype, FLOATS)
-    x, weight = _coded_rows(a, a_scale), QuantizedTensor(b, b_scale[:, None])
+    x, weight = coded_rows(a, a_scale), QuantizedTensor(b, b_scale[:, None])
     with known_as(x="a", weight="b", residual="c"):
         return ops.linear(
             x, weight, bias, activation=activation_of(act_mode), dtype=dtype, **scaled_sum(alpha, c, beta)
@@ -237,7 +237,7 @@ def smooth_quant_group_gemm(
     check("a", a, INT8, (None, None))
     check_choice("dtype", dtype, FLOATS)
     weight = coded_experts("b", b, "b_scale", b_scale, "quant_flag", quant_flag, a.shape[1])
-    return _grouped(_coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
+    return _grouped(coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
 
 
 def preload(weight: Tensor, size: int) -> None:

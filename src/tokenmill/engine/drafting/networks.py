@@ -114,7 +114,7 @@ class MTPDrafter(_Stepwise):
         inputs = self._head.inputs[: len(drafts)]
         torch.stack([self._last[draft.request][1] for draft in drafts], out=inputs)
         if not drafts[0].tokens:
-            self._head.logits(inputs, self._runner.logits[: len(drafts)])
+            self._runner.project(inputs, self._runner.logits[: len(drafts)])
             return
         feeds = [Feed(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
         self._run(feeds, _last_rows(feeds))

@@ -4,7 +4,7 @@ from ...cache import PAGE_SIZE, Precision, RecurrentState
 from ...checkpoints import Checkpoint, Tensors, Tokenizer
 from ...decoding import Speculation
 from ...models import Decoder, Model, MTPHead
-from ..runner import Room, Runner
+from ..runner import Runner
 from .draft import Drafter
 from .networks import ModelDrafter, MTPDrafter
 from .ngram import NgramDrafter
@@ -36,9 +36,9 @@ def drafters_for(settings: Speculation, network: Model | None, precision: Precis
     if network is not None:
         if any(isinstance(state, RecurrentState) for state in network.states()):
             raise ValueError("a model with recurrent layers cannot be the draft model")
-        pages, context, step_tokens, sequences, _, device = main.room
-        step_tokens += sequences * PAGE_SIZE
-        room = Room(pages, min(context, network.context), step_tokens, sequences, sequences, device)
+        room = main.room
+        context, step_tokens = min(room.context, network.context), room.step_tokens + room.sequences * PAGE_SIZE
+        room = room._replace(context=context, step_tokens=step_tokens, sampled=room.sequences)
         runner = Runner(network, precision._replace(recent=0), room)
         runner.timed = True
         runner.compile()

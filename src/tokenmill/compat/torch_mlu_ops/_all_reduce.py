@@ -1,0 +1,97 @@
+"""Products whose results are summed over ranks. `cncl_comm` is a `torch.distributed` process group.
+
+Each rank's `bias` and `c` enter the sum.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...formats import QuantizedTensor
+from ...ops._checks import FLOAT32, FLOATS, check, check_choice
+from ._arguments import INT8, check_integer, known_as
+from ._attention import flash_attention
+from ._products import coded_rows, scaled_sum
+
+
+def _block(name: str, rows: int) -> int | None:
+    check_integer(name, rows)
+    return rows or None
+
+
+def _coded_weight(name: str, codes: Tensor, scale_name: str, scales: Tensor) -> QuantizedTensor:
+    check(name, codes, INT8, (None, None))
+    check(scale_name, scales, FLOAT32, (len(codes),), codes.device)
+    return QuantizedTensor(codes, scales[:, None])
+
+
+def matmul_allreduce(
+    cncl_comm: Any,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    block_m: int = 0,
+) -> Tensor:
+    """The sum of alpha * (a @ b.T + bias) + beta * c, for floats `a` [M, K] and `b` [N, K]."""
+    check("b", b, FLOATS)
+    options = scaled_sum(alpha, None if beta == 0 else c, beta)
+    with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
+        return ops.linear_all_reduce(cncl_comm, a, b, bias, block=_block("block_m", block_m), **options)
+
+
+def smooth_quant_matmul_allreduce(
+    cncl_comm: Any,
+    a: Tensor,
+    a_scale: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    block_m: int = 0,
+) -> Tensor:
+    """The sum of `smooth_quant_matmul`, without an activation."""
+    check("a", a, INT8, (None, None))
+    check_choice("dtype", dtype, FLOATS)
+    x, weight, block = coded_rows(a, a_scale), _coded_weight("b", b, "b_scale", b_scale), _block("block_m", block_m)
+    with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
+        return ops.linear_all_reduce(cncl_comm, x, weight, bias, dtype=dtype, block=block, **scaled_sum(alpha, c, beta))
+
+
+def flash_attn_sq_mm_allreduce(
+    cncl_comm: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_kv: Tensor | None,
+    alibi_slope: Tensor | None,
+    attn_bias: Tensor | None,
+    smooth: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    max_seq_len_q: int,
+    max_seq_len_kv: int,
+    softmax_scale: float,
+    is_causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    compute_dtype: torch.dtype = torch.float,
+    block_seq: int = 0,
+) -> Tensor:
+    """`flash_attention`, quantised by token after `smooth`, times the int8 `weight`, and summed. Returns [T, N]."""
+    check("smooth", smooth, FLOATS)
+    coded, block = _coded_weight("weight", weight, "weight_scale", weight_scale), _block("block_seq", block_seq)
+    sequences = cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv
+    window = window_size_left, window_size_right
+    mixed = flash_attention(q, k, v, None, *sequences, softmax_scale, is_causal, *window, compute_dtype)
+    with known_as(group="cncl_comm"):
+        return ops.linear_all_reduce(cncl_comm, mixed.flatten(0, -3).flatten(1), coded, bias, smooth=smooth, block=block)

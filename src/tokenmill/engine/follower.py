@@ -1,0 +1,35 @@
+"""The program of a rank that rank 0 starts on its own machine. Its job is one line of JSON on standard input."""
+
+import json
+import os
+import shutil
+import sys
+import threading
+import warnings
+from typing import Any
+
+
+def _end_with_parent(folder: str) -> None:
+    """The pipe closes when rank 0 ends, however it does."""
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _follow(model: str, options: dict[str, Any], rank: int, ranks: int, folder: str) -> None:
+    threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
+    from ..decoding import Speculation
+    from ..parallel import Launch
+    from .options import Options
+    from .setup import start
+
+    warnings.simplefilter("ignore")  # rank 0 gives the same ones
+    speculate = options["speculate"] and Speculation(**options["speculate"])
+    start(model, Options(**options | {"speculate": speculate}), False, Launch(rank, ranks, rank, ranks, folder))
+
+
+if __name__ == "__main__":
+    try:
+        _follow(**json.loads(sys.stdin.readline()))
+    except (ValueError, OSError, MemoryError):  # rank 0 has been told, or is gone
+        os._exit(1)

@@ -1,0 +1,91 @@
+"""Experts that lie whole on different ranks, and move as their load does.
+
+Every rank has all of a step's tokens and routes them alike, so dispatch moves nothing: a rank gathers the rows of its
+own slots. Each result then travels to the rank that owns its token, which adds them in order of choice and shares the
+sums. So no bit depends on where an expert lies.
+"""
+
+import numpy as np
+import torch
+
+from .. import ops
+from ..kernels.cpu import runtime
+from ..ops._dispatch import allocator
+from ..parallel import balance
+from ..parallel.link import even_cuts, plain
+from .experts import ExpertSizes, ExpertStack
+from .loader import ALL, Loader, Spread
+
+_WORTH_MOVING = 0.97  # of the imbalance that there is
+
+
+class SpreadExperts(ExpertStack):
+    def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, spread: Spread) -> None:
+        self._spread, self._link, self._name = spread, spread.link, prefix
+        self._cuts = even_cuts(sizes.count + spread.redundant, self._link.ranks)
+        self._first, self._stop = self._cuts[self._link.rank : self._link.rank + 2]
+        self._loads = np.zeros(sizes.count, np.int64)  # choices since the last rebalancing
+        self._adopt(balance.first_layout(sizes.count, self._cuts))
+        super().__init__(loader, prefix, sizes, activation, self.layout[self._first : self._stop].tolist(), ALL)
+        if spread.rebalance_tokens:  # experts that arrive later may not prepare both inputs alike
+            self._fused &= self.up.intake.order is None and self.up.intake.smooth is None
+
+    def _adopt(self, layout: np.ndarray) -> None:
+        self.layout, self._replicas = layout, np.bincount(layout)
+        self._slots, self._slots_from = layout.argsort(kind="stable"), self._replicas.cumsum() - self._replicas
+
+    def __call__(
+        self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
+    ) -> torch.Tensor:
+        """As `Experts`."""
+        allocate, owners = allocator(x.device), even_cuts(len(x), self._link.ranks)
+        slots, out = allocate(chosen.shape, torch.int32), allocate(x.shape, torch.float32)
+        runtime.host_step(lambda: self._choose_slots(chosen, slots))
+        tokens, rows, offsets = ops.sort_by_expert(slots, len(self.layout))
+        results = self.results(x, tokens, offsets[self._first : self._stop + 1])
+        runtime.host_step(lambda: self._send_to_owners(results, tokens, offsets, owners))
+        own = slice(*owners[self._link.rank : self._link.rank + 2])
+        ops.combine_experts(results, weights[own], rows[own], residual=None if residual is None else residual[own], out=out[own])
+        runtime.host_step(lambda: self._link.share_rows(out, owners))
+        return out
+
+    def _choose_slots(self, chosen: torch.Tensor, slots: torch.Tensor) -> None:
+        """An expert's replicas take turns. All ranks count the same choices, so they rebalance together."""
+        period = self._spread.rebalance_tokens
+        if period and self._loads.sum() >= period * self.sizes.top_k:
+            self._rebalance()
+        experts = chosen.numpy(force=True).ravel()
+        counts, order = np.bincount(experts, minlength=len(self._loads)), experts.argsort(kind="stable")
+        turns = order.argsort() + (self._loads - counts.cumsum() + counts)[experts]
+        picked = self._slots[self._slots_from[experts] + turns % self._replicas[experts]]
+        slots.copy_(torch.from_numpy(picked).view(slots.shape))
+        self._loads += counts
+        self._spread.imbalances[self._name] = balance.imbalance(self.layout, self._loads, self._cuts)
+
+    def _send_to_owners(
+        self, results: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor, owners: list[int]
+    ) -> None:
+        link, bounds = self._link, offsets.numpy(force=True)[self._cuts]
+        owner_of = np.searchsorted(owners, tokens.numpy(force=True), "right") - 1  # for each sorted row
+        made = owner_of[bounds[link.rank] : bounds[link.rank + 1]]
+        leaving, arriving = bounds[link.rank] + made.argsort(kind="stable"), np.flatnonzero(owner_of == link.rank)
+        sizes = np.bincount(made, minlength=link.ranks).tolist(), np.diff(np.searchsorted(arriving, bounds)).tolist()
+        plain(results)[arriving] = plain(link.exchange(torch.as_tensor(plain(results)[leaving]), *sizes))
+
+    def _rebalance(self) -> None:
+        """Weights and scales move in place, so that recorded steps stay valid."""
+        layout, loads, link = balance.balanced_layout(self.layout, self._loads, self._cuts), self._loads, self._link
+        now, then = (balance.imbalance(one, loads, self._cuts) for one in (self.layout, layout))
+        self._loads = np.zeros_like(loads)
+        if then > _WORTH_MOVING * now:
+            return
+        sources, targets = balance.moves_between(self.layout, layout, self._cuts)
+        senders, receivers = (np.searchsorted(self._cuts, slots, "right") - 1 for slots in (sources, targets))
+        sent, received = senders == link.rank, receivers == link.rank
+        sizes = [np.bincount(peers, minlength=link.ranks).tolist() for peers in (receivers[sent], senders[received])]
+        for part in (part for projection in (self.gate, self.up, self.down) for part in projection.parts()):
+            slots = plain(part.view(len(part), -1).view(torch.uint8))
+            leaving = torch.as_tensor(slots[sources[sent] - self._first])
+            slots[targets[received] - self._first] = plain(link.exchange(leaving, *sizes))
+        self._adopt(layout)
+        self._spread.moves += len(targets)

@@ -1,0 +1,8 @@
+"""Several processes, called ranks, that hold one model between them."""
+
+from .crew import Crew, RanksLost
+from .launch import Launch, is_follower
+from .link import Link
+from .shard import WHOLE, Shard
+
+__all__ = ["WHOLE", "Crew", "Launch", "Link", "RanksLost", "Shard", "is_follower"]

@@ -1,0 +1,68 @@
+"""Which part of a layer a rank holds, and how the parts' results come together. All of it can be recorded."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ..kernels.cpu import runtime
+from .link import Link, plain
+
+T = TypeVar("T")
+
+_GROUPS = 256, 128, 64  # of quantised inputs, which a cut had better not divide
+_SMALLEST_GROUP = 32
+_TOLERATED_EXCESS = 1.05  # of the largest part over an even one
+
+
+class Shard(NamedTuple):
+    rank: int = 0
+    ranks: int = 1
+    link: Link | None = None
+
+    def of(self, units: int, unit_size: int = 1) -> slice:
+        return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
+
+    def of_channels(self, count: int) -> slice:
+        """Cuts between the largest groups that leave the parts about even."""
+        fair = [size for size in _GROUPS if -(-count // (size * self.ranks)) * size * self.ranks <= _TOLERATED_EXCESS * count]
+        size = fair[0] if fair else _SMALLEST_GROUP if count >= _SMALLEST_GROUP * self.ranks else 1
+        own = self.of(-(-count // size), size)
+        return slice(own.start, min(own.stop, count))
+
+    def of_heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
+        """(query heads, KV heads). With more ranks than KV heads, several hold one, and divide its query heads."""
+        group = heads // kv_heads
+        if self.ranks <= kv_heads:
+            return range(heads)[self.of(kv_heads, group)], range(kv_heads)[self.of(kv_heads)]
+        head = self.rank * kv_heads // self.ranks
+        peers = [rank for rank in range(self.ranks) if rank * kv_heads // self.ranks == head]
+        own = Shard(peers.index(self.rank), len(peers)).of(group)
+        return range(head * group, (head + 1) * group)[own], range(head, head + 1)
+
+    def once(self, term: T) -> T | None:
+        """For what must enter a sum over the ranks only once."""
+        return term if self.rank == 0 else None
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if (link := self.link) is not None:
+            runtime.host_step(lambda: link.sum(x))
+        return x
+
+    def gather_columns(self, part: torch.Tensor, out: torch.Tensor) -> None:
+        """Each rank has the columns `of` the matrix `out`. Only rank 0 receives them."""
+        link, rows = self.link, len(out)
+        assert link is not None
+        columns = [Shard(rank, self.ranks).of(out.shape[1]) for rank in range(self.ranks)]
+        sizes = [rows * (own.stop - own.start) * (self.rank == 0) for own in columns]
+
+        def gather() -> None:
+            arrivals = link.exchange(part.view(-1), [part.numel()] + [0] * (self.ranks - 1), sizes)
+            for own, values in zip(columns, arrivals.split(sizes) if self.rank == 0 else (), strict=False):
+                plain(out)[:, own] = plain(values.view(rows, -1))
+
+        if rows:
+            runtime.host_step(gather)
+
+
+WHOLE = Shard()

@@ -1,0 +1,61 @@
+"""Ranks as threads of this process, over real gloo groups. They start in no time, where a process takes seconds."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from tokenmill import LLM, Speculation
+from tokenmill.engine import ranks as engine_ranks
+from tokenmill.engine.options import Options
+from tokenmill.engine.setup import start
+from tokenmill.parallel import Launch
+
+
+def _group(store, rank, ranks):
+    options, group = dist.ProcessGroupGloo._Options(), dist.ProcessGroup(store, rank, ranks)
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timedelta(seconds=120)
+    kind = dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, ranks, options))
+    return group
+
+
+def on_ranks(ranks, function):
+    """The results of `function(group)` on each rank."""
+    store = dist.HashStore()
+    with ThreadPoolExecutor(ranks) as pool:
+        groups = list(pool.map(lambda rank: _group(store, rank, ranks), range(ranks)))
+        return list(pool.map(function, groups))
+
+
+def _follow(model, options, rank, ranks, folder):
+    speculate = options["speculate"] and Speculation(**options["speculate"])
+    with contextlib.suppress(SystemExit, ValueError):
+        start(model, Options(**options | {"speculate": speculate}), False, Launch(rank, ranks, rank, ranks, folder))
+
+
+@contextlib.contextmanager
+def split_llm(folder, **options):
+    threads = []
+
+    def begin(launch, module, job):
+        threads.append(threading.Thread(target=_follow, kwargs=job, daemon=True))
+        threads[-1].start()
+
+    only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit), fspath=str)
+    with mock.patch.object(Launch, "_start", begin), mock.patch.object(engine_ranks, "os", only_the_thread):
+        llm = LLM(folder, **options)
+        try:
+            yield llm
+        finally:
+            llm._loaded.engine.ranks.dismiss()
+            del llm._loaded
+            for thread in threads:
+                thread.join(60)
