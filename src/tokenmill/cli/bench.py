@@ -148,6 +148,34 @@ def ops_command(
             print(f"\nWithout the plain float products, the geometric mean is {mean:.2f}x eager PyTorch.")
 
 
+@app.command("embedding")
+def embedding_command(
+    keys: Annotated[int, Option(min=1, help="In the table.")] = 1_000_000,
+    dim: Annotated[int, Option(min=1, help="Values in a row.")] = 64,
+    batch: Annotated[int, Option(min=1, help="Keys in a lookup.")] = 65536,
+    zipf: Annotated[float, Option(min=0, help="The exponent of the keys' popularity. 0 is uniform.")] = 1.0,
+    threads: Annotated[int | None, Option(min=1, help="By default, the usable physical cores.")] = None,
+    rounds: Annotated[int, Option(min=1, help="Timings of each table.")] = 9,
+    peers: Annotated[bool, Option(help="Compare with nn.Embedding, and with FBGEMM if it is installed.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Time a hash embedding's lookup, backward pass and Adam step."""
+    from ..bench.embedding import measure
+
+    report = measure(keys, dim, batch, zipf, threads, rounds, peers)
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    print(f"{_machine(report)}. Medians of {rounds} rounds.")
+    print(f"{keys} keys of {dim} values; batches of {batch}, with about {report['distinct_keys']} different keys.")
+    print(f"Filling took {1e9 / report['insertions_per_second']:.0f} ns a key.")
+    if ratio := report["peak_memory_ratio"]:
+        print(f"Its memory peaked at {ratio:.2f}x that of the rows and their optimiser state.")
+    print(f"\n{'table':28}{'ms a step':>10}{'tokenmill is':>14}")
+    for result in report["results"]:
+        print("{table:28}{milliseconds:10.2f}{tokenmill_ratio:13.2f}x".format(**result))
+
+
 def _print_serving(report: dict[str, Any]) -> None:
     cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
     print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))

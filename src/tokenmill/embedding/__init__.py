@@ -1,0 +1,25 @@
+"""Embedding tables keyed by any int64, which grow on demand and train themselves; see docs/embedding.md."""
+
+from ._initializers import Constant, TruncatedNormal, Uniform
+from ._mapped import MappedEmbedding
+from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, RMSProp
+from ._saving import export, load, save
+from ._table import Admission, HashEmbedding
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Admission",
+    "Constant",
+    "HashEmbedding",
+    "MappedEmbedding",
+    "RMSProp",
+    "TruncatedNormal",
+    "Uniform",
+    "export",
+    "load",
+    "save",
+]

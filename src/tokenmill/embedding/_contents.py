@@ -1,0 +1,128 @@
+"""What a table puts into files, and how it takes that back. docs/embedding.md describes the tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from ..kernels.cpu.tables.index import CHANGED, EXPORTED, USED
+from ._batch import distinct
+from ._mapped import MappedEmbedding
+from ._store import Store
+from ._table import HashEmbedding
+
+Table: TypeAlias = HashEmbedding | MappedEmbedding
+Tensors: TypeAlias = Mapping[str, np.ndarray]
+Extent: TypeAlias = Literal["checkpoint", "export", "increment"]
+
+FILE_BYTES = 64 << 20  # a file is held in memory while it is written or read
+_SPELLINGS = {"keys": "I64", "deleted": "I64", "waiting": "I64", "rows": "F32", "notes": "I64", "waiting_notes": "I64"}
+_NOTES = "count", "step", "flags"
+
+
+def describe(table: Table, extent: Extent) -> dict[str, Any]:
+    if isinstance(table, MappedEmbedding):
+        return {"kind": "mapped", "dim": table.dim, "capacity": table.capacity}
+    facts = {"kind": "hash", "dim": table.dim, "step": table.step, "ranks": table._link.ranks if table._link else 1}
+    if extent != "checkpoint":
+        return facts
+    state = table.optimizer._state if table.optimizer else "none"
+    return facts | {"state": state, "slots": table._store.slots, "last_export": table._store.last_export}
+
+
+def _notes(records: np.ndarray) -> np.ndarray:
+    return np.stack([records["count"], records["step"], records["flags"] & (CHANGED | EXPORTED)], 1)
+
+
+def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
+    if isinstance(table, MappedEmbedding):
+        yield {"keys": table.get_extra_state().numpy(), "rows": table.weight.float().numpy(force=True)}
+        return
+    store, whole = table._store, extent == "checkpoint"
+    store.sweep()
+    deleted = list(store.deleted)
+    for records in store.records(max(FILE_BYTES // (4 * store.width * (1 + store.slots * whole) + 32), 1)):
+        held, waiting = records[records["row"] >= 0], records[records["row"] < 0]
+        if extent == "increment":
+            held = held[held["flags"] & CHANGED != 0]
+            deleted.append(waiting["key"][waiting["flags"] & EXPORTED != 0])  # they expired, and have not come back yet
+        tensors = {"keys": held["key"], "rows": store.read(held["row"], with_slots=whole).numpy()}
+        if whole and len(records):
+            yield tensors | {"notes": _notes(held), "waiting": waiting["key"], "waiting_notes": _notes(waiting)}
+        elif len(held):
+            yield tensors
+    if extent != "export" and any(map(len, deleted)):
+        yield {"deleted": np.unique(np.concatenate(deleted))}
+
+
+def mark_exported(store: Store, identity: str, parts: int) -> None:
+    store.set_flags(EXPORTED, CHANGED | EXPORTED, on_without_row=0)
+    store.deleted, store.last_export, store.modified = [], (identity, parts), False
+
+
+def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:
+    ours = describe(table, "checkpoint")
+    trains = isinstance(table, HashEmbedding) and table.optimizer is not None
+    for fact in ("kind", "dim", "capacity", *["state", "slots"] * (trains and "state" in facts)):
+        if facts.get(fact) != ours.get(fact):
+            what = "optimiser state" if fact == "state" else fact
+            raise ValueError(f"the table {name!r} is stored with the {what} {facts.get(fact)}, but here it has {ours.get(fact)}")
+    if ours["kind"] == "hash" and not (type(facts["step"]) is int and 0 <= facts["step"] < 2**62):
+        raise ValueError(f"the table {name!r} is stored with the step {facts['step']!r}")
+
+
+def check_file(origin: str, handle: Any, facts: Mapping[str, Any]) -> None:
+    """Proves all that `restore` relies on."""
+    names, shapes = set(handle.keys()), {}
+    whole = {"keys", "rows", *["notes", "waiting", "waiting_notes"] * ("state" in facts)}
+    if names != whole and (names != {"deleted"} or facts["kind"] == "mapped"):
+        raise ValueError(f"{origin} holds the tensors {sorted(names)}, not {sorted(whole)}")
+    for name in names:
+        part = handle.get_slice(name)
+        if part.get_dtype() != _SPELLINGS[name]:
+            raise ValueError(f"{origin} holds {name} as {part.get_dtype()}, not as {_SPELLINGS[name]}")
+        shapes[name] = part.get_shape()
+    counts = {name: shapes[name][0] if shapes[name] else -1 for name in names}
+    rows = facts["capacity"] + 1 if facts["kind"] == "mapped" else counts.get("keys")
+    wanted = {"rows": [rows, facts["dim"] * (1 + facts.get("slots", 0))], "notes": [rows, len(_NOTES)]}
+    wanted["waiting_notes"] = [counts.get("waiting"), len(_NOTES)]
+    for name, shape in shapes.items():
+        if shape != (expected := wanted.get(name, [counts[name]])):
+            raise ValueError(f"{origin} holds {name} in the shape {shape}, not {expected}")
+    keys = np.concatenate([handle.get_tensor(name) for name in names & {"keys", "waiting", "deleted"}])
+    if len(distinct(keys).keys) < len(keys) or len(keys) > facts.get("capacity", len(keys)):
+        raise ValueError(f"{origin} holds a key twice, or more keys than there is room for")
+
+
+def _set_notes(store: Store, found: np.ndarray, notes: np.ndarray) -> None:
+    entries = store.directory.entries
+    entries["count"][found], entries["step"][found] = notes[:, 0], notes[:, 1]
+    entries["flags"][found] = notes[:, 2] & (CHANGED | EXPORTED) | USED
+
+
+def restore(table: Table, tensors: Tensors, is_checkpoint: bool) -> None:
+    if isinstance(table, MappedEmbedding):
+        table.set_extra_state(torch.from_numpy(tensors["keys"]))
+        table.weight.detach().copy_(torch.from_numpy(tensors["rows"]))
+        return
+    store = table._store
+    if "deleted" in tensors:
+        keys = tensors["deleted"][table._owns(tensors["deleted"])]
+        if is_checkpoint:  # these await the next increment
+            store.deleted.append(keys)
+        else:
+            found = store.directory.find(keys)
+            store.remove(found[found >= 0])
+        return
+    own = table._owns(tensors["keys"])
+    found = store.assign(tensors["keys"][own], tensors["rows"][own, : store.width * (1 + store.slots)])
+    if not is_checkpoint:
+        store.directory.entries["flags"][found] = USED | EXPORTED
+        return
+    _set_notes(store, found, tensors["notes"][own])
+    own = table._owns(tensors["waiting"])
+    found = store.directory.find_or_add(tensors["waiting"][own])
+    _set_notes(store, found, tensors["waiting_notes"][own])
+    rows, store.directory.entries["row"][found] = store.directory.entries["row"][found].astype(np.int64), -1
+    store.rows.release(rows[rows >= 0])

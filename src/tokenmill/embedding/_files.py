@@ -1,0 +1,93 @@
+"""A folder of safetensors files, of which only those in its manifest count.
+
+Data files get new names, and reach the disk before the manifest is replaced in one step. So a writer that is killed at
+any point leaves the folder as it was, but for stray files that the next one removes.
+"""
+
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+MANIFEST, FORMAT, VERSION = "embedding.json", "tokenmill.embedding", 1
+_OUR_FILE = re.compile(r"embedding-[0-9a-f]{16}\.(safetensors|partial)")
+
+
+def _write_new(folder: Path, suffix: str, contents: bytes) -> Path:
+    file = folder / f"embedding-{secrets.token_hex(8)}.{suffix}"
+    with file.open("xb") as stream:
+        stream.write(contents)
+        stream.flush()
+        os.fsync(stream.fileno())
+    return file
+
+
+def _flush_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Returns the file's entry for the manifest."""
+    contents = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()})
+    return {"name": _write_new(folder, "safetensors", contents).name, "sha256": hashlib.sha256(contents).hexdigest()}
+
+
+def open_tensors(folder: Path, entry: Mapping[str, Any]) -> Any:
+    """Checks the file, and returns a handle that stays valid if a later export removes it."""
+    if not _OUR_FILE.fullmatch(entry["name"]):
+        raise ValueError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of this format")
+    file = folder / entry["name"]
+    with file.open("rb") as stream:
+        if hashlib.file_digest(stream, "sha256").hexdigest() != entry["sha256"]:
+            raise ValueError(f"{file} is damaged: its checksum is not the one in {MANIFEST}")
+    try:
+        return safe_open(file, "np")
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    body = {name: value for name, value in manifest.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def commit(folder: Path, contents: Mapping[str, Any]) -> None:
+    manifest = {"format": FORMAT, "version": VERSION, **contents}
+    text = json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1) + "\n"
+    partial = _write_new(folder, "partial", text.encode())
+    _flush_names(folder)
+    partial.replace(folder / MANIFEST)
+    _flush_names(folder)
+    kept = {file["name"] for part in contents["parts"] for table in part.values() for file in table["files"]}
+    for file in folder.iterdir():
+        if _OUR_FILE.fullmatch(file.name) and file.name not in kept:
+            file.unlink(missing_ok=True)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    file = folder / MANIFEST
+    if not file.is_file():
+        raise FileNotFoundError(f"there is no {file}")
+    try:
+        manifest = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is damaged: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{file} is not a manifest of {FORMAT}")
+    if manifest.get("version") != VERSION:
+        raise ValueError(f"{file} has version {manifest.get('version')!r}, but this tokenmill reads only {VERSION}")
+    if manifest.get("sha256") != _checksum(manifest):
+        raise ValueError(f"{file} is damaged: its checksum does not match")
+    return manifest

@@ -1,0 +1,70 @@
+"""An array that grows without ever being in memory twice."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+import torch
+
+_PIECE = 8 << 20  # bytes that are copied and then given back at a time
+_UNRESERVED = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: room that is not touched costs nothing
+_GROWTH = 4
+_MOST_ROWS = 2**31 - 2
+
+
+class Pool:
+    """Hands out the rows of `array`, released ones first. Growing replaces `array` and `tensor`."""
+
+    def __init__(self, width: int, dtype: type[np.generic]) -> None:
+        self._width, self._dtype = width, np.dtype(dtype)
+        self.used = 0  # rows that have ever been handed out
+        self._released: list[np.ndarray] = []
+        self._adopt(self._mapping_for(1024))
+
+    def _mapping_for(self, rows: int) -> mmap.mmap:
+        size = rows * self._width * self._dtype.itemsize
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _UNRESERVED)
+        with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return mapping
+
+    def _adopt(self, mapping: mmap.mmap) -> None:
+        self._mapping, self.array = mapping, np.frombuffer(mapping, self._dtype).reshape(-1, self._width)
+        self.tensor = torch.from_numpy(self.array)
+
+    def _grow(self, rows: int) -> None:
+        old, new = self._mapping, self._mapping_for(min(_GROWTH * rows, _MOST_ROWS))
+        starts, copied = list(range(0, self.array[: self.used].nbytes, _PIECE)), np.frombuffer(new, np.uint8)
+        source = np.frombuffer(old, np.uint8)
+
+        def move_the_rest() -> None:
+            while starts:
+                piece = slice(starts[-1], min(starts[-1] + _PIECE, len(source)))
+                copied[piece] = source[piece]
+                starts.pop()
+                old.madvise(mmap.MADV_DONTNEED, piece.start, piece.stop - piece.start)
+
+        try:
+            move_the_rest()
+        finally:  # after Ctrl-C, too: the old memory has holes by now
+            move_the_rest()
+            self._adopt(new)
+
+    def take(self, count: int) -> np.ndarray:
+        parts = []
+        while count and self._released:
+            last = self._released.pop()
+            self.release(last[count:])
+            parts.append(last[:count])
+            count -= len(parts[-1])
+        if self.used + count > _MOST_ROWS:
+            raise MemoryError(f"a table holds at most {_MOST_ROWS} keys on each rank")
+        if self.used + count > len(self.array):
+            self._grow(self.used + count)
+        self.used += count
+        return np.concatenate([*parts, np.arange(self.used - count, self.used)])
+
+    def release(self, rows: np.ndarray) -> None:
+        if len(rows):
+            self._released.append(rows)

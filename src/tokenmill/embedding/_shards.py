@@ -1,0 +1,42 @@
+"""Sends keys to the ranks that own them."""
+
+import numpy as np
+import torch
+
+from ..parallel import Link
+from ._batch import distinct, read_rows
+
+
+def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
+    """Stored files depend on this: the top half of key * 2^64 / the golden ratio, scaled to the number of ranks."""
+    spread = keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+    return (spread * np.uint64(ranks) >> np.uint64(32)).astype(np.int32)
+
+
+class Delivery:
+    """Making one is a collective. `arrived` is then all that the ranks have sent to this one."""
+
+    def __init__(self, link: Link, keys: np.ndarray) -> None:
+        owner = owners(keys, link.ranks)
+        self._link, self._order = link, owner.astype(np.uint16).argsort(kind="stable")
+        sent, ones = torch.from_numpy(np.bincount(owner, minlength=link.ranks)), [1] * link.ranks
+        self._sent, self._received = sent.tolist(), link.exchange(sent, ones, ones).tolist()
+        self.arrived = distinct(self._forward(torch.from_numpy(keys[self._order])).numpy())
+
+    def _forward(self, ordered: torch.Tensor) -> torch.Tensor:
+        return self._link.exchange(ordered, self._sent, self._received)
+
+    def add_counts(self, counts: np.ndarray) -> np.ndarray:
+        """From a number for each key that was sent to the total for each that has arrived."""
+        arrivals = self._forward(torch.from_numpy(counts[self._order])).numpy()
+        return np.bincount(self.arrived.inverse, arrivals, len(self.arrived.keys)).astype(np.int64)
+
+    def add_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.arrived.sum(self._forward(read_rows(rows, self._order, rows.shape[1])))
+
+    def answer(self, rows: torch.Tensor) -> torch.Tensor:
+        """From a row for each key that has arrived to one for each that was sent."""
+        width, places = rows.shape[1], np.empty_like(self._order)
+        places[self._order] = np.arange(len(places))
+        answers = self._link.exchange(read_rows(rows, self.arrived.inverse, width), self._received, self._sent)
+        return read_rows(answers, places, width)

@@ -1,0 +1,1 @@
+"""The kernels of embedding tables that are keyed by any int64."""
