@@ -2,7 +2,7 @@
 
 import random
 
-from tokenmill import LLM
+from tokenmill import LLM, Speculation
 from tokenmill.engine.drafting.draft import Drafter, Kind
 
 
@@ -24,7 +24,8 @@ class Cheat(Drafter):
 
 def cheated(folder, prompts, params, faults, known=None, **options):
     """(outputs without guesses, outputs with them)"""
-    expected, llm = LLM(folder, **options).generate(prompts, params), LLM(folder, speculate="ngram", **options)
+    expected = LLM(folder, **options).generate(prompts, params)
+    llm = LLM(folder, speculate=Speculation("ngram", adaptive=False), **options)
     llm._loaded.engine._speculator._drafters = [Cheat(known or expected, faults)]
     outputs = llm.generate(prompts, params)
     assert llm._loaded.engine.status().pages_used == 0

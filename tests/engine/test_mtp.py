@@ -39,16 +39,20 @@ def head_states(head, hidden, following):
 
 
 def train(model, head):
+    """Until both know the language. How many steps that takes depends on the processor's rounding."""
     optimizer = torch.optim.Adam({*model.parameters(), *head.parameters()}, 4e-3)
-    for _ in range(160):
+    for _ in range(600):
         text = sentences(12, 45)
         hidden, loss = model.model(text[:, :-1]).last_hidden_state, 0
         for ahead in (1, 2, 3):
             hidden = head_states(head, hidden[:, :-1], text[:, ahead - 1 : -1]) if ahead > 1 else hidden
             loss += cross_entropy(model.lm_head(hidden)[:, 1:].mT, text[:, ahead + 1 :])
+        if loss < 0.15:
+            return
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+    pytest.fail(f"the loss is still {loss:.2f}")
 
 
 def write_with_head(folder, family, trained):

@@ -79,7 +79,7 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_or_replayed(quant):
         (lambda: ops.combine_experts(torch.zeros(2, 3), torch.ones(1, 1), torch.tensor([[2]])), "rows"),
         (lambda: ops.grouped_linear(torch.zeros(3, 40), layer(count=2)["up"], torch.tensor([0, 2, 4])), "offsets"),
         (lambda: ops.grouped_linear(torch.zeros(3, 40), layer(count=2)["up"], torch.tensor([0, 2, 1])), "offsets"),
-        (lambda: ops.grouped_linear(torch.zeros(3, 40), torch.zeros(2, 5, 40), torch.tensor([0, 2, 3])), "weight"),
+        (lambda: ops.grouped_linear(torch.zeros(3, 40), torch.zeros(2, 5, 41), torch.tensor([0, 2, 3])), "weight"),
         (lambda: ops.fused_moe(torch.zeros(1, 40), torch.ones(1, 1), torch.tensor([[6]]), **layer()), "experts"),
     ],
 )

@@ -160,11 +160,12 @@ def limit_thinking(
     `counts` and `output_lengths`, and `stopped` is cleared. Lengths in a cache are to grow by `counts` afterwards.
     """
     written = {"tokens": tokens, "counts": counts, "output_lengths": output_lengths, "thinking": thinking}
+    check("tokens", tokens, INDICES, (None, None))
+    budgets = readable("budgets", budgets, INDICES, tokens.shape[:1], tokens.device)
+    stop_ids = optional("stop_ids", stop_ids, INDICES, (None,), tokens.device)
     _check_written(
         "tokens", written if stopped is None else written | {"stopped": stopped}, budgets=budgets, stop_ids=stop_ids
     )
-    budgets = readable("budgets", budgets, INDICES, tokens.shape[:1], tokens.device)
-    stop_ids = optional("stop_ids", stop_ids, INDICES, (None,), tokens.device)
     if type(end_id) is not int or not 0 <= end_id <= INT32_MAX:
         raise ValueError(f"end_id must be one token id, not {end_id!r}")
     _limit_thinking(*written.values(), stopped, budgets, end_id, stop_ids)
