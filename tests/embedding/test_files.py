@@ -169,7 +169,10 @@ def test_a_writer_that_is_killed_leaves_a_whole_export(tmp_path, incremental):
     assert_same(found, new)
     e.export(model, tmp_path)
     manifest = (tmp_path / "embedding.json").read_text()
-    assert {file.name for file in tmp_path.iterdir()} == {"embedding.json", *re.findall(r"embedding-\w+\.\w+", manifest)}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        "embedding.json",
+        *re.findall(r"embedding-\w+\.\w+", manifest),
+    }
 
 
 def _edit_last_file(folder, **changes):
@@ -199,7 +202,10 @@ def _data(folder):
         (lambda f: (f / "embedding.json").unlink(), "there is no"),
         (lambda f: _edit(f / "embedding.json", lambda text: text[:99]), "is damaged"),
         (lambda f: _edit(f / "embedding.json", lambda text: text.replace(b'"step": 5', b'"step": 6')), "checksum"),
-        (lambda f: _edit(f / "embedding.json", lambda text: text.replace(b'"version": 1', b'"version": 2')), "version 2"),
+        (
+            lambda f: _edit(f / "embedding.json", lambda text: text.replace(b'"version": 1', b'"version": 2')),
+            "version 2",
+        ),
         (lambda f: _edit_last_file(f, keys=lambda keys: keys.astype(np.int32)), "keys as I32"),
         (lambda f: _edit_last_file(f, rows=lambda rows: rows[:, :2]), "rows in the shape"),
         (lambda f: _edit_last_file(f, waiting=np.zeros_like), "a key twice"),
@@ -240,14 +246,18 @@ def test_version_1_opens():
     expected = contents(train(make(), range(8)))
     for kind in ("checkpoint", "export"):
         assert_same(contents(loaded(HERE / "version1" / kind)), expected, atol=1e-5)
-    resumed = on_ranks(2, lambda group: train(loaded(HERE / "version1" / "checkpoint", make(group)), range(8, 11), group))
+    resumed = on_ranks(
+        2, lambda group: train(loaded(HERE / "version1" / "checkpoint", make(group)), range(8, 11), group)
+    )
     assert_same(contents(*resumed), contents(train(make(), range(11))), atol=1e-5)
     assert _shards.owners(np.arange(-3, 4), 5).tolist() == [0, 3, 1, 0, 3, 1, 4]
 
 
 def python(*arguments, **options):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, **options)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, **options
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -167,10 +167,15 @@ def test_fillers_and_frozen_keys_are_never_updated():
 
 
 @settings(max_examples=60)
-@given(st.lists(st.lists(st.sampled_from(EXTREMES), max_size=4) | st.integers(1, 3), max_size=25), st.sampled_from([None, 2, 3]))
+@given(
+    st.lists(st.lists(st.sampled_from(EXTREMES), max_size=4) | st.integers(1, 3), max_size=25),
+    st.sampled_from([None, 2, 3]),
+)
 def test_against_a_dictionary(actions, lifetime):
     admission = e.Admission(2, default_value=99)
-    table = e.HashEmbedding(1, e.Adagrad(1.0, 0), initializer=e.Constant(0), admission=admission, steps_to_live=lifetime)
+    table = e.HashEmbedding(
+        1, e.Adagrad(1.0, 0), initializer=e.Constant(0), admission=admission, steps_to_live=lifetime
+    )
     known, step = {}, 0  # count, last step, value, squares
     for action in actions:
         if isinstance(action, int):

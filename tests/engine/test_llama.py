@@ -8,13 +8,8 @@ import transformers
 
 from tokenmill import LLM, SamplingParams, ops
 from tokenmill.bench.model import reference_text
-from tokenmill.cache import PRECISIONS
-from tokenmill.checkpoints import Checkpoint
-from tokenmill.formats import BatchPlan
 from tokenmill.kernels.cpu import runtime
 from tokenmill.kernels.cpu.simd.target import runnable_targets
-from tokenmill.layers import Loader, Shard
-from tokenmill.models import model_for
 
 from .tiny import SMOL, edit_json, oracle, oracle_scores, random_ids, scores, write_model
 

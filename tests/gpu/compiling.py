@@ -14,7 +14,6 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -86,7 +85,9 @@ def calls(which):
 def main(capability, which, pattern=""):
     for name, call in calls(which).items():
         if re.search(pattern, name) and not ("fp8" in name and int(capability) < 89):
-            with compiling(int(capability), lambda found, name=name: print(json.dumps({"call": name} | found), flush=True)):
+            with compiling(
+                int(capability), lambda found, name=name: print(json.dumps({"call": name} | found), flush=True)
+            ):
                 call()
 
 

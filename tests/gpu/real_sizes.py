@@ -10,7 +10,9 @@ from tokenmill.formats import QUANTIZATIONS, PackedExperts, PackedWeight, Weight
 from tokenmill.ops._reorder import reorder
 
 META, FP8 = torch.device("meta"), torch.float8_e4m3fn
-halves, floats, ints = (partial(torch.empty, dtype=t, device=META) for t in (torch.bfloat16, torch.float32, torch.int32))
+halves, floats, ints = (
+    partial(torch.empty, dtype=t, device=META) for t in (torch.bfloat16, torch.float32, torch.int32)
+)
 FORMATS = QUANTIZATIONS | {
     "int4": WeightFormat(torch.float16, 4, 128, True),
     "q6_k": WeightFormat(torch.float16, 6, 16, block=256),

@@ -125,7 +125,9 @@ class Copier:
         if isinstance(x, torch.Tensor):
             return self._copies.setdefault(id(x), (x, self._tensor(x)))[1]
         if dataclasses.is_dataclass(x):
-            return dataclasses.replace(x, **self({field.name: getattr(x, field.name) for field in dataclasses.fields(x)}))
+            return dataclasses.replace(
+                x, **self({field.name: getattr(x, field.name) for field in dataclasses.fields(x)})
+            )
         if isinstance(x, dict):
             return {name: self(value) for name, value in x.items()}
         if isinstance(x, tuple | list):

@@ -70,7 +70,9 @@ def test_an_mtp_head_reads_nothing_back(tmp_path, launches):
 
 
 # Rows of packed experts are the one case whose indices are always checked on the host.
-@pytest.mark.parametrize("case", [c for c in CASES if c.operator not in WITHOUT_GPU_KERNEL and str(c) != "get_rows-q8_0"], ids=str)
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c.operator not in WITHOUT_GPU_KERNEL and str(c) != "get_rows-q8_0"], ids=str
+)
 def test_an_operator_reads_nothing_back(launches, case):
     with ops.use_reference():
         call = case.build(Draw(4), BF16)

@@ -41,7 +41,12 @@ def test_every_kernel_compiles_at_real_sizes(capability):
     for kernel in products.values():
         assert kernel["spilled"] <= 64, kernel
         assert any("cp.async" in load for load in kernel["loads"]), kernel
-    for call, operands in {"prefill": "bf16", "w8a8-prefill": "s8", "fp8-prefill": "e4m3", "experts-w4afp8": "e4m3"}.items():
+    for call, operands in {
+        "prefill": "bf16",
+        "w8a8-prefill": "s8",
+        "fp8-prefill": "e4m3",
+        "experts-w4afp8": "e4m3",
+    }.items():
         if capability == 90 or operands != "e4m3":
             for instruction in products[call]["tensor_cores"]:
                 assert f"{operands}.{operands}" in instruction

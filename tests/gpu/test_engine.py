@@ -71,7 +71,10 @@ def test_narrow_formats_lose_about_what_they_do_elsewhere(tmp_path, format):
     [out], _ = generate(folder, PROMPTS[:1], replace(GREEDY, max_tokens=3), **options)
     ids = out.prompt_token_ids + out.token_ids
     [on_cpu] = LLM(folder, **options).generate([ids], replace(GREEDY, max_tokens=0))
-    exact, rounded = oracle_scores(reference, ids), oracle_scores(reference.to(dtype if dtype.itemsize == 2 else torch.bfloat16), ids)
+    exact, rounded = (
+        oracle_scores(reference, ids),
+        oracle_scores(reference.to(dtype if dtype.itemsize == 2 else torch.bfloat16), ids),
+    )
     ours, cpu, theirs = ((scores - exact).abs().mean() for scores in (all_scores(out), all_scores(on_cpu), rounded))
     assert ours < 1.5 * (cpu + theirs)
 

@@ -57,7 +57,11 @@ def test_a_vocabulary_of_several_blocks():
 
 
 def test_reorder():
-    call = {"order": torch.randn(2, 37).argsort(), "offsets": torch.tensor([0, 1, 4]), "tokens": torch.tensor([2, 0, 0, 1])}
+    call = {
+        "order": torch.randn(2, 37).argsort(),
+        "offsets": torch.tensor([0, 1, 4]),
+        "tokens": torch.tensor([2, 0, 0, 1]),
+    }
     assert_as_reference(reorder, x=torch.randn(3, 37), **call)
 
 
@@ -79,7 +83,9 @@ def test_refusals():
             ops.rms_norm(x)
         with pytest.raises(ValueError, match="ids must be between"):
             ops.embedding(torch.tensor([1], device=DEVICE), x)
-        older = mock.patch.object(sys.modules[runtime.view.__module__], "hardware", lambda _: runtime.Hardware(80, 1, 1))
+        older = mock.patch.object(
+            sys.modules[runtime.view.__module__], "hardware", lambda _: runtime.Hardware(80, 1, 1)
+        )
         with older, pytest.raises(ValueError, match="FP8 needs"):
             ops.quantize(x, x[0], dtype=torch.float8_e4m3fn)
 
@@ -104,7 +110,11 @@ def test_a_benchmarks_forms_agree(name):
 
 
 def test_benchmarks_time_replays():
-    with on_gpu(), mock.patch.dict(gpu.SHAPES, rms_norm=[(4, 64)]), mock.patch.object(measure, "copy_bandwidth", lambda _: 1):
+    with (
+        on_gpu(),
+        mock.patch.dict(gpu.SHAPES, rms_norm=[(4, 64)]),
+        mock.patch.object(measure, "copy_bandwidth", lambda _: 1),
+    ):
         [row] = measure.measure("rms_norm", torch.bfloat16, 1, False, DEVICE)
     assert row["shape"] == "tokens=4 width=64"
     assert row["difference"] < 0.01

@@ -82,7 +82,10 @@ def test_an_mtp_head_guesses_as_in_one_process(tmp_path):
 
 def test_recurrent_snapshots_and_a_mixed_cache(tmp_path):
     folder, prompts = write_family(tmp_path, "qwen3_next"), [random_ids(70), [*random_ids(70)[:65], 5]]
-    params, options = replace(PARAMS, prompt_logprobs=False), {"kv_cache": "mixed", "speculate": "ngram", "step_tokens": 32}
+    params, options = (
+        replace(PARAMS, prompt_logprobs=False),
+        {"kv_cache": "mixed", "speculate": "ngram", "step_tokens": 32},
+    )
     whole = LLM(folder, **options)
     with split_llm(folder, expert_parallel=2, **options) as llm:
         for prompt in prompts:

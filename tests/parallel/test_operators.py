@@ -36,7 +36,12 @@ def test_a_sum_is_taken_in_order_of_rank(size):
 
 @pytest.mark.parametrize(("rows", "block"), [(0, None), (5, None), (11, 3)])
 def test_linear_all_reduce(rows, block):
-    x, weight, bias, residual = torch.randn(2, rows, 96), torch.randn(7, 96) / 10, torch.randn(7), torch.randn(2, rows, 7)
+    x, weight, bias, residual = (
+        torch.randn(2, rows, 96),
+        torch.randn(7, 96) / 10,
+        torch.randn(7),
+        torch.randn(2, rows, 7),
+    )
 
     def run(group):
         parts, packed = (on_first(group, bias),), ops.pack_weight(own(group, weight), "q8_0")
@@ -67,7 +72,12 @@ def test_ring_attention(lengths, causal):
 
 @pytest.mark.parametrize("quant", [None, "q4_0"])
 def test_dispatched_experts_give_the_bits_of_one_process(quant):
-    tokens, x, (up, gate), down = [6, 0, 11], torch.randn(17, 40), torch.randn(2, 7, 50, 40) / 6, torch.randn(7, 40, 50) / 7
+    tokens, x, (up, gate), down = (
+        [6, 0, 11],
+        torch.randn(17, 40),
+        torch.randn(2, 7, 50, 40) / 6,
+        torch.randn(7, 40, 50) / 7,
+    )
     weights, experts = ops.route(torch.randn(17, 7), 3)
 
     def run(group):
@@ -76,7 +86,9 @@ def test_dispatched_experts_give_the_bits_of_one_process(quant):
         return ops.expert_parallel_moe(group, *mine, first, second, gate=third, residual=mine[0])
 
     first, second, third = (ops.pack_experts(w, quant) for w in (up, down, gate))
-    assert torch.equal(torch.cat(on_ranks(3, run)), ops.fused_moe(x, weights, experts, first, second, gate=third, residual=x))
+    assert torch.equal(
+        torch.cat(on_ranks(3, run)), ops.fused_moe(x, weights, experts, first, second, gate=third, residual=x)
+    )
 
 
 def test_the_functions_of_torch_mlu_ops():
@@ -91,8 +103,12 @@ def test_the_functions_of_torch_mlu_ops():
         experts = a, logits, own(group, w1, 0), own(group, w2, 0), *moe[0], *moe[1:]
         return (
             tmo.matmul_allreduce(group, own(group, a), own(group, b), bias, c, 0.5, 2.0, 4),
-            tmo.smooth_quant_matmul_allreduce(group, own(group, coded.codes), coded.scales[:, 0], *weight, torch.float32),
-            tmo.flash_attn_sq_mm_allreduce(group, *heads, *[None] * 4, own(group, smooth), *weight, None, 6, 6, 0.25, True),
+            tmo.smooth_quant_matmul_allreduce(
+                group, own(group, coded.codes), coded.scales[:, 0], *weight, torch.float32
+            ),
+            tmo.flash_attn_sq_mm_allreduce(
+                group, *heads, *[None] * 4, own(group, smooth), *weight, None, 6, 6, 0.25, True
+            ),
             tmo.fused_moe(*experts, 2 * group.rank(), 3, group),
         )
 

@@ -20,7 +20,9 @@ from .test_models import PARAMS, PROMPTS, assert_like_one_process
 
 
 def children_of(pid):
-    return [int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()]
+    return [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
 
 
 def is_gone(pid):
@@ -47,7 +49,10 @@ def test_a_real_model_with_uneven_heads():
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("deepseek_v3", 4), *(pytest.param(*p, marks=pytest.mark.exhaustive) for p in [("deepseek_v3", 2), ("mixtral", 4)])],
+    [
+        ("deepseek_v3", 4),
+        *(pytest.param(*p, marks=pytest.mark.exhaustive) for p in [("deepseek_v3", 2), ("mixtral", 4)]),
+    ],
 )
 def test_tiny_models_and_a_rank_that_dies_in_a_request(tmp_path, family, ranks):
     folder = write_family(tmp_path, family)
@@ -97,7 +102,9 @@ def test_under_torchrun(tmp_path):
     command = ["-m", "tokenmill", "generate", "one two", "--model", folder, "--max-tokens=9", "--temperature=0"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     one, two = (
-        subprocess.run([sys.executable, *arguments], capture_output=True, env=environment, timeout=300, check=True).stdout
+        subprocess.run(
+            [sys.executable, *arguments], capture_output=True, env=environment, timeout=300, check=True
+        ).stdout
         for arguments in (command, ["-m", *torchrun, "--master-addr=127.0.0.1", *command, "--tensor-parallel=2"])
     )
     assert one == two

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.layers import Loader, Placement
-from tokenmill.parallel import WHOLE
 from tokenmill.models import model_for
+from tokenmill.parallel import WHOLE
 
 from ..engine.tiny import oracle, oracle_scores, random_ids, scores
 
@@ -17,7 +17,10 @@ IDS = random_ids(48)
 def load(folder, quant=None, shard=WHOLE):
     """(model, loader), without an engine, so that no product is compiled."""
     checkpoint = Checkpoint(folder)
-    model, loader = model_for(checkpoint), Loader(checkpoint.tensors(), quant, lambda name: None, Placement(shard=shard))
+    model, loader = (
+        model_for(checkpoint),
+        Loader(checkpoint.tensors(), quant, lambda name: None, Placement(shard=shard)),
+    )
     model.load(loader)
     return model, loader
 

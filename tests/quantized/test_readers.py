@@ -6,11 +6,12 @@ from safetensors.torch import load_file
 
 from tokenmill import ops
 from tokenmill.checkpoints import Checkpoint
+from tokenmill.formats import CodedMatrix, WeightFormat
 from tokenmill.layers import Loader
-from tokenmill.parallel import Shard
 from tokenmill.layers.linear import Linear
 from tokenmill.layers.loader import Part
 from tokenmill.ops._reorder import reorder
+from tokenmill.parallel import Shard
 
 from ..engine.families import write_family
 from ..engine.tiny import edit_json, edit_tensors

@@ -56,7 +56,9 @@ class Transformers:
     @torch.inference_mode()
     def speed(self, workload: Workload) -> float:
         start = time.perf_counter()
-        out = self._model(torch.tensor(workload.prompts(self._model.config.vocab_size)).to(self._device), logits_to_keep=1)
+        out = self._model(
+            torch.tensor(workload.prompts(self._model.config.vocab_size)).to(self._device), logits_to_keep=1
+        )
         wait_for(self._device)
         start = time.perf_counter() if workload.steps else start
         for _ in range(workload.steps):

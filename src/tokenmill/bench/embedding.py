@@ -60,7 +60,9 @@ def _fbgemm(keys: int, gradient: torch.Tensor) -> Step:
     return lambda ids: table(ids, offsets).backward(gradient)
 
 
-def measure(keys: int, dim: int, batch: int, exponent: float, threads: int | None, rounds: int, peers: bool) -> dict[str, Any]:
+def measure(
+    keys: int, dim: int, batch: int, exponent: float, threads: int | None, rounds: int, peers: bool
+) -> dict[str, Any]:
     """Every table holds all `keys`. The one of rank r in popularity is drawn in proportion to r ^ -exponent."""
     torch.set_num_threads(threads := threads or usable_cores())
     torch.manual_seed(0)
@@ -72,7 +74,10 @@ def measure(keys: int, dim: int, batch: int, exponent: float, threads: int | Non
             steps["nn.Embedding + SparseAdam"] = _sparse_adam(keys, gradient)
         if peers and importlib.util.find_spec("fbgemm_gpu"):
             steps["FBGEMM Adagrad"] = _fbgemm(keys, gradient)
-    shares, by_popularity = torch.arange(1, keys + 1, dtype=torch.float64).pow_(-exponent).cumsum_(0), torch.randperm(keys)
+    shares, by_popularity = (
+        torch.arange(1, keys + 1, dtype=torch.float64).pow_(-exponent).cumsum_(0),
+        torch.randperm(keys),
+    )
     runs: list[list[float]] = []
     for _ in range(rounds + 1):  # the first warms up
         draws = torch.rand(_STEPS_IN_A_ROUND, batch, dtype=torch.float64) * shares[-1]

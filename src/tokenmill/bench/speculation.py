@@ -66,9 +66,12 @@ def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
     return (len(timed) - 1) / (last - first), chunk.completion
 
 
-def measure(model: str, quant: str | None, threads: int | None, device: str, speculate: Speculation, rounds: int) -> dict[str, Any]:
+def measure(
+    model: str, quant: str | None, threads: int | None, device: str, speculate: Speculation, rounds: int
+) -> dict[str, Any]:
     guessing, plain = (
-        LLM(model, quant=quant, threads=threads, device=device, speculate=one, progress=True) for one in (speculate, None)
+        LLM(model, quant=quant, threads=threads, device=device, speculate=one, progress=True)
+        for one in (speculate, None)
     )
     results = []
     for task in TASKS:
@@ -87,5 +90,9 @@ def measure(model: str, quant: str | None, threads: int | None, device: str, spe
                 "same_answer": answers == expected,
             }
         )
-    settings = {"model": model, "method": speculate.method, **describe_device(plain._loaded.device, plain._loaded.threads)}
+    settings = {
+        "model": model,
+        "method": speculate.method,
+        **describe_device(plain._loaded.device, plain._loaded.threads),
+    }
     return settings | {"rounds": rounds, "results": results}

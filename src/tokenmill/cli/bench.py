@@ -8,7 +8,18 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from .options import DEFAULT_MODEL, Device, DraftModel, DraftTokens, Json, Model, Quant, Speculate, Threads, speculation_of
+from .options import (
+    DEFAULT_MODEL,
+    Device,
+    DraftModel,
+    DraftTokens,
+    Json,
+    Model,
+    Quant,
+    Speculate,
+    Threads,
+    speculation_of,
+)
 
 app = Typer(no_args_is_help=True, help="Measure speed.", rich_markup_mode=None)
 

@@ -21,7 +21,9 @@ DraftTokens = Annotated[int | None, Option(help="The most guesses for a sequence
 TensorParallel = Annotated[int, Option(help="Cut each layer over so many processes.")]
 ExpertParallel = Annotated[int, Option(help="Spread whole experts over so many processes.")]
 RedundantExperts = Annotated[int, Option(help="Further slots in each layer, for copies of the busiest experts.")]
-RebalanceTokens = Annotated[int | None, Option(help="Tokens between rebalancings of experts; by default 65536. 0 is never.")]
+RebalanceTokens = Annotated[
+    int | None, Option(help="Tokens between rebalancings of experts; by default 65536. 0 is never.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -40,12 +40,16 @@ def read_rows(table: torch.Tensor, rows: np.ndarray, width: int, missing: float 
     return out
 
 
-def sum_runs(table: torch.Tensor, rows: np.ndarray, starts: np.ndarray, weights: torch.Tensor | None = None) -> torch.Tensor:
+def sum_runs(
+    table: torch.Tensor, rows: np.ndarray, starts: np.ndarray, weights: torch.Tensor | None = None
+) -> torch.Tensor:
     """Result r is the sum of `weights[i] * table[rows[i]]`, for i from `starts[r]` to `starts[r + 1]`."""
     runs, width = len(starts) - 1, table.shape[1]
     firsts = np.append(np.searchsorted(starts[:-1], np.arange(0, len(rows) + 1, index.KEYS_PER_TASK)), runs)
     out, (firsts_, starts_, rows_) = fresh((runs, width), torch.float32), map(torch.from_numpy, (firsts, starts, rows))
-    pooling = vectors.Pooling(rows_of(table), width, vectors.lanes_for(width), firsts_, starts_, len(rows), rows_, weights, rows_of(out))
+    pooling = vectors.Pooling(
+        rows_of(table), width, vectors.lanes_for(width), firsts_, starts_, len(rows), rows_, weights, rows_of(out)
+    )
     vectors.sum_runs.launch(len(firsts) - 1, pooling)
     return out
 
@@ -68,7 +72,9 @@ class PoolBags(torch.autograd.Function):
     """From the distinct keys' vectors to the weighted sum of each bag."""
 
     @staticmethod
-    def forward(context: Any, table: torch.Tensor, weights: torch.Tensor | None, batch: Distinct, starts: np.ndarray) -> torch.Tensor:
+    def forward(
+        context: Any, table: torch.Tensor, weights: torch.Tensor | None, batch: Distinct, starts: np.ndarray
+    ) -> torch.Tensor:
         context.batch, context.starts = batch, starts
         context.save_for_backward(table, weights)
         return sum_runs(table, batch.inverse, starts, weights)

@@ -67,7 +67,9 @@ def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:
     for fact in ("kind", "dim", "capacity", *["state", "slots"] * (trains and "state" in facts)):
         if facts.get(fact) != ours.get(fact):
             what = "optimiser state" if fact == "state" else fact
-            raise ValueError(f"the table {name!r} is stored with the {what} {facts.get(fact)}, but here it has {ours.get(fact)}")
+            raise ValueError(
+                f"the table {name!r} is stored with the {what} {facts.get(fact)}, but here it has {ours.get(fact)}"
+            )
     if ours["kind"] == "hash" and not (type(facts["step"]) is int and 0 <= facts["step"] < 2**62):
         raise ValueError(f"the table {name!r} is stored with the step {facts['step']!r}")
 

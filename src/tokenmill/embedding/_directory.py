@@ -76,7 +76,12 @@ class Directory:
                 self._rebuild(self.size + len(missing))
             found[missing] = numbers = self._pool.take(len(missing))
             records = np.zeros(len(missing), _ENTRY)
-            records["key"], records["step"], records["row"], records["flags"] = keys[missing], step, index.NO_ROW, index.USED
+            records["key"], records["step"], records["row"], records["flags"] = (
+                keys[missing],
+                step,
+                index.NO_ROW,
+                index.USED,
+            )
             self._stale, self.size = True, self.size + len(missing)
             self._pool.array[numbers] = records.view(np.int64).reshape(-1, index.ENTRY_WORDS)
             self._link(numbers)

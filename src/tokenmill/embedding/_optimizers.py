@@ -65,7 +65,9 @@ class Adam(Optimizer):
             raise TypeError(f"betas must be two numbers, not {self.betas!r}")
         first, second = (share("betas", beta) for beta in self.betas)
         rate = self.lr * (1 - second**step) ** 0.5 / (1 - first**step)
-        return Rule("adam", float(rate), 1.0, first, 1 - first, second, 1 - second, number("eps", self.eps, 0, strictly=True))
+        return Rule(
+            "adam", float(rate), 1.0, first, 1 - first, second, 1 - second, number("eps", self.eps, 0, strictly=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,11 @@ class RMSProp(Optimizer):
     _state = "rmsprop"
 
     def _rule(self, step: int) -> Rule:
-        rho, momentum, eps = share("rho", self.rho), share("momentum", self.momentum), number("eps", self.eps, 0, strictly=True)
+        rho, momentum, eps = (
+            share("rho", self.rho),
+            share("momentum", self.momentum),
+            number("eps", self.eps, 0, strictly=True),
+        )
         return Rule("rmsprop", float(self.lr), first_keep=rho, first_new=1 - rho, second_keep=momentum, eps=eps)
 
 

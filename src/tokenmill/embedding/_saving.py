@@ -88,14 +88,18 @@ def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent)
         with tables.all_succeeding():
             manifest = _continued(folder, tables, extent)
             written = {
-                name: [_files.write_tensors(folder, tensors) | {"rank": tables.rank} for tensors in _contents.files_of(table, extent)]
+                name: [
+                    _files.write_tensors(folder, tensors) | {"rank": tables.rank}
+                    for tensors in _contents.files_of(table, extent)
+                ]
                 for name, table in tables.by_name.items()
                 if tables.rank == 0 or _is_sharded(table)
             }
         own = manifest["identity"], written
         identities, everyones = zip(*(tables.link.compare(own) if tables.link else [own]), strict=True)
         part = {
-            name: _contents.describe(table, extent) | {"files": [file for one in everyones for file in one.get(name, [])]}
+            name: _contents.describe(table, extent)
+            | {"files": [file for one in everyones for file in one.get(name, [])]}
             for name, table in tables.by_name.items()
         }
         with tables.all_succeeding():
@@ -145,7 +149,9 @@ def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
     return parts if known and not (clear or table._store.modified) else 0
 
 
-def _restore(table: Table, files: list[Any], manifest: Mapping[str, Any], facts: Mapping[str, Any], fresh: bool, clear: bool) -> None:
+def _restore(
+    table: Table, files: list[Any], manifest: Mapping[str, Any], facts: Mapping[str, Any], fresh: bool, clear: bool
+) -> None:
     is_checkpoint, store = manifest["kind"] == "checkpoint", table._store if isinstance(table, HashEmbedding) else None
     if store and clear:
         store.clear()

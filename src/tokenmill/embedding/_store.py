@@ -72,9 +72,13 @@ class Store:
         return rows
 
     def read(self, rows: np.ndarray, missing: float = 0.0, *, with_slots: bool = False) -> torch.Tensor:
-        return read_rows(self.rows.tensor, rows.astype(np.int64, copy=False), self.width * (1 + self.slots * with_slots), missing)
+        return read_rows(
+            self.rows.tensor, rows.astype(np.int64, copy=False), self.width * (1 + self.slots * with_slots), missing
+        )
 
-    def update(self, keys: np.ndarray, gradients: torch.Tensor, scale: float, rule: update.Rule, frozen: np.ndarray) -> None:
+    def update(
+        self, keys: np.ndarray, gradients: torch.Tensor, scale: float, rule: update.Rule, frozen: np.ndarray
+    ) -> None:
         """One step. Keys without a row are skipped."""
         found = self.directory.find(keys)
         if len(frozen):

@@ -105,13 +105,19 @@ class HashEmbedding(torch.nn.Module):
         self._missing = 1.0 if missing_value is None else number("missing_value", missing_value)
         self._default_key, self._optimizer = admission and admission.default_key, optimizer
         fillers = {"padding_key": padding_key, "completion_key": completion_key}
-        self._fillers = np.array([integer(name, key, INT64) for name, key in fillers.items() if key is not None], np.int64)
-        self._frozen = np.array([*self._fillers, *(integer("frozen_keys", key, INT64) for key in frozen_keys)], np.int64)
+        self._fillers = np.array(
+            [integer(name, key, INT64) for name, key in fillers.items() if key is not None], np.int64
+        )
+        self._frozen = np.array(
+            [*self._fillers, *(integer("frozen_keys", key, INT64) for key in frozen_keys)], np.int64
+        )
         self._group, self._link = group, None if group is None else Link.over("group", group)
         self._scale = 1 / self._link.ranks if self._link and average_gradients else 1.0
         slots, first_slot = (optimizer._slots, optimizer._first_slot) if optimizer else (0, 0.0)
         lifetime = None if steps_to_live is None else integer("steps_to_live", steps_to_live)
-        self._store = Store(integer("dim", dim), slots, first_slot, initializer, int(admission.count) if admission else 0, lifetime)
+        self._store = Store(
+            integer("dim", dim), slots, first_slot, initializer, int(admission.count) if admission else 0, lifetime
+        )
         self._lock, self._pending = threading.RLock(), dict[int, list[_Gradient]]()
         self._keep_default()
 
@@ -163,7 +169,9 @@ class HashEmbedding(torch.nn.Module):
             weights = weights.to("cpu", torch.float32).contiguous().view(-1)
         if mode == "mean" or len(self._fillers):
             counted = ~np.isin(flat, self._fillers)
-            sizes = np.diff(np.append(0, counted.cumsum())[starts]).clip(1) if mode == "mean" else np.ones(len(starts) - 1)
+            sizes = (
+                np.diff(np.append(0, counted.cumsum())[starts]).clip(1) if mode == "mean" else np.ones(len(starts) - 1)
+            )
             shares = torch.from_numpy((counted / sizes.repeat(np.diff(starts))).astype(np.float32))
             weights = shares if weights is None else weights * shares
         batch = distinct(flat)

@@ -63,6 +63,10 @@ class Options:
             check_number(name, getattr(self, name), int(name != "redundant_experts"), 1 << 16, whole=True)
         check_number("rebalance_tokens", self.rebalance_tokens, 1, whole=True)
         if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
-            raise ValueError("tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal")
-        if self.expert_parallel == 1 and (self.redundant_experts or self.rebalance_tokens not in (None, REBALANCE_TOKENS)):
+            raise ValueError(
+                "tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal"
+            )
+        if self.expert_parallel == 1 and (
+            self.redundant_experts or self.rebalance_tokens not in (None, REBALANCE_TOKENS)
+        ):
             raise ValueError("redundant_experts and rebalance_tokens need expert_parallel")

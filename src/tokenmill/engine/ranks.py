@@ -33,7 +33,9 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
     specs, ranks = [spec for layer in model.specs for spec in layer], options.ranks
     counts = {spec.experts.count for spec in specs if isinstance(spec, MoESpec)}
-    for count, what in [(model.vocabulary, "tokens"), *(spec.divisible for spec in specs)] * (options.tensor_parallel > 1):
+    for count, what in [(model.vocabulary, "tokens"), *(spec.divisible for spec in specs)] * (
+        options.tensor_parallel > 1
+    ):
         if count < ranks:
             raise ValueError(f"tensor_parallel is {ranks}, but {name} has only {count} {what}")
     if options.expert_parallel > 1 and not counts and not is_draft:

@@ -37,7 +37,9 @@ def _pool(options: Options, context: int, bytes_per_token: int, free: int) -> Pa
     return PagePool(pages, pages * options.prefix_cache)
 
 
-def size_for(states: Sequence[State], options: Options, context: int, device: torch.device, ranks: Ranks | None) -> Sizes:
+def size_for(
+    states: Sequence[State], options: Options, context: int, device: torch.device, ranks: Ranks | None
+) -> Sizes:
     """All ranks have the same page numbers, so the one with the least room decides."""
     precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
     bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))

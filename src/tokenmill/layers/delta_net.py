@@ -50,7 +50,9 @@ class DeltaNet:
         memory = self._spec.heads, spec.key_size, spec.value_size
         self.state = RecurrentState((spec.taps - 1, sum(self._widths)), memory)
 
-        rows = Part(f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]]))
+        rows = Part(
+            f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]])
+        )
         self.qkvz = loader.project_from(spec.width, [rows], False)
         name, order = f"{prefix}.in_proj_ba.weight", _by_part(key_heads, own, [repeats, repeats])
         self.gates = Linear(loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.width))[order], None))

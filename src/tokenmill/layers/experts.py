@@ -53,7 +53,9 @@ class ExpertStack:
     ) -> None:
         def projection(name: str, read: Callable[[int], Stored], back: bool) -> ExpertLinear:
             names = [f"{prefix}.experts.{expert}.{name}" for expert in held]
-            own = (cut(n, read(e), channels) if back else read(e)[channels, ALL] for n, e in zip(names, held, strict=True))
+            own = (
+                cut(n, read(e), channels) if back else read(e)[channels, ALL] for n, e in zip(names, held, strict=True)
+            )
             return loader.expert_linear(names, own, sizes.top_k / sizes.count)
 
         readers = _readers(loader.tensors, prefix, sizes).items()

@@ -64,7 +64,9 @@ class LatentAttention:
         # Half of this matrix is used transposed, which no stored quantisation survives. It is small, and stays floats.
         name, sizes = f"{prefix}.kv_b_proj.weight", [spec.plain_size, spec.value_size]
         keys, values = (
-            loader.tensors.read(name, (heads * sum(sizes), latent)).view(heads, -1, latent)[own].split_with_sizes(sizes, 1)
+            loader.tensors.read(name, (heads * sum(sizes), latent))
+            .view(heads, -1, latent)[own]
+            .split_with_sizes(sizes, 1)
         )
         self.absorb, self.expand = loader.stack(keys.mT), loader.stack(values)
         columns = loader.shard.of(heads, spec.value_size)

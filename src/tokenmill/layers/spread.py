@@ -45,7 +45,9 @@ class SpreadExperts(ExpertStack):
         results = self.results(x, tokens, offsets[self._first : self._stop + 1])
         runtime.host_step(lambda: self._send_to_owners(results, tokens, offsets, owners))
         own = slice(*owners[self._link.rank : self._link.rank + 2])
-        ops.combine_experts(results, weights[own], rows[own], residual=None if residual is None else residual[own], out=out[own])
+        ops.combine_experts(
+            results, weights[own], rows[own], residual=None if residual is None else residual[own], out=out[own]
+        )
         runtime.host_step(lambda: self._link.share_rows(out, owners))
         return out
 

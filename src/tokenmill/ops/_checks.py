@@ -138,7 +138,11 @@ def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Errs towards yes, but tells apart slices of the columns of one matrix."""
     one, other = a.untyped_storage(), b.untyped_storage()
-    if not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes() or a.is_meta or 0 in (a.numel(), b.numel()):
+    if (
+        not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes()
+        or a.is_meta
+        or 0 in (a.numel(), b.numel())
+    ):
         return False
     a, b = (x if x.ndim else x[None] for x in (a, b))
 

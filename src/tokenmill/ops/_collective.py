@@ -20,7 +20,9 @@ from ._weights import weight_of
 _BLOCKS, _FEWEST_ROWS = 4, 128  # by default
 
 
-def summed_in_blocks(link: Link, rows: int, block: int | None, compute: Callable[[slice], torch.Tensor]) -> torch.Tensor:
+def summed_in_blocks(
+    link: Link, rows: int, block: int | None, compute: Callable[[slice], torch.Tensor]
+) -> torch.Tensor:
     """The sum over the ranks of `compute` on all rows. Each block travels while the next is computed."""
     if block is not None:
         check_count("block", block, INT32_MAX)
@@ -78,7 +80,12 @@ def linear_all_reduce(
     terms = None if residual is None else residual.reshape(count, shape[-1])
     matrix = flattened(x) if isinstance(x, QuantizedTensor) else x
     matrix = matrix.reshape(count, x.shape[-1]) if isinstance(matrix, torch.Tensor) else matrix
-    options: dict[str, Any] = {"scale": scale, "residual_scale": residual_scale, "smooth": smooth, "weight_only": weight_only}
+    options: dict[str, Any] = {
+        "scale": scale,
+        "residual_scale": residual_scale,
+        "smooth": smooth,
+        "weight_only": weight_only,
+    }
 
     def compute(rows: slice) -> torch.Tensor:
         own = None if terms is None else terms[rows]

@@ -24,7 +24,11 @@ class Shard(NamedTuple):
 
     def of_channels(self, count: int) -> slice:
         """Cuts between the largest groups that leave the parts about even."""
-        fair = [size for size in _GROUPS if -(-count // (size * self.ranks)) * size * self.ranks <= _TOLERATED_EXCESS * count]
+        fair = [
+            size
+            for size in _GROUPS
+            if -(-count // (size * self.ranks)) * size * self.ranks <= _TOLERATED_EXCESS * count
+        ]
         size = fair[0] if fair else _SMALLEST_GROUP if count >= _SMALLEST_GROUP * self.ranks else 1
         own = self.of(-(-count // size), size)
         return slice(own.start, min(own.stop, count))

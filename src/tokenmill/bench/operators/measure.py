@@ -100,7 +100,9 @@ def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds:
     if compiled := compiled and benchmark.fusion and not tiny:
         torch.compiler.reset()
         calls.append(torch.compile(forms[0], dynamic=False))
-    ours, reusing, *others = _alternate_graphs(calls[:2], calls[2:], rounds) if is_gpu(device) else _alternate(calls, rounds)
+    ours, reusing, *others = (
+        _alternate_graphs(calls[:2], calls[2:], rounds) if is_gpu(device) else _alternate(calls, rounds)
+    )
     plain, seconds = min(others[: len(forms)], key=median), median(reusing)
     bounds = {"memory": problem.moved / copy_bandwidth(device)}
     if problem.operations:

@@ -94,4 +94,6 @@ def flash_attn_sq_mm_allreduce(
     window = window_size_left, window_size_right
     mixed = flash_attention(q, k, v, None, *sequences, softmax_scale, is_causal, *window, compute_dtype)
     with known_as(group="cncl_comm"):
-        return ops.linear_all_reduce(cncl_comm, mixed.flatten(0, -3).flatten(1), coded, bias, smooth=smooth, block=block)
+        return ops.linear_all_reduce(
+            cncl_comm, mixed.flatten(0, -3).flatten(1), coded, bias, smooth=smooth, block=block
+        )

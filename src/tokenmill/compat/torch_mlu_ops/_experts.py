@@ -5,7 +5,6 @@ ranks' rows, but a buffer of activations starts with this rank's first.
 """
 
 from collections.abc import Sequence
-from typing import Any
 from dataclasses import replace
 from typing import Any
 

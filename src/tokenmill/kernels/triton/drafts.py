@@ -40,7 +40,9 @@ def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tenso
         matching, sizes, back = places < length, tl.zeros((_BLOCK,), tl.int32), 1
         while (back <= most) & (tl.max(matching.to(tl.int32)) > 0):
             matching &= places >= back
-            matching &= fetch(text, (row, places - back), matching) == tl.load(address(outputs.tokens, (row, end - back)))
+            matching &= fetch(text, (row, places - back), matching) == tl.load(
+                address(outputs.tokens, (row, end - back))
+            )
             sizes, back = sizes + matching.to(tl.int32), back + 1
         longest = tl.max(sizes)
         if longest > size:
@@ -176,7 +178,10 @@ def verify_drafts(
     accepted: torch.Tensor,
     stopped: torch.Tensor,
 ) -> None:
-    tiles, inputs = tiling(*drafts.shape, whole_rows=True, values=512), (_Text(view(drafts), view(counts)), view(targets))
+    tiles, inputs = (
+        tiling(*drafts.shape, whole_rows=True, values=512),
+        (_Text(view(drafts), view(counts)), view(targets)),
+    )
     outputs = _Text(view(tokens), view(accepted)), view(stopped)
     launch(_verify_drafts, tiles.grid, tiles, *inputs, _stops(stop_ids), view(remaining), *outputs)
 

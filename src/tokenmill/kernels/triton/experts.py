@@ -8,8 +8,21 @@ import triton.language as tl
 
 from ...formats import Routing
 from .activation import sigmoid as logistic
-from .runtime import Routes, Tiling, View, fetch, launch, load, power_of_two, routed, routes_of, store, tile_of
-from .runtime import tiling, view
+from .runtime import (
+    Routes,
+    Tiling,
+    View,
+    fetch,
+    launch,
+    load,
+    power_of_two,
+    routed,
+    routes_of,
+    store,
+    tile_of,
+    tiling,
+    view,
+)
 
 _NEVER, _LOWEST = tl.constexpr(float("-inf")), tl.constexpr(torch.finfo(torch.float32).min)
 _CHOICES = tl.constexpr(1024)  # sorted at a time
@@ -72,7 +85,9 @@ def _route(
     ranks = scores if bias is None else scores + load(bias, (expert,), exists)
     ranks = tl.where(ranks > _LOWEST, ranks, _LOWEST)  # NaN too
 
-    left = _in_best_groups(ranks, exists, rule, bias is not None) if rule.GROUPED else tl.broadcast_to(exists, ranks.shape)
+    left = (
+        _in_best_groups(ranks, exists, rule, bias is not None) if rule.GROUPED else tl.broadcast_to(exists, ranks.shape)
+    )
     choices, picked = tl.arange(0, rule.TOP_K)[None, :], tl.zeros((tiles.HEIGHT, rule.TOP_K), tl.float32)
     for choice in range(rule.top_k):
         best = _best(ranks, left, 1, places)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...formats.paley import paley_matrix
-from .runtime import Tiling, View, launch, load, power_of_two, store, tile_of, tiling, view
+from .runtime import Tiling, View, launch, load, store, tile_of, tiling, view
 
 
 @triton.jit

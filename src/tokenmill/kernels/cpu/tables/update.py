@@ -4,7 +4,22 @@ from typing import NamedTuple
 
 from ..rows import WIDTH, Rows, row_at
 from ..runtime import Kernel
-from ..simd import Buffer, Const, Ptr, Vec, absolute, copysign, exp, inline, load_part, log, prefetch, sqrt, store_part, where
+from ..simd import (
+    Buffer,
+    Const,
+    Ptr,
+    Vec,
+    absolute,
+    copysign,
+    exp,
+    inline,
+    load_part,
+    log,
+    prefetch,
+    sqrt,
+    store_part,
+    where,
+)
 from .index import own_keys
 
 _AHEAD = 4  # rows
@@ -48,7 +63,11 @@ def _ftrl(rule: Rule, w: Vec, g: Vec, squares: Vec, z: Vec) -> tuple[Vec, Vec, V
         after = exp(log(grown) * rule.power)
         rise = after - exp(log(squares) * rule.power)
     z = z + g - rise * w / rule.rate
-    return where(absolute(z) <= rule.l1, 0.0, (copysign(rule.l1, z) - z) / (after / rule.rate + rule.twice_l2)), grown, z
+    return (
+        where(absolute(z) <= rule.l1, 0.0, (copysign(rule.l1, z) - z) / (after / rule.rate + rule.twice_l2)),
+        grown,
+        z,
+    )
 
 
 @inline

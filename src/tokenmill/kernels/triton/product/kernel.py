@@ -47,7 +47,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor | None) -> tl.tensor:
 
 @triton.jit
 def _converted(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if x.dtype != TYPE and (x.dtype == tl.float8e4nv or TYPE == tl.float8e4nv):
+    if x.dtype != TYPE and (x.dtype == tl.float8e4nv or tl.float8e4nv == TYPE):
         x = x.to(tl.float16)
     return x.to(TYPE)
 
@@ -125,7 +125,7 @@ def multiply(
     rows, outputs = first + tl.arange(0, tile.HEIGHT)[:, None], tl.program_id(1) * tile.WIDTH + tl.arange(0, tile.WIDTH)
     held, begin = rows < stop, tl.program_id(2) * sizes.share
 
-    SUMS: tl.constexpr = tl.int32 if tile.OPERAND == tl.int8 and not tile.STEPWISE else tl.float32
+    SUMS: tl.constexpr = tl.int32 if tl.int8 == tile.OPERAND and not tile.STEPWISE else tl.float32
     sums, gate_sums = tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS), tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS)
     end = tl.minimum(begin + sizes.share, sizes.depth)
     for turn in tl.range(begin, end, tile.DEPTH * tile.STEPS, num_stages=tile.STAGES):  # the scales are sent ahead too

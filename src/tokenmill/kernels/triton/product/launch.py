@@ -122,7 +122,15 @@ def linear(
     factors = inputs, w, None if gate is None else operand_of(gate, experts)
     results = (finish, None) if parts is None else (None, view(parts))
     launch(
-        multiply, (*grid, splits), *factors, view(offsets), sizes, *results, tile, warps=shape.warps, stages=shape.stages
+        multiply,
+        (*grid, splits),
+        *factors,
+        view(offsets),
+        sizes,
+        *results,
+        tile,
+        warps=shape.warps,
+        stages=shape.stages,
     )
     if parts is not None:
         finish_product(parts[0], None if gate is None else parts[1], finish, offsets)
