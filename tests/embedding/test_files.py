@@ -175,10 +175,10 @@ def test_a_writer_that_is_killed_leaves_a_whole_export(tmp_path, incremental):
     }
 
 
-def _edit_last_file(folder, **changes):
+def _edit_a_file(folder, **changes):
     """With checksums that fit, as another program might write it."""
     manifest = _files.read_manifest(folder)
-    entry = manifest["parts"][0]["users"]["files"][-1]
+    entry = manifest["parts"][0]["users"]["files"][0]
     tensors = load_file(file := folder / entry["name"])
     save_file({name: np.ascontiguousarray(changes.get(name, np.copy)(x)) for name, x in tensors.items()}, file)
     entry["sha256"] = hashlib.sha256(file.read_bytes()).hexdigest()
@@ -206,9 +206,9 @@ def _data(folder):
             lambda f: _edit(f / "embedding.json", lambda text: text.replace(b'"version": 1', b'"version": 2')),
             "version 2",
         ),
-        (lambda f: _edit_last_file(f, keys=lambda keys: keys.astype(np.int32)), "keys as I32"),
-        (lambda f: _edit_last_file(f, rows=lambda rows: rows[:, :2]), "rows in the shape"),
-        (lambda f: _edit_last_file(f, waiting=np.zeros_like), "a key twice"),
+        (lambda f: _edit_a_file(f, keys=lambda keys: keys.astype(np.int32)), "keys as I32"),
+        (lambda f: _edit_a_file(f, rows=lambda rows: rows[:, :2]), "rows in the shape"),
+        (lambda f: _edit_a_file(f, keys=np.zeros_like), "a key twice"),
         (lambda f: e.save(make(dim=4), f), "dim 4, but here it has 3"),
         (lambda f: e.save(make(optimizer=e.FTRL()), f), "optimiser state ftrl"),
         (lambda f: e.save(make()["users"], f), "holds the tables"),

@@ -67,7 +67,7 @@ def _interpreter():
 
 
 class ModelGraph(TorchDispatchMode):
-    """A capture runs nothing. A replay repeats its launches and torch calls on the same memory, with no Python between."""
+    """A capture runs nothing. A replay repeats its launches and torch calls on the same memory, and nothing else."""
 
     def __init__(self):
         super().__init__()
@@ -110,7 +110,7 @@ def on_gpu(device=DEVICE):
         setting(forced, "triton"),
         _interpreter(),
         mock.patch.multiple(torch.cuda, **graphs),
-        mock.patch.object(setup, "find_device", lambda *wishes: device),
+        mock.patch.object(setup, "find_device", return_value=device),
     ):
         yield
 

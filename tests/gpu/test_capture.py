@@ -43,7 +43,7 @@ def launches():
         on_gpu(META),
         mock.patch.object(InterpretedFunction, "run", note),
         mock.patch.object(triton.JITFunction, "run", note),
-        mock.patch("tokenmill.ops._weights.on_host", lambda scales: np.zeros(1)),  # packing looks for NaN
+        mock.patch("tokenmill.ops._weights.on_host", return_value=np.zeros(1)),  # packing looks for NaN
     ):
         yield seen
 

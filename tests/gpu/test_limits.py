@@ -84,7 +84,7 @@ def test_refusals():
         with pytest.raises(ValueError, match="ids must be between"):
             ops.embedding(torch.tensor([1], device=DEVICE), x)
         older = mock.patch.object(
-            sys.modules[runtime.view.__module__], "hardware", lambda _: runtime.Hardware(80, 1, 1)
+            sys.modules[runtime.view.__module__], "hardware", return_value=runtime.Hardware(80, 1, 1)
         )
         with older, pytest.raises(ValueError, match="FP8 needs"):
             ops.quantize(x, x[0], dtype=torch.float8_e4m3fn)
@@ -113,7 +113,7 @@ def test_benchmarks_time_replays():
     with (
         on_gpu(),
         mock.patch.dict(gpu.SHAPES, rms_norm=[(4, 64)]),
-        mock.patch.object(measure, "copy_bandwidth", lambda _: 1),
+        mock.patch.object(measure, "copy_bandwidth", return_value=1),
     ):
         [row] = measure.measure("rms_norm", torch.bfloat16, 1, False, DEVICE)
     assert row["shape"] == "tokens=4 width=64"

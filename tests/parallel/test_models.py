@@ -17,6 +17,8 @@ from ..engine.test_mtp import write_with_head
 from ..engine.tiny import edit_tensors, random_ids, write_model
 from .threads import split_llm
 
+pytestmark = pytest.mark.filterwarnings("error:the model in config.json does not use")
+
 PARAMS = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=True, prompt_logprobs=True)
 PROMPTS = [random_ids(75), random_ids(9, seed=1), random_ids(1, seed=2)]
 WITH_EXPERTS = ["mixtral", "qwen2_moe", "llama4_text", "deepseek_v3", "qwen3_next"]

@@ -14,7 +14,7 @@ from tokenmill import LLM, Speculation
 from tokenmill.engine import ranks as engine_ranks
 from tokenmill.engine.options import Options
 from tokenmill.engine.setup import start
-from tokenmill.parallel import Launch
+from tokenmill.parallel import Launch, Link, crew
 
 
 def _group(store, rank, ranks):
@@ -43,19 +43,29 @@ def _follow(model, options, rank, ranks, folder):
 
 @contextlib.contextmanager
 def split_llm(folder, **options):
-    threads = []
+    threads, crews = [], []
 
     def begin(launch, module, job):
         threads.append(threading.Thread(target=_follow, kwargs=job, daemon=True))
         threads[-1].start()
 
+    def kept(*arguments):
+        crews.append(made := crew.Crew(*arguments))
+        return made
+
     only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit), fspath=str)
-    with mock.patch.object(Launch, "_start", begin), mock.patch.object(engine_ranks, "os", only_the_thread):
+    with (
+        mock.patch.object(Launch, "_start", begin),
+        mock.patch.multiple(engine_ranks, os=only_the_thread, Crew=kept),
+        mock.patch.object(crew, "_GLANCE", timedelta(seconds=0.02)),
+    ):
         llm = LLM(folder, **options)
         try:
             yield llm
         finally:
             llm._loaded.engine.ranks.dismiss()
-            del llm._loaded
             for thread in threads:
                 thread.join(60)
+            # A group cannot be freed while it waits for an order, which a process does not live to see.
+            if not (leader := llm._loaded.engine.ranks.crew).failure:
+                Link(leader.control._group).broadcast(torch.zeros(8, dtype=torch.int64))

@@ -64,7 +64,7 @@ class Expand(torch.autograd.Function):
         return read_rows(table, batch.inverse, context.width).view(*shape, context.width).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return context.batch.sum(gradient.reshape(-1, context.width).contiguous()), None, None
 
 
@@ -80,7 +80,7 @@ class PoolBags(torch.autograd.Function):
         return sum_runs(table, batch.inverse, starts, weights)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (table, weights), batch, gradient = context.saved_tensors, context.batch, gradient.contiguous()
         bags, for_table, for_weights = np.repeat(np.arange(len(gradient)), np.diff(context.starts)), None, None
         if context.needs_input_grad[0]:

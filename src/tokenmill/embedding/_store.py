@@ -1,6 +1,7 @@
 """The keys and rows that one rank holds of a table. Every method takes keys that all differ."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ def initialize(
     table: torch.Tensor, width: int, keys: np.ndarray, rows: np.ndarray, how: Initializer, first_slot: float = 0.0
 ) -> None:
     places = len(keys), torch.from_numpy(keys), torch.from_numpy(rows)
-    birth = vectors.Birth(rows_of(table), width, table.shape[1] // width - 1, *places, *how._draws(), float(first_slot))
+    settings: tuple[Any, ...] = *places, *how._draws(), float(first_slot)
+    birth = vectors.Birth(rows_of(table), width, table.shape[1] // width - 1, *settings)
     vectors.initialize_rows.launch(index.tasks_for(len(keys)), birth)
 
 

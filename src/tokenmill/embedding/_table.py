@@ -58,7 +58,7 @@ class _Trained(torch.autograd.Function):
         return vectors
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         context.table._collect(_Gradient(context.keys, context.delivery, gradient.detach().contiguous()))
         return None, None, None
 
@@ -103,7 +103,7 @@ class HashEmbedding(torch.nn.Module):
                 raise ValueError("missing_value does not combine with admission, which has a default of its own")
             missing_value = admission.default_value
         self._missing = 1.0 if missing_value is None else number("missing_value", missing_value)
-        self._default_key, self._optimizer = admission and admission.default_key, optimizer
+        self._default_key, self._optimizer = admission.default_key if admission else None, optimizer
         fillers = {"padding_key": padding_key, "completion_key": completion_key}
         self._fillers = np.array(
             [integer(name, key, INT64) for name, key in fillers.items() if key is not None], np.int64
@@ -145,7 +145,7 @@ class HashEmbedding(torch.nn.Module):
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
         """[..., dim] on the device of `keys` [...], which are int64 or int32."""
         batch = distinct(flat_keys("keys", keys))
-        return Expand.apply(self._look_up(batch), batch, keys.shape).to(keys.device)  # type: ignore[no-any-return]
+        return Expand.apply(self._look_up(batch), batch, keys.shape).to(keys.device)  # type: ignore[no-any-return, no-untyped-call]
 
     def bags(
         self,
@@ -175,17 +175,17 @@ class HashEmbedding(torch.nn.Module):
             shares = torch.from_numpy((counted / sizes.repeat(np.diff(starts))).astype(np.float32))
             weights = shares if weights is None else weights * shares
         batch = distinct(flat)
-        return PoolBags.apply(self._look_up(batch), weights, batch, starts).to(keys.device)  # type: ignore[no-any-return]
+        return PoolBags.apply(self._look_up(batch), weights, batch, starts).to(keys.device)  # type: ignore[no-any-return, no-untyped-call]
 
     def _look_up(self, batch: Distinct) -> torch.Tensor:
         if not self.training or self._optimizer is None:
             return self._vectors(batch.keys, None)[0]
         anchor = torch.empty(0, device="cpu", requires_grad=True)  # so that autograd comes by
-        return _Trained.apply(anchor, self, batch)  # type: ignore[no-any-return]
+        return _Trained.apply(anchor, self, batch)  # type: ignore[no-any-return, no-untyped-call]
 
     def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, Delivery | None]:
         """For keys that all differ. With `counts`, they are added and counted."""
-        delivery = self._link and Delivery(self._link, keys)
+        delivery = Delivery(self._link, keys) if self._link else None
         own = keys
         if delivery:
             own, counts = delivery.arrived.keys, None if counts is None else delivery.add_counts(counts)
@@ -223,7 +223,7 @@ class HashEmbedding(torch.nn.Module):
         if len(gradients) > 1:
             batch = distinct(np.concatenate([gradient.keys for gradient in gradients]))
             keys, rows = batch.keys, batch.sum(torch.cat([gradient.rows for gradient in gradients]))
-            delivery = self._link and Delivery(self._link, keys)
+            delivery = Delivery(self._link, keys) if self._link else None
         if delivery:
             keys, rows = delivery.arrived.keys, delivery.add_rows(rows)
         with self._lock:
@@ -231,13 +231,13 @@ class HashEmbedding(torch.nn.Module):
             self._store.update(keys, rows, self._scale, self._optimizer._rule(self.step + 1), self._frozen)
 
     def evict(self, steps_to_live: int) -> int:
-        """Forgets the keys that training has not met for more than so many steps. Returns this rank's rows that went."""
+        """Forgets the keys that training has not met for more than so many steps. Returns how many rows went here."""
         with self._lock:
             self._store.sweep()
             return self._store.evict(integer("steps_to_live", steps_to_live))
 
     def assign(self, keys: torch.Tensor, rows: torch.Tensor) -> None:
-        """Sets the `rows` [keys, dim] of different `keys`, with new optimiser state. A rank takes those that it owns."""
+        """Sets the `rows` [keys, dim] of different `keys`, with new optimiser state. A rank takes only its own."""
         flat = flat_keys("keys", keys)
         check("rows", rows, FLOATS, (*keys.shape, self.dim))
         if len(distinct(flat).keys) < len(flat):

@@ -24,8 +24,8 @@ def _follow(model: str, options: dict[str, Any], rank: int, ranks: int, folder: 
     from .setup import start
 
     warnings.simplefilter("ignore")  # rank 0 gives the same ones
-    speculate = options["speculate"] and Speculation(**options["speculate"])
-    start(model, Options(**options | {"speculate": speculate}), False, Launch(rank, ranks, rank, ranks, folder))
+    options["speculate"] = options["speculate"] and Speculation(**options["speculate"])
+    start(model, Options(**options), False, Launch(rank, ranks, rank, ranks, folder))
 
 
 if __name__ == "__main__":

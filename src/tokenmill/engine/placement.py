@@ -22,9 +22,8 @@ def find_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.d
     first = int(name.partition(":")[2] or (torch.cuda.current_device() if local_ranks == 1 else 0))
     index, count = first + local_rank, torch.cuda.device_count()
     if first + local_ranks > count:
-        raise ValueError(
-            f"device is {name!r}{f' for {local_ranks} ranks' * (local_ranks > 1)}, but the GPUs are numbered 0 to {count - 1}"
-        )
+        wanted = f"{name!r} for {local_ranks} ranks" if local_ranks > 1 else repr(name)
+        raise ValueError(f"device is {wanted}, but the GPUs are numbered 0 to {count - 1}")
     try:
         triton_kernels().runtime.hardware(device := torch.device("cuda", index))  # which refuses an old GPU
     except ImportError as error:

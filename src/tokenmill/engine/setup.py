@@ -65,9 +65,15 @@ def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placemen
     with stage(f"Loading {name}", progress) as report:
         loader = Loader(tensors, quant, report, placement)
         model.load(loader)
-    if unread := [tensor for tensor in tensors.unread() if not model.ignores(tensor)]:
-        warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=4)
     return loader
+
+
+def _warn_of_unread(model: Model, tensors: Tensors, ranks: Ranks | None) -> None:
+    unread = [tensor for tensor in tensors.unread() if not model.ignores(tensor)]
+    if ranks:
+        unread = sorted(set(unread).intersection(*ranks.crew.control.compare(unread)))
+    if unread:
+        warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=5)
 
 
 def _sources(
@@ -129,6 +135,8 @@ def _start(
     together = ranks.crew.control.all_succeeding() if ranks else contextlib.nullcontext()
     with runtime.configured(fixed_threads=threads), together:
         loaders = [_load(*source, options.quant, placement, progress) for source in sources]
+    for network, _, tensors in sources:
+        _warn_of_unread(network, tensors, ranks)
     networks = [network for network, _, _ in sources]
     scheduler, room, slots, bytes_per_token = size_for(
         [state for one in networks for state in one.states()], options, context, device, ranks

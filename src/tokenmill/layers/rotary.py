@@ -66,7 +66,7 @@ class PositionTable(abc.ABC):
         self.place_on(CPU)
 
     def place_on(self, device: torch.device) -> None:
-        self._tables, self._filled = large_zeros(self._shape, torch.float32, device).unbind(), 0
+        self.tables, self._filled = list(large_zeros(self._shape, torch.float32, device)), 0
 
     @abc.abstractmethod
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -77,7 +77,7 @@ class PositionTable(abc.ABC):
             raise ValueError(f"{length} positions are more than the context of {self._context}")
         while self._filled < length:
             stop = min(self._filled + _CHUNK, self._context)
-            for table, rows in zip(self._tables, self._rows(torch.arange(self._filled, stop)), strict=True):
+            for table, rows in zip(self.tables, self._rows(torch.arange(self._filled, stop)), strict=True):
                 table[self._filled : stop].copy_(rows, non_blocking=True)
             self._filled = stop
 
@@ -111,11 +111,11 @@ class Rotary(PositionTable):
 
     @property
     def cos(self) -> torch.Tensor:
-        return self._tables[0]
+        return self.tables[0]
 
     @property
     def sin(self) -> torch.Tensor:
-        return self._tables[1]
+        return self.tables[1]
 
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
         return ops.rope_tables(positions, self._frequencies, scale=self._scale, interleaved=self.interleaved)
@@ -132,4 +132,4 @@ class QueryScales(PositionTable):
         return [1 + self._strength * torch.log1p((positions[:, None] + 1) // self._period)]
 
     def apply(self, q: torch.Tensor, positions: torch.Tensor) -> None:
-        ops.activate(q, None, times=ops.embedding(positions, self._tables[0]), out=q)
+        ops.activate(q, None, times=ops.embedding(positions, self.tables[0]), out=q)

@@ -13,7 +13,7 @@ def first_layout(experts: int, cuts: Sequence[int]) -> np.ndarray:
 
 def rank_loads(layout: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
     """An expert's replicas share its load evenly."""
-    return np.add.reduceat((loads / np.bincount(layout))[layout], cuts[:-1])  # type: ignore[no-any-return]
+    return np.add.reduceat((loads / np.bincount(layout))[layout], cuts[:-1])
 
 
 def imbalance(layout: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> float:

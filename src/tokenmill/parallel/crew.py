@@ -10,10 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .launch import Launch
-from .link import Link
+from .link import Link, dist
 
 _PULSE_SECONDS = 1.0
 _SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
@@ -36,14 +35,14 @@ class Crew:
         self.control = self.link = Link(self._gloo("control"), self._finish)
         self._pulse, self._nccl = self._gloo("pulse"), None
         if device.type == "cuda":
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("tensors", store), self.rank, self.ranks)
+            nccl = dist.ProcessGroupNCCL
+            self._nccl = nccl(dist.PrefixStore("tensors", store), self.rank, self.ranks, nccl.Options())
             self.link = Link(self._nccl)  # its waits are the GPU's, not the host's
         self._watch = threading.Thread(target=self._keep_pulse, name="ranks' pulse", daemon=True)
         self._watch.start()
 
     def _gloo(self, name: str) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
-        store = dist.PrefixStore(name, self._store)
+        gloo, store = dist.ProcessGroupGloo, dist.PrefixStore(name, self._store)
         if self.launch.folder is None:
             group = gloo(store, self.rank, self.ranks, self._store.timeout)
         else:

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 
+dist: Any = torch.distributed  # its type stubs lack much of it
 _SMALL_BYTES = 32 << 10  # up to here, a second round trip would cost more than sending everything to everyone
 
 
@@ -41,9 +43,10 @@ class Link:
 
     def start_exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> tuple[torch.Tensor, Any]:
         """Sends each rank its run of `sent` rows. Returns (the runs that arrive, in order of rank; the work)."""
-        arrivals = x.new_empty((sum(received), *x.shape[1:]))
-        parts = (rows.view(torch.uint8) if rows.ndim > 1 else rows for rows in (arrivals, x))  # any dtype can travel
-        return arrivals, self._group.alltoall_base(*parts, list(received), list(sent), dist.AllToAllOptions())
+        arrivals, row = x.new_empty((sum(received), *x.shape[1:])), math.prod(x.shape[1:]) * x.element_size()
+        parts = ((rows.view(-1) if rows.numel() else rows.new_empty(0)).view(torch.uint8) for rows in (arrivals, x))
+        sizes = ([count * row for count in counts] for counts in (received, sent))  # as bytes, any dtype can travel
+        return arrivals, self._group.alltoall_base(*parts, *sizes, dist.AllToAllOptions())
 
     def exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
         arrivals, work = self.start_exchange(x, sent, received)

@@ -52,6 +52,7 @@ class _Version:
 
     def expert(self, site: Site, index: int) -> torch.Tensor:
         weight = self.loader.experts[site].weight
+        assert not isinstance(weight, torch.Tensor)
         return weight.stacked.dequantize(rows=torch.arange(weight.shape[1]) + index * round_up(weight.shape[1], PANEL))
 
 

@@ -77,7 +77,7 @@ class _TappedLinear(Linear):
 
 @dataclass(frozen=True)
 class _TappedExperts(ExpertLinear):
-    tap: Callable[[Arrival], None]
+    tap: Callable[[Arrival], None] = field(kw_only=True)
 
     def fuses_with(self, gate: ExpertLinear) -> bool:
         return False
@@ -123,4 +123,4 @@ class TappingLoader(Loader):
         earlier = len(draft.reads)
         self.experts[site] = plain = super().expert_linear(names, matrices, streamed)
         self.sources[site] = set(draft.reads[earlier:])
-        return _TappedExperts(plain.weight, plain.intake, self._tap(site))
+        return _TappedExperts(plain.weight, plain.intake, tap=self._tap(site))

@@ -1,9 +1,11 @@
 """The benchmarks that run on a GPU, at sizes that fill one and do not fit its cache."""
 
+from collections.abc import Sequence
+
 _DECODES = [(8, 131072, 4, 128), (512, 4096, 4, 128)]  # each KV head counts as a sequence
 _PRODUCTS = [(1, 8192, 28672), (4096, 4096, 14336)]
 
-SHAPES: dict[str, list[tuple[int, ...]]] = {
+SHAPES: dict[str, Sequence[tuple[int, ...]]] = {
     "gated_unit": [(16384, 14336)],
     "layer_norm": [(32768, 8192)],
     "rms_norm": [(32768, 4096)],

@@ -132,7 +132,7 @@ def measure(
 ) -> Iterator[dict[str, Any]]:
     """A row for each shape of the benchmarks whose name starts with `name`, or of the one that has it exactly."""
     shapes = gpu.SHAPES if is_gpu(device) else {known: benchmark.shapes for known, benchmark in BENCHMARKS.items()}
-    chosen = [name] if name in shapes else [known for known in shapes if known.startswith(name or "")]
+    chosen = [name] if name and name in shapes else [known for known in shapes if known.startswith(name or "")]
     if not chosen:
         raise ValueError(f"no benchmark's name starts with {name!r}; they are {', '.join(shapes)}")
 

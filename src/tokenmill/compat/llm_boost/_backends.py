@@ -104,8 +104,7 @@ class _Boost:
         if model is None or not self._caches:
             raise RuntimeError("call set_weights and set_kvcache before forward")
         plan = plan_of(boost_inputs, self.is_first_iteration, self._context)
-        model.rotary.cos = table_of(boost_inputs, "cos_embed", self._head_size)
-        model.rotary.sin = table_of(boost_inputs, "sin_embed", self._head_size)
+        model.rotary.tables = [table_of(boost_inputs, name, self._head_size) for name in ("cos_embed", "sin_embed")]
         hidden = model.hidden(plan, self._caches)
         return model.logits(hidden, torch.empty(len(hidden), model.vocabulary, dtype=torch.float32))
 

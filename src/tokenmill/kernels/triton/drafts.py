@@ -18,7 +18,7 @@ class _Text(NamedTuple):
 
 class _Stops(NamedTuple):
     ids: View
-    count: int
+    size: int
 
 
 def _stops(ids: torch.Tensor | None) -> _Stops | None:
@@ -122,7 +122,7 @@ def propose_ngrams(
 def _is_stop(tokens: tl.tensor, stops: _Stops | None) -> tl.tensor:
     found = tl.zeros(tokens.shape, tl.int1)
     if stops is not None:
-        for index in range(stops.count):
+        for index in range(stops.size):
             found |= tokens == _at(stops.ids, index)
     return found
 

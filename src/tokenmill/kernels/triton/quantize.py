@@ -53,11 +53,7 @@ def spread(x: tl.tensor, GROUP: tl.constexpr, TOP: tl.constexpr) -> tl.tuple:
 def saturated(x: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     """For FP8, whose TOP is 448, the store rounds. Integers round half to even here, and NaN becomes the lowest."""
     x = tl.where(x > TOP, TOP, x)
-    if TOP == 448:
-        x = tl.where(x < -TOP, -TOP, x)
-    else:
-        x = tl.where(x >= -TOP - 1, x, -TOP - 1) + _WHOLE - _WHOLE
-    return x
+    return tl.where(x < -TOP, -TOP, x) if TOP == 448 else tl.where(x >= -TOP - 1, x, -TOP - 1) + _WHOLE - _WHOLE
 
 
 class CodedRows(NamedTuple):

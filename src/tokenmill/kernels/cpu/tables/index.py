@@ -47,8 +47,8 @@ class Index(NamedTuple):
 
 
 class Search(NamedTuple):
-    index: Index
-    count: int
+    known: Index
+    size: int
     keys: Buffer
     found: Buffer  # each key's entry, or -1
 
@@ -56,9 +56,9 @@ class Search(NamedTuple):
 @Kernel
 def find_entries(a: Search, task: int, scratch: Ptr) -> None:
     """Three passes, so that the misses of each overlap: to the buckets, to the entries, and the search itself."""
-    index = a.index
-    for first in range(task * KEYS_PER_TASK, min((task + 1) * KEYS_PER_TASK, a.count), 32):
-        stop = min(first + 32, a.count)
+    index = a.known
+    for first in range(task * KEYS_PER_TASK, min((task + 1) * KEYS_PER_TASK, a.size), 32):
+        stop = min(first + 32, a.size)
         for i in range(first, stop):
             a.found[i] = _hashed(a.keys[i], index.salt)
             prefetch(index.buckets + (a.found[i] & index.mask))
@@ -76,16 +76,16 @@ def find_entries(a: Search, task: int, scratch: Ptr) -> None:
 
 
 class Addition(NamedTuple):
-    index: Index
-    count: int
+    known: Index
+    size: int
     entries: Buffer  # whose keys are not in the index yet
 
 
 @Kernel
 def add_entries(a: Addition, task: int, scratch: Ptr) -> None:
-    index = a.index
-    for i in own_keys(task, a.count):
-        upcoming = index.entries[a.entries[min(i + AHEAD, a.count - 1)] * ENTRY_WORDS + KEY]
+    index = a.known
+    for i in own_keys(task, a.size):
+        upcoming = index.entries[a.entries[min(i + AHEAD, a.size - 1)] * ENTRY_WORDS + KEY]
         prefetch(index.buckets + (_hashed(upcoming, index.salt) & index.mask))
         code = _hashed(index.entries[a.entries[i] * ENTRY_WORDS + KEY], index.salt)
         place, bucket = code & index.mask, code >> 32 << 32 | a.entries[i] + 1
@@ -95,7 +95,7 @@ def add_entries(a: Addition, task: int, scratch: Ptr) -> None:
 
 class Visit(NamedTuple):
     entries: Buffer
-    count: int
+    size: int
     found: Buffer  # all different, or -1
     step: int
     oldest: int  # an entry whose step is lower has expired
@@ -103,14 +103,14 @@ class Visit(NamedTuple):
     admission: int
     updating: bool
     rows: Buffer  # receives each key's row, NO_ROW or NEEDS_ROW
-    released: Buffer | None  # in training: the row that an expired key gives up, or NO_ROW
+    released: Buffer  # in training: the row that an expired key gives up, or NO_ROW
 
 
 @Kernel
 def visit_entries(a: Visit, task: int, scratch: Ptr) -> None:
     """An expired key is as good as gone, whether or not it has been swept away yet."""
-    for i in own_keys(task, a.count):
-        prefetch(a.entries + a.found[min(i + AHEAD, a.count - 1)] * ENTRY_WORDS)
+    for i in own_keys(task, a.size):
+        prefetch(a.entries + a.found[min(i + AHEAD, a.size - 1)] * ENTRY_WORDS)
         a.rows[i] = NO_ROW
         if a.found[i] < 0:
             continue
@@ -134,13 +134,13 @@ def visit_entries(a: Visit, task: int, scratch: Ptr) -> None:
 
 
 class Batch(NamedTuple):
-    count: int
+    size: int
     keys: Buffer
     mask: int  # for a table of int32 in the scratch memory, with at least twice as many places as keys
     salt: int
     unique: Buffer  # in order of first appearance
     inverse: Buffer  # each key's place among those
-    starts: Buffer  # [count + 2]: where each one's occurrences start in `order`. The last is how many there are
+    starts: Buffer  # [size + 2]: where each one's occurrences start in `order`. The last is how many there are
     order: Buffer  # positions of the keys, in order of `inverse`
 
 
@@ -149,7 +149,7 @@ def deduplicate(a: Batch, task: int, scratch: Ptr) -> None:
     seen, found = view(scratch, I32), 0
     for place in range(a.mask + 1):
         seen[place] = -1
-    for i in range(a.count):
+    for i in range(a.size):
         key = a.keys[i]
         place = _hashed(key, a.salt) & a.mask
         while seen[place] >= 0 and a.unique[seen[place]] != key:
@@ -166,8 +166,8 @@ def deduplicate(a: Batch, task: int, scratch: Ptr) -> None:
         size = a.starts[j]
         a.starts[j] = total
         total += size
-    for i in range(a.count):
+    for i in range(a.size):
         a.order[a.starts[a.inverse[i] + 1]] = i
         a.starts[a.inverse[i] + 1] += 1
     a.starts[0] = 0
-    a.starts[a.count + 1] = found
+    a.starts[a.size + 1] = found

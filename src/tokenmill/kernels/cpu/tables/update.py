@@ -46,7 +46,7 @@ class Update(NamedTuple):
     table: Rows
     width: int
     slots: Const
-    count: int
+    size: int
     rows: Buffer  # all different. A negative one is skipped
     gradients: Rows
     scale: float
@@ -92,10 +92,10 @@ def _stepped(rule: Rule, w: Vec, g: Vec, first: Vec, second: Vec) -> tuple[Vec, 
 
 @Kernel
 def update_rows(a: Update, task: int, scratch: Ptr) -> None:
-    for i in own_keys(task, a.count):
+    for i in own_keys(task, a.size):
         if a.rows[i] < 0:
             continue
-        row, upcoming = row_at(a.table, a.rows[i]), row_at(a.table, a.rows[min(i + _AHEAD, a.count - 1)])
+        row, upcoming = row_at(a.table, a.rows[i]), row_at(a.table, a.rows[min(i + _AHEAD, a.size - 1)])
         for j in range(0, a.width, WIDTH):
             for part in range(a.slots + 1):
                 prefetch(upcoming + part * a.width + j)

@@ -57,7 +57,7 @@ class Birth(NamedTuple):
     table: Rows  # a row is its values, and then each of the optimiser's slots
     width: int
     slots: int
-    count: int
+    size: int
     keys: Buffer
     rows: Buffer
     seed: int
@@ -69,7 +69,7 @@ class Birth(NamedTuple):
 
 @Kernel
 def initialize_rows(a: Birth, task: int, scratch: Ptr) -> None:
-    for i in own_keys(task, a.count):
+    for i in own_keys(task, a.size):
         row = row_at(a.table, a.rows[i])
         for j in range(0, a.width, WIDTH):
             draws = _uniform(a.seed, a.keys[i], j)
@@ -83,7 +83,7 @@ class Reading(NamedTuple):
     table: Rows
     width: int
     lanes: Const
-    count: int
+    size: int
     rows: Buffer
     missing: float  # fills the result for a negative row
     out: Rows
@@ -91,8 +91,8 @@ class Reading(NamedTuple):
 
 @Kernel
 def read_rows(a: Reading, task: int, scratch: Ptr) -> None:
-    for i in own_keys(task, a.count):
-        upcoming = row_at(a.table, a.rows[min(i + AHEAD, a.count - 1)])
+    for i in own_keys(task, a.size):
+        upcoming = row_at(a.table, a.rows[min(i + AHEAD, a.size - 1)])
         for j in range(0, a.width, a.lanes):
             prefetch(upcoming + j, a.lanes)
             values = full(a.missing, F32, a.lanes)
@@ -107,7 +107,7 @@ class Pooling(NamedTuple):
     lanes: Const
     firsts: Buffer  # each task's first run
     starts: Buffer  # of the runs
-    count: int
+    size: int
     rows: Buffer
     weights: Buffer | None
     out: Rows
@@ -120,7 +120,7 @@ def sum_runs(a: Pooling, task: int, scratch: Ptr) -> None:
         for j in range(0, a.width, a.lanes):
             total = full(0, F32, a.lanes)
             for i in range(a.starts[run], a.starts[run + 1]):
-                prefetch(row_at(a.table, a.rows[min(i + AHEAD, a.count - 1)]) + j, a.lanes)
+                prefetch(row_at(a.table, a.rows[min(i + AHEAD, a.size - 1)]) + j, a.lanes)
                 values = load_part(row_at(a.table, a.rows[i]) + j, a.lanes, a.width - j)
                 total = total + values if a.weights is None else fma(values, a.weights[i], total)
             store_part(row_at(a.out, run) + j, total, a.width - j)

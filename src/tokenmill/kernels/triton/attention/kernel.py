@@ -22,13 +22,13 @@ _FEWEST_KEYS = tl.constexpr(128)  # in a split, so that a short context leaves m
 class Batch(NamedTuple):
     """`Sequences`, and how many there are."""
 
+    sequences: int
     page_table: View
     query_starts: View
     kv_lengths: View
     kv_starts: View | None
     later: View | None
     earlier: View | None
-    sequences: int
 
 
 class Scores(NamedTuple):

@@ -86,7 +86,7 @@ def paged_attention(
         view(q_tail),
         tail,
         None if shared else values,
-        Batch(*map(view, sequences), count),
+        Batch(count, *map(view, sequences)),
         Scores(scale, softcap, view(slopes), view(bias), *reach),
         view(parts, 4),
         view(part_lse, 3),

@@ -28,11 +28,9 @@ class Finish(NamedTuple):
 
 def finish_of(epilogue: Epilogue, out: torch.Tensor) -> Finish:
     bias, gate_bias, activation, last, residual, *factors = epilogue
-    scales: list[Any] = []
-    for factor in factors:
-        scales += (1.0, view(factor)) if isinstance(factor, torch.Tensor) else (factor, None)
-    constants = tl.constexpr(activation or ""), tl.constexpr(last)
-    return Finish(view(bias, 2), view(gate_bias, 2), view(residual), *scales, view(out), *constants)
+    scales, residual_scales = ((1.0, view(x)) if isinstance(x, torch.Tensor) else (x, None) for x in factors)
+    terms, constants = (view(bias, 2), view(gate_bias, 2), view(residual)), (activation or "", last)
+    return Finish(*terms, *scales, *residual_scales, view(out), *map(tl.constexpr, constants))
 
 
 @triton.jit

@@ -102,11 +102,10 @@ def linear(
     (rows, columns), depth, experts = out.shape, x.shape[-1], 1 if offsets is None else offsets.shape[0] - 1
     if not rows:
         return
-    if offsets is None and isinstance(x, torch.Tensor) and isinstance(weight, torch.Tensor):
-        if x.dtype == weight.dtype and x.dtype in _HALVES:
-            assert gate is None or isinstance(gate, torch.Tensor)
-            _by_torch(x, weight, gate, epilogue, out)
-            return
+    plain = isinstance(x, torch.Tensor) and isinstance(weight, torch.Tensor) and offsets is None
+    if plain and x.dtype == weight.dtype and x.dtype in _HALVES:  # type: ignore[union-attr]
+        _by_torch(x, weight, gate, epilogue, out)  # type: ignore[arg-type]
+        return
     inputs, w = operand_of(_as_taken(x, weight, weight_only, offsets)), operand_of(weight, experts)
     gpu, matrices = hardware(out.device), 1 if gate is None else 2
     step = math.gcd(inputs.GROUP.value, w.GROUP.value, _DEEPEST_STEP)

@@ -45,7 +45,7 @@ class Operand(NamedTuple):
     def dtype(self) -> torch.dtype:
         """Of a tile."""
         codes = torch.float8_e4m3fn if self.FLOATING.value else torch.int8
-        return codes if self.BITS.value else self.data.pointer.dtype  # type: ignore[no-any-return]
+        return codes if self.BITS.value else self.data.pointer.dtype
 
 
 def _packed(x: PackedWeight, experts: int) -> Operand:

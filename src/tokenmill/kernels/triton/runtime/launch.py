@@ -20,7 +20,7 @@ H100 = Hardware(90, 132, 227 << 10)
 
 @functools.cache
 def _described(device: torch.device) -> Hardware:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     if found.major < 8:
         raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; the kernels need 8.0")
     return Hardware(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
