@@ -5,7 +5,7 @@ import torch
 
 import tokenmill.compat.torch_mlu_ops as tmo
 from tokenmill import ops
-from tokenmill.parallel import Link, Shard
+from tokenmill.parallel import Link, Shard, nearby
 
 from .threads import on_ranks
 
@@ -23,15 +23,20 @@ def assert_all_close(results, expected, atol=2e-5):
         torch.testing.assert_close(result, expected, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("size", [1, 7, 50_000])
-def test_a_sum_is_taken_in_order_of_rank(size):
-    terms = torch.randn(3, size)
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_sum_is_taken_in_order_of_rank(ranks, in_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(nearby, "TRAY_BYTES", 1 << 16)
+    batches = [torch.randn(ranks, size) for size in (0, 1, 7, 12_000, 50_000, *[3] * 30)]
 
     def summed(group):
-        Link(group).sum(x := terms[group.rank()].clone())
-        return x
+        link = Link(group)
+        link = nearby.NearbyLink(group, link.finish, tuple, tmp_path) if in_memory else link
+        for x in (own := [terms[group.rank()].clone() for terms in batches]):
+            link.sum(x)
+        return own
 
-    assert_all_close(on_ranks(3, summed), terms[0] + terms[1] + terms[2], atol=0)
+    assert_all_close(on_ranks(ranks, summed), [sum(terms) for terms in batches], atol=0)
 
 
 @pytest.mark.parametrize(("rows", "block"), [(0, None), (5, None), (11, 3)])

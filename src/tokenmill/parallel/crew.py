@@ -7,12 +7,14 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .launch import Launch
 from .link import Link, dist
+from .nearby import NearbyLink
 
 _PULSE_SECONDS = 1.0
 _SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
@@ -32,7 +34,7 @@ class Crew:
         self.failure: str | None = None
         self.dismissed = False
         self._store, self._closing, self._lock, self._owner = store, threading.Event(), threading.Lock(), os.getpid()
-        self.control = self.link = Link(self._gloo("control"), self._finish)
+        self.control = self.link = Link(orders := self._gloo("control"), self._finish)
         self._pulse, self._nccl = self._gloo("pulse"), None
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL
@@ -40,6 +42,8 @@ class Crew:
             self.link = Link(self._nccl)  # its waits are the GPU's, not the host's
         self._watch = threading.Thread(target=self._keep_pulse, name="ranks' pulse", daemon=True)
         self._watch.start()
+        if device.type == "cpu" and launch.folder is not None:
+            self.link = NearbyLink(orders, self._finish, self.check, Path(launch.folder))
 
     def _gloo(self, name: str) -> Any:
         gloo, store = dist.ProcessGroupGloo, dist.PrefixStore(name, self._store)
