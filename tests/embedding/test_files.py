@@ -55,7 +55,7 @@ def assert_same(ours, theirs, atol=0):
 
 
 def loaded(folder, model=None, **options):
-    e.load(model := model or make(), folder, **options)
+    e.load(model := make() if model is None else model, folder, **options)
     return model
 
 
@@ -81,7 +81,7 @@ def test_an_export_and_its_increments_equal_the_live_table(tmp_path):
     assert parts[1]["users"]["files"] == []
     for file in parts[0]["users"]["files"]:
         (folder / file["name"]).unlink()
-    loaded(folder, served)  # it reads no part twice
+    loaded(folder, served, clear=True)  # it reads no part twice
 
 
 def test_loading_keeps_other_keys_unless_told(tmp_path):
@@ -93,6 +93,19 @@ def test_loading_keeps_other_keys_unless_told(tmp_path):
     assert other(torch.tensor([1, 2, 3])).flatten().tolist() == [1, 1, 0]
     e.load(other, tmp_path, clear=True)
     assert other.items()[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("own_steps", [1, 25])
+def test_other_keys_keep_their_age(tmp_path, own_steps):
+    def run(table, key, steps):
+        for _ in range(steps):
+            table(torch.tensor([key])).sum().backward()
+        return table
+
+    e.save(run(e.HashEmbedding(1, e.SGD()), 2, 5), tmp_path)
+    table = loaded(tmp_path, run(e.HashEmbedding(1, e.SGD(), steps_to_live=2), 1, own_steps))
+    assert run(table, 2, 2).items()[0].tolist() == [1, 2]
+    assert run(table, 2, 1).items()[0].tolist() == [2]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -160,7 +173,7 @@ def test_a_writer_that_is_killed_leaves_a_whole_export(tmp_path, incremental):
     old = contents(model)
     new = contents(train(model, range(4, 6)))
     for moment in itertools.count():
-        _killed_at(moment, lambda: e.export(model, tmp_path, incremental=incremental))
+        _killed_at(moment // 2, lambda: e.export(model, tmp_path, incremental=incremental))  # once amid strays
         found = contents(loaded(tmp_path))
         if not torch.equal(found[0], old[0]):
             break

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tokenmill import embedding as e
 from tokenmill.embedding import _pool
@@ -150,6 +151,40 @@ def test_admission_by_value():
     assert table.eval()(keys(1, 2, 3)).flatten().tolist() == [-9] * 3
     assert train(table.train(), 1, 2, 4, 4, 4) == [-9, 5, 5, 5, 5]
     assert train(table, 1, 2, 4) == [5, 4, 2]
+
+
+def _admitting_at_2():
+    return e.HashEmbedding(1, e.SGD(1.0), initializer=e.Constant(0), admission=e.Admission(2, default_value=5))
+
+
+def test_the_gradient_of_a_default_misses_a_row_that_came_later():
+    table = _admitting_at_2()
+    (100 * table(keys(7)) + table(keys(7))).sum().backward()
+    assert table.items()[1].item() == -1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_lookups_do_not_count(reentrant):
+    table, factor = _admitting_at_2(), torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: x * table(keys(7, 8, 8)), factor, use_reentrant=reentrant).sum().backward()
+    assert (factor.grad.item(), *(x.tolist() for x in table.items())) == (5, [8], [[-2]])
+
+
+def test_a_failed_backward_pass_leaves_nothing_and_a_frozen_table_stays():
+    table, first = _admitting_at_2(), torch.ones(1, requires_grad=True) * 2
+    first.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (first * table(keys(7, 7))).sum().backward()
+    assert train(table, 7) == [0]
+    assert not table._pending
+    assert (table.requires_grad_(False)(keys(8, 8)).requires_grad, table.count()) == (False, 1)
+
+
+def test_frozen_keys_live_as_long_as_others():
+    table = e.HashEmbedding(1, e.SGD(), frozen_keys=[3], steps_to_live=1)
+    train(table, 3, 4)
+    train(table, 5)
+    assert table.items()[0].tolist() == [3, 4, 5]
 
 
 def test_admission_by_key():

@@ -3,6 +3,7 @@
 Each stage has a share of 8 minutes, and leaves what it does not use to the next. One that runs out has failed.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -58,6 +59,9 @@ def run(arguments, seconds):
             return process.wait(seconds) == 0
         except subprocess.TimeoutExpired:
             print("Out of time.", flush=True)
+            os.killpg(process.pid, signal.SIGINT)  # so that pytest reports what has failed so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(8)
             return False
         finally:
             if process.poll() is None:

@@ -78,7 +78,7 @@ def calls(which):
     return {
         f"{case}-{str(dtype)[6:]}": lambda case=case, dtype=dtype, seed=seed: _case(case, dtype, seed)
         for case in CASES
-        for dtype, seed in [(BF16, 4), *[(F32, 1)] * case.core]
+        for dtype, seed in [(BF16, 4), *[(F32, 1)] * case.core, *[(F32, 3)] * ("rope" in case.operator)]
     }
 
 

@@ -51,7 +51,7 @@ def _grid():
     for case in CASES:
         usual = {F32: (0, 3), BF16: (5,) * case.core, F16: (1,) * case.core}
         if REAL:
-            usual = {F32: (0, 1, 3), BF16: (2, 4), F16: (5,)}
+            usual = {F32: (0, 3), BF16: (2, 4)[: 1 + case.core], F16: (1,) * case.core}
         for dtype in DTYPES:
             name, others = f"{case}-{str(dtype)[6:]}", [seed for seed in range(6) if seed not in usual[dtype]]
             if usual[dtype]:

@@ -59,7 +59,7 @@ def test_batching_and_speculation_change_no_bit(tmp_path):
     folder, params = write_family(tmp_path, "qwen3_moe"), replace(PARAMS, temperature=1, seed=4, max_tokens=12)
     with split_llm(folder, tensor_parallel=3, prefix_cache=False) as llm:
         expected = [llm.generate([prompt], params)[0].logprobs for prompt in PROMPTS]
-    itself = Speculation("model", model=folder, max_tokens=3, adaptive=False)
+    itself = Speculation("model", model=folder, max_tokens=np.int64(3), adaptive=False)
     with split_llm(folder, tensor_parallel=3, speculate=itself, step_tokens=40) as llm:
         outputs = llm.generate(PROMPTS, params)
     assert [out.logprobs for out in outputs] == expected

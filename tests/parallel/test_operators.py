@@ -126,6 +126,15 @@ def test_the_functions_of_torch_mlu_ops():
     assert_all_close(mixed, tmo.fused_moe(a, logits, w1, w2, *moe[0], *moe[1:]))
 
 
+def test_one_ranks_bad_expert_is_an_error_on_all():
+    def run(group):
+        one = torch.ones(1, 1)
+        with pytest.raises(ValueError, match="experts must be between 0 and 1, but holds 7"):
+            ops.expert_parallel_moe(group, one, one, torch.tensor([[7 * group.rank()]]), one[None], one[None])
+
+    on_ranks(2, run)
+
+
 def test_a_group_is_needed():
     x = torch.zeros(1, 2, 1, 4)
     with pytest.raises(TypeError, match=r"group must be a torch\.distributed"):

@@ -1,6 +1,7 @@
 """Ranks as threads of this process, over real gloo groups. They start in no time, where a process takes seconds."""
 
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -53,7 +54,7 @@ def split_llm(folder, **options):
         crews.append(made := crew.Crew(*arguments))
         return made
 
-    only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit), fspath=str)
+    only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit), fspath=os.fspath, PathLike=os.PathLike)
     with (
         mock.patch.object(Launch, "_start", begin),
         mock.patch.multiple(engine_ranks, os=only_the_thread, Crew=kept),

@@ -58,7 +58,7 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
 
 def mark_exported(store: Store, identity: str, parts: int) -> None:
     store.set_flags(EXPORTED, CHANGED | EXPORTED, on_without_row=0)
-    store.deleted, store.last_export, store.modified = [], (identity, parts), False
+    store.deleted, store.last_export, store.modified, store.has_others = [], (identity, parts), False, False
 
 
 def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:

@@ -70,7 +70,11 @@ def commit(folder: Path, contents: Mapping[str, Any]) -> None:
     _flush_names(folder)
     partial.replace(folder / MANIFEST)
     _flush_names(folder)
-    kept = {file["name"] for part in contents["parts"] for table in part.values() for file in table["files"]}
+    remove_strays(folder, manifest)
+
+
+def remove_strays(folder: Path, manifest: Mapping[str, Any]) -> None:
+    kept = {file["name"] for part in manifest["parts"] for table in part.values() for file in table["files"]}
     for file in folder.iterdir():
         if _OUR_FILE.fullmatch(file.name) and file.name not in kept:
             file.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.cpu.tables.index import CHANGED, EXPORTED
+from ..kernels.cpu.tables.index import CHANGED, EXPORTED, PINNED, USED
 from ..parallel import Link
 from . import _contents, _files
 from ._contents import Extent, Table
@@ -72,11 +72,16 @@ def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
                 raise ValueError(f"{folder} does not end with the last export of the table {name!r}; export it in full")
     else:
         folder.mkdir(parents=True, exist_ok=True)
-        manifest = {"kind": kind}
-        with contextlib.suppress(FileNotFoundError):
+        try:
             manifest = _files.read_manifest(folder)
+        except FileNotFoundError:
+            manifest = {"kind": kind, "parts": []}
+        except ValueError as error:
+            raise ValueError(f"{error}; delete that file to write here anew") from None
     if manifest["kind"] != kind:
         raise ValueError(f"{folder} holds a {manifest['kind']}, which a {kind} does not replace")
+    if tables.rank == 0:  # what failed writers left may be what fills the disk
+        _files.remove_strays(folder, manifest)
     if extent == "increment":
         return {name: manifest[name] for name in ("kind", "identity", "parts")}
     return {"kind": kind, "identity": secrets.token_hex(8), "parts": []}
@@ -87,6 +92,7 @@ def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent)
     with _tables_in(model) as tables:
         with tables.all_succeeding():
             manifest = _continued(folder, tables, extent)
+        with tables.all_succeeding():
             written = {
                 name: [
                     _files.write_tensors(folder, tensors) | {"rank": tables.rank}
@@ -146,23 +152,26 @@ def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
         return len(manifest["parts"]) - 1  # each part holds it whole
     identity, parts = table._store.last_export or (None, 0)
     known = identity == manifest["identity"] and parts <= len(manifest["parts"])
-    return parts if known and not (clear or table._store.modified) else 0
+    return parts if known and not (table._store.modified or (clear and table._store.has_others)) else 0
 
 
 def _restore(
     table: Table, files: list[Any], manifest: Mapping[str, Any], facts: Mapping[str, Any], fresh: bool, clear: bool
 ) -> None:
     is_checkpoint, store = manifest["kind"] == "checkpoint", table._store if isinstance(table, HashEmbedding) else None
-    if store and clear:
+    if store and fresh and clear:
         store.clear()
     if store and fresh:  # the keys that stay belong to no export
         store.set_flags(CHANGED, EXPORTED)
         store.deleted, store.last_export = [], None
+        store.has_others = bool((store.directory.entries["flags"] & (USED | PINNED) == USED).any())
+    if store and is_checkpoint:
+        store.move_clock(facts["step"])
     for handle in files:
         _contents.restore(table, {name: handle.get_tensor(name) for name in handle.keys()}, is_checkpoint)  # noqa: SIM118
     if store and isinstance(table, HashEmbedding):
         if is_checkpoint:
-            store.step, store.last_export = facts["step"], facts["last_export"] and tuple(facts["last_export"])
+            store.last_export = facts["last_export"] and tuple(facts["last_export"])
         else:
             store.deleted, store.last_export = [], (manifest["identity"], len(manifest["parts"]))
         table._keep_default()

@@ -45,6 +45,7 @@ class Store:
         self.deleted: list[np.ndarray] = []  # exported keys that have no entry any more
         self.last_export: tuple[str, int] | None = None  # its identity, and how many parts it has
         self.modified = False  # since then
+        self.has_others = False  # keys that were here before that export was loaded
 
     def _visit(self, found: np.ndarray, occurrences: np.ndarray | None = None, updating: bool = False) -> np.ndarray:
         rows, released = np.empty((2, len(found)), np.int64)
@@ -82,10 +83,8 @@ class Store:
         self, keys: np.ndarray, gradients: torch.Tensor, scale: float, rule: update.Rule, frozen: np.ndarray
     ) -> None:
         """One step. Keys without a row are skipped."""
-        found = self.directory.find(keys)
-        if len(frozen):
-            found[np.isin(keys, frozen)] = -1
-        self.modified, rows = True, torch.from_numpy(self._visit(found, updating=True))
+        self.modified, found = True, self._visit(self.directory.find(keys), updating=True)
+        rows = torch.from_numpy(np.where(np.isin(keys, frozen), -1, found) if len(frozen) else found)
         sizes = self.width, self.slots, len(keys)
         work = update.Update(rows_of(self.rows.tensor), *sizes, rows, rows_of(gradients), scale, rule)
         update.update_rows.launch(index.tasks_for(len(keys)), work)
@@ -138,6 +137,11 @@ class Store:
         """Copies of all live entries."""
         self.sweep()
         return (self.directory.entries[found] for found in self.directory.in_use(at_once))
+
+    def move_clock(self, step: int) -> None:
+        """Keys keep their age."""
+        self.directory.entries["step"] += step - self.step
+        self.step = step
 
     def set_flags(self, on: int, off: int, *, on_without_row: int | None = None) -> None:
         entries = self.directory.entries

@@ -1,9 +1,11 @@
 """The table that a model holds."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -42,10 +44,21 @@ class Admission:
             integer("default_key", self.default_key, INT64)
 
 
-class _Gradient(NamedTuple):
+class _Lookup(NamedTuple):
+    """What the rank that owns some keys remembers of a lookup."""
+
     keys: np.ndarray
-    delivery: Delivery | None  # of these keys, if the lookup made one
-    rows: torch.Tensor
+    without_row: np.ndarray
+    delivery: Delivery | None
+
+
+class _Gradients(list[tuple[_Lookup, torch.Tensor]]):
+    """Of one backward pass. Only its callback holds them, so they go with a pass that fails."""
+
+
+def _backward_pass() -> int:
+    """Its number, or -1 outside one."""
+    return torch._C._current_graph_task_id()
 
 
 class _Trained(torch.autograd.Function):
@@ -53,13 +66,14 @@ class _Trained(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, table: "HashEmbedding", batch: Distinct) -> torch.Tensor:
-        vectors, context.delivery = table._vectors(batch.keys, np.diff(batch.starts))
-        context.table, context.keys = table, batch.keys
+        repeated = _backward_pass() >= 0  # by activation checkpointing, after the keys have been counted
+        vectors, context.lookup = table._vectors(batch.keys, None if repeated else np.diff(batch.starts))
+        context.table = table
         return vectors
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
-        context.table._collect(_Gradient(context.keys, context.delivery, gradient.detach().contiguous()))
+        context.table._collect(context.lookup, gradient.detach().contiguous())
         return None, None, None
 
 
@@ -118,7 +132,8 @@ class HashEmbedding(torch.nn.Module):
         self._store = Store(
             integer("dim", dim), slots, first_slot, initializer, int(admission.count) if admission else 0, lifetime
         )
-        self._lock, self._pending = threading.RLock(), dict[int, list[_Gradient]]()
+        self._lock, self._pending = threading.RLock(), weakref.WeakValueDictionary[int, _Gradients]()
+        self._learns = True
         self._keep_default()
 
     @property
@@ -141,6 +156,11 @@ class HashEmbedding(torch.nn.Module):
         if self._optimizer is None or optimizer._state != self._optimizer._state:
             raise ValueError(f"the table holds the state of {self._optimizer}, so it cannot take {optimizer}")
         self._optimizer, self._store.first_slot = optimizer, optimizer._first_slot
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes the table in any mode. A parent module's call does not reach here, since it looks for parameters."""
+        self._learns = requires_grad
+        return self
 
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
         """[..., dim] on the device of `keys` [...], which are int64 or int32."""
@@ -178,12 +198,12 @@ class HashEmbedding(torch.nn.Module):
         return PoolBags.apply(self._look_up(batch), weights, batch, starts).to(keys.device)  # type: ignore[no-any-return, no-untyped-call]
 
     def _look_up(self, batch: Distinct) -> torch.Tensor:
-        if not self.training or self._optimizer is None:
+        if not (self.training and self._learns) or self._optimizer is None:
             return self._vectors(batch.keys, None)[0]
         anchor = torch.empty(0, device="cpu", requires_grad=True)  # so that autograd comes by
         return _Trained.apply(anchor, self, batch)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, Delivery | None]:
+    def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, _Lookup]:
         """For keys that all differ. With `counts`, they are added and counted."""
         delivery = Delivery(self._link, keys) if self._link else None
         own = keys
@@ -195,7 +215,7 @@ class HashEmbedding(torch.nn.Module):
             vectors = self._store.read(rows, self._missing)
         if default is not None:
             vectors.numpy()[rows < 0] = default.numpy()
-        return (delivery.answer(vectors) if delivery else vectors), delivery
+        return (delivery.answer(vectors) if delivery else vectors), _Lookup(own, rows < 0, delivery)
 
     def _default_row(self, key: int) -> torch.Tensor:
         with self._lock:
@@ -211,21 +231,21 @@ class HashEmbedding(torch.nn.Module):
         if self._default_key is not None and self._owns(np.array([self._default_key], np.int64))[0]:
             self._store.pin(self._default_key)
 
-    def _collect(self, gradient: _Gradient) -> None:
+    def _collect(self, lookup: _Lookup, gradient: torch.Tensor) -> None:
         """A table that a model uses twice still takes one step, at the end of the backward pass."""
-        backward_pass = torch._C._current_graph_task_id()
-        if backward_pass not in self._pending:
-            Variable._execution_engine.queue_callback(lambda: self._update(self._pending.pop(backward_pass)))
-        self._pending.setdefault(backward_pass, []).append(gradient)
+        if (gradients := self._pending.get(_backward_pass())) is None:
+            self._pending[_backward_pass()] = gradients = _Gradients()
+            Variable._execution_engine.queue_callback(functools.partial(self._update, gradients))
+        gradients.append((lookup, gradient))
 
-    def _update(self, gradients: list[_Gradient]) -> None:
-        keys, delivery, rows = gradients[0]
-        if len(gradients) > 1:
-            batch = distinct(np.concatenate([gradient.keys for gradient in gradients]))
-            keys, rows = batch.keys, batch.sum(torch.cat([gradient.rows for gradient in gradients]))
-            delivery = Delivery(self._link, keys) if self._link else None
-        if delivery:
-            keys, rows = delivery.arrived.keys, delivery.add_rows(rows)
+    def _update(self, gradients: _Gradients) -> None:
+        parts = [lookup.delivery.add_rows(rows) if lookup.delivery else rows for lookup, rows in gradients]
+        for (lookup, _), part in zip(gradients, parts, strict=True):
+            part.numpy()[lookup.without_row] = 0  # a later lookup may have admitted these
+        keys, rows = gradients[0][0].keys, parts[0]
+        if len(parts) > 1:
+            batch = distinct(np.concatenate([lookup.keys for lookup, _ in gradients]))
+            keys, rows = batch.keys, batch.sum(torch.cat(parts))
         with self._lock:
             assert self._optimizer is not None
             self._store.update(keys, rows, self._scale, self._optimizer._rule(self.step + 1), self._frozen)

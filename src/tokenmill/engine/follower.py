@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 import warnings
 from typing import Any
 
@@ -31,5 +32,7 @@ def _follow(model: str, options: dict[str, Any], rank: int, ranks: int, folder: 
 if __name__ == "__main__":
     try:
         _follow(**json.loads(sys.stdin.readline()))
-    except (ValueError, OSError, MemoryError):  # rank 0 has been told, or is gone
+    except (ValueError, OSError, MemoryError) as error:
+        time.sleep(2)  # if rank 0 knows the cause, it reports that and ends this process meanwhile
+        print(f"Error on another rank: {error}", file=sys.stderr, flush=True)
         os._exit(1)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import sys
 import traceback
@@ -49,10 +50,11 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
 
 
 def _described(options: Options) -> dict[str, object]:
-    fields = dataclasses.asdict(options)
-    if options.speculate and options.speculate.model is not None:
-        fields["speculate"]["model"] = os.fspath(options.speculate.model)
-    return {name: int(value) if isinstance(value, np.integer) else value for name, value in fields.items()}
+    """As JSON holds them, without paths or NumPy's integers."""
+    text = json.dumps(
+        dataclasses.asdict(options), default=lambda x: os.fspath(x) if isinstance(x, os.PathLike) else int(x)
+    )
+    return json.loads(text)  # type: ignore[no-any-return]
 
 
 class Ranks:

@@ -66,7 +66,8 @@ class PositionTable(abc.ABC):
         self.place_on(CPU)
 
     def place_on(self, device: torch.device) -> None:
-        self.tables, self._filled = list(large_zeros(self._shape, torch.float32, device)), 0
+        self.tables: Sequence[torch.Tensor] = large_zeros(self._shape, torch.float32, device).unbind()
+        self._filled = 0
 
     @abc.abstractmethod
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:

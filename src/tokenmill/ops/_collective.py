@@ -169,8 +169,10 @@ def expert_parallel_moe(
     check("experts", experts, INDICES, (len(x), None), x.device)
     if misplaced := {"first_expert", "total_experts", "out"} & {*options}:
         raise TypeError(f"{misplaced.pop()} is no option of expert_parallel_moe")
-    counts = link.gather(torch.tensor([held], device=x.device)).tolist()
-    check_range("experts", experts, 0, sum(counts) - 1)
+    ends = [int(end) for end in experts.aminmax()] if experts.numel() else [0, 0]
+    facts = link.gather(torch.tensor([[held, *ends]], device=x.device))
+    counts = facts[:, 0].tolist()
+    check_range("experts", facts[:, 1:], 0, sum(counts) - 1)  # of all ranks, so that none waits for one that has raised
     tokens, rows, offsets = sort_by_expert(experts, sum(counts))
     sizes = offsets.diff()
     asked = link.exchange(sizes, counts, [held] * link.ranks).view(link.ranks, held)

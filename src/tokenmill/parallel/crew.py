@@ -1,6 +1,7 @@
 """The ranks of one engine: their process groups, and the pulse by which each knows that the others live."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -75,6 +76,8 @@ class Crew:
                     time.sleep(0.1)  # a process closes its sockets just before it can be seen to have ended
                 self.failure = cause or self.launch.ended() or "another rank has ended or stopped answering"
                 self.launch.stop_children()
+                # Freeing the group, even at exit, would wait for ever for a collective with a rank that is cut off.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.control))
                 if self._nccl is not None:
                     self._nccl.abort()
         return RanksLost(f"the model's ranks are lost: {self.failure}")

@@ -72,7 +72,10 @@ class Launch:
 
     def _start(self, module: str, job: dict[str, Any]) -> None:
         """In a session of its own, so that a signal for our whole group leaves it to us when the rank ends."""
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))),
+            "OMP_NUM_THREADS": "1",
+        }
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,

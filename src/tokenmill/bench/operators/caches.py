@@ -19,7 +19,9 @@ def _turned(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: 
 
 
 def _tables(dtype: torch.dtype, width: int, interleaved: bool = False) -> list[torch.Tensor]:
-    waves = ops.rope_tables(torch.arange(2048), ops.rope_frequencies(width)[0], interleaved=interleaved)
+    waves = ops.rope_tables(
+        torch.arange(2048), ops.rope_frequencies(width, device=torch.get_default_device())[0], interleaved=interleaved
+    )
     return [wave.to(dtype) for wave in waves]
 
 

@@ -55,25 +55,25 @@ def _read(part: _Heads, token: tl.tensor, head: tl.tensor, channels: tl.tensor, 
 
 @triton.jit
 def _rotated(part: _Heads, x: tl.tensor, token: tl.tensor, head: tl.tensor, held: tl.tensor) -> tl.tensor:
-    turn, channels = part.turn, tl.arange(0, part.tiles.WIDTH)[None, :]
-    turning = channels < turn.WIDTH
-    if turn.INTERLEAVED:
+    channels = tl.arange(0, part.tiles.WIDTH)[None, :]
+    turning = channels < part.turn.WIDTH
+    if part.turn.INTERLEAVED:
         leads = channels % 2 == 0
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         partner = tl.interleave(odd, even)
     else:
-        leads = channels < turn.WIDTH // 2
-        if turn.WIDTH == part.tiles.WIDTH:  # in this form, the compiler sees that the halves are contiguous
-            others = (channels + turn.WIDTH // 2) % turn.WIDTH
+        leads = channels < part.turn.WIDTH // 2
+        if part.turn.WIDTH == part.tiles.WIDTH:  # in this form, the compiler sees that the halves are contiguous
+            others = (channels + part.turn.WIDTH // 2) % part.turn.WIDTH
         else:
-            others = tl.where(turning, (channels + turn.WIDTH // 2) % turn.WIDTH, channels)
+            others = tl.where(turning, (channels + part.turn.WIDTH // 2) % part.turn.WIDTH, channels)
         partner = _read(part, token, head, others, held)
-    table = 0 if turn.tables is None else fetch(turn.tables, (token,), held)
-    place = table, fetch(turn.positions, (token,), held), channels
-    cos, sin = load(turn.cos, place, held & turning), load(turn.sin, place, held & turning)
+    table = 0 if part.turn.tables is None else fetch(part.turn.tables, (token,), held)
+    place = table, fetch(part.turn.positions, (token,), held), channels
+    cos, sin = load(part.turn.cos, place, held & turning), load(part.turn.sin, place, held & turning)
     x = tl.where(turning, x * cos + tl.where(leads, -partner, partner) * sin, x)
-    if turn.norm is not None and turn.NORM_LAST:
-        x = normalized(x, turn.norm, channels, part.tiles.width)
+    if part.turn.norm is not None and part.turn.NORM_LAST:
+        x = normalized(x, part.turn.norm, channels, part.tiles.width)
     return x
 
 

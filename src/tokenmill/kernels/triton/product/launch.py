@@ -44,12 +44,8 @@ def _float32_sums(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 def _by_torch(
     x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, epilogue: Epilogue, out: torch.Tensor
 ) -> None:
-    bare = all(part is None for part in (gate, epilogue.bias, epilogue.activation, epilogue.residual))
-    if bare and epilogue.scale == 1 and out.dtype == x.dtype:
-        torch.mm(x, weight.T, out=out)
-    else:
-        gate_sums = None if gate is None else _float32_sums(x, gate)
-        finish_product(_float32_sums(x, weight), gate_sums, finish_of(epilogue, out), None)
+    gate_sums = None if gate is None else _float32_sums(x, gate)
+    finish_product(_float32_sums(x, weight), gate_sums, finish_of(epilogue, out), None)
 
 
 def _as_taken(x: Input, weight: Matrix, weight_only: bool, offsets: torch.Tensor | None) -> Input:

@@ -2,7 +2,7 @@
 
 Triton compiles a kernel anew for an argument that is None and for a stride of 1, also inside a tuple. So an absent
 tensor costs nothing, and contiguous rows are loaded as vectors. Triton's own tuples have the attributes `values` and
-`type`, so no field may take those names.
+`type`, so no field may take those names. Assigning a tuple to a variable turns its constants into run-time values.
 """
 
 from typing import Any, NamedTuple
