@@ -16,6 +16,9 @@ settings.load_profile("repeatable")
 
 
 def pytest_configure(config):
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # for the workers, whose idle threads would spin on each other's cores
     if "TOKENMILL_CACHE" not in os.environ and hasattr(config, "cache"):
         os.environ["TOKENMILL_CACHE"] = str(config.cache.mkdir("kernels"))
 

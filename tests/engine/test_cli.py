@@ -79,6 +79,7 @@ def test_info_lists_the_kernels(tiny):
     assert any("multiply(format=q4_0" in line for line in facts["decode step"])
 
 
+@pytest.mark.exhaustive
 def test_bench_reports_every_workload_beside_transformers(tmp_path):
     model = write_model(tmp_path, max_position_embeddings=8192)
     report = json.loads(run("bench", "model", "--model", model, "--rounds", 1, "--perplexity", "--json").stdout)

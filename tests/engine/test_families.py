@@ -77,15 +77,8 @@ def test_results_do_not_depend_on_how_work_is_arranged(checkpoints, family):
     assert crowded._loaded.engine.status().preemptions
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        "llama4_text",
-        "deepseek_v3",
-        pytest.param("gemma3_text", marks=pytest.mark.exhaustive),
-        pytest.param("qwen3_next", marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.parametrize("family", ["llama4_text", "deepseek_v3", "gemma3_text", "qwen3_next"])
+@pytest.mark.exhaustive
 def test_quantised_caches_stay_close(checkpoints, family):
     ids = random_ids(220)
     exact = scores(load(checkpoints(family)), ids)

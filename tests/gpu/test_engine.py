@@ -14,7 +14,7 @@ from .stand_in import REAL, on_gpu
 GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=True, prompt_logprobs=True)
 SMALL = {"max_context": 96, "cache_tokens": 256, "max_sequences": 4, "step_tokens": 80}
 PROMPTS = [random_ids(30), random_ids(5, seed=1)]
-_USUAL = ("llama", "deepseek_v3", "qwen3_next")
+_USUAL = ("llama", "deepseek_v3")
 
 
 def checkpoint(folder, family, **changes):
@@ -63,7 +63,7 @@ _FORMATS = [
 ]
 
 
-@pytest.mark.parametrize("format", some(_FORMATS, _FORMATS[:3]), ids=str)
+@pytest.mark.parametrize("format", some(_FORMATS, _FORMATS[:2]), ids=str)
 def test_narrow_formats_lose_about_what_they_do_elsewhere(tmp_path, format):
     """The yardsticks are the CPU in the same formats, and transformers in 16 bits."""
     family, dtype, options = format

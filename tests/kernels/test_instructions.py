@@ -81,10 +81,8 @@ def test_team_calls_only_the_c_library(name):
         assert undefined_symbols(compiler.object_code(body, Layout(()), "kernel", TARGETS[name])) == {"sched_yield"}
 
 
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [("neon", "operator"), *(pytest.param(name, "build", marks=pytest.mark.exhaustive) for name in TARGETS)],
-)
+@pytest.mark.parametrize(("name", "key"), [("neon", "operator"), *((name, "build") for name in TARGETS)])
+@pytest.mark.exhaustive
 def test_kernels_call_only_the_c_library(name, key, monkeypatch):
     """For one case of each operator or, exhaustively, every core case."""
     target, cases = TARGETS[name], {getattr(case, key): case for case in CASES if case.core}

@@ -17,6 +17,7 @@ from tokenmill.kernels.cpu.simd.target import default_target
 
 from ..ops.cases import CASES, F32, Draw
 from ..ops.test_against_reference import assert_agree
+from ..tiers import mostly_exhaustive
 
 
 class _Counts(NamedTuple):
@@ -43,10 +44,11 @@ def test_every_task_and_claim_comes_once_a_replay(threads):
 
 # These work out some indices with torch, which a recording refuses.
 _EAGER = {"linear-fp8-blocks", "matmul-batched", "matmul-int8", "get_rows-q8_0", "attention-packed-biased"}
+_RECORDED = [case for case in CASES if not case.operator.startswith("pack_") and str(case) not in _EAGER]
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if not c.operator.startswith("pack_") and str(c) not in _EAGER], ids=str
+    "case", mostly_exhaustive(_RECORDED, *{case.operator: str(case) for case in reversed(_RECORDED)}.values()), ids=str
 )
 def test_replay_equals_the_direct_call(case):
     operator, recorded, direct = getattr(ops, case.operator), Draw(4), Draw(4)

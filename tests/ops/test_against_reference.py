@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 import torch
@@ -40,13 +41,25 @@ def assert_agree(actual, expected, rounded_input=False):
         assert torch.equal(actual.double(), expected.double())
 
 
+_SLOW_VARIANT = re.compile("chunk|int4|biased")  # of attention, each of which takes seconds to compile
+_EVERY_TILE = {
+    "linear-packed",
+    "linear-loose",
+    "linear-q8_0-gated",
+    "linear-q4_0-gated",
+    "paged_attention-in-place-causal",
+}
+
+
 def _grid():
-    """By default: all cases natively in float32 and the core ones otherwise, with each dtype's turn on some target."""
+    """By default: the cases natively in float32, the core ones also portably, and a few in every shape of tile."""
     for case in CASES:
         tiled = case.operator in ("linear", "paged_attention")
         usual = {(NATIVE, F32)}
-        if case.core:
-            usual |= {(NATIVE, BF16), (PORTABLE, F16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
+        if case.core and not (case.operator.endswith("attention") and _SLOW_VARIANT.search(case.label)):
+            usual |= {(PORTABLE, F16), *[(NATIVE, BF16)] * (not tiled)}
+        if str(case) in _EVERY_TILE:
+            usual |= {(NATIVE, BF16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
         if case.label == "packed":
             usual |= {(NATIVE, F16), (PORTABLE, F32), (PORTABLE, BF16)}
         for target in dict.fromkeys([NATIVE, PORTABLE, *[WIDE_TILES, NEON_TILES] * (tiled and case.core)]):

@@ -8,6 +8,7 @@ import torch
 from tokenmill import ops
 from tokenmill.kernels.cpu import runtime
 
+from ..tiers import mostly_exhaustive
 from .cases import paged
 
 
@@ -29,7 +30,7 @@ def test_linear(lowering, quant):
             assert same_bits(torch.cat([run(part) for part in x.split(rows)]), alone)
 
 
-@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("window", mostly_exhaustive([None, 150], "150"))
 def test_attention(lowering, window):
     q, (k, v) = torch.randn(420, 6, 32), torch.randn(2, 420, 2, 32)
     other_q, other = torch.randn(9, 6, 32), torch.randn(200, 2, 32)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tokenmill import ops
+from tokenmill.kernels.backends import forced, setting
 from tokenmill.kernels.cpu import runtime
 
 from .cases import BF16, CASES, DTYPES, F8, F16, F32, Draw
@@ -49,7 +50,12 @@ def types_of(case, dtype):
 def assert_launches_a_kernel(case):
     with ops.use_reference():
         call = case.build(Draw(4), F32)
-    with mock.patch.object(runtime.Kernel, "launch", side_effect=Launched), pytest.raises(Launched):
+    # With a backend forced, a call that other tests have repeated takes no shortcut past `launch`.
+    with (
+        mock.patch.object(runtime.Kernel, "launch", side_effect=Launched),
+        setting(forced, "cpu"),
+        pytest.raises(Launched),
+    ):
         getattr(ops, case.operator)(**call)
 
 

@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tokenmill import ops
 
+from ..tiers import mostly_exhaustive
 from .cases import CASES, F32, Draw
 from .test_against_reference import assert_agree
 
@@ -13,9 +14,10 @@ _EXTRA |= {"linear-q8_0-quantized-input", "linear-fp8-blocks", "rope_write_kv-no
 _CASES = [c for c in CASES if (c.core and not c.operator.startswith("pack_")) or str(c) in _EXTRA]
 _CASES = [c for c in _CASES if c.operator != "paged_attention" or c.label == "in-place-window"]
 _CASES += [c for c in CASES if str(c) == "paged_attention-mixed"]
+_USUAL = {case.operator: str(case) for case in reversed(_CASES)}.values()  # one for each operator
 
 
-@pytest.mark.parametrize("case", _CASES, ids=str)
+@pytest.mark.parametrize("case", mostly_exhaustive(_CASES, *_USUAL), ids=str)
 def test_operator_compiles_into_one_graph(case):
     operator = getattr(ops, case.operator)
     torch.compiler.reset()

@@ -15,6 +15,7 @@ from tokenmill.parallel.link import even_cuts
 from ..engine.families import FAMILIES, write_family
 from ..engine.test_mtp import write_with_head
 from ..engine.tiny import edit_tensors, random_ids, write_model
+from ..tiers import mostly_exhaustive
 from .threads import split_llm
 
 pytestmark = pytest.mark.filterwarnings("error:the model in config.json does not use")
@@ -31,14 +32,14 @@ def assert_like_one_process(outputs, expected):
         torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_exhaustive(FAMILIES, "gemma3_text", "qwen2_moe", "deepseek_v3", "qwen3_next"))
 def test_tensor_parallel(tmp_path, family):
     expected = LLM(folder := write_family(tmp_path, family), kv_cache="f32").generate(PROMPTS, PARAMS)
     with split_llm(folder, kv_cache="f32", tensor_parallel=2 if family == "qwen3_next" else 4) as llm:
         assert_like_one_process(llm.generate(PROMPTS, PARAMS), expected)
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
+@pytest.mark.parametrize("family", mostly_exhaustive(WITH_EXPERTS, "mixtral", "deepseek_v3"))
 @pytest.mark.parametrize("quant", [None, "q4_0"])
 def test_experts_give_the_same_bits_wherever_they_lie(tmp_path, family, quant):
     expected = LLM(folder := write_family(tmp_path, family), quant=quant).generate(PROMPTS, PARAMS)

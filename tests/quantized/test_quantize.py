@@ -19,6 +19,7 @@ from tokenmill.quantize import Recipe, output, quantize
 from ..engine.families import FAMILIES, write_family
 from ..engine.test_cli import python, run
 from ..engine.tiny import SMOL, edit_json, edit_tensors, scores
+from ..tiers import mostly_exhaustive
 from .checks import IDS, load
 from .makers import gptq, save, write_as
 
@@ -59,7 +60,7 @@ def test_plain_rounding_stores_what_quant_makes_while_loading(dense, tmp_path, u
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_exhaustive(FAMILIES, "gemma3_text", "deepseek_v3", "qwen3_next"))
 def test_every_family(tmp_path, uncompiled, family):
     """The report comes from blocks that ran alone. The engine matches it only if all is stored and fused right."""
     source = write_family(tmp_path / "source", family)
