@@ -275,14 +275,21 @@ def python(*arguments, **options):
     return done.stdout
 
 
-def test_the_click_model_learns_alike_alone_and_under_torchrun(tmp_path):
+def test_the_click_model_learns(tmp_path):
+    assert (
+        float(re.search(r"loss ([\d.]+)", python(ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45))[1])
+        < 0.62
+    )
+
+
+@pytest.mark.exhaustive
+def test_the_click_model_learns_alike_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     example = ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     one, two = (list(map(float, re.findall(r"\d[\d.]*", python(*start, *example)))) for start in ((), torchrun))
     assert one == pytest.approx(two, abs=0.005)
-    assert one[2] < 0.62
 
 
 def test_the_example_in_the_docs_and_the_benchmark(tmp_path, monkeypatch):

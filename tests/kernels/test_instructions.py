@@ -17,6 +17,7 @@ from tokenmill.kernels.cpu.simd.record import Layout
 from tokenmill.kernels.cpu.simd.target import TARGETS
 
 from ..ops.cases import BF16, CASES, F16, F32, Draw
+from ..tiers import mostly_exhaustive
 from .lowerings import PORTABLE
 
 _BY_NAME = {str(case): case for case in CASES}
@@ -54,7 +55,7 @@ def undefined_symbols(code):
     return {names[at : names.index(0, at)].decode() for at, section in symbols if at and not section}
 
 
-@pytest.mark.parametrize("name", _DOT)
+@pytest.mark.parametrize("name", mostly_exhaustive(_DOT, "avx512-vnni", "avx2", "neon"))
 @pytest.mark.parametrize(
     ("case", "dtype", "patterns"),
     [
@@ -99,7 +100,7 @@ def _unsigned_by_signed(name, dtype, lanes, total, w, x):
     return total
 
 
-@pytest.mark.parametrize("quant", QUANTIZATIONS)
+@pytest.mark.parametrize("quant", mostly_exhaustive(QUANTIZATIONS, "q4_0"))
 def test_vnni_arithmetic_with_the_instruction_emulated(quant, monkeypatch, tmp_path):
     """VNNI takes unsigned weights, so 8-bit codes are shifted and the product must take that out again."""
     monkeypatch.setattr(dot, "_instruction", _unsigned_by_signed)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tokenmill
 
 _PRELUDE = """
@@ -56,6 +58,7 @@ def test_edited_callee_is_compiled_again(tmp_path):
     assert printed(start(_RELU, **environment)) == "0.25 True"
 
 
+@pytest.mark.exhaustive
 def test_edit_under_a_running_process_leaves_no_stale_code(tmp_path):
     callee = shutil.copytree(Path(tokenmill.__file__).parent, tmp_path / "tokenmill") / "kernels/cpu/activation.py"
     environment = {"PYTHONPATH": tmp_path, "TOKENMILL_CACHE": tmp_path / "cache"}

@@ -1,5 +1,4 @@
 import inspect
-import re
 
 import pytest
 import torch
@@ -41,7 +40,7 @@ def assert_agree(actual, expected, rounded_input=False):
         assert torch.equal(actual.double(), expected.double())
 
 
-_SLOW_VARIANT = re.compile("chunk|int4|biased")  # of attention, each of which takes seconds to compile
+_COMPOSED = {"fused_moe", "mul_mat_id", "project", "feed_forward"}  # of kernels that other core cases reach
 _EVERY_TILE = {
     "linear-packed",
     "linear-loose",
@@ -52,14 +51,16 @@ _EVERY_TILE = {
 
 
 def _grid():
-    """By default: the cases natively in float32, the core ones also portably, and a few in every shape of tile."""
+    """By default: the core cases and the composed operators, and a few cases in every shape of tile.
+
+    Each variant of attention takes seconds to compile, so only one of them also runs portably.
+    """
     for case in CASES:
-        tiled = case.operator in ("linear", "paged_attention")
-        usual = {(NATIVE, F32)}
-        if case.core and not (case.operator.endswith("attention") and _SLOW_VARIANT.search(case.label)):
-            usual |= {(PORTABLE, F16), *[(NATIVE, BF16)] * (not tiled)}
+        tiled, usual = case.operator in ("linear", "paged_attention"), set()
+        if case.core or case.operator in _COMPOSED:
+            usual |= {(NATIVE, F32), *[(PORTABLE, F16)] * (case.core and not case.operator.endswith("attention"))}
         if str(case) in _EVERY_TILE:
-            usual |= {(NATIVE, BF16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
+            usual |= {(NATIVE, BF16), (PORTABLE, F16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
         if case.label == "packed":
             usual |= {(NATIVE, F16), (PORTABLE, F32), (PORTABLE, BF16)}
         for target in dict.fromkeys([NATIVE, PORTABLE, *[WIDE_TILES, NEON_TILES] * (tiled and case.core)]):
@@ -88,7 +89,6 @@ _TABLES = {
     *("next_glm_positions", "advance_glm_positions", "split_starts", "chunk_starts"),
 }
 _OTHERS = {"use_reference", "linear_all_reduce", "ring_attention", "expert_parallel_moe"}  # see tests/parallel
-_COMPOSED = {"fused_moe", "mul_mat_id", "project", "feed_forward"}  # of kernels that other core cases reach
 
 
 def test_every_operator_has_a_core_case():

@@ -7,6 +7,7 @@ from torch.nn import functional
 from tokenmill import ops
 from tokenmill.kernels.cpu import runtime
 
+from ..tiers import mostly_exhaustive
 from .cases import F8, paged
 
 
@@ -71,7 +72,7 @@ def test_attention_over_codes_has_the_bits_of_attention_over_their_values(nibble
     assert torch.equal(result, ops.paged_attention(q, **paged(keys, values, [3], 16)))
 
 
-@pytest.mark.parametrize("recent", [0, 2, 9])
+@pytest.mark.parametrize("recent", mostly_exhaustive([0, 2, 9], "2"))
 def test_older_keys_act_as_the_start_of_the_sequence(backend, recent):
     q, (k, v), cut = torch.randn(4, 2, 8), torch.randn(2, 20, 1, 8), 20 - recent
     old, options = paged([k[:cut]], [v[:cut]], [4], 3), {"window": 11, "alibi_slopes": torch.tensor([0.5, 0.1])}
