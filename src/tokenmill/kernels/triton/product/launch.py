@@ -80,9 +80,12 @@ def _shape(gpu: Hardware, rows: int, depth: int, operand: torch.dtype, stepwise:
     else:
         height = min(power_of_two(rows), 64 if stepwise or size == 8 else 128)
         width, turn = 64 if matrices > 1 or size == 8 else 128, max(128 // size, 32)
+    for_an_input = size * (height + matrices * width)  # bytes of shared memory, in one stage
+    if 4 * turn * for_an_input > gpu.shared_bytes:  # three stages, and room for the rest
+        turn = max(turn // 2, _SHALLOWEST_BYTE_STEP)
     depth = min(depth, turn)
     steps = min(turn // depth, 4)
-    stages = min(max(gpu.shared_bytes // (size * steps * depth * (height + matrices * width)) - 1, 1), 4)
+    stages = min(max(gpu.shared_bytes // (steps * depth * for_an_input) - 1, 1), 4)
     return _Shape(height, width, depth, steps, stages, 8 if height >= 64 else 4)
 
 
