@@ -1,0 +1,75 @@
+"""Reading text as editors save it, and writing files and folders that appear under their names only when whole."""
+
+import codecs
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def read_text(file: Path) -> str:
+    """Windows editors may write a byte order mark, UTF-16 and CRLF."""
+    content = file.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is truncated, or neither UTF-8 nor UTF-16: {error}") from None
+
+
+def flush(path: Path) -> None:
+    """Waits until a file's contents, or the names in a folder, have reached the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_new(file: Path, contents: bytes) -> None:
+    """Makes a file that does not exist yet, and waits until its contents have reached the disk."""
+    with file.open("xb") as stream:
+        stream.write(contents)
+    flush(file)
+
+
+def _partial_beside(target: Path) -> Path:
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent}")
+    return target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
+
+
+def write_atomically(file: Path, contents: bytes) -> None:
+    """If this fails or is killed, `file` stays as it was."""
+    file = file.expanduser()
+    if file.exists() and not file.is_file():  # a pipe or a device must not be replaced
+        file.write_bytes(contents)
+        return
+    file = file.resolve()
+    partial = _partial_beside(file)
+    try:
+        write_new(partial, contents)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+    flush(file.parent)
+
+
+@contextlib.contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It becomes `target` at the end, or is removed if the block fails."""
+    target = target.expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{target} exists already; give a new or empty folder")
+    partial = _partial_beside(target)
+    partial.mkdir()
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            flush(path)
+        partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    flush(target.parent)
