@@ -27,6 +27,14 @@ def test_packing_changes_no_bit_of_a_product(codes, group):
     assert torch.equal(ops.grouped_linear(x, packed, offsets), ops.grouped_linear(x, weight, offsets))
 
 
+@pytest.mark.parametrize("group", [None, 32])
+def test_an_fp8_weight_asks_for_its_input_as_floats(group):
+    codes, x = ops.quantize_groups(torch.randn(8, 64), group, codes="fp8"), torch.randn(2, 64)
+    weight = ops.pack_weight(codes)
+    assert torch.equal(weight.dequantize(), codes.dequantize())
+    assert torch.equal(ops.linear(ops.rms_norm(x, quantize=weight.group), weight), ops.linear(ops.rms_norm(x), weight))
+
+
 def test_fp8_blocks_keep_their_partial_last_row_of_scales_when_fused(backend):
     def blocked(rows):
         weight = ops.QuantizedTensor(

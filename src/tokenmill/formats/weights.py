@@ -58,6 +58,11 @@ class WeightFormat:
         return named[0] if named else repr(self) if self.bits else str(self.dtype).removeprefix("torch.")
 
     @property
+    def input_group(self) -> Group | None:
+        """The groups in which a product quantises its input, or None if that stays floats."""
+        return None if self.floating else self.group
+
+    @property
     def zero(self) -> int:
         return 0 if self.bits in (0, 8) or self.minimum else 1 << self.bits - 1
 
@@ -183,8 +188,8 @@ class PackedWeight:
 
     @property
     def group(self) -> Group | None:
-        """How `linear` quantises this weight's input; pass it to `rms_norm` to have that done there."""
-        return self.format.group
+        """How `linear` quantises this weight's input, if it does; pass it to `rms_norm` to have that done there."""
+        return self.format.input_group
 
     @property
     def padded_width(self) -> int:
@@ -194,7 +199,8 @@ class PackedWeight:
     @property
     def groups(self) -> int:
         """In a row; 0 for floats."""
-        return 0 if self.group is None else self.padded_width // grouping(self.shape[1], self.group)[1]
+        group = self.format.group
+        return 0 if group is None else self.padded_width // grouping(self.shape[1], group)[1]
 
     def _by_row(self, scales: torch.Tensor, panel: torch.Tensor, lane: torch.Tensor) -> torch.Tensor:
         """The scales or minimums of some rows, as [rows, groups, 1]."""

@@ -19,7 +19,7 @@ from ._weights import weight_of
 def _normed(x: torch.Tensor, norm: Any, norm_out: Any, weights: Sequence[Matrix]) -> Input:
     """x after the norm, quantised once if all the weights take it in the same groups."""
     check_rows("x", x)
-    groups = {None if format.floating else format.group for format in map(format_of, weights)}
+    groups = {format_of(weight).input_group for weight in weights}
     group = groups.pop() if len(groups) == 1 else None
     norm = norm_of("norm", norm, x.shape[-1], x.device)
     if norm is None:

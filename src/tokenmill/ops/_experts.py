@@ -60,9 +60,9 @@ def _sorted_input(
     format = format_of(weight)
     if smooth is not None and (weight_only or not format.bits):
         raise ValueError("a smooth needs quantised weights, and excludes weight_only")
-    if smooth is None and (format.group is None or format.floating or weight_only):
+    group = format.input_group if smooth is None else "row"
+    if group is None or weight_only:
         return embedding(tokens, x)
-    group = format.group if smooth is None and format.group else "row"
     return quantize_rows(x, group, smooth=smooth, offsets=offsets, tokens=tokens)
 
 

@@ -84,11 +84,11 @@ def _checked_input(x: Any, weight: Matrix, smooth: Any, weight_only: bool, offse
     if isinstance(x, QuantizedTensor):
         return flattened(x)
     format = format_of(weight)
-    if x.group == format.group and not format.floating:
+    if x.group == format.input_group:
         return x  # type: ignore[no-any-return]
     if x.group == "row" and format.bits:
         return QuantizedTensor(x.data[:, : x.shape[-1]], x.statistics[..., 0])
-    wanted = f"group {format.group!r}" if format.bits and not format.floating else "floats"
+    wanted = f"group {format.input_group!r}" if format.input_group else "floats"
     raise ValueError(f"x is quantised with group {x.group!r}, but weight takes {wanted}")
 
 

@@ -21,24 +21,22 @@ def linear(
     out: torch.Tensor,
 ) -> None:
     """With `offsets`, the weights hold a matrix for each expert. Packed ones are padded to the same number of rows."""
-    format = format_of(weight)
-    if isinstance(x, torch.Tensor) and format.group and not (weight_only or format.floating):
-        codes = QuantizedRows.empty(
-            x.shape, x.dtype, format.group, lambda shape, kind: out.new_zeros(shape, dtype=kind)
-        )
+    group = format_of(weight).input_group
+    if isinstance(x, torch.Tensor) and group and not weight_only:
+        codes = QuantizedRows.empty(x.shape, x.dtype, group, lambda shape, kind: out.new_zeros(shape, dtype=kind))
         quantize_rows(x, None, Routing(offsets), codes)
         x = codes
     inputs = wide(x).reshape(-1, x.shape[-1])
     bounds = [0, len(out)] if offsets is None else offsets.tolist()
     experts, columns = len(bounds) - 1, out.shape[1]
-    matrices, gates = (None if w is None else wide(w).reshape(experts, -1, x.shape[-1]) for w in (weight, gate))
+    matrices = wide(weight).reshape(experts, -1, x.shape[-1])
+    gates = None if gate is None else wide(gate).reshape(matrices.shape)
 
     def project(rows: torch.Tensor, stack: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
         shift = None if bias is None else wide(bias).view(experts, columns)[expert]
         return torch.nn.functional.linear(rows, stack[expert, :columns], shift)
 
     for expert, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        assert matrices is not None
         scale, residual_scale = (
             factor[expert] if isinstance(factor, torch.Tensor) else factor
             for factor in (epilogue.scale, epilogue.residual_scale)
