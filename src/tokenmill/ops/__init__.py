@@ -15,14 +15,16 @@ from ._experts import fused_moe, grouped_linear, mul_mat_id
 from ._hadamard import hadamard
 from ._linear import linear, matmul
 from ._norm import layer_norm, rms_norm
+from ._positions import advance_glm_positions, multimodal_positions, next_glm_positions
 from ._quantize import dequantize, quantize, quantize_groups, quantize_rows
 from ._recurrent import causal_conv, gated_delta_rule, gated_linear_attention
-from ._rope_tables import multimodal_positions, rope_frequencies, rope_tables, update_rope_tables
+from ._rope_frequencies import rope_frequencies
+from ._rope_tables import rope_tables, update_rope_tables
 from ._routing import combine_experts, route, sort_by_expert
 from ._rows import acc, embedding, get_rows, set, set_rows
 from ._sampling import Penalties, sample, token_logprobs
 from ._score_biases import alibi_slopes, causal_mask
-from ._sequences import advance_glm_positions, chunk_starts, next_glm_positions, split_starts
+from ._sequences import chunk_starts, split_starts
 from ._weights import pack_experts, pack_weight, preload
 
 __all__ = [

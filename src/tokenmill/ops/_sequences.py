@@ -1,29 +1,8 @@
-"""Indices that describe a batch of sequences: GLM's positions, and cumulative lengths for work that is split."""
+"""Cumulative lengths for a batch, or one sequence, that is cut into parts."""
 
 import torch
 
-from ._checks import INDICES, INT32_MAX, check, check_count, check_writable
-
-
-def next_glm_positions(positions: torch.Tensor) -> torch.Tensor:
-    """GLM's positions for the first generated token, a new [B, rows, 1], from those of the prompt, [B, rows, S].
-
-    That is the last column, with 1 added to the second row, the position within the block, if there are two rows.
-    """
-    check("positions", positions, INDICES, (None, None, None))
-    if positions.shape[1] not in (1, 2) or positions.shape[2] == 0:
-        raise ValueError(f"positions must have shape [B, 1 or 2, S] with S at least 1, not {list(positions.shape)}")
-    last = positions[..., -1:].clone(memory_format=torch.contiguous_format)
-    last[:, 1:] += 1
-    return last
-
-
-def advance_glm_positions(positions: torch.Tensor) -> torch.Tensor:
-    """Moves GLM's `positions` [B, 2, 1] on by a token in place, adding 1 to the second row, and returns them."""
-    check("positions", positions, INDICES, (None, 2, 1))
-    check_writable("positions", positions)
-    positions[:, 1] += 1
-    return positions
+from ._checks import INDICES, INT32_MAX, check, check_count
 
 
 def split_starts(starts: torch.Tensor, parts: int) -> torch.Tensor:
