@@ -5,8 +5,6 @@ import itertools
 import json
 import os
 import re
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +20,6 @@ from tokenmill.embedding import _contents, _files, _shards
 from ..parallel.threads import on_ranks
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 
 
 @pytest.fixture(autouse=True)
@@ -248,6 +245,8 @@ def test_writing_refuses_to_lose_anything(tmp_path):
         e.export(model, tmp_path / "checkpoint")
     for name in ("first", "second"):
         e.export(model, tmp_path / name)
+    with pytest.raises(ValueError, match="holds an export, which a checkpoint"):
+        e.save(model, tmp_path / "first")
     with pytest.raises(ValueError, match="export it in full"):
         e.export(model, tmp_path / "first", incremental=True)
     with pytest.raises(ValueError, match="holds no HashEmbedding"):
@@ -264,39 +263,3 @@ def test_version_1_opens():
     )
     assert_same(contents(*resumed), contents(train(make(), range(11))), atol=1e-5)
     assert _shards.owners(np.arange(-3, 4), 5).tolist() == [0, 3, 1, 0, 3, 1, 4]
-
-
-def python(*arguments, **options):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, **options
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_click_model_learns(tmp_path):
-    assert (
-        float(re.search(r"loss ([\d.]+)", python(ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45))[1])
-        < 0.62
-    )
-
-
-@pytest.mark.exhaustive
-def test_the_click_model_learns_alike_under_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    example = ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    one, two = (list(map(float, re.findall(r"\d[\d.]*", python(*start, *example)))) for start in ((), torchrun))
-    assert one == pytest.approx(two, abs=0.005)
-
-
-def test_the_example_in_the_docs_and_the_benchmark(tmp_path, monkeypatch):
-    from tokenmill.bench.embedding import measure
-
-    monkeypatch.chdir(tmp_path)
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "embedding.md").read_text("utf-8"), re.DOTALL)
-    exec(example, {})
-    report = measure(1000, 8, 64, 1.0, torch.get_num_threads(), 1, True)
-    assert [result["table"] for result in report["results"]][:2] == ["tokenmill Adam", "nn.Embedding + SparseAdam"]

@@ -1,12 +1,12 @@
 """What a table puts into files, and how it takes that back. docs/embedding.md describes the tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
-from ..kernels.cpu.tables.index import CHANGED, EXPORTED, USED
+from ..kernels.cpu.tables.index import CHANGED, EXPORTED, PINNED, USED
 from ._batch import distinct
 from ._mapped import MappedEmbedding
 from ._store import Store
@@ -40,8 +40,7 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
         yield {"keys": table.get_extra_state().numpy(), "rows": table.weight.float().numpy(force=True)}
         return
     store, whole = table._store, extent == "checkpoint"
-    store.sweep()
-    deleted = list(store.deleted)
+    deleted = []
     for records in store.records(max(FILE_BYTES // (4 * store.width * (1 + store.slots * whole) + 32), 1)):
         held, waiting = records[records["row"] >= 0], records[records["row"] < 0]
         if extent == "increment":
@@ -52,6 +51,7 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
             yield tensors | {"notes": _notes(held), "waiting": waiting["key"], "waiting_notes": _notes(waiting)}
         elif len(held):
             yield tensors
+    deleted += store.deleted  # only now, since `records` may add to them
     if extent != "export" and any(map(len, deleted)):
         yield {"deleted": np.unique(np.concatenate(deleted))}
 
@@ -103,11 +103,7 @@ def _set_notes(store: Store, found: np.ndarray, notes: np.ndarray) -> None:
     entries["flags"][found] = notes[:, 2] & (CHANGED | EXPORTED) | USED
 
 
-def restore(table: Table, tensors: Tensors, is_checkpoint: bool) -> None:
-    if isinstance(table, MappedEmbedding):
-        table.set_extra_state(torch.from_numpy(tensors["keys"]))
-        table.weight.detach().copy_(torch.from_numpy(tensors["rows"]))
-        return
+def _restore_file(table: HashEmbedding, tensors: Tensors, is_checkpoint: bool) -> None:
     store = table._store
     if "deleted" in tensors:
         keys = tensors["deleted"][table._owns(tensors["deleted"])]
@@ -128,3 +124,37 @@ def restore(table: Table, tensors: Tensors, is_checkpoint: bool) -> None:
     _set_notes(store, found, tensors["waiting_notes"][own])
     rows, store.directory.entries["row"][found] = store.directory.entries["row"][found].astype(np.int64), -1
     store.rows.release(rows[rows >= 0])
+
+
+def restore(
+    table: Table,
+    files: Iterable[Tensors],
+    manifest: Mapping[str, Any],
+    facts: Mapping[str, Any],
+    anew: bool,
+    clear: bool,
+) -> None:
+    """anew: the files start with the manifest's first part, and not with an increment to what the table holds."""
+    if isinstance(table, MappedEmbedding):
+        for tensors in files:
+            table.set_extra_state(torch.from_numpy(tensors["keys"]))
+            table.weight.detach().copy_(torch.from_numpy(tensors["rows"]))
+        return
+    store, is_checkpoint = table._store, manifest["kind"] == "checkpoint"
+    if anew:
+        if clear:
+            store.clear()
+        store.set_flags(CHANGED, EXPORTED)  # the keys that stay belong to no export
+        store.deleted, store.last_export = [], None
+        store.has_others = bool((store.directory.entries["flags"] & (USED | PINNED) == USED).any())
+    if is_checkpoint:
+        store.move_clock(facts["step"])
+    for tensors in files:
+        _restore_file(table, tensors, is_checkpoint)
+        del tensors  # before the next is read
+    if is_checkpoint:
+        store.last_export = facts["last_export"] and tuple(facts["last_export"])
+    else:
+        store.deleted, store.last_export = [], (manifest["identity"], len(manifest["parts"]))
+    table._keep_default()
+    store.modified = is_checkpoint

@@ -13,7 +13,7 @@ from ._pool import Pool
 
 _ENTRY = np.dtype([("key", "i8"), ("count", "i8"), ("step", "i8"), ("row", "i4"), ("flags", "i4")])
 _FULLEST = 0.6  # share of the buckets
-_AT_ONCE = 1 << 18  # entries, when going through all
+AT_ONCE = 1 << 18  # entries, when going through all
 
 
 class Directory:
@@ -32,7 +32,7 @@ class Directory:
 
     @property
     def entries(self) -> np.ndarray:
-        """Records, valid until the next `add`."""
+        """Records, valid until a key is added."""
         return self._pool.array.view(_ENTRY)[: self._pool.used, 0]
 
     @property
@@ -43,7 +43,7 @@ class Directory:
     def words(self) -> torch.Tensor:
         return self._pool.tensor
 
-    def in_use(self, at_once: int = _AT_ONCE) -> Iterator[np.ndarray]:
+    def in_use(self, at_once: int = AT_ONCE) -> Iterator[np.ndarray]:
         """The numbers of all entries, some at a time."""
         for first in range(0, self._pool.used, at_once):
             yield first + np.flatnonzero(self.entries["flags"][first : first + at_once] & index.USED)
@@ -76,12 +76,8 @@ class Directory:
                 self._rebuild(self.size + len(missing))
             found[missing] = numbers = self._pool.take(len(missing))
             records = np.zeros(len(missing), _ENTRY)
-            records["key"], records["step"], records["row"], records["flags"] = (
-                keys[missing],
-                step,
-                index.NO_ROW,
-                index.USED,
-            )
+            records["key"], records["step"] = keys[missing], step
+            records["row"], records["flags"] = index.NO_ROW, index.USED
             self._stale, self.size = True, self.size + len(missing)
             self._pool.array[numbers] = records.view(np.int64).reshape(-1, index.ENTRY_WORDS)
             self._link(numbers)

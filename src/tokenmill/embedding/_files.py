@@ -6,7 +6,6 @@ any point leaves the folder as it was, but for stray files that the next one rem
 
 import hashlib
 import json
-import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -17,31 +16,22 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from ..files import flush, write_new
+
 MANIFEST, FORMAT, VERSION = "embedding.json", "tokenmill.embedding", 1
 _OUR_FILE = re.compile(r"embedding-[0-9a-f]{16}\.(safetensors|partial)")
 
 
-def _write_new(folder: Path, suffix: str, contents: bytes) -> Path:
+def _add_file(folder: Path, suffix: str, contents: bytes) -> Path:
     file = folder / f"embedding-{secrets.token_hex(8)}.{suffix}"
-    with file.open("xb") as stream:
-        stream.write(contents)
-        stream.flush()
-        os.fsync(stream.fileno())
+    write_new(file, contents)
     return file
-
-
-def _flush_names(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Returns the file's entry for the manifest."""
     contents = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()})
-    return {"name": _write_new(folder, "safetensors", contents).name, "sha256": hashlib.sha256(contents).hexdigest()}
+    return {"name": _add_file(folder, "safetensors", contents).name, "sha256": hashlib.sha256(contents).hexdigest()}
 
 
 def open_tensors(folder: Path, entry: Mapping[str, Any]) -> Any:
@@ -58,6 +48,10 @@ def open_tensors(folder: Path, entry: Mapping[str, Any]) -> Any:
         raise ValueError(f"{file} is damaged: {error}") from None
 
 
+def read_tensors(handle: Any) -> dict[str, np.ndarray]:
+    return {name: handle.get_tensor(name) for name in handle.keys()}  # noqa: SIM118 (a handle is not iterable)
+
+
 def _checksum(manifest: Mapping[str, Any]) -> str:
     body = {name: value for name, value in manifest.items() if name != "sha256"}
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
@@ -66,10 +60,10 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def commit(folder: Path, contents: Mapping[str, Any]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **contents}
     text = json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1) + "\n"
-    partial = _write_new(folder, "partial", text.encode())
-    _flush_names(folder)
+    partial = _add_file(folder, "partial", text.encode())
+    flush(folder)
     partial.replace(folder / MANIFEST)
-    _flush_names(folder)
+    flush(folder)
     remove_strays(folder, manifest)
 
 

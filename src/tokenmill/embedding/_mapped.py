@@ -27,10 +27,8 @@ class MappedEmbedding(torch.nn.Module):
         super().__init__()
         of_kind("initializer", initializer, Initializer, "Uniform()")
         self.capacity, self.dim = integer("capacity", capacity), integer("dim", dim)
-        values, rows = (
-            torch.empty(self.capacity + 1, self.dim, dtype=torch.float32, device="cpu"),
-            np.arange(self.capacity + 1),
-        )
+        values = torch.empty(self.capacity + 1, self.dim, dtype=torch.float32, device="cpu")
+        rows = np.arange(self.capacity + 1)
         initialize(values, self.dim, rows, rows, initializer)
         self.weight = torch.nn.Parameter(values)
         self._group, self._link = group, None if group is None else Link.over("group", group)

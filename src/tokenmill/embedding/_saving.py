@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.cpu.tables.index import CHANGED, EXPORTED, PINNED, USED
 from ..parallel import Link
 from . import _contents, _files
 from ._contents import Extent, Table
@@ -79,7 +78,8 @@ def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"{error}; delete that file to write here anew") from None
     if manifest["kind"] != kind:
-        raise ValueError(f"{folder} holds a {manifest['kind']}, which a {kind} does not replace")
+        found, ours = ("an export", "a checkpoint") if kind == "checkpoint" else ("a checkpoint", "an export")
+        raise ValueError(f"{folder} holds {found}, which {ours} does not replace")
     if tables.rank == 0:  # what failed writers left may be what fills the disk
         _files.remove_strays(folder, manifest)
     if extent == "increment":
@@ -155,29 +155,6 @@ def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
     return parts if known and not (table._store.modified or (clear and table._store.has_others)) else 0
 
 
-def _restore(
-    table: Table, files: list[Any], manifest: Mapping[str, Any], facts: Mapping[str, Any], fresh: bool, clear: bool
-) -> None:
-    is_checkpoint, store = manifest["kind"] == "checkpoint", table._store if isinstance(table, HashEmbedding) else None
-    if store and fresh and clear:
-        store.clear()
-    if store and fresh:  # the keys that stay belong to no export
-        store.set_flags(CHANGED, EXPORTED)
-        store.deleted, store.last_export = [], None
-        store.has_others = bool((store.directory.entries["flags"] & (USED | PINNED) == USED).any())
-    if store and is_checkpoint:
-        store.move_clock(facts["step"])
-    for handle in files:
-        _contents.restore(table, {name: handle.get_tensor(name) for name in handle.keys()}, is_checkpoint)  # noqa: SIM118
-    if store and isinstance(table, HashEmbedding):
-        if is_checkpoint:
-            store.last_export = facts["last_export"] and tuple(facts["last_export"])
-        else:
-            store.deleted, store.last_export = [], (manifest["identity"], len(manifest["parts"]))
-        table._keep_default()
-        store.modified = is_checkpoint
-
-
 def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool = False) -> None:
     """Reads a checkpoint, or an export with its increments, that any number of ranks has written.
 
@@ -195,8 +172,8 @@ def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool = 
                 for name, table in tables.by_name.items():
                     held = _parts_held(table, manifest, clear)
                     files = [handle for part in parts[held:] for handle in _opened(folder, name, table, part[name])]
-                    plans.append((table, files, manifest, parts[-1][name], held == 0))
+                    plans.append((table, files, parts[-1][name], held == 0))
             except (KeyError, IndexError, TypeError, AttributeError) as error:
                 raise ValueError(f"{folder / _files.MANIFEST} is malformed: {error!r}") from None
-        for plan in plans:
-            _restore(*plan, clear)
+        for table, files, facts, anew in plans:
+            _contents.restore(table, map(_files.read_tensors, files), manifest, facts, anew, clear)

@@ -10,7 +10,7 @@ from ..kernels.cpu.rows import rows_of
 from ..kernels.cpu.tables import index, update, vectors
 from ..kernels.cpu.tables.index import CHANGED, EXPORTED, PINNED
 from ._batch import read_rows
-from ._directory import Directory
+from ._directory import AT_ONCE, Directory
 from ._initializers import Initializer
 from ._pool import Pool
 
@@ -58,8 +58,13 @@ class Store:
             self.rows.release(released[released >= 0])
         return rows
 
-    def _start_rows(self, keys: np.ndarray, found: np.ndarray, rows: np.ndarray) -> None:
-        initialize(self.rows.tensor, self.width, keys, rows, self.initializer, self.first_slot)
+    def _start_rows(
+        self, keys: np.ndarray, found: np.ndarray, rows: np.ndarray, values: np.ndarray | None = None
+    ) -> None:
+        if values is None or values.shape[1] < self.rows.array.shape[1]:
+            initialize(self.rows.tensor, self.width, keys, rows, self.initializer, self.first_slot)
+        if values is not None:
+            self.rows.array[rows, : values.shape[1]] = values
         self.directory.entries["flags"][found] |= CHANGED
         self.directory.entries["row"][found] = rows
 
@@ -98,9 +103,7 @@ class Store:
         self.directory.entries["step"][found] = self.step
         rows = self.directory.entries["row"][found].astype(np.int64)
         rows[rows < 0] = self.rows.take(int((rows < 0).sum()))
-        self._start_rows(keys, found, rows)
-        if values is not None:
-            self.rows.array[rows, : values.shape[1]] = values
+        self._start_rows(keys, found, rows, values)
         return found
 
     def pin(self, key: int) -> None:
@@ -133,8 +136,8 @@ class Store:
         if self.lifetime is not None:
             self.evict(self.lifetime)
 
-    def records(self, at_once: int) -> Iterator[np.ndarray]:
-        """Copies of all live entries."""
+    def records(self, at_once: int = AT_ONCE) -> Iterator[np.ndarray]:
+        """Sweeps, and then gives copies of all entries."""
         self.sweep()
         return (self.directory.entries[found] for found in self.directory.in_use(at_once))
 

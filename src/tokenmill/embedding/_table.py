@@ -20,8 +20,6 @@ from ._optimizers import Optimizer
 from ._shards import Delivery, owners
 from ._store import Store
 
-_AT_ONCE = 1 << 18
-
 
 @dataclass(frozen=True)
 class Admission:
@@ -267,7 +265,7 @@ class HashEmbedding(torch.nn.Module):
             self._store.assign(flat[own], rows.float().numpy(force=True).reshape(-1, self.dim)[own])
 
     def _admitted(self) -> np.ndarray:
-        parts = [records[records["row"] >= 0] for records in self._store.records(_AT_ONCE)]
+        parts = [records[records["row"] >= 0] for records in self._store.records()]
         return np.concatenate([self._store.directory.entries[:0], *parts])
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -280,7 +278,7 @@ class HashEmbedding(torch.nn.Module):
     def count(self) -> int:
         """Of the admitted keys that this rank holds. It goes through them all."""
         with self._lock:
-            return sum(int((records["row"] >= 0).sum()) for records in self._store.records(_AT_ONCE))
+            return sum(int((records["row"] >= 0).sum()) for records in self._store.records())
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {self._optimizer}"
