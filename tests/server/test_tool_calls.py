@@ -130,3 +130,10 @@ def test_a_template_that_ignores_tools_loses_nothing(guard, start):
         'assistant: <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>\n'
         "user: <tool_response>\nnoon\n</tool_response>\n<tool_response>\ndusk\n</tool_response>\nassistant:"
     )
+
+
+def test_null_calls_beside_real_ones_are_no_calls():
+    """A message of OpenAI's client has the key even when there are none."""
+    template, answer = ChatTemplate(TEMPLATE, {}), {"role": "assistant", "content": "late"}
+    with_null = template.render([*EXCHANGE, answer | {"tool_calls": None}], TOOLS, {})
+    assert with_null == template.render([*EXCHANGE, answer], TOOLS, {})

@@ -62,7 +62,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
             continue
         for message in group:
             calls = [
-                f"<tool_call>\n{_to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
+                f"<tool_call>\n{_to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls") or ()
             ]
             plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
     return plain
