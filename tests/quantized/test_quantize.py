@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from tokenmill import LLM, SamplingParams, ops
+from tokenmill import LLM, SamplingParams, cli, ops
 from tokenmill.bench.model import reference_text
 from tokenmill.checkpoints import Checkpoint, Tokenizer
 from tokenmill.quantize import Recipe, output, quantize
@@ -225,11 +226,23 @@ def test_the_command(dense, tmp_path):
     assert loss.exp() == pytest.approx(report["quality"]["perplexity"], rel=1e-5)
 
 
+def test_the_command_names_a_lack_of_memory(monkeypatch):
+    def exhausted():
+        raise MemoryError
+
+    monkeypatch.setattr(cli, "app", exhausted)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # `main` replaces it
+    monkeypatch.delenv("TOKENMILL_TRACEBACK", raising=False)
+    with pytest.raises(SystemExit, match="Error: out of memory"):
+        cli.main()
+
+
 @pytest.mark.exhaustive
 def test_the_command_reports_in_words_and_refuses_a_binary_file(dense, tmp_path):
     assert "KL divergence" in run("quantize", tmp_path / "out", "--model", dense, "--quant", "q8_0").stdout
     binary = "--calibration", dense / "model.safetensors"
-    assert "is not UTF-8" in python("-m", "tokenmill", "quantize", tmp_path / "new", "--quant", "q4_0", *binary).stderr
+    refused = python("-m", "tokenmill", "quantize", tmp_path / "new", "--quant", "q4_0", *binary)
+    assert "model.safetensors is truncated, or neither UTF-8 nor UTF-16" in refused.stderr
 
 
 @pytest.mark.exhaustive

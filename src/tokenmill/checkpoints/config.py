@@ -47,8 +47,8 @@ class Config:
         return self.values[key]
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
-        value = self.values.get(key)
-        valid = type(value) in (int, float) and 0 < value < math.inf and value == int(value)  # type: ignore[operator, arg-type]
+        value: Any = self.values.get(key)
+        valid = type(value) in (int, float) and 0 < value < math.inf and value == int(value)
         return int(self._get(key, default, valid, "a positive integer"))
 
     def integer(self, key: str, default: int = _REQUIRED, least: int = 0) -> int:

@@ -1,6 +1,5 @@
 """Text to token ids and back."""
 
-import codecs
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
+from ..files import read_text
 from .config import Config
 
 if TYPE_CHECKING:
@@ -18,8 +18,9 @@ Message = Mapping[str, Any]
 
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
+CALL_MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
 # Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
-_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>")
+_MARKERS = (*CALL_MARKERS, "<think>", "</think>")
 _LONG_TEXT = 2048  # characters; about a millisecond of work
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
@@ -44,20 +45,10 @@ class Definition(NamedTuple):
     template: Callable[[str], str | None]  # finds the chat template named "default" or "tool_use"
 
 
-def _read_text(file: Path) -> str:
-    """Windows editors may write a byte order mark, UTF-16 and CRLF."""
-    with file.open("rb") as opened:
-        wide = opened.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        return file.read_text("utf-16" if wide else "utf-8-sig")
-    except UnicodeError as error:
-        raise ValueError(f"{file} is truncated, or neither UTF-8 nor UTF-16: {error}") from None
-
-
 def _find_template(folder: Path, settings: Config, name: str) -> str | None:
     file = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
     if file.is_file():
-        return _read_text(file)
+        return read_text(file)
     for config in (settings, Config.read(folder / "chat_template.json", optional=True)):
         source = config.values.get("chat_template")
         if isinstance(source, list):
@@ -74,7 +65,7 @@ def _read_folder(folder: Path) -> Definition:
     file = folder / "tokenizer.json"
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing")
-    text = _read_text(file)
+    text = read_text(file)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises no narrower class

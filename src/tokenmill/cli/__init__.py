@@ -41,4 +41,4 @@ def main() -> None:
     except (ValueError, OSError, MemoryError) as error:
         if os.environ.get("TOKENMILL_TRACEBACK"):
             raise
-        sys.exit(f"Error: {error or 'out of memory'}")
+        sys.exit(f"Error: {str(error) or 'out of memory'}")

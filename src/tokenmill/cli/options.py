@@ -1,11 +1,12 @@
 """Options that several commands share."""
 
+import inspect
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 if TYPE_CHECKING:
-    from .. import Speculation
+    from .. import LLM, Speculation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -27,11 +28,15 @@ RebalanceTokens = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def ranks_of(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's options that divide the model, as `LLM` takes them."""
-    given = {name: options[name] for name in ("tensor_parallel", "expert_parallel", "redundant_experts")}
-    period = options["rebalance_tokens"]
-    return given if period is None else given | {"rebalance_tokens": period or None}
+def load_model(options: dict[str, Any]) -> "LLM":
+    """A command's options are spelt as in Python, so those that `LLM` takes go to it by name."""
+    from .. import LLM
+
+    given = {name: options[name] for name in options.keys() & inspect.signature(LLM).parameters}
+    given["speculate"] = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
+    if (period := given.pop("rebalance_tokens")) is not None:
+        given["rebalance_tokens"] = period or None
+    return LLM(**given, progress=True)
 
 
 def only_follows(options: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """`quantize`. The report goes to stdout, and progress to stderr."""
 
-import codecs
 import json
 import signal
 import sys
@@ -9,16 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..files import read_text
 from .options import DEFAULT_MODEL, Json, Model, Threads
-
-
-def _text_of(file: Path) -> str:
-    content = file.expanduser().read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
 
 
 def quantize(
@@ -50,8 +41,9 @@ def quantize(
     from ..kernels.cpu.runtime.settings import MAX_THREADS
 
     check_number("threads", threads, 1, MAX_THREADS, whole=True)
-    recipe = quantizer.Recipe(quant, experts, _text_of(calibration) if calibration else None, calibration_tokens)
-    text = _text_of(evaluation) if evaluation else reference_text()
+    samples = read_text(calibration.expanduser()) if calibration else None
+    recipe = quantizer.Recipe(quant, experts, samples, calibration_tokens)
+    text = read_text(evaluation.expanduser()) if evaluation else reference_text()
     for ending in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which removes the unfinished folder
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, frame: sys.exit(128 + number))

@@ -20,9 +20,8 @@ from .options import (
     TensorParallel,
     Threads,
     TrustRemoteCode,
+    load_model,
     only_follows,
-    ranks_of,
-    speculation_of,
 )
 
 
@@ -65,7 +64,6 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     options = dict(locals())
-    from .. import LLM
     from ..server import Settings, bind, run
 
     settings = Settings(
@@ -78,20 +76,4 @@ def serve(
     )
     # The port comes first, so that one in use is reported before a long load.
     with socket.socket() if only_follows(options) else bind(host, port) as listener:
-        llm = LLM(
-            model,
-            quant=quant,
-            kv_cache=kv_cache,
-            speculate=speculation_of(speculate, draft_model, draft_tokens),
-            threads=threads,
-            device=device,
-            max_context=max_context,
-            cache_tokens=cache_tokens,
-            step_tokens=step_tokens,
-            max_sequences=max_sequences,
-            prefix_cache=prefix_cache,
-            trust_remote_code=trust_remote_code,
-            **ranks_of(options),
-            progress=True,
-        )
-        run(llm._loaded, settings, listener)
+        run(load_model(options)._loaded, settings, listener)

@@ -22,9 +22,8 @@ from .options import (
     TensorParallel,
     Threads,
     TrustRemoteCode,
+    load_model,
     only_follows,
-    ranks_of,
-    speculation_of,
 )
 
 if TYPE_CHECKING:
@@ -48,13 +47,10 @@ ThinkingBudget = Annotated[int | None, Option(help="The most tokens that a reaso
 
 
 def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
-    """Options are spelt as in Python, so each goes by its name to the class that takes it."""
-    from .. import LLM, SamplingParams
+    from .. import SamplingParams
 
     params = SamplingParams(**{name: options[name] for name in options.keys() & SamplingParams.__dataclass_fields__})
-    speculate = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
-    passed = {name: options[name] for name in ("model", "quant", "kv_cache", "threads", "device", "trust_remote_code")}
-    return LLM(**passed, **ranks_of(options), speculate=speculate, progress=True), params
+    return load_model(options), params
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:

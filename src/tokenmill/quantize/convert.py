@@ -14,13 +14,14 @@ from ..checkpoints import Checkpoint, Tokenizer
 from ..checkpoints.quantized import settings_of
 from ..checkpoints.quantized.native import METHOD, VERSION, encoded
 from ..checkpoints.tensors import SafeTensors
+from ..files import new_folder
 from ..formats import CodedMatrix
 from ..layers import Loader, MoESpec
 from ..models import Decoder, architectures, family_of
 from ..progress import stage
 from .blocks import BlockQuantizer
 from .draft import Draft
-from .output import Shards, copy_companions, new_folder, write_json
+from .output import Shards, copy_companions, write_json
 from .quality import Quality, compare
 from .recipe import CALIBRATION_TOKENS, Recipe, quantized
 

@@ -131,16 +131,15 @@ def _gemma3(keys: _Keys, shared: Settings) -> Settings:
         sliding = [window and (layer + 1) % period for layer in range(layers)]
     local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000)}
     # The file does not hold the scale of the queries. Only the largest model's differs from the usual one.
-    unusual = layers == _GEMMA_27B_LAYERS
+    is_largest = layers == _GEMMA_27B_LAYERS
+    query_size = shared["hidden_size"] // shared["num_attention_heads"] if is_largest else shared["head_dim"]
     return {
         "hidden_act": None,
         "hidden_activation": "gelu_pytorch_tanh",
         "sliding_window": window,
         "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
         "rope_parameters": {"full_attention": shared["rope_parameters"], "sliding_attention": local},
-        "query_pre_attn_scalar": shared["hidden_size"] // shared["num_attention_heads"]
-        if unusual
-        else shared["head_dim"],
+        "query_pre_attn_scalar": query_size,
         "final_logit_softcapping": keys.get("final_logit_softcapping"),
     }
 
