@@ -14,7 +14,7 @@ import pytest
 
 from tokenmill.bench.serve import Load, measure
 from tokenmill.checkpoints import Tokenizer
-from tokenmill.server import bind
+from tokenmill.server import Settings, bind
 
 from .process import COMPLETIONS, serving, wait_until
 
@@ -195,3 +195,12 @@ def test_a_request_that_outlasts_the_drain_is_told(checkpoint, tmp_path):
 def test_a_port_in_use_is_a_clear_error():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on"):
         bind(*taken.getsockname())
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [({"api_key": ""}, "API key is empty"), ({"drain_seconds": float("inf")}, "--drain-seconds")]
+)
+def test_bad_settings_are_refused(fault, message):
+    usual = {"model_name": "m", "any_model_name": True, "api_key": None, "max_body_bytes": 1, "drain_seconds": 0}
+    with pytest.raises(ValueError, match=message):
+        Settings(capacity=1, **usual | fault)

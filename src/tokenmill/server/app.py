@@ -17,7 +17,7 @@ from . import tokens
 from .chat import ChatFormat
 from .completions import CompletionFormat
 from .engine_thread import EngineThread
-from .errors import ApiError
+from .errors import ApiError, hung_up
 from .guards import LimitBody, RequireKey
 from .reply import Reply
 from .schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -30,7 +30,7 @@ def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, ClientDisconnect):
-        return ApiError(499, "the client has hung up")
+        return hung_up()
     return error if isinstance(error, ApiError) else ApiError(500, "the server failed; its log says why")
 
 

@@ -35,6 +35,10 @@ def invalid(param: str | None, message: str, code: str | None = None) -> ApiErro
     return ApiError(400, message, param=param, code=code)
 
 
+def hung_up() -> ApiError:
+    return ApiError(499, "the client has hung up")  # nginx's status for this; only the metrics see it
+
+
 @contextlib.contextmanager
 def blaming_the_request() -> Iterator[None]:
     """The engine and the tokenizer refuse bad input with these two classes."""

@@ -17,7 +17,7 @@ from ..engine.admission import make_requests
 from ..engine.request import Request
 from ..engine.setup import Loaded
 from .engine_thread import EngineThread, Generation
-from .errors import ApiError, blaming_the_request, invalid
+from .errors import ApiError, blaming_the_request, hung_up, invalid
 from .schemas import GenerationBody, Object
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -145,4 +145,4 @@ class Reply(Response):
 async def _fail_on_hangup(receive: Receive, generation: Generation) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    generation.fail(ApiError(499, "the client has hung up"))  # nginx's status for this; only the metrics see it
+    generation.fail(hung_up())

@@ -1,5 +1,6 @@
 """What the operator chooses about the server, as opposed to the model."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -16,3 +17,5 @@ class Settings:
     def __post_init__(self) -> None:
         if self.api_key == "":
             raise ValueError("the API key is empty")
+        if not math.isfinite(self.drain_seconds):
+            raise ValueError(f"--drain-seconds must be finite, not {self.drain_seconds}")

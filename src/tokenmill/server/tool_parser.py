@@ -11,7 +11,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-OPEN, CLOSE, PYTHON_TAG = _MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
+from ..checkpoints.tokenizer import CALL_MARKERS
+
+OPEN, CLOSE, PYTHON_TAG = CALL_MARKERS
 
 _FIRST_KEY = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"\s*:')
 _UP_TO_ARGUMENTS = re.compile(
@@ -85,9 +87,9 @@ class CallParser:
         after_call = self.calls and not self._in_prose
         if after_call and word in (CLOSE, ";"):
             self._gap = ""
-        elif word in _MARKERS or word.isspace():
+        elif word in CALL_MARKERS or word.isspace():
             self._gap += word
-        elif any(marker.startswith(word) for marker in _MARKERS):
+        elif any(marker.startswith(word) for marker in CALL_MARKERS):
             self._partial = word
         elif len(word) > 1:
             self._say(word[:-1])
