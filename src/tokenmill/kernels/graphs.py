@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
@@ -14,6 +15,8 @@ from .backends import made_current, setting
 Result = TypeVar("Result")
 
 _launches: ContextVar[collections.Counter[str] | None] = ContextVar("launches", default=None)
+# torch allows one capture at a time in a process. Its streams come from a small pool, so Capturers may share one.
+_capturing = threading.Lock()
 
 
 def count_launch(kernel: str) -> None:
@@ -52,6 +55,7 @@ class Capturer:
         """Runs nothing. The step must have run before, since kernels and libraries cannot be set up in a capture."""
         graph = Graph()
         with (
+            _capturing,
             made_current(self._device),
             _no_collection(),
             setting(_launches, graph.kernels),
