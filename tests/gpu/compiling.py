@@ -19,11 +19,11 @@ from triton.backends.compiler import GPUTarget
 
 from tokenmill import ops
 from tokenmill.kernels.backends import forced, setting, trusted
-from tokenmill.kernels.triton import runtime
+from tokenmill.kernels.triton.runtime import Hardware, devices
 
 from ..ops.cases import BF16, CASES, F32, Draw
 
-GPUS = {80: runtime.Hardware(80, 108, 163 << 10), 86: runtime.Hardware(86, 82, 99 << 10), 90: runtime.H100}
+GPUS = {80: Hardware(80, 108, 163 << 10), 86: Hardware(86, 82, 99 << 10), 90: devices.H100}
 _LOAD = r"\b(?:(ld)\.global\S*?\.((?:v\d\.)?[bfsu]\d+)\s|(cp\.async)\.c[ag]\S*.*?\], (\w+))"
 
 
@@ -56,7 +56,7 @@ def compiling(capability, report):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(sys.modules[runtime.launch.__module__], "H100", GPUS[capability]),
+        mock.patch.object(devices, "H100", GPUS[capability]),
         setting(forced, "triton"),
         setting(trusted, True),
     ):

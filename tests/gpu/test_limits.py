@@ -1,6 +1,5 @@
 """Paths that the table of cases is too small to reach, and what the backend refuses."""
 
-import sys
 from unittest import mock
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from tokenmill import ops
 from tokenmill.bench.operators import BENCHMARKS, gpu, measure
 from tokenmill.kernels.graphs import Capturer
-from tokenmill.kernels.triton import runtime
+from tokenmill.kernels.triton.runtime import Hardware, views
 from tokenmill.ops._reorder import reorder
 
 from ..ops.cases import F32, Draw
@@ -83,9 +82,7 @@ def test_refusals():
             ops.rms_norm(x)
         with pytest.raises(ValueError, match="ids must be between"):
             ops.embedding(torch.tensor([1], device=DEVICE), x)
-        older = mock.patch.object(
-            sys.modules[runtime.view.__module__], "hardware", return_value=runtime.Hardware(80, 1, 1)
-        )
+        older = mock.patch.object(views, "hardware", return_value=Hardware(80, 1, 1))
         with older, pytest.raises(ValueError, match="FP8 needs"):
             ops.quantize(x, x[0], dtype=torch.float8_e4m3fn)
 

@@ -178,10 +178,8 @@ def verify_drafts(
     accepted: torch.Tensor,
     stopped: torch.Tensor,
 ) -> None:
-    tiles, inputs = (
-        tiling(*drafts.shape, whole_rows=True, values=512),
-        (_Text(view(drafts), view(counts)), view(targets)),
-    )
+    tiles = tiling(*drafts.shape, whole_rows=True, values=512)
+    inputs = _Text(view(drafts), view(counts)), view(targets)
     outputs = _Text(view(tokens), view(accepted)), view(stopped)
     launch(_verify_drafts, tiles.grid, tiles, *inputs, _stops(stop_ids), view(remaining), *outputs)
 

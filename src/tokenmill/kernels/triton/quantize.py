@@ -19,7 +19,7 @@ def _along(x: tl.tensor, AXIS: tl.constexpr, PEAK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def over_groups(x: tl.tensor, GROUP: tl.constexpr, PEAK: tl.constexpr) -> tl.tensor:
+def _over_groups(x: tl.tensor, GROUP: tl.constexpr, PEAK: tl.constexpr) -> tl.tensor:
     """Replaces each value of a tile by the sum of its group or, if PEAK, by the largest. Those are not negative."""
     HEIGHT: tl.constexpr = x.shape[0]
     WIDTH: tl.constexpr = x.shape[1]
@@ -37,14 +37,14 @@ def over_groups(x: tl.tensor, GROUP: tl.constexpr, PEAK: tl.constexpr) -> tl.ten
 
 
 def group_in_tile(size: int, groups: int) -> Any:
-    """For `over_groups`. A row that is one group also takes in the zeros after it, which spares the slow case."""
+    """For `_over_groups`. A row that is one group also takes in the zeros after it, which spares the slow case."""
     return tl.constexpr(size if groups > 1 else power_of_two(size))
 
 
 @triton.jit
 def spread(x: tl.tensor, GROUP: tl.constexpr, TOP: tl.constexpr) -> tl.tuple:
     """(values whose largest magnitude in each group is TOP, the scales that undo that)"""
-    peak = over_groups(tl.abs(x), GROUP, True)
+    peak = _over_groups(tl.abs(x), GROUP, True)
     top = tl.full(peak.shape, TOP, tl.float32)
     return x * tl.where(peak > _TINY, tl.div_rn(top, peak), 0.0), tl.div_rn(peak, top)
 
@@ -80,7 +80,7 @@ def store_codes(out: CodedRows, rows: tl.tensor, columns: tl.tensor, y: tl.tenso
     else:
         y, scales = spread(y, out.GROUP, out.TOP)
         codes = saturated(y, out.TOP)
-        sums, groups, leads = over_groups(codes, out.GROUP, False), columns // out.GROUP, columns % out.GROUP == 0
+        sums, groups, leads = _over_groups(codes, out.GROUP, False), columns // out.GROUP, columns % out.GROUP == 0
         store(out.statistics, (rows, groups, 0), scales, mask & leads)
         store(out.statistics, (rows, groups, 1), scales * sums, mask & leads)
         store(out.statistics, (rows, groups, 2), sums, mask & leads)

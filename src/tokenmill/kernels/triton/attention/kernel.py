@@ -11,8 +11,8 @@ import triton.language as tl
 
 from ..activation import tanh
 from ..codec import Pages, read_tokens
-from ..product.kernel import dot
 from ..runtime import View, address, fetch, find_tile, load, store
+from ..tensor_cores import dot
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NEVER = tl.constexpr(float("-inf"))

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from ....formats import Cache, Scoring, Sequences
 from ..codec import pages_of
-from ..product.operands import TYPES
 from ..runtime import Hardware, hardware, launch, most_tiles, power_of_two, view
+from ..tensor_cores import TYPES
 from .kernel import Batch, Scores, Tile, attend
 from .merge import merge_splits
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..runtime import View, address, find_tile, store
+from ..tensor_cores import dot
 from .epilogue import Finish, write_results
 from .operands import Operand, read_factors, read_tile
 
@@ -30,19 +31,6 @@ class Sizes(NamedTuple):
     depth: int
     share: int  # of the depth, for each split
     experts: int
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor | None) -> tl.tensor:
-    if a.dtype == tl.int8:
-        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
-    elif a.dtype == tl.float32:
-        sums = tl.dot(a, b, sums, input_precision="tf32x3")  # as exact as float32, on the tensor cores
-    elif a.dtype == tl.float8e4nv:
-        sums = tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])  # Hopper sums FP8 in fewer bits, so only a step
-    else:
-        sums = tl.dot(a, b, sums)
-    return sums
 
 
 @triton.jit

@@ -13,9 +13,10 @@ from ....formats.weights import format_of
 from ..cache import read_cache
 from ..quantize import quantize_rows
 from ..runtime import Hardware, hardware, launch, most_tiles, power_of_two, view
+from ..tensor_cores import TYPES
 from .epilogue import finish_of, finish_product
 from .kernel import Sizes, Tile, multiply
-from .operands import TYPES, Operand, operand_of
+from .operands import Operand, operand_of
 
 Input = torch.Tensor | QuantizedRows | QuantizedTensor
 

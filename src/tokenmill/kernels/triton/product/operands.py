@@ -11,13 +11,6 @@ from ....formats.weights import UNIT_LINES
 from ..codec import unpacked
 from ..runtime import View, fetch, load, view
 
-TYPES = {
-    torch.float32: tl.float32,
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.int8: tl.int8,
-    torch.float8_e4m3fn: tl.float8e4nv,
-}
 _PANEL, _UNIT_LINES = tl.constexpr(PANEL), tl.constexpr(UNIT_LINES)
 _EACH_BYTE = tl.constexpr(0x01010101)
 

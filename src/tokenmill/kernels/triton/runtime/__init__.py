@@ -1,6 +1,7 @@
 """What all kernels share: launching, views of tensors, and ways to cut work into tiles."""
 
-from .launch import H100, Hardware, hardware, launch, power_of_two
+from .devices import Hardware, hardware
+from .launch import launch, power_of_two
 from .tiles import Routes, Tiling, find_tile, most_tiles, routed, routes_of, tile_of, tiling
 from .tuples import allow_any_constant_in_tuples
 from .views import View, address, fetch, load, store, view
@@ -8,7 +9,6 @@ from .views import View, address, fetch, load, store, view
 allow_any_constant_in_tuples()
 
 __all__ = [
-    "H100",
     "Hardware",
     "Routes",
     "Tiling",

@@ -1,34 +1,10 @@
-"""Launching a kernel, and what the launchers know of the GPU."""
+"""Launching a kernel."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from triton.runtime.errors import OutOfResources
 
 from ...graphs import count_launch
-
-
-class Hardware(NamedTuple):
-    capability: int  # 80 for sm_80
-    processors: int
-    shared_bytes: int  # that one program may use
-
-
-H100 = Hardware(90, 132, 227 << 10)
-
-
-@functools.cache
-def _described(device: torch.device) -> Hardware:
-    found: Any = torch.cuda.get_device_properties(device)
-    if found.major < 8:
-        raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; the kernels need 8.0")
-    return Hardware(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
-
-
-def hardware(device: torch.device) -> Hardware:
-    """Triton's interpreter, which runs on tensors in host memory, takes the tiles of an H100."""
-    return _described(device) if device.type == "cuda" else H100
 
 
 def power_of_two(least: int, at_least: int = 1) -> int:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ....formats.quantized import broadcast_strides
-from .launch import hardware
+from .devices import hardware
 
 _FIRST_WITH_FP8 = 89
 
