@@ -10,13 +10,8 @@ from ._attention import (
     single_query_mixed_cached_kv_attn,
     update_out_and_lse,
 )
-from ._cache_reads import (
-    copy_blocks,
-    copy_blocks_out_of_place,
-    dequant_from_linear_cache,
-    dequant_from_paged_cache,
-    swap_blocks,
-)
+from ._blocks import copy_blocks, copy_blocks_out_of_place, swap_blocks
+from ._cache_reads import dequant_from_linear_cache, dequant_from_paged_cache
 from ._cache_writes import (
     offline_quant_to_linear_cache,
     offline_quant_to_paged_cache,

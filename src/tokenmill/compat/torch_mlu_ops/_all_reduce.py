@@ -9,22 +9,16 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...formats import QuantizedTensor
-from ...ops._checks import FLOAT32, FLOATS, check, check_choice
-from ._arguments import INT8, check_integer, known_as
+from ...ops._checks import FLOATS, check, check_choice
+from ._arguments import check_integer, known_as
 from ._attention import flash_attention
-from ._products import coded_rows, scaled_sum
+from ._products import coded_operands, scaled_sum
+from ._weights import coded_matrix
 
 
 def _block(name: str, rows: int) -> int | None:
     check_integer(name, rows)
     return rows or None
-
-
-def _coded_weight(name: str, codes: Tensor, scale_name: str, scales: Tensor) -> QuantizedTensor:
-    check(name, codes, INT8, (None, None))
-    check(scale_name, scales, FLOAT32, (len(codes),), codes.device)
-    return QuantizedTensor(codes, scales[:, None])
 
 
 def matmul_allreduce(
@@ -58,9 +52,8 @@ def smooth_quant_matmul_allreduce(
     block_m: int = 0,
 ) -> Tensor:
     """The sum of `smooth_quant_matmul`, without an activation."""
-    check("a", a, INT8, (None, None))
+    (x, weight), block = coded_operands(a, a_scale, b, b_scale), _block("block_m", block_m)
     check_choice("dtype", dtype, FLOATS)
-    x, weight, block = coded_rows(a, a_scale), _coded_weight("b", b, "b_scale", b_scale), _block("block_m", block_m)
     with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
         return ops.linear_all_reduce(cncl_comm, x, weight, bias, dtype=dtype, block=block, **scaled_sum(alpha, c, beta))
 
@@ -89,7 +82,7 @@ def flash_attn_sq_mm_allreduce(
 ) -> Tensor:
     """`flash_attention`, quantised by token after `smooth`, times the int8 `weight`, and summed. Returns [T, N]."""
     check("smooth", smooth, FLOATS)
-    coded, block = _coded_weight("weight", weight, "weight_scale", weight_scale), _block("block_seq", block_seq)
+    coded, block = coded_matrix("weight", weight, "weight_scale", weight_scale), _block("block_seq", block_seq)
     sequences = cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv
     window = window_size_left, window_size_right
     mixed = flash_attention(q, k, v, None, *sequences, softmax_scale, is_causal, *window, compute_dtype)

@@ -8,21 +8,9 @@ from torch import Tensor
 from ... import ops
 from ...formats import Cache
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable
-from ._arguments import (
-    check_bound,
-    check_fits,
-    check_integer,
-    check_output,
-    counts,
-    deliver,
-    known_as,
-    lengths_of,
-    refuse,
-    starts_of,
-    token_view,
-    tokens_of,
-)
+from ._arguments import check_integer, check_output, deliver, known_as, refuse, token_view
 from ._layouts import coded_cache, nibbles_of
+from ._lengths import check_bound, check_fits, counts, lengths_of, starts_of, tokens_of
 
 
 def _lengths(name: str, x: Tensor, starts: Tensor | None, batch: int | None = None) -> Tensor:

@@ -1,6 +1,5 @@
-"""Reading quantised caches back, and copying blocks."""
+"""Reading quantised caches back."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
-from ...ops._checks import FLOATS, INDICES, STORED, check, check_apart, check_choice, check_range, check_writable
-from ._arguments import check_bound, check_fits, check_integer, counts, indices, known_as, starts_of, tokens_of
+from ...ops._checks import FLOATS, INDICES, check, check_apart, check_choice, check_range, check_writable
 from ._layouts import LONG_NAMES, cache_rows, coded_caches
+from ._lengths import check_bound, check_fits, counts, indices, starts_of, tokens_of
 
 _Sides = list[tuple[Tensor, QuantizedTensor]]
 
@@ -115,56 +114,3 @@ def dequant_from_paged_cache(
     block = block_tables[sequence, index // size].long()
     check_range("block_tables", block, 0, blocks - 1)
     _read(sides, targets[sequence] + index, block * size + index % size)
-
-
-def _copy(caches: list[Tensor], pairs: list[tuple[int, int]], into: list[Tensor] | None = None) -> None:
-    for pair in pairs:
-        for block in pair:
-            check_integer("a block in block_mapping", block)
-    if into is None and {source for source, _ in pairs} & {target for _, target in pairs}:
-        raise ValueError("block_mapping has a block that is both a source and a destination")
-    sources, targets = torch.tensor(pairs, dtype=torch.int64, device=caches[0].device).view(-1, 2).T
-    names = {"caches": "k_caches or v_caches"} if into is None else {"caches": "src", "into": "dst"}
-    with known_as(sources="block_mapping", targets="block_mapping", **names):
-        ops.copy_pages(caches, sources, targets, into=into)
-
-
-def _all_caches(k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None) -> list[Tensor]:
-    if not isinstance(k_caches, list | tuple) or not k_caches:
-        raise ValueError("k_caches must be a list of at least one cache")
-    if v_caches is not None and (not isinstance(v_caches, list | tuple) or len(v_caches) not in (0, len(k_caches))):
-        raise ValueError(f"v_caches must be a list of {len(k_caches)} caches, or an empty one")
-    caches = [*k_caches, *(v_caches or ())]
-    for index, cache in enumerate(caches):
-        check("k_caches" if index < len(k_caches) else "v_caches", cache, STORED)
-    return caches
-
-
-def copy_blocks(
-    k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None, block_mapping: Mapping[int, Sequence[int]]
-) -> None:
-    """cache[dst] = cache[src] in every cache, for a mapping {src: [dst, ...]}."""
-    if not isinstance(block_mapping, Mapping) or not all(isinstance(to, Sequence) for to in block_mapping.values()):
-        raise TypeError("block_mapping must map each block to a list of blocks")
-    pairs = [(source, target) for source, targets in block_mapping.items() for target in targets]
-    _copy(_all_caches(k_caches, v_caches), pairs)
-
-
-def copy_blocks_out_of_place(
-    k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None, block_mapping: Mapping[int, Sequence[int]]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """`copy_blocks` on copies of the caches, which are returned."""
-    copies = [cache.clone() for cache in _all_caches(k_caches, v_caches)]
-    keys, values = copies[: len(k_caches)], copies[len(k_caches) :]
-    copy_blocks(keys, values, block_mapping)
-    return keys, values
-
-
-def swap_blocks(dst: Tensor, src: Tensor, block_mapping: Mapping[int, int]) -> Tensor:
-    """dst[d] = src[s] for a mapping {s: d}, also between devices. Returns `dst`."""
-    check("dst", dst, STORED)
-    check("src", src, STORED)
-    if not isinstance(block_mapping, Mapping):
-        raise TypeError("block_mapping must map each block of src to a block of dst")
-    _copy([src], list(block_mapping.items()), None if dst is src else [dst])
-    return dst

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache, QuantizedTensor
-from ...ops._checks import FLOATS, STORED, check, check_range, check_writable
-from ._arguments import check_bound, check_fits, counts, indices, known_as, lengths_of, refuse, tokens_of
-from ._layouts import LONG_NAMES, SHORT_NAMES, cache_rows, coded_caches
+from ...ops._checks import FLOATS, STORED, check, check_writable
+from ._arguments import known_as, refuse
+from ._layouts import LONG_NAMES, SHORT_NAMES, cache_rows, cache_slots, coded_caches
+from ._lengths import check_bound, check_fits, counts, indices, lengths_of, tokens_of
 
 
 class _Placement(NamedTuple):
@@ -89,9 +90,7 @@ def _write_linear(key: Tensor, value: Tensor | None, keys: Cache, values: Cache 
 
 def _write_paged(k: Tensor, v: Tensor | None, keys: Cache, values: Cache | None, slot_mapping: Tensor) -> None:
     _check_sides(("k", "v"), 3, k, v, keys, values)
-    slots = indices("slot_mapping", slot_mapping, len(k), k.device)
-    check_range("slot_mapping", slots, -torch.inf, keys.shape[0] * keys.shape[2] - 1)
-    _store(k, v, keys, values, slots)
+    _store(k, v, keys, values, cache_slots("slot_mapping", slot_mapping, len(k), keys, k.device))
 
 
 def reshape_linear_cache(

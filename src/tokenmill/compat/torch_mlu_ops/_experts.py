@@ -16,23 +16,10 @@ from ...formats import QuantizedTensor
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_range, check_rows, optional
 from ...ops._collective import summed_in_blocks
 from ...parallel import Link
-from ._arguments import (
-    INT8,
-    activation_of,
-    check_integer,
-    check_output,
-    counts,
-    deliver,
-    halves,
-    indices,
-    known_as,
-    lengths_of,
-    offsets_of,
-    refuse,
-    token_view,
-)
-from ._layouts import coded_experts
+from ._arguments import INT8, activation_of, check_integer, check_output, deliver, halves, known_as, refuse, token_view
+from ._lengths import counts, indices, lengths_of, offsets_of
 from ._rows import codes_and_scales, rows_over
+from ._weights import coded_experts
 
 _MODES = "silu", "gelu"
 

@@ -9,18 +9,9 @@ from torch import Tensor
 from ... import ops
 from ...formats import QuantizedTensor
 from ...ops._checks import FLOAT32, FLOATS, check, check_choice, number, optional
-from ._arguments import (
-    INT8,
-    activation_of,
-    check_bound,
-    check_output,
-    deliver,
-    known_as,
-    offsets_of,
-    refuse,
-    token_view,
-)
-from ._layouts import check_groups, coded_experts
+from ._arguments import INT8, activation_of, check_output, deliver, known_as, refuse, token_view
+from ._lengths import check_bound, offsets_of
+from ._weights import check_groups, coded_experts, coded_matrix
 
 
 def _operands(a: Tensor, b: Tensor, rank: int, trans_a: bool, trans_b: bool) -> tuple[Tensor, Tensor]:
@@ -99,11 +90,19 @@ def scaled_sum(alpha: float, residual: Tensor | None, beta: float) -> dict[str, 
     return {"scale": alpha} | ({} if residual is None else {"residual": residual, "residual_scale": beta})
 
 
-def coded_rows(a: Tensor, a_scale: Tensor | None) -> QuantizedTensor:
+def _coded_rows(a: Tensor, a_scale: Tensor | None) -> QuantizedTensor:
     if a_scale is None:
         return QuantizedTensor(a, a.new_ones(1, 1, dtype=torch.float32))
     check("a_scale", a_scale, FLOAT32, (len(a),), a.device)
     return QuantizedTensor(a, a_scale[:, None])
+
+
+def coded_operands(
+    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    check("a", a, INT8, (None, None))
+    check("b", b, INT8, (None, a.shape[1]), a.device)
+    return _coded_rows(a, a_scale), coded_matrix("b", b, "b_scale", b_scale)
 
 
 def smooth_quant_matmul(
@@ -120,11 +119,8 @@ def smooth_quant_matmul(
     use_hp_active: bool = False,
 ) -> Tensor:
     """alpha * act(a @ b.T + bias) + beta * c, for int8 `a` [M, K] and `b` [N, K] times their scales [M] and [N]."""
-    check("a", a, INT8, (None, None))
-    check("b", b, INT8, (None, a.shape[1]), a.device)
-    check("b_scale", b_scale, FLOAT32, (len(b),), a.device)
+    x, weight = coded_operands(a, a_scale, b, b_scale)
     check_choice("dtype", dtype, FLOATS)
-    x, weight = coded_rows(a, a_scale), QuantizedTensor(b, b_scale[:, None])
     with known_as(x="a", weight="b", residual="c"):
         return ops.linear(
             x, weight, bias, activation=activation_of(act_mode), dtype=dtype, **scaled_sum(alpha, c, beta)
@@ -155,10 +151,8 @@ def weight_only_quant_matmul(
     check("scale", scale, FLOATS, (len(b), None) if getattr(scale, "ndim", 1) == 2 else (len(b),), a.device)
     scales = scale if scale.ndim == 2 else scale[:, None]
     check_groups("scale", scales.shape[1], a.shape[1])
-    weight, options = (
-        QuantizedTensor(b, scales, nibbles=-1 if quant_bit_size == 4 else None),
-        scaled_sum(alpha, c, beta),
-    )
+    weight = QuantizedTensor(b, scales, nibbles=-1 if quant_bit_size == 4 else None)
+    options = scaled_sum(alpha, c, beta)
     with known_as(x="a", weight="b", residual="c"):
         return ops.linear(a, weight, bias, activation=activation_of(act_mode), weight_only=True, **options)
 
@@ -237,7 +231,7 @@ def smooth_quant_group_gemm(
     check("a", a, INT8, (None, None))
     check_choice("dtype", dtype, FLOATS)
     weight = coded_experts("b", b, "b_scale", b_scale, "quant_flag", quant_flag, a.shape[1])
-    return _grouped(coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
+    return _grouped(_coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
 
 
 def preload(weight: Tensor, size: int) -> None:

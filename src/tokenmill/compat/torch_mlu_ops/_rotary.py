@@ -8,8 +8,9 @@ from torch import Tensor
 from ... import ops
 from ...formats import Cache
 from ...ops._checks import FLOATS, INDICES, check, check_range, check_writable, number
-from ._arguments import check_bound, check_fits, indices, known_as, lengths_of, refuse, token_view, tokens_of
-from ._layouts import cache_rows, coded_cache
+from ._arguments import known_as, refuse, token_view
+from ._layouts import cache_rows, cache_slots, coded_cache
+from ._lengths import check_bound, check_fits, indices, lengths_of, tokens_of
 
 
 def apply_rotary(
@@ -61,9 +62,7 @@ def _step_slots(part: str, cache: Cache, batch: int, slots: Any, ids: Tensor | N
     (pages, _, length, _), device = cache.shape, cache.device
     if slots is not None:
         refuse(f"with slot_mapping_{part}", **{f"cache_bs_id_{part}": ids, f"cache_seq_offsets_{part}": offsets})
-        mapped = indices(f"slot_mapping_{part}", slots, batch, device)
-        check_range(f"slot_mapping_{part}", mapped, -torch.inf, pages * length - 1)
-        return mapped
+        return cache_slots(f"slot_mapping_{part}", slots, batch, cache, device)
     rows = cache_rows(f"cache_bs_id_{part}", ids, batch, pages, device)
     positions = indices(f"cache_seq_offsets_{part}", offsets, batch, device)
     kept = (rows >= 0) & (positions >= 0)

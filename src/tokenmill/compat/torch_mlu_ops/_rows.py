@@ -9,7 +9,8 @@ from torch import Tensor
 from ... import ops
 from ...formats import SPAN, QuantizedRows
 from ...ops._checks import FLOATS, check, check_apart, check_choice, check_rows
-from ._arguments import INT8, check_output, deliver, halves, known_as, offsets_of, refuse, token_view
+from ._arguments import INT8, check_output, deliver, halves, known_as, refuse, token_view
+from ._lengths import offsets_of
 
 
 def active(input: Tensor, act_mode: str, is_gated: bool, active_coef: float = 1.0) -> Tensor:
