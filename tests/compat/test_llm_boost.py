@@ -119,6 +119,20 @@ def test_supplied_caches_are_written_with_tokens_before_heads():
     assert keys[:, [0, 1, 3, 6]].isnan().all()
 
 
+def test_only_set_kvcache_binds_caches():
+    boost = LlamaBoost(SETTINGS)
+    public = {name for name in dir(boost) if not name.startswith("_")}
+    assert public == {"add_flags", "forward", "k_caches", "set_kvcache", "set_weights", "v_caches"}
+    assert boost.k_caches == boost.v_caches == ()
+    keys = list(torch.zeros(2, 9, 5, 2, 32))
+    boost.set_kvcache(keys)
+    assert boost.k_caches[1] is keys[1]
+    with pytest.raises(AttributeError):
+        boost.k_caches = keys
+    with pytest.raises(TypeError):
+        boost.v_caches[0] = keys[0]
+
+
 @pytest.mark.exhaustive
 def test_weights_are_float16_by_default():
     host = Host()

@@ -7,9 +7,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from tokenmill.compat.transformers import attention
+import tokenmill.compat.transformers  # noqa: F401 (registers the name)
 
 from ..engine.tiny import VOCABULARY
+from ..tiers import mostly_exhaustive
 
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -33,7 +34,7 @@ FURTHER = {
     "llama4_text": GROUPED | {"attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 48},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
-KINDS = [*DECODERS, *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in FURTHER)]
+KINDS = mostly_exhaustive([*DECODERS, *FURTHER], *DECODERS)
 
 
 def twins(kind, auto=AutoModelForCausalLM, dtype=torch.float32, **changes):
@@ -137,7 +138,7 @@ def test_what_it_cannot_honour_is_an_error():
         ours(**inputs).logits.sum().backward()
     with pytest.raises(ValueError, match=r"no dropout; call model\.eval"):
         ours.train()(**inputs)
-    q = torch.randn(1, 2, 3, 32)
+    attention, q = transformers.AttentionInterface()["tokenmill"], torch.randn(1, 2, 3, 32)
     with pytest.raises(ValueError, match="cannot honour `indices`"):
         attention(ours, q, q, q, None, indices=torch.zeros(1, 3, 2))
     with pytest.raises(ValueError, match="needs a mask of"):

@@ -13,7 +13,7 @@ from ..models.bridge.interface import check_options, uses_interface, with_sinks
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-__all__ = ["attention"]
+__all__: list[str] = []
 
 
 class _Band(NamedTuple):
@@ -75,7 +75,7 @@ def _bias(mask: Any, position_bias: torch.Tensor | None, q: torch.Tensor) -> tor
     return None if mask is None else mask.expand(-1, -1, q.shape[1], -1)
 
 
-def attention(
+def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -115,5 +115,5 @@ def attention(
     return mixed, None
 
 
-AttentionInterface.register("tokenmill", attention)
+AttentionInterface.register("tokenmill", _attention)
 AttentionMaskInterface.register("tokenmill", _mask)

@@ -42,7 +42,6 @@ class _Boost:
     _default_eps: ClassVar[float]
 
     def __init__(self, config: Any) -> None:
-        self.config = config
         given = config if isinstance(config, Mapping) else {key: getattr(config, key, None) for key in _SETTINGS}
         settings = Config(dict(given), "config")
         self._dtype = _dtype("compute_dtype", given.get("compute_dtype"))
@@ -54,8 +53,20 @@ class _Boost:
         self._cache_shape = settings.count("num_blocks"), settings.count("block_size"), self._kv_heads, self._head_size
         self._eps = settings.positive("rms_norm_eps", self._default_eps)
         self._model: Decoder | None = None
+        self._k_caches: tuple[torch.Tensor, ...] = ()
+        self._v_caches: tuple[torch.Tensor, ...] = ()
         self._caches: list[KVPages] = []
-        self.is_first_iteration = False
+        self._prefill = False
+
+    @property
+    def k_caches(self) -> tuple[torch.Tensor, ...]:
+        """Each layer's keys, as `set_kvcache` bound them."""
+        return self._k_caches
+
+    @property
+    def v_caches(self) -> tuple[torch.Tensor, ...]:
+        """Each layer's values, as `set_kvcache` bound them."""
+        return self._v_caches
 
     def set_weights(self, parm_dict: Mapping[str, Any], dtype: object = torch.float16) -> None:
         """Casts the weights to `dtype` and packs a copy of them."""
@@ -82,28 +93,28 @@ class _Boost:
         self, k_caches: Sequence[torch.Tensor] | None = None, v_caches: Sequence[torch.Tensor] | None = None
     ) -> None:
         """For each layer, floats [num_blocks, block_size, n_kv_heads, head size], which `forward` writes in place."""
-        self.k_caches, self.v_caches = self._checked("k_caches", k_caches), self._checked("v_caches", v_caches)
-        pairs = zip(self.k_caches, self.v_caches, strict=True)
+        self._k_caches, self._v_caches = self._checked("k_caches", k_caches), self._checked("v_caches", v_caches)
+        pairs = zip(self._k_caches, self._v_caches, strict=True)
         self._caches = [KVPages(k.transpose(1, 2), v.transpose(1, 2)) for k, v in pairs]
 
-    def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> list[torch.Tensor]:
+    def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> tuple[torch.Tensor, ...]:
         shape = self._cache_shape
         if caches is None:
-            return [torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers)]
+            return tuple(torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers))
         if len(caches) != self._layers or not all(isinstance(x, torch.Tensor) and x.shape == shape for x in caches):
             raise ValueError(f"{name} must be {self._layers} tensors of shape {list(shape)}")
-        return list(caches)
+        return tuple(caches)
 
     def add_flags(self, is_first_iteration: bool) -> None:
         """True selects prefill, and False decode."""
-        self.is_first_iteration = bool(is_first_iteration)
+        self._prefill = bool(is_first_iteration)
 
     def forward(self, boost_inputs: Mapping[str, Any]) -> torch.Tensor:
         """Float32 logits [rows, vocabulary]: of `lm_head_indices` in prefill, and of every sequence in decode."""
         model = self._model
         if model is None or not self._caches:
             raise RuntimeError("call set_weights and set_kvcache before forward")
-        plan = plan_of(boost_inputs, self.is_first_iteration, self._context)
+        plan = plan_of(boost_inputs, self._prefill, self._context)
         model.rotary.tables = [table_of(boost_inputs, name, self._head_size) for name in ("cos_embed", "sin_embed")]
         hidden = model.hidden(plan, self._caches)
         return model.logits(hidden, torch.empty(len(hidden), model.vocabulary, dtype=torch.float32))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-BUILT_IN = "BuildIn"
+_BUILT_IN = "BuildIn"
 Class = TypeVar("Class", bound=type)
 
 
@@ -11,7 +11,7 @@ class LlmBoostRegister:
     _registry: ClassVar[dict[str, dict[str, type]]] = {}
 
     @classmethod
-    def register(cls, boost_type: str = BUILT_IN, alias: str | None = None) -> Callable[[Class], Class]:
+    def register(cls, boost_type: str = _BUILT_IN, alias: str | None = None) -> Callable[[Class], Class]:
         """A class decorator. The name is `alias`, or else the class's. It replaces an earlier class of that name."""
         if not isinstance(boost_type, str):
             raise TypeError(f"boost_type must be a string, not {boost_type!r}; as a decorator, write register()")
@@ -36,7 +36,7 @@ class LlmBoostRegister:
         return backends[model_name]
 
     @classmethod
-    def get_instance(cls, boost_type: str = BUILT_IN, model_name: str | type | None = None, **kwargs: Any) -> Any:
+    def get_instance(cls, boost_type: str = _BUILT_IN, model_name: str | type | None = None, **kwargs: Any) -> Any:
         """Constructs the class of that name, or `model_name` itself if it is a class."""
         if model_name is None:
             raise ValueError("model_name must be a registered name or a class")
