@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-_FURTHER = [pytest.param(dtype, marks=pytest.mark.exhaustive) for dtype in (torch.bfloat16, torch.float32)]
+from ..tiers import mostly_exhaustive
+
+_DTYPES = mostly_exhaustive([torch.float16, torch.bfloat16, torch.float32], "torch.float16")
 
 
-@pytest.fixture(params=[torch.float16, *_FURTHER], ids=lambda dtype: str(dtype).removeprefix("torch."))
+@pytest.fixture(params=_DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param

@@ -3,6 +3,7 @@ import torch
 
 import tokenmill.compat.torch_mlu_ops as tmo
 
+from ..tiers import mostly_exhaustive
 from .oracles import assert_close, assert_refused, codes, floats, ints, pack, scales
 
 F32, SCALE = torch.float32, 0.2
@@ -92,9 +93,7 @@ def caches_of(dtype, kind):
     return (pack(values[0], -1), pack(values[1], -2)), scale, 4, values.double() * scale
 
 
-@pytest.mark.parametrize(
-    "kind", ["floats", "int4", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("channel", "token"))]
-)
+@pytest.mark.parametrize("kind", mostly_exhaustive(["floats", "int4", "channel", "token"], "floats", "int4"))
 @pytest.mark.parametrize(("queries", "left"), [(1, 0), (2, -1), (2, 3)])
 def test_single_query_cached_kv_attn(dtype, kind, queries, left):
     (caches, scale, bits, (k, v)), lengths = caches_of(dtype, kind), [9, 2, 12]

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import tokenmill.compat.torch_mlu_ops as tmo
 
+from ..tiers import mostly_exhaustive
 from .oracles import (
     assert_close,
     assert_codes,
@@ -155,9 +156,7 @@ def test_fused_moe(dtype, is_gated):
     assert tmo.fused_moe(x[:0], logits[:0], w1, w2, bias1, bias2, None, *tail).shape == (0, 3, 37)
 
 
-@pytest.mark.parametrize(
-    "kind", ["int8", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("int4", "mixed"))]
-)
+@pytest.mark.parametrize("kind", mostly_exhaustive(["int8", "int4", "mixed"], "int8"))
 def test_fused_moe_quantised(dtype, kind):
     (x, residual), logits = floats(dtype, 2, 6, 64), floats(F32, 6, 5)
     (w1, w1_scale, flags1, up), (w2, w2_scale, flags2, down) = (coded_experts(kind, 3, n, 64) for n in (128, 64))

@@ -9,6 +9,7 @@ from tokenmill import LLM, SamplingParams, Speculation
 
 from ..engine.families import FAMILIES, write_family
 from ..engine.tiny import oracle, oracle_scores, random_ids, write_model
+from ..tiers import mostly_exhaustive
 from .stand_in import REAL, on_gpu
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=True, prompt_logprobs=True)
@@ -33,7 +34,8 @@ def all_scores(out):
 
 
 def some(values, usual):
-    return [pytest.param(x, marks=() if REAL or x in usual else pytest.mark.exhaustive) for x in values]
+    """A GPU is fast enough for them all."""
+    return values if REAL else mostly_exhaustive(values, *map(str, usual))
 
 
 @pytest.mark.parametrize("family", some(["llama", *FAMILIES], _USUAL))
@@ -71,10 +73,8 @@ def test_narrow_formats_lose_about_what_they_do_elsewhere(tmp_path, format):
     [out], _ = generate(folder, PROMPTS[:1], replace(GREEDY, max_tokens=3), **options)
     ids = out.prompt_token_ids + out.token_ids
     [on_cpu] = LLM(folder, **options).generate([ids], replace(GREEDY, max_tokens=0))
-    exact, rounded = (
-        oracle_scores(reference, ids),
-        oracle_scores(reference.to(dtype if dtype.itemsize == 2 else torch.bfloat16), ids),
-    )
+    exact = oracle_scores(reference, ids)
+    rounded = oracle_scores(reference.to(dtype if dtype.itemsize == 2 else torch.bfloat16), ids)
     ours, cpu, theirs = ((scores - exact).abs().mean() for scores in (all_scores(out), all_scores(on_cpu), rounded))
     assert ours < 1.5 * (cpu + theirs)
 
