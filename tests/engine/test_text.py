@@ -20,7 +20,7 @@ def tokenizer(request, tiny):
 
 
 def pieces(tokenizer, prompt, output, stops=()):
-    stream, sent = TextStream(tokenizer.decode, prompt, stops), []
+    stream, sent = TextStream(tokenizer, prompt, stops), []
     for index, token in enumerate(output):
         sent.append(stream.add(token, last=index == len(output) - 1))
         if stream.stopped:
@@ -35,6 +35,20 @@ def test_pieces_are_whole_characters_and_join_to_the_text(tokenizer, text):
     whole = tokenizer.encode("say. " + text)
     assert whole[: len(prompt)] == prompt
     assert "".join(pieces(tokenizer, prompt, whole[len(prompt) :])) == " " + text
+
+
+@pytest.mark.parametrize("ending", ["\N{REPLACEMENT CHARACTER}", "漢" * 3, "🙂é" * 2 + "漢"])
+@pytest.mark.parametrize("text", [" b", "漢 b"])
+def test_no_part_of_the_prompt_is_sent(tokenizer, ending, text):
+    prompt = tokenizer.encode("say " + ending)
+    output = tokenizer.encode("say." + text)[len(tokenizer.encode("say.")) :]
+    assert "".join(pieces(tokenizer, prompt, output)) == text
+
+
+def test_half_a_character_at_the_end_of_the_prompt_is_sent_only_if_the_output_completes_it(tokenizer):
+    *prompt, rest = tokenizer.encode("say 漢漢")
+    assert "".join(pieces(tokenizer, prompt, [rest])) == "漢"
+    assert "".join(pieces(tokenizer, prompt, tokenizer.encode("a b")[-1:])) == " b"
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def make_requests(
     for job, given in zip(jobs, params, strict=True):
         last = loaded.markers.last_in(job.prompt) if loaded.markers else None
         for sample in range(given.n):
-            text, matcher = TextStream(loaded.tokenizer.decode, job.prompt, given.stop), matchers[id(given)]
+            text, matcher = TextStream(loaded.tokenizer, job.prompt, given.stop), matchers[id(given)]
             thinking = Thinking(loaded.markers, last, given) if loaded.markers else None
             requests.append(Request(job, sample, text, matcher and matcher.copy(), thinking))
     return requests
