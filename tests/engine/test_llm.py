@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tokenmill import LLM, SamplingParams
+from tokenmill import LLM, Completion, SamplingParams, Speculation
 
 from .tiny import VOCABULARY, oracle, random_ids
 
@@ -19,6 +20,15 @@ HELLO = [{"role": "user", "content": "hello"}]
 def idle(llm):
     scheduler = llm._loaded.engine.scheduler
     return not scheduler.running and not scheduler.waiting and scheduler.pool.free == scheduler.pool.capacity
+
+
+def test_no_helper_is_public(llm):
+    def extras(value):
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        return {name for name in dir(value) if not name.startswith("_")} - {field.name for field in fields}
+
+    assert extras(llm) == {"generate", "chat", "stream", "max_context"}
+    assert extras(Completion) == extras(Speculation) == set()
 
 
 def test_streamed_chunks_join_to_the_completions(llm):

@@ -1,3 +1,5 @@
+"""From logits to tokens, and from tokens to text."""
+
 from .grammar import Grammars, Matcher
 from .params import SamplingParams
 from .sampler import Sampler

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoints import Tokenizer
-from .params import CONSTRAINTS, SamplingParams
+from .params import SamplingParams, constraint_of
 
 # With free whitespace, a small model can pad a document for ever.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -59,8 +59,7 @@ class Grammars:
             raise ValueError(f"the output of a model with this tokenizer cannot be constrained: {error}") from None
 
     def matcher(self, params: SamplingParams) -> Matcher | None:
-        name = next((name for name in CONSTRAINTS if getattr(params, name) is not None), None)
-        if name is None:
+        if (name := constraint_of(params)) is None:
             return None
         from llguidance import LLMatcher, LLParserLimits
 

@@ -2,11 +2,11 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 _LIMIT = 1e30  # settings must fit float32
-CONSTRAINTS: dict[str, type] = {"json_schema": dict, "regex": str, "choice": Sequence, "grammar": str}
+_CONSTRAINTS: dict[str, type] = {"json_schema": dict, "regex": str, "choice": Sequence, "grammar": str}
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -21,13 +21,23 @@ def check_number(name: str, value: Any, low: float, high: float | None = None, *
         raise ValueError(f"{name} must be {wanted}, not {value}")
 
 
-@dataclass(frozen=True)
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:
+    if value is None:
+        raise TypeError(f"{name} must be an integer, not None")
+    check_number(name, value, low, high, whole=True)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Of temperature, top_k, top_p, min_p and repetition_penalty, one that is None takes its value from the model's
     generation_config.json, and has no effect if that gives none.
     """
 
-    _: KW_ONLY
     max_tokens: int | None = None  # None: until a stop or the end of the context. 0 only scores the prompt
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 is no limit
@@ -66,8 +76,7 @@ class SamplingParams:
             check_number(name, getattr(self, name), -_LIMIT)
             object.__setattr__(self, name, getattr(self, name) or 0.0)
         for name in ("ignore_eos", "logprobs", "prompt_logprobs"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            check_flag(name, getattr(self, name))
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
@@ -82,13 +91,12 @@ class SamplingParams:
 
     @property
     def constrained(self) -> bool:
-        return any(getattr(self, name) is not None for name in CONSTRAINTS)
+        return constraint_of(self) is not None
 
     def _check_counts(self) -> None:
-        for name, low, high in (("n", 1, 128), ("top_logprobs", 0, 20), ("min_tokens", 0, self.max_tokens)):
-            if getattr(self, name) is None:
-                raise TypeError(f"{name} must be an integer, not None")
-            check_number(name, getattr(self, name), low, high, whole=True)
+        check_integer("n", self.n, 1, 128)
+        check_integer("top_logprobs", self.top_logprobs, 0, 20)
+        check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         if self.top_logprobs and not (self.logprobs or self.prompt_logprobs):
             raise ValueError("top_logprobs needs logprobs or prompt_logprobs")
 
@@ -103,17 +111,22 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", {int(token): float(bias) for token, bias in self.logit_bias.items()})
 
     def _check_constraint(self) -> None:
-        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be combined")
         for name in given:
-            value, kind = getattr(self, name), CONSTRAINTS[name]
+            value, kind = getattr(self, name), _CONSTRAINTS[name]
             if not isinstance(value, kind) or (name == "choice" and isinstance(value, str)):
                 raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
         if self.choice is not None:
             if not self.choice or not all(isinstance(text, str) and text for text in self.choice):
                 raise ValueError("choice must list at least one string, and none may be empty")
             object.__setattr__(self, "choice", tuple(self.choice))
+
+
+def constraint_of(params: SamplingParams) -> str | None:
+    """The name of the setting that constrains the output, if one does."""
+    return next((name for name in _CONSTRAINTS if getattr(params, name) is not None), None)
 
 
 def defaults_from(generation_config: Mapping[str, Any]) -> SamplingParams:

@@ -4,9 +4,10 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
-from .params import check_number
+from .params import check_flag, check_integer, check_number
 
 Method = Literal["ngram", "mtp", "hybrid", "model"]
+LOOKUP_METHODS = ("ngram", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,10 @@ class Speculation:
             raise ValueError(f"speculate must be one of {', '.join(get_args(Method))}, not {self.method!r}")
         if (self.model is None) == (self.method == "model"):
             raise ValueError("a draft model and the method 'model' need each other")
-        if self.max_tokens is None or not isinstance(self.adaptive, bool):
-            raise TypeError("max_tokens must be an integer, and adaptive True or False")
-        check_number("a draft's max_tokens", self.max_tokens, 1, 256, whole=True)
+        check_flag("adaptive", self.adaptive)
+        check_integer("a draft's max_tokens", self.max_tokens, 1, 256)
         check_number("model_steps", self.model_steps, 1, self.max_tokens, whole=True)
         check_number("min_ngram", self.min_ngram, 1, 16, whole=True)
-        for name, applies in (("model_steps", self.method != "ngram"), ("min_ngram", self.looks_up)):
+        for name, applies in (("model_steps", self.method != "ngram"), ("min_ngram", self.method in LOOKUP_METHODS)):
             if getattr(self, name) is not None and not applies:
                 raise ValueError(f"{name} does not apply to the method {self.method!r}")
-
-    @property
-    def looks_up(self) -> bool:
-        return self.method in ("ngram", "hybrid")

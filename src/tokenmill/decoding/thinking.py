@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from ..checkpoints import Tokenizer
-from .params import SamplingParams
+from .params import SamplingParams, constraint_of
 
 OPENING, CLOSING = "<think>", "</think>"
 
@@ -37,7 +37,7 @@ class Thinking:
         """`last` is from `Markers.last_in`."""
         self.markers, self.active, self.tokens = markers, last == markers.opening, 0
         budget = params.thinking_budget
-        self._constrained = params.constrained
+        self._constrained = constraint_of(params) is not None
         self.may_open = last is None and (budget is not None or not self._constrained)
         self._budget = math.inf if budget is None else budget
         self._must_answer = (budget is not None or self._constrained) and not params.ignore_eos

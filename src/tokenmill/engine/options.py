@@ -1,15 +1,19 @@
 """The engine's options, checked."""
 
+import json
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 from ..cache import PAGE_SIZE, PRECISIONS
 from ..decoding import Speculation
-from ..decoding.params import check_number
+from ..decoding.params import check_flag, check_integer, check_number
 from ..formats import QUANTIZATIONS
 from ..kernels.cpu.runtime.settings import MAX_THREADS
 
 REBALANCE_TOKENS = 65536
+_MOST = 1 << 16
 
 
 def check_device(device: str, threads: int | None) -> str:
@@ -44,23 +48,30 @@ class Options:
     def ranks(self) -> int:
         return int(max(self.tensor_parallel, self.expert_parallel))
 
+    def to_json(self) -> dict[str, Any]:
+        """As JSON holds them, without paths or NumPy's integers."""
+        text = json.dumps(asdict(self), default=lambda x: os.fspath(x) if isinstance(x, os.PathLike) else int(x))
+        return dict(json.loads(text))
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return cls(**values | {"speculate": values["speculate"] and Speculation(**values["speculate"])})
+
     def __post_init__(self) -> None:
         check_device(self.device, self.threads)
         for name, choices in (("quant", [*QUANTIZATIONS, None]), ("kv_cache", [*PRECISIONS])):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
         for name in ("prefix_cache", "trust_remote_code"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            check_flag(name, getattr(self, name))
         if not isinstance(self.speculate, Speculation | None):
             raise TypeError(f"speculate must be the name of a method, or a Speculation, not {self.speculate!r}")
         check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
         check_number("max_context", self.max_context, 1, whole=True)
         check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
-        for name in ("step_tokens", "max_sequences", "tensor_parallel", "expert_parallel", "redundant_experts"):
-            if getattr(self, name) is None:
-                raise TypeError(f"{name} must be an integer, not None")
-            check_number(name, getattr(self, name), int(name != "redundant_experts"), 1 << 16, whole=True)
+        for name in ("step_tokens", "max_sequences", "tensor_parallel", "expert_parallel"):
+            check_integer(name, getattr(self, name), 1, _MOST)
+        check_integer("redundant_experts", self.redundant_experts, 0, _MOST)
         check_number("rebalance_tokens", self.rebalance_tokens, 1, whole=True)
         if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from ...cache import PAGE_SIZE, Precision, RecurrentState
 from ...checkpoints import Checkpoint, Tensors, Tokenizer
-from ...decoding import Speculation
+from ...decoding.speculation import LOOKUP_METHODS, Speculation
 from ...models import Decoder, Model, MTPHead
 from ..runner import Runner
 from .draft import Drafter
@@ -46,4 +46,6 @@ def drafters_for(settings: Speculation, network: Model | None, precision: Precis
             drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))
         else:
             drafters.append(ModelDrafter(runner, settings.model_steps or settings.max_tokens, main.model.vocabulary))
-    return [*drafters, NgramDrafter(settings.min_ngram or _MIN_NGRAM)] if settings.looks_up else drafters
+    if settings.method in LOOKUP_METHODS:
+        drafters.append(NgramDrafter(settings.min_ngram or _MIN_NGRAM))
+    return drafters
