@@ -1,7 +1,6 @@
 """Ranks as threads of this process, over real gloo groups. They start in no time, where a process takes seconds."""
 
 import contextlib
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,7 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tokenmill import LLM, Speculation
+from tokenmill import LLM
 from tokenmill.engine import ranks as engine_ranks
 from tokenmill.engine.options import Options
 from tokenmill.engine.setup import start
@@ -37,9 +36,8 @@ def on_ranks(ranks, function):
 
 
 def _follow(model, options, rank, ranks, folder):
-    speculate = options["speculate"] and Speculation(**options["speculate"])
     with contextlib.suppress(SystemExit, ValueError):
-        start(model, Options(**options | {"speculate": speculate}), False, Launch(rank, ranks, rank, ranks, folder))
+        start(model, Options.from_json(options), False, Launch(rank, ranks, rank, ranks, folder))
 
 
 @contextlib.contextmanager
@@ -54,7 +52,7 @@ def split_llm(folder, **options):
         crews.append(made := crew.Crew(*arguments))
         return made
 
-    only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit), fspath=os.fspath, PathLike=os.PathLike)
+    only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit))
     with (
         mock.patch.object(Launch, "_start", begin),
         mock.patch.multiple(engine_ranks, os=only_the_thread, Crew=kept),

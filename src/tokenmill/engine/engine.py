@@ -75,7 +75,7 @@ class Engine:
         waiting = len(scheduler.waiting) + len(self._arrived)
         pages = pool.capacity - pool.free, pool.capacity
         spread = self.ranks and self.ranks.spread
-        experts = (spread.moves, max([1.0, *spread.imbalances.values()])) if spread else (0, 1.0)
+        experts = (spread.moves, spread.worst_imbalance()) if spread else (0, 1.0)
         guesses = self._drafted, self._confirmed
         return Status(len(scheduler.running), waiting, *pages, scheduler.preemptions, *guesses, *experts)
 

@@ -1,9 +1,7 @@
 """One engine on several ranks. Rank 0 schedules and samples; the others only repeat its workers' steps."""
 
 import contextlib
-import dataclasses
 import itertools
-import json
 import os
 import sys
 import traceback
@@ -17,9 +15,9 @@ import torch
 from .. import __version__
 from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
-from ..layers import MoESpec, Placement, Spread
+from ..layers import MoESpec, Placement
 from ..models import Decoder, Model
-from ..parallel import Crew, Launch, RanksLost, Shard
+from ..parallel import Crew, Launch, RanksLost, Shard, Spread
 from .options import Options
 
 _ORDER_LENGTH = 8
@@ -33,15 +31,16 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
     if not isinstance(model, Decoder):
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
     specs, ranks = [spec for layer in model.specs for spec in layer], options.ranks
+    if options.tensor_parallel > 1:
+        for count, what in [(model.vocabulary, "tokens"), *(spec.divisible for spec in specs)]:
+            if count < ranks:
+                raise ValueError(f"tensor_parallel is {ranks}, but {name} has only {count} {what}")
+    if options.expert_parallel == 1:
+        return
     counts = {spec.experts.count for spec in specs if isinstance(spec, MoESpec)}
-    for count, what in [(model.vocabulary, "tokens"), *(spec.divisible for spec in specs)] * (
-        options.tensor_parallel > 1
-    ):
-        if count < ranks:
-            raise ValueError(f"tensor_parallel is {ranks}, but {name} has only {count} {what}")
-    if options.expert_parallel > 1 and not counts and not is_draft:
+    if not counts and not is_draft:
         raise ValueError(f"expert_parallel is {ranks}, but {name} has no experts")
-    for count in counts if options.expert_parallel > 1 else ():
+    for count in counts:
         if not ranks <= count + options.redundant_experts <= count * ranks:
             raise ValueError(
                 f"with expert_parallel {ranks} and the {count} experts of {name}, redundant_experts must be from "
@@ -49,19 +48,11 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
             )
 
 
-def _described(options: Options) -> dict[str, object]:
-    """As JSON holds them, without paths or NumPy's integers."""
-    text = json.dumps(
-        dataclasses.asdict(options), default=lambda x: os.fspath(x) if isinstance(x, os.PathLike) else int(x)
-    )
-    return json.loads(text)  # type: ignore[no-any-return]
-
-
 class Ranks:
     def __init__(self, launch: Launch, name: str, options: Options, device: torch.device, config: object) -> None:
         """Returns once all have met. The ranks that this starts end with it."""
         try:
-            store = launch.meet(f"{__package__}.follower", {"model": name, "options": _described(options)})
+            store = launch.meet(f"{__package__}.follower", {"model": name, "options": options.to_json()})
             self.crew = crew = Crew(launch, store, device)
         except BaseException:
             launch.stop_children()
@@ -74,7 +65,7 @@ class Ranks:
         if options.expert_parallel > 1:
             self.spread = Spread(self.link, options.redundant_experts, options.rebalance_tokens)
         # Ranks route tokens each for itself, so they must round alike.
-        facts = {name: value for name, value in _described(options).items() if name not in _OWN_CHOICE}
+        facts = {name: value for name, value in options.to_json().items() if name not in _OWN_CHOICE}
         facts |= {"tokenmill's version": __version__, "config.json": config, "the kind of device": device.type}
         facts["the instruction set (see TOKENMILL_ISA)"] = is_gpu(device) or runtime.settings().target.name
         first, *others = crew.control.compare(facts)

@@ -9,7 +9,7 @@ from .delta_net import DeltaNetSpec
 from .experts import ExpertSizes
 from .latent import LatentSpec
 from .linear import Linear
-from .loader import Loader, Placement, Spread
+from .loader import Loader, Placement
 from .mlp import MLPSpec, activation_of
 from .moe import MoESpec
 from .norm import NormSpec, RMSNorm
@@ -34,7 +34,6 @@ __all__ = [
     "QueryScales",
     "RMSNorm",
     "Rotary",
-    "Spread",
     "activation_of",
     "load_vocabulary",
 ]

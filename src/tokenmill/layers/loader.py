@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,22 +15,11 @@ from ..formats.intake import PLAIN, Intake, intake_of
 from ..formats.memory import CPU
 from ..formats.weights import format_of
 from ..kernels.backends import is_gpu
-from ..parallel import WHOLE, Link, Shard
+from ..parallel import WHOLE, Shard, Spread
 from ..progress import Report
 from .linear import ExpertLinear, Linear, Projection, SplitLinear, Stack, SummedLinear, Weight
 
 ALL = slice(None)
-
-
-@dataclass
-class Spread:
-    """How whole experts are spread over ranks, and how that has gone."""
-
-    link: Link
-    redundant: int  # slots in each layer beyond one for each expert
-    rebalance_tokens: int | None  # between two looks at a layer's load
-    moves: int = 0  # experts copied to other slots so far
-    imbalances: dict[str, float] = field(default_factory=dict)  # by layer: its busiest rank over the mean, of late
 
 
 class Placement(NamedTuple):
@@ -79,13 +68,7 @@ def _room_for(count: int, weight: Weight) -> Stack:
 class Loader:
     """Packs a checkpoint's tensors one at a time, so that no second copy of the model is ever in memory."""
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        quant: str | None,
-        report: Report,
-        placement: Placement | None = None,
-    ) -> None:
+    def __init__(self, tensors: Tensors, quant: str | None, report: Report, placement: Placement | None = None) -> None:
         self.tensors, self.quant = tensors, quant
         self.device, self._narrow, self.shard, self.spread = placement or Placement()
         self.weight_bytes = 0

@@ -11,10 +11,10 @@ import torch
 from .. import ops
 from ..kernels.cpu import runtime
 from ..ops._dispatch import allocator
-from ..parallel import balance
+from ..parallel import Spread, balance
 from ..parallel.link import even_cuts, plain
 from .experts import ExpertSizes, ExpertStack
-from .loader import ALL, Loader, Spread
+from .loader import ALL, Loader
 
 _WORTH_MOVING = 0.97  # of the imbalance that there is
 
@@ -33,6 +33,7 @@ class SpreadExperts(ExpertStack):
     def _adopt(self, layout: np.ndarray) -> None:
         self.layout, self._replicas = layout, np.bincount(layout)
         self._slots, self._slots_from = layout.argsort(kind="stable"), self._replicas.cumsum() - self._replicas
+        self._spread.layers[self._name] = layout, self._loads, self._cuts
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
@@ -62,7 +63,6 @@ class SpreadExperts(ExpertStack):
         picked = self._slots[self._slots_from[experts] + turns % self._replicas[experts]]
         slots.copy_(torch.from_numpy(picked).view(slots.shape))
         self._loads += counts
-        self._spread.imbalances[self._name] = balance.imbalance(self.layout, self._loads, self._cuts)
 
     def _send_to_owners(
         self, results: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor, owners: list[int]
@@ -76,9 +76,9 @@ class SpreadExperts(ExpertStack):
 
     def _rebalance(self) -> None:
         """Weights and scales move in place, so that recorded steps stay valid."""
-        layout, loads, link = balance.balanced_layout(self.layout, self._loads, self._cuts), self._loads, self._link
-        now, then = (balance.imbalance(one, loads, self._cuts) for one in (self.layout, layout))
-        self._loads = np.zeros_like(loads)
+        layout, link = balance.balanced_layout(self.layout, self._loads, self._cuts), self._link
+        now, then = (balance.imbalance(one, self._loads, self._cuts) for one in (self.layout, layout))
+        self._loads.fill(0)
         if then > _WORTH_MOVING * now:
             return
         sources, targets = balance.moves_between(self.layout, layout, self._cuts)

@@ -2,8 +2,27 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from .link import Link
+
+
+@dataclass
+class Spread:
+    """How whole experts are spread over ranks, and how that has gone."""
+
+    link: Link
+    redundant: int  # slots in each layer beyond one for each expert
+    rebalance_tokens: int | None  # between two looks at a layer's load
+    moves: int = 0  # experts copied to other slots so far
+    # By name, each layer's (layout, loads, cuts). It counts its loads in place.
+    layers: dict[str, tuple[np.ndarray, np.ndarray, Sequence[int]]] = field(default_factory=dict)
+
+    def worst_imbalance(self) -> float:
+        """Any thread may ask, even during a step."""
+        return max([1.0, *(imbalance(*layer) for layer in self.layers.values())])
 
 
 def first_layout(experts: int, cuts: Sequence[int]) -> np.ndarray:
@@ -11,14 +30,9 @@ def first_layout(experts: int, cuts: Sequence[int]) -> np.ndarray:
     return np.arange(cuts[-1]) % experts
 
 
-def rank_loads(layout: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
-    """An expert's replicas share its load evenly."""
-    return np.add.reduceat((loads / np.bincount(layout))[layout], cuts[:-1])
-
-
 def imbalance(layout: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> float:
-    """The busiest rank's load over the mean."""
-    each = rank_loads(layout, loads, cuts)
+    """The busiest rank's load over the mean. An expert's replicas share its load evenly."""
+    each = np.add.reduceat((loads / np.bincount(layout))[layout], cuts[:-1])
     return float(each.max() / each.mean()) if each.any() else 1.0
 
 

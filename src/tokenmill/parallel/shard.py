@@ -1,11 +1,12 @@
 """Which part of a layer a rank holds, and how the parts' results come together. All of it can be recorded."""
 
+import itertools
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from ..kernels.cpu import runtime
-from .link import Link, plain
+from .link import Link, even_cuts, plain
 
 T = TypeVar("T")
 
@@ -20,7 +21,8 @@ class Shard(NamedTuple):
     link: Link | None = None
 
     def of(self, units: int, unit_size: int = 1) -> slice:
-        return slice(units * self.rank // self.ranks * unit_size, units * (self.rank + 1) // self.ranks * unit_size)
+        cuts = even_cuts(units, self.ranks)
+        return slice(cuts[self.rank] * unit_size, cuts[self.rank + 1] * unit_size)
 
     def of_channels(self, count: int) -> slice:
         """Cuts between the largest groups that leave the parts about even."""
@@ -57,7 +59,7 @@ class Shard(NamedTuple):
         """Each rank has the columns `of` the matrix `out`. Only rank 0 receives them."""
         link, rows = self.link, len(out)
         assert link is not None
-        columns = [Shard(rank, self.ranks).of(out.shape[1]) for rank in range(self.ranks)]
+        columns = [slice(*ends) for ends in itertools.pairwise(even_cuts(out.shape[1], self.ranks))]
         sizes = [rows * (own.stop - own.start) * (self.rank == 0) for own in columns]
 
         def gather() -> None:
