@@ -36,7 +36,7 @@ class SlotPool:
     """
 
     def __init__(self, working: int, snapshots: int) -> None:
-        self.capacity, self.most_snapshots = working + snapshots, snapshots
+        self.capacity, self._most_snapshots = working + snapshots, snapshots
         self.copies: list[tuple[int, int]] = []  # (source, target)
         self._free = list(reversed(range(self.capacity)))
         self._snapshots: collections.OrderedDict[int, int] = collections.OrderedDict()  # the least recently used first
@@ -57,7 +57,7 @@ class SlotPool:
 
     def save(self, prefix: int, slot: int) -> None:
         if prefix not in self._snapshots:
-            if len(self._snapshots) == self.most_snapshots:
+            if len(self._snapshots) == self._most_snapshots:
                 self.give_back(self._snapshots.popitem(last=False)[1])
             self._snapshots[prefix] = self.duplicate(slot)
 

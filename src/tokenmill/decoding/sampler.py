@@ -67,10 +67,8 @@ class Sampler:
         """`logits` [any, vocabulary] is where each step leaves them. A call takes up to `rows` requests."""
         device = logits.device
         self._logits, self._steered = logits, Mailbox((rows, logits.shape[1]), logits.dtype, device)
-        self._floats, self._integers = (
-            Mailbox((6, rows), torch.float32, device),
-            Mailbox((5, rows), torch.int64, device),
-        )
+        self._floats = Mailbox((6, rows), torch.float32, device)
+        self._integers = Mailbox((5, rows), torch.int64, device)
         self._history = Mailbox((rows, context), torch.int32, device)
         self._tokens, self._logprobs = (large_zeros((rows,), dtype, device) for dtype in (torch.int32, torch.float32))
         self._settings = *self._floats.tensor, *self._integers.tensor

@@ -80,14 +80,10 @@ class Request(Sequence):
         self._emit("", [], None, error)
 
     def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, error: Exception | None = None) -> None:
-        chunk, asked = Chunk(text), self.params
-        chunk.prompt_index, chunk.sample_index, chunk.token_ids, chunk.error = (
-            self.job.index,
-            self._sample,
-            tokens,
-            error,
-        )
-        chunk.logprobs, chunk.top_logprobs = self._listed(self._scores[-1:] if tokens else [], asked.logprobs)
+        chunk = Chunk(text)
+        chunk.prompt_index, chunk.sample_index, chunk.token_ids = self.job.index, self._sample, tokens
+        chunk.error = error
+        chunk.logprobs, chunk.top_logprobs = self._listed(self._scores[-1:] if tokens else [], self.params.logprobs)
         chunk.prompt_logprobs, chunk.prompt_top_logprobs = (None, None) if self._pieces else self._prompt_scores()
         self._pieces.append(text)
         chunk.completion = self._completion(reason) if reason else None
@@ -97,19 +93,16 @@ class Request(Sequence):
     def _listed(self, scores: list[Score], asked: bool) -> tuple[list[float] | None, list[dict[int, float]] | None]:
         if not asked:
             return None, None
-        return [score.logprob for score in scores], [
-            score.top for score in scores
-        ] if self.params.top_logprobs else None
+        tops = [score.top for score in scores] if self.params.top_logprobs else None
+        return [score.logprob for score in scores], tops
 
     def _prompt_scores(self) -> tuple[list[float | None] | None, list[dict[int, float] | None] | None]:
         logprobs, tops = self._listed(self.job.prompt_scores, self.params.prompt_logprobs)
         return None if logprobs is None else [None, *logprobs], None if tops is None else [None, *tops]
 
     def _completion(self, reason: FinishReason) -> Completion:
-        (logprobs, tops), (prompt_logprobs, prompt_tops) = (
-            self._listed(self._scores, self.params.logprobs),
-            self._prompt_scores(),
-        )
+        logprobs, tops = self._listed(self._scores, self.params.logprobs)
+        prompt_logprobs, prompt_tops = self._prompt_scores()
         return Completion(
             text="".join(self._pieces),
             token_ids=self.tokens[self.prompt_length :].tolist(),

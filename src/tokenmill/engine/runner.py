@@ -93,10 +93,8 @@ class Runner(Worker):
         self._recent.keep_only([(feed.sequence, feed.start) for feed in feeds])
         for index, feed in enumerate(feeds):
             window = self._recent.extend(feed.sequence, feed.start, feed.stop)
-            rows, positions = (
-                slice(*host.query_starts[index : index + 2]),
-                range(feed.start - window.first, feed.stop - window.first),
-            )
+            rows = slice(*host.query_starts[index : index + 2])
+            positions = range(feed.start - window.first, feed.stop - window.first)
             host.recent_table[index, : len(window.pages)] = window.pages
             host.recent_slots[rows] = _slots(window.pages, positions)
             host.older_lengths[index], host.recent_lengths[index] = window.first, positions.stop

@@ -107,10 +107,8 @@ def start(name: str | os.PathLike[str], options: Options, progress: bool, launch
 def _start(
     name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch, on_failure: contextlib.ExitStack
 ) -> Loaded:
-    threads, progress = (
-        int(options.threads or max(usable_cores() // launch.local_ranks, 1)),
-        progress and not launch.rank,
-    )
+    threads = int(options.threads or max(usable_cores() // launch.local_ranks, 1))
+    progress = progress and not launch.rank
     device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
     checkpoint = Checkpoint(name, progress)

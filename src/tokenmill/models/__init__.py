@@ -54,4 +54,4 @@ def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
     return Bridge(checkpoint, name, trust_remote_code)
 
 
-__all__ = ["Decoder", "MTPHead", "Model", "family_of", "model_for"]
+__all__ = ["Decoder", "MTPHead", "Model", "architectures", "family_of", "model_for"]
