@@ -10,7 +10,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.bench.model import measure
+from tokenmill.bench.model import Peers, measure
 from tokenmill.checkpoints import Checkpoint
 
 from ..engine.tiny import oracle_scores, random_ids, scores
@@ -179,7 +179,7 @@ def test_bench_gives_llama_cpp_the_same_file(contents, tmp_path):
     program.parent.mkdir(parents=True)
     program.write_text(f"""#!/bin/sh\n[ "$2" = "{file}" ] && echo '{json.dumps({"avg_ts": 7})}'\n""")
     program.chmod(0o755)
-    ours, theirs = measure(str(file), None, 1, "cpu", ["decode"], 1, None, tmp_path, False)["results"]
+    ours, theirs = measure(str(file), None, 1, "cpu", ["decode"], 1, Peers(llama_cpp=tmp_path), False)["results"]
     assert (ours["precision"], theirs["precision"], theirs["tokens_per_second"]) == ("F32", "F32", 7)
     with pytest.raises(ValueError, match="--transformers needs a safetensors checkpoint"):
-        measure(str(file), None, 1, "cpu", ["decode"], 1, True, None, False)
+        measure(str(file), None, 1, "cpu", ["decode"], 1, Peers(transformers=True), False)

@@ -1,9 +1,7 @@
-"""The engines that are compared."""
+"""The contenders that run in this process."""
 
 import json
 import math
-import re
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.gguf import Gguf, part_names
 from ..decoding import SamplingParams
 from ..engine import LLM
 from ..kernels.backends import wait_for
@@ -31,8 +28,7 @@ class Tokenmill:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
         prompts = workload.prompts(self._llm._loaded.vocabulary)
         start = time.perf_counter()
-        arrivals = [time.perf_counter() for _ in self._llm.stream(prompts, params)]
-        return workload.tokens / (arrivals[-1] - (arrivals[workload.sequences - 1] if workload.steps else start))
+        return workload.speed(start, [time.perf_counter() for _ in self._llm.stream(prompts, params)])
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
         [out] = self._llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=True))
@@ -73,72 +69,35 @@ class Transformers:
         return math.exp(torch.nn.functional.cross_entropy(logits.float(), ids[half + 1 :]))
 
 
-def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:
-    """What llama.cpp will run: our own GGUF file, or else the one in `folder` that is most like our weights."""
-    precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
-    file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
-    for needed in (folder / "build" / "bin" / "llama-bench", file):
-        if not needed.is_file():
-            raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
-    return file
+class CTranslate2:
+    """With int8 weights, a scale for each row, as in w8a8."""
 
+    name, precision = "CTranslate2", "int8"
 
-def precision_in_name(file: Path) -> str:
-    named = re.findall(r"(?<![^-._])(?:BF16|F16|F32|Q\d(?:_[0-9A-Z]+)+)(?![^-.])", file.name.upper())
-    return named[-1] if named else "GGUF"
+    def __init__(self, model: str, threads: int) -> None:
+        import ctranslate2
 
+        with tempfile.TemporaryDirectory() as folder:
+            ctranslate2.converters.TransformersConverter(model).convert(folder, quantization="int8", force=True)
+            self._generator = ctranslate2.Generator(folder, compute_type="int8", intra_threads=threads)
+            self._pieces = json.loads(Path(folder, "vocabulary.json").read_text("utf-8"))
+            self.weight_bytes = Path(folder, "model.bin").stat().st_size
 
-class LlamaCpp:
-    """Runs llama.cpp's own benchmark programs.
-
-    Its flash attention is the default, but on a CPU it can halve the speed of deep decoding. So a workload's first run
-    tries both settings, and later runs keep the faster.
-    """
-
-    name = "llama.cpp"
-
-    def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
-        """`streamed` is the share of the weights that a token reads."""
-        self.precision, self._programs = precision_in_name(file), folder / "build" / "bin"
-        self._file, self._common = file, ["-m", str(file), "-t", str(threads)]
-        self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
-        self._flash: dict[Workload, str] = {}
-
-    def _run(self, program: str, *arguments: object) -> str:
-        command = [str(self._programs / program), *self._common, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-        if done.returncode:
-            raise OSError(f"{program} failed: {done.stderr.strip()[-300:]}")
-        return done.stdout + done.stderr
-
-    def _report(self, program: str, *arguments: object) -> Any:
-        printed = re.search(r"^\{.*\}$", self._run(program, *arguments), re.MULTILINE)
-        if not printed:
-            raise OSError(f"{program} printed no result")
-        return json.loads(printed[0])
+    def _spelt(self, tokens: list[int]) -> list[str]:
+        return [self._pieces[token] for token in tokens]
 
     def speed(self, workload: Workload) -> float:
-        settings = [self._flash[workload]] if workload in self._flash else ["on", "off"]
-        speed, self._flash[workload] = max((self._speed(workload, flash), flash) for flash in settings)
-        return speed
-
-    def _speed(self, workload: Workload, flash: str) -> float:
-        _, sequences, prompt, steps = workload
-        if sequences > 1:
-            sizes = "-npl", sequences, "-npp", prompt, "-ntg", steps, "-c", sequences * 256
-            return float(
-                self._report("llama-batched-bench", *sizes, "-fa", flash, "--output-format", "jsonl")["speed_tg"]
-            )
-        sizes = ("-p", 0, "-d", prompt, "-n", steps) if steps else ("-p", prompt, "-d", 0, "-n", 0)  # type: ignore[assignment]
-        return float(self._report("llama-bench", *sizes, "-fa", flash, "-r", 1, "-o", "jsonl")["avg_ts"])
+        prompts, length = [self._spelt(one) for one in workload.prompts(len(self._pieces))], workload.steps + 1
+        start, arrivals = time.perf_counter(), []
+        self._generator.generate_batch(
+            prompts,
+            min_length=length,
+            max_length=length,
+            include_prompt_in_result=False,  # else the prompt is fed a token at a time
+            callback=lambda _: arrivals.append(time.perf_counter()),
+        )
+        return workload.speed(start, arrivals)
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        splitting = Gguf(self._file).vocabulary.splitting
-        same_tokens = "--no-escape", "--override-kv", f"tokenizer.ggml.pre=str:{splitting}"
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "text")
-            file.write_text(text, "utf-8")
-            printed = self._run("llama-perplexity", "-f", file, "-c", len(tokens), "--chunks", 1, *same_tokens)
-        if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", printed)):
-            raise OSError("llama-perplexity printed no result")
-        return float(found[1])
+        [scored] = self._generator.score_batch([self._spelt(tokens)], max_input_length=0)
+        return math.exp(-fmean(scored.log_probs[len(tokens) // 2 :]))

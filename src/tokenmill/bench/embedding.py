@@ -3,7 +3,6 @@
 import importlib.util
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..embedding import Adam, HashEmbedding
 from ..formats.memory import CPU
 from ..host import usable_cores
 from ..progress import stage
-from .machine import describe_device
+from .machine import describe_device, resident_bytes
 
 Step = Callable[[torch.Tensor], None]  # takes ids from 0 to the number of keys
 
@@ -21,20 +20,14 @@ _STEPS_IN_A_ROUND = 8
 _SPREAD = 0x2545F4914F6CDD1D  # odd, so ids times this are different keys all over int64
 
 
-def _resident(field: str) -> int | None:
-    status = Path("/proc/self/status")
-    lines = status.read_text().splitlines() if status.is_file() else []
-    return next((1024 * int(line.split()[1]) for line in lines if line.startswith(field)), None)
-
-
 def _ours(keys: int, gradient: torch.Tensor) -> tuple[Step, dict[str, Any]]:
     (batch, dim), ids = gradient.shape, torch.arange(len(gradient))
     HashEmbedding(dim, Adam())(ids).backward(gradient)  # compiles
-    table, before, start = HashEmbedding(dim, Adam()), _resident("VmRSS"), time.perf_counter()
+    table, before, start = HashEmbedding(dim, Adam()), resident_bytes(), time.perf_counter()
     for first in range(0, keys, batch):
         table((ids[: keys - first] + first) * _SPREAD)
     growth = {"insertions_per_second": keys / (time.perf_counter() - start), "peak_memory_ratio": None}
-    if before and (peak := _resident("VmHWM")):
+    if before and (peak := resident_bytes(peak=True)):
         growth["peak_memory_ratio"] = (peak - before) / (keys * dim * 4 * 3)
     return lambda ids: table(ids * _SPREAD).backward(gradient), growth
 

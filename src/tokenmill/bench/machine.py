@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..formats.memory import CPU, large_zeros
 from ..host import processor_name
 from ..kernels.backends import is_gpu, wait_for
 from ..kernels.cpu import runtime
-from ..kernels.cpu.bandwidth import partial_sums
+from ..kernels.cpu.limits import count_byte_products, partial_sums
 
 
 def _best_seconds(call: Callable[[], object], passes: int, device: torch.device = CPU) -> float:
@@ -32,6 +33,13 @@ def read_bandwidth(threads: int) -> float:
         return data.nbytes / min(_best_seconds(functools.partial(partial_sums, data, n), 4) for n in (1, 2, 4))
 
 
+def byte_rate(threads: int) -> float:
+    """Operations per second in the processor's dot product of bytes, with all operands in its first-level cache."""
+    multiply = functools.partial(count_byte_products, 1 << 19)
+    with runtime.configured(fixed_threads=threads):
+        return 2 * multiply() / _best_seconds(multiply, 8)
+
+
 @functools.cache
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written per second, in the best of several passes of `copy_` over 128 MB, or on a GPU 2 GB."""
@@ -41,7 +49,9 @@ def copy_bandwidth(device: torch.device) -> float:
 
 @functools.cache
 def product_rate(dtype: torch.dtype, device: torch.device, size: int | None = None) -> float:
-    """Operations per second in torch's own product of square matrices."""
+    """Operations per second in torch's own product of square matrices, or for int8 on a CPU, `byte_rate`."""
+    if dtype == torch.int8 and device.type == "cpu":
+        return byte_rate(runtime.settings().threads)
     size = size or (8192 if device.type == "cuda" else 2048)
     a, b = (torch.randn(2, size, size, device=device) * 9).to(dtype)
     product = torch._int_mm if dtype == torch.int8 else torch.mm
@@ -53,6 +63,22 @@ def fastest_product(dtype: torch.dtype) -> torch.dtype:
     if is_gpu(torch.get_default_device()):
         return dtype
     return max((torch.float32, dtype), key=lambda kind: product_rate(kind, CPU, 384))
+
+
+def resident_bytes(peak: bool = False) -> int | None:
+    """This process's memory now, or the most since `forget_peak`. None except on Linux."""
+    field, status = "VmHWM" if peak else "VmRSS", Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.is_file() else []
+    return next((1024 * int(line.split()[1]) for line in lines if line.startswith(field)), None)
+
+
+def forget_peak() -> bool:
+    """Returns whether the system could."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
 
 
 def describe_device(device: torch.device, threads: int | None) -> dict[str, Any]:

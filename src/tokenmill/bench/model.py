@@ -4,14 +4,15 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint
 from ..engine import LLM
 from ..progress import stage
-from .contenders import LlamaCpp, Tokenmill, Transformers, llama_cpp_file, precision_in_name
-from .machine import copy_bandwidth, describe_device, read_bandwidth
-from .workloads import WORKLOADS, Contender, Workload
+from .contenders import CTranslate2, Tokenmill, Transformers
+from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name
+from .machine import byte_rate, copy_bandwidth, describe_device, forget_peak, read_bandwidth, resident_bytes
+from .workloads import WORKLOADS, Contender, Workload, workload_named
 
 _PERPLEXITY_TOKENS = 4096
 _WARM_UP = Workload("warm-up", 1, 16, 4)
@@ -24,15 +25,32 @@ def reference_text() -> str:
     return "\n".join(topics.values())[: 16 * _PERPLEXITY_TOKENS]
 
 
-def _choose(names: Sequence[str], context: int) -> list[Workload]:
-    for name in names:
-        if name not in WORKLOADS:
-            raise ValueError(f"workload must be one of {', '.join(WORKLOADS)}, not {name!r}")
-        if WORKLOADS[name].prompt + WORKLOADS[name].steps >= context:
+class Peers(NamedTuple):
+    transformers: bool | None = None  # None includes it if it is installed and the model is no GGUF file
+    ctranslate2: bool = False
+    llama_cpp: Path | None = None  # its folder
+
+
+def _is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _check_peers(peers: Peers, gguf: Path | None, device: str) -> None:
+    for package, wanted in (("transformers", peers.transformers), ("ctranslate2", peers.ctranslate2)):
+        if wanted and not (_is_installed(package) and _is_installed("transformers")):
+            raise ValueError(f"--{package} needs the packages of tokenmill's extra [bench]")
+        if wanted and gguf:
+            raise ValueError(f"--{package} needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
+    if (peers.llama_cpp or peers.ctranslate2) and device.startswith("cuda"):
+        raise ValueError("--llama-cpp and --ctranslate2 are compared only on the CPU")
+
+
+def _check_fit(workloads: Sequence[Workload], context: int) -> None:
+    for name, _, prompt, steps in workloads:
+        if prompt + steps >= context:
             raise ValueError(
                 f"the workload {name} does not fit the context of {context}; choose others with --workload"
             )
-    return [WORKLOADS[name] for name in dict.fromkeys(names)]
 
 
 def _results(
@@ -42,7 +60,8 @@ def _results(
     results = []
     for contender, speeds in zip(contenders, zip(*runs, strict=True), strict=True):
         cached_tokens = workload.sequences * (workload.prompt + workload.steps // 2)
-        step_bytes = contender.weight_bytes + cached_tokens * cache_bytes * (2 if contender.precision == "fp32" else 1)
+        in_float32 = isinstance(contender, CTranslate2) or contender.precision == "fp32"
+        step_bytes = contender.weight_bytes + cached_tokens * cache_bytes * (2 if in_float32 else 1)
         per_token = step_bytes / workload.sequences if workload.steps else None
         results.append(
             {
@@ -66,48 +85,48 @@ def measure(
     device: str,
     workloads: Sequence[str],
     rounds: int,
-    transformers: bool | None,
-    llama_cpp: Path | None,
+    peers: Peers,
     perplexity: bool,
 ) -> dict[str, Any]:
-    """`transformers=None` includes that peer if it is installed and the model is no GGUF file.
-
-    Caches are 16-bit, except for that peer's.
-    """
-    installed = importlib.util.find_spec("transformers") is not None
-    if transformers and not installed:
-        raise ValueError("--transformers needs the transformers package, which is not installed")
+    """Our cache and llama.cpp's are 16-bit. The peak of memory is reported if no peer shares the process."""
+    chosen = [workload_named(name) for name in dict.fromkeys(workloads or WORKLOADS)]
     gguf = Checkpoint(model, progress=True).gguf_file
-    if transformers and gguf:
-        raise ValueError("--transformers needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
-    if llama_cpp and device.startswith("cuda"):
-        raise ValueError("--llama-cpp is compared only on the CPU")
-    peer_file = llama_cpp_file(llama_cpp, model, quant, gguf) if llama_cpp else None
+    _check_peers(peers, gguf, device)
+    peer_file = llama_cpp_file(peers.llama_cpp, model, quant, gguf) if peers.llama_cpp else None
     llm = LLM(model, quant=quant, threads=threads, device=device, prefix_cache=False, progress=True)
     threads, where = llm._loaded.threads, llm._loaded.device
-    chosen = _choose(workloads or list(WORKLOADS), llm.max_context)
+    _check_fit(chosen, llm.max_context)
     contenders: list[Contender] = [Tokenmill(llm, quant or (precision_in_name(gguf) if gguf else "unquantised"))]
-    if llama_cpp and peer_file:
+    if peers.llama_cpp and peer_file:
         streamed = llm._loaded.streamed_bytes / llm._loaded.weight_bytes
-        contenders.append(LlamaCpp(llama_cpp, peer_file, threads, streamed))
-    if installed and transformers is not False and not gguf:
+        contenders.append(LlamaCpp(peers.llama_cpp, peer_file, threads, streamed))
+    if peers.transformers is not False and _is_installed("transformers") and not gguf:
         contenders.append(Transformers(model, threads, where))
+    if peers.ctranslate2:
+        contenders.append(CTranslate2(model, threads))
+    alone = all(isinstance(peer, LlamaCpp) for peer in contenders[1:])
 
-    bandwidth, results = read_bandwidth(threads) if where.type == "cpu" else copy_bandwidth(where), []
+    on_cpu, results, peaks = where.type == "cpu", [], {}
+    bandwidth = read_bandwidth(threads) if on_cpu else copy_bandwidth(where)
     for contender in contenders:
         contender.speed(_WARM_UP)
     for workload in chosen:
+        watched = on_cpu and alone and forget_peak()
         with stage(f"Timing {workload.name}", True):
-            for contender in contenders * (where.type == "cuda"):  # new sizes compile kernels and capture graphs
+            for contender in contenders * (not on_cpu):  # new sizes compile kernels and capture graphs
                 contender.speed(workload)
             runs = [[contender.speed(workload) for contender in contenders] for _ in range(rounds)]
         results += _results(workload, contenders, runs, llm._loaded.cache_bytes_per_token, bandwidth)
+        if watched:
+            peaks[workload.name] = resident_bytes(peak=True)
     report = {
         "model": model,
         **describe_device(where, threads),
         "rounds": rounds,
         "read_bytes_per_second": bandwidth,
+        "int8_operations_per_second": byte_rate(threads) if on_cpu else None,
         "results": results,
+        "peak_resident_bytes": peaks,
     }
     if perplexity:
         text = reference_text()

@@ -1,6 +1,8 @@
 """What is timed."""
 
 import random
+import re
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -18,6 +20,10 @@ class Workload(NamedTuple):
         draw = random.Random(0)
         return [[draw.randrange(vocabulary) for _ in range(self.prompt)] for _ in range(self.sequences)]
 
+    def speed(self, start: float, arrivals: Sequence[float]) -> float:
+        """Tokens per second, from when the prompts went in and when each token came out."""
+        return self.tokens / (arrivals[-1] - (arrivals[self.sequences - 1] if self.steps else start))
+
 
 WORKLOADS = {
     workload.name: workload
@@ -28,6 +34,15 @@ WORKLOADS = {
         Workload("deep", 1, 4096, 32),
     )
 }
+
+
+def workload_named(name: str) -> Workload:
+    """One of `WORKLOADS`, or with another length of prompt, as in "prefill=8192"."""
+    parts = re.fullmatch(r"(\w+)(?:=([1-9][0-9]*))?", name)
+    if not parts or parts[1] not in WORKLOADS:
+        raise ValueError(f"workload must be one of {', '.join(WORKLOADS)}, perhaps with =TOKENS, not {name!r}")
+    usual = WORKLOADS[parts[1]]
+    return usual._replace(name=name, prompt=int(parts[2] or usual.prompt))
 
 
 class Contender(Protocol):

@@ -3,11 +3,13 @@
 import csv
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
+from ..bench import tables
 from .options import (
     DEFAULT_MODEL,
     Device,
@@ -24,37 +26,11 @@ from .options import (
 app = Typer(no_args_is_help=True, help="Measure speed.", rich_markup_mode=None)
 
 
-def _machine(report: dict[str, Any]) -> str:
-    threads = "" if report["threads"] is None else f", {report['threads']} threads"
-    return f"{report['processor']} ({report['instruction_set']}{threads})"
-
-
-def _print_table(report: dict[str, Any]) -> None:
-    print(f"{report['model']} on {_machine(report)}")
-    print(f"Memory reads at {report['read_bytes_per_second'] / 1e9:.1f} GB/s. Medians of {report['rounds']} rounds.\n")
-    row = "{:9}{:24}{:>10}{:>14}{:>10}{:>11}".format
-    print(row("workload", "engine", "tokens/s", "tokenmill is", "MB/token", "bandwidth"))
-    for result in report["results"]:
-        ratio = "" if result["engine"] == "tokenmill" else f"{result['tokenmill_ratio']:.2f}x"
-        read = result["bytes_per_token"]
-        traffic = (f"{read / 1e6:.0f}", f"{result['bandwidth_share']:.0%}") if read else ("", "")
-        engine = f"{result['engine']} {result['precision']}"
-        print(row(result["workload"], engine, f"{result['tokens_per_second']:.1f}", ratio, *traffic).rstrip())
-    for engine, perplexity in report.get("perplexity", {}).items():
-        print(f"Perplexity of {engine}: {perplexity:.4f}")
-
-
-def _print_speculation(report: dict[str, Any]) -> None:
-    print(f"{report['model']} on {_machine(report)}. Medians of {report['rounds']} rounds.\n")
-    row = "{:9}{:>7}{:>15}{:>17}{:>8}{:>13}{:>13}".format
-    print(
-        row("workload", "tokens", "plain tokens/s", f"{report['method']} tokens/s", "ratio", "accepted", "same answer")
-    )
-    for result in report["results"]:
-        speeds = (f"{result[key]:.1f}" for key in ("plain_tokens_per_second", "tokens_per_second"))
-        guesses = "{accepted_tokens:.0f} of {drafted_tokens:.0f}".format(**result)
-        same = "yes" if result["same_answer"] else "NO"
-        print(row(result["workload"], result["tokens"], *speeds, f"{result['ratio']:.2f}x", guesses, same))
+def _show(report: dict[str, Any], as_json: bool, as_table: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        as_table(report)
 
 
 @app.command("model")
@@ -64,12 +40,14 @@ def model_command(
     threads: Threads = None,
     device: Device = "auto",
     workload: Annotated[
-        list[str] | None, Option(help="prefill, decode, batch or deep. May be repeated; by default, all.")
+        list[str] | None,
+        Option(help="prefill, decode, batch or deep; prefill=8192 sets the prompt. May be repeated; by default, all."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Runs of each engine on each workload.")] = 3,
     transformers: Annotated[
         bool | None, Option(help="Compare with transformers; by default, if it is installed.")
     ] = None,
+    ctranslate2: Annotated[bool, Option("--ctranslate2", help="Compare with CTranslate2's int8.")] = False,
     llama_cpp: Annotated[
         Path | None, Option(help="A folder with llama.cpp in build/bin, and (unless --model is one) the GGUF files.")
     ] = None,
@@ -79,7 +57,7 @@ def model_command(
     draft_tokens: DraftTokens = None,
     as_json: Json = False,
 ) -> None:
-    """Time a model on four workloads, beside transformers and llama.cpp.
+    """Time a model on four workloads, beside other engines.
 
     With --speculate or --draft-model, time three real answers with guesses and without.
     """
@@ -87,29 +65,24 @@ def model_command(
     from ..bench import speculation
 
     if settings := speculation_of(speculate, draft_model, draft_tokens):
-        if workload or transformers or llama_cpp or perplexity:
+        if workload or transformers or ctranslate2 or llama_cpp or perplexity:
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
-        report, show = speculation.measure(model, quant, threads, device, settings, rounds), _print_speculation
+        _show(speculation.measure(model, quant, threads, device, settings, rounds), as_json, tables.print_speculation)
     else:
-        peers = transformers, llama_cpp
-        report = whole_model.measure(model, quant, threads, device, workload or [], rounds, *peers, perplexity)
-        show = _print_table
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        show(report)
+        peers = whole_model.Peers(transformers, ctranslate2, llama_cpp)
+        report = whole_model.measure(model, quant, threads, device, workload or [], rounds, peers, perplexity)
+        _show(report, as_json, tables.print_model)
 
 
-_OPS_ROW = "{:23}{:58}{:>10}{:>10}{:>14}{:>15}{:>8}{:>10}".format
+@app.command("chart")
+def chart_command(
+    reports: Annotated[list[Path], Argument(help="Files of what `bench model --json` printed.")],
+    out: Annotated[Path, Option(help="The picture: an SVG, PNG or PDF file.")],
+) -> None:
+    """Draw the speeds in some reports. It needs matplotlib."""
+    from ..bench.chart import draw
 
-
-def _ops_line(row: dict[str, Any]) -> str:
-    times = (f"{row[key]:.1f}" for key in ("microseconds", "microseconds_with_out"))
-    by_memory = row["limit"] == "memory"
-    rate = f"{row['gigabytes_per_second']:.1f} GB/s" if by_memory else f"{row['gigaoperations_per_second']:.0f} GOP/s"
-    limit = ("", "") if row["tiny"] else (rate, f"{row['share_of_limit']:.0%} {row['limit']}")
-    ratios = ("" if row[key] is None else f"{row[key]:.2f}x" for key in ("eager_ratio", "compiled_ratio"))
-    return _OPS_ROW(row["name"], row["shape"], *times, *limit, *ratios).rstrip()
+    draw(reports, out)
 
 
 @app.command("ops")
@@ -143,17 +116,9 @@ def ops_command(
         done = list(rows)
         csv.writer(sys.stdout, lineterminator="\n").writerows([done[0], *(row.values() for row in done)])
     else:
-        print(_machine(limits))
-        print(
-            "A copy moves {copy_gigabytes_per_second:.1f} GB/s, and torch's float32 product does "
-            "{float32_gigaoperations_per_second:.0f} GOP/s.".format(**limits),
-            f"{dtype}, medians of {rounds}.\n",
-        )
-        print(
-            _OPS_ROW("operator", "shape", "µs", "with out", "rate", "of limit", "eager", "compiled" * compiled).rstrip()
-        )
+        tables.print_ops_heading(limits, dtype, rounds, compiled)
         for row in rows:
-            print(_ops_line(row), flush=True)
+            print(tables.ops_line(row), flush=True)
             done.append(row)
         if mean := mean_ratio(done):
             print(f"\nWithout the plain float products, the geometric mean is {mean:.2f}x eager PyTorch.")
@@ -173,29 +138,7 @@ def embedding_command(
     """Time a hash embedding's lookup, backward pass and Adam step."""
     from ..bench.embedding import measure
 
-    report = measure(keys, dim, batch, zipf, threads, rounds, peers)
-    if as_json:
-        print(json.dumps(report, indent=2))
-        return
-    print(f"{_machine(report)}. Medians of {rounds} rounds.")
-    print(f"{keys} keys of {dim} values; batches of {batch}, with about {report['distinct_keys']} different keys.")
-    print(f"Filling took {1e9 / report['insertions_per_second']:.0f} ns a key.")
-    if ratio := report["peak_memory_ratio"]:
-        print(f"Its memory peaked at {ratio:.2f}x that of the rows and their optimiser state.")
-    print(f"\n{'table':28}{'ms a step':>10}{'tokenmill is':>14}")
-    for result in report["results"]:
-        print("{table:28}{milliseconds:10.2f}{tokenmill_ratio:13.2f}x".format(**result))
-
-
-def _print_serving(report: dict[str, Any]) -> None:
-    cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
-    print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))
-    print(f"Mean tokens: {report['mean_prompt_tokens']:.0f} in{cached}, {report['mean_output_tokens']:.0f} out")
-    print("{output_tokens_per_second:.1f} output tokens/s, {requests_per_second:.2f} requests/s\n".format(**report))
-    print(f"{'ms':20}{'median':>10}{'p99':>10}")
-    for label, key in (("to the first token", "seconds_to_first_token"), ("per later token", "seconds_per_token")):
-        if spread := report[key]:
-            print(f"{label:20}{spread['median'] * 1e3:10.1f}{spread['p99'] * 1e3:10.1f}")
+    _show(measure(keys, dim, batch, zipf, threads, rounds, peers), as_json, tables.print_embedding)
 
 
 @app.command("serve")
@@ -215,8 +158,4 @@ def serve_command(
     from ..bench.serve import Load, measure
 
     load = Load(clients, requests or 4 * clients, prompt_tokens, shared_prefix, max_tokens, ignore_eos)
-    report = measure(url, model, api_key, load)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        _print_serving(report)
+    _show(measure(url, model, api_key, load), as_json, tables.print_serving)

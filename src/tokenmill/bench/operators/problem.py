@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     plain: Callable[[], Any] | Sequence[Callable[[], Any]]  # of several, the fastest counts
     moved: int  # bytes that must be read or written
     operations: int = 0
-    arithmetic: torch.dtype = torch.float32  # whose rate in torch's own matrix product is the limit
+    arithmetic: torch.dtype = torch.float32  # whose `product_rate` is the limit
 
 
 class Benchmark(NamedTuple):

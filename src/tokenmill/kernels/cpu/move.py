@@ -93,19 +93,8 @@ def move_rows(
     rows, pieces = rows if source_rows is None else source_rows.shape[2], -(-width // _PIECE)
     share = Share.of(outer * inner * rows * pieces, min(width, _PIECE))
     sides = _side(source, source_rows), _side(target, target_rows)
-    move_pieces.launch(
-        share.tasks,
-        _Move(
-            share,
-            inner,
-            rows,
-            width,
-            pieces,
-            *sides,
-            add,
-            is_huge(outer * inner * rows * width * target.element_size()),
-        ),
-    )
+    huge = is_huge(outer * inner * rows * width * target.element_size())
+    move_pieces.launch(share.tasks, _Move(share, inner, rows, width, pieces, *sides, add, huge))
 
 
 def _in_runs(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:

@@ -36,6 +36,7 @@ from .simd import (
     minimum,
     primitive,
     routine,
+    split_mix,
     store,
     sum_lanes,
     view,
@@ -164,14 +165,8 @@ def _keep_best(logits: Ptr, weights: Ptr, ids: Ptr, count: int, need: float, by_
 
 @primitive
 def _uniform(seed: Any, position: Any) -> Any:
-    """A float64 in [0, 1), from the output function of SplitMix64."""
-
-    def mix(x: Vec) -> Vec:
-        x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-        x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-        return x ^ (x >> 31)
-
-    bits = mix(mix(cast(seed, U64)) + (cast(position, U64) + 1) * 0x9E3779B97F4A7C15)
+    """A float64 in [0, 1), from a SplitMix64 stream."""
+    bits = split_mix(split_mix(cast(seed, U64)) + (cast(position, U64) + 1) * 0x9E3779B97F4A7C15)
     return item(cast(bits >> 11, F64) * 2.0**-53)
 
 

@@ -17,6 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....formats.memory import fresh
+from ...backends import setting
 from . import team
 from .program import Code, Program
 from .settings import settings
@@ -106,12 +107,8 @@ def record(into: Recording | None = None) -> Iterator[Recording]:
     if is_recording():
         raise RuntimeError("recordings do not nest")
     recording = into or Recording()
-    token = _active.set(recording)
-    try:
-        with _OnlyViews():  # type: ignore[no-untyped-call]
-            yield recording
-    finally:
-        _active.reset(token)
+    with setting(_active, recording), _OnlyViews():  # type: ignore[no-untyped-call]
+        yield recording
 
 
 def host_step(step: Callable[[], object]) -> None:

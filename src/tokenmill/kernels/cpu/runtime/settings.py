@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ....host import usable_cores
+from ...backends import setting
 from ..simd.target import Target, default_target
 
 MAX_THREADS = 1024
@@ -43,11 +44,6 @@ def settings() -> Settings:
     return _current.get() or _default()
 
 
-@contextlib.contextmanager
-def configured(**changes: Any) -> Iterator[None]:
+def configured(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Changes fields of `Settings` inside the block."""
-    token = _current.set(replace(settings(), **changes))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return setting(_current, replace(settings(), **changes))

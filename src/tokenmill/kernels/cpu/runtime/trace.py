@@ -1,7 +1,7 @@
 """A recording of one call, which can be run again on other tensors of the same shapes and strides."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,8 @@ from .program import HEADER, Code, Program
 from .recording import NotRecordable, Recording
 from .settings import settings
 
-_MOST_INTERMEDIATE_BYTES = (
-    8 << 20
-)  # a trace holds them all at once; a call that needs more is too long to gain anything
+# A trace holds them all at once, and a call that needs more is too long to gain anything.
+_MOST_INTERMEDIATE_BYTES = 8 << 20
 
 
 def reach(x: torch.Tensor) -> int:
@@ -78,29 +77,19 @@ class Trace(Recording):
         return _Runner(self._program, patches, size, min(settings().threads, self._tasks), constants).run
 
 
-class _Runner:
-    def __init__(
-        self,
-        program: Program,
-        patches: list[tuple[int, int, int]],
-        size: int,
-        threads: int,
-        constants: list[torch.Tensor],
-    ) -> None:
-        self._program, self._patches, self._size, self._threads, self._constants = (
-            program,
-            patches,
-            size,
-            threads,
-            constants,
-        )
+class _Runner(NamedTuple):
+    program: Program
+    patches: list[tuple[int, int, int]]  # (word of the program, which address it takes, bytes to add)
+    size: int  # of the block of intermediate results
+    threads: int
+    constants: list[torch.Tensor]  # kept alive
 
     def run(self, addresses: list[int]) -> None:
-        if self._size:
-            block = fresh((self._size,), torch.uint8)
+        if self.size:
+            block = fresh((self.size,), torch.uint8)
             addresses.append(block.data_ptr())
-        words = self._program.words[:]
-        for word, base, offset in self._patches:
+        words = self.program.words[:]
+        for word, base, offset in self.patches:
             words[word] = addresses[base] + offset
         if words:
-            team.run(Program(words, self._program.scratch_bytes), self._threads)
+            team.run(Program(words, self.program.scratch_bytes), self.threads)

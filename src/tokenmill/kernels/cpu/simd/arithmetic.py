@@ -119,6 +119,13 @@ def round_to_int(x: Vec) -> Vec:
     return bitcast(x + ROUNDING_BIAS, I32) - bitcast(as_vec(ROUNDING_BIAS, F32), I32)
 
 
+def split_mix(x: Vec) -> Vec:
+    """The output function of SplitMix64, on uint64."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
 def polynomial(x: Vec, *coefficients: float) -> Vec:
     """Highest power first."""
     total = fma(x, coefficients[0], coefficients[1])

@@ -7,7 +7,21 @@ has all but found the key. An entry is half a cache line: key, count and step as
 from typing import Any, NamedTuple
 
 from ..runtime import Kernel
-from ..simd import I32, I64, U64, Buffer, Ptr, Vec, cast, compare_and_swap, inline, item, prefetch, primitive, view
+from ..simd import (
+    I32,
+    I64,
+    U64,
+    Buffer,
+    Ptr,
+    cast,
+    compare_and_swap,
+    inline,
+    item,
+    prefetch,
+    primitive,
+    split_mix,
+    view,
+)
 
 KEY, COUNT, STEP, ENTRY_WORDS = 0, 1, 2, 4
 ROW, FLAGS = 6, 7  # counted in int32
@@ -18,16 +32,9 @@ AHEAD = 8  # keys between asking for memory and using it
 _LOW_HALF = (1 << 32) - 1
 
 
-def mix(x: Vec) -> Vec:
-    """The output function of SplitMix64."""
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
-    return x ^ (x >> 31)
-
-
 @primitive
 def _hashed(key: Any, salt: Any) -> Any:
-    return item(cast(mix(cast(key, U64) ^ cast(salt, U64)), I64))
+    return item(cast(split_mix(cast(key, U64) ^ cast(salt, U64)), I64))
 
 
 @inline

@@ -25,9 +25,10 @@ from ..simd import (
     polynomial,
     prefetch,
     primitive,
+    split_mix,
     store_part,
 )
-from .index import AHEAD, mix, own_keys
+from .index import AHEAD, own_keys
 
 _WITHIN_TWO_SIGMA = 2 * NormalDist().cdf(2) - 1
 
@@ -40,8 +41,9 @@ def lanes_for(width: int) -> int:
 @primitive
 def _uniform(seed: Any, key: Any, first: Any) -> Vec:
     """Draws in (0, 1) for the columns from `first` on: a SplitMix64 stream that starts from the seed and the key."""
-    start, steps = mix(mix(cast(seed, U64) + 1) ^ cast(key, U64)), cast(iota(WIDTH), U64) + cast(first, U64) + 1
-    return (cast(cast(mix(start + steps * 0x9E3779B97F4A7C15) >> 41, I32), F32) + 0.5) * 2.0**-23
+    start = split_mix(split_mix(cast(seed, U64) + 1) ^ cast(key, U64))
+    steps = cast(iota(WIDTH), U64) + cast(first, U64) + 1
+    return (cast(cast(split_mix(start + steps * 0x9E3779B97F4A7C15) >> 41, I32), F32) + 0.5) * 2.0**-23
 
 
 @primitive

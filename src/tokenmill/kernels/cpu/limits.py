@@ -1,0 +1,76 @@
+"""Two yardsticks: a kernel that only reads memory, and one that only multiplies bytes."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...formats import PANEL, SPAN
+from ...formats.weights import STEP
+from .product.tiles import byte_tile
+from .rows import WIDTH, Share, rows_for
+from .runtime import Kernel, settings
+from .simd import I32, Buffer, Const, Ptr, Vec, dot_bytes, full, load, prefetch, primitive, store, sum_lanes
+
+_AHEAD = 512  # elements
+
+
+class _Sum(NamedTuple):
+    share: Share
+    width: int
+    x: Buffer
+    out: Buffer
+    streams: Const
+
+
+@Kernel
+def read_memory(a: _Sum, task: int, scratch: Ptr) -> None:
+    part = a.width // a.streams
+    for row in rows_for(a.share, task):
+        x, total = a.x + row * a.width, full(0, I32, WIDTH, a.streams)
+        for i in range(0, part, WIDTH):
+            for stream in range(a.streams):
+                prefetch(x + stream * part + i + _AHEAD)
+            total += load(x + i, WIDTH, a.streams, part)
+        store(a.out + row * a.streams, sum_lanes(total), 1)
+
+
+def partial_sums(x: torch.Tensor, streams: int) -> torch.Tensor:
+    """Sums each of `streams` equal parts of the rows of contiguous int32 `x`, reading the parts side by side."""
+    rows, width = x.shape
+    if x.dtype != torch.int32 or not x.is_contiguous() or width % (streams * WIDTH):
+        raise ValueError(f"x must be contiguous int32, with a multiple of {streams * WIDTH} columns")
+    share, out = Share.of(rows, width), torch.empty(rows, streams, dtype=torch.int32)
+    read_memory.launch(share.tasks, _Sum(share, width, x, out, streams))
+    return out
+
+
+class _Dots(NamedTuple):
+    repeats: int
+    weights: Buffer
+    inputs: Buffer
+    out: Buffer
+    rows: Const
+    lanes: Const
+
+
+@primitive
+def _add_span(total: Vec, weights: Ptr, inputs: Ptr) -> Vec:
+    rows, size = [inputs + row * SPAN for row in range(total.rows)], STEP * total.lanes
+    return dot_bytes(total, lambda step: load(weights + step * size, size), rows, SPAN // STEP, 4)
+
+
+@Kernel
+def multiply_bytes(a: _Dots, task: int, scratch: Ptr) -> None:
+    total = full(0, I32, a.lanes, a.rows)
+    for _ in range(a.repeats):
+        total = _add_span(total, a.weights, a.inputs)
+    store(a.out + task * a.rows * a.lanes, total, a.lanes)
+
+
+def count_byte_products(repeats: int) -> int:
+    """Every thread multiplies one span of ones `repeats` times, with nothing to unpack or scale. Returns the sum."""
+    (rows, panels), threads = byte_tile(settings().target), settings().threads
+    weights, inputs = torch.ones(SPAN, panels * PANEL, dtype=torch.uint8), torch.ones(rows, SPAN, dtype=torch.int8)
+    out = torch.empty(threads, rows, panels * PANEL, dtype=torch.int32)
+    multiply_bytes.launch(threads, _Dots(repeats, weights, inputs, out, rows, panels * PANEL))
+    return int(out.numpy().sum(dtype="int64"))
