@@ -190,6 +190,7 @@ def penalties(**changes):
         ("copy_pages-between", "into", lambda c: c["into"][:1]),
         ("paged_attention-mixed", "older", lambda c: c["older"][:3]),
         ("paged_attention-mixed", "older", lambda c: (*c["older"][:2], c["older"][2].repeat(2, 1), c["older"][3])),
+        ("paged_attention-mixed", "older", lambda c: (*c["older"][:3], c["older"][3].float())),
         ("paged_attention-mixed", "kv_lengths", filled("kv_lengths", 10**6)),
         ("attention-packed-biased", "kv_starts", lambda c: c["kv_starts"] * 2),
         ("attention-packed-biased", "kv_starts", None),

@@ -81,6 +81,15 @@ def test_older_keys_act_as_the_start_of_the_sequence(backend, recent):
     torch.testing.assert_close(result, ops.paged_attention(q, **paged([k], [v], [4], 4), **options))
 
 
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+def test_the_result_may_not_overwrite_older_keys(cache):
+    q, (k, v) = torch.randn(4, 1, 8), torch.randn(2, 4, 1, 8)
+    old = paged([k], [v], [4], 4)
+    older = tuple(old[name] for name in ("k_cache", "v_cache", "page_table", "kv_lengths"))
+    with pytest.raises(ValueError, match=f"out overlaps older {cache}"):
+        ops.paged_attention(q, **paged([k], [v], [4], 4), older=older, out=old[cache][-1].view(4, 1, 8))
+
+
 def test_padded_and_packed_attention_are_sdpa(backend):
     q, (k, v), bias = torch.randn(2, 5, 6, 8), torch.randn(2, 2, 9, 2, 8), torch.randn(2, 6, 5, 9)
     expected = [

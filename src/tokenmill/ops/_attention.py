@@ -28,6 +28,8 @@ from ._dispatch import allocator, operator, steps
 from ._shortcut import shortcut
 
 Window: TypeAlias = int | tuple[int | None, int | None] | None
+_Keys: TypeAlias = tuple[Cache, Cache, Sequences]  # keys, values, and where each sequence's lie
+_OLDER_NAMES = "older k_cache", "older v_cache", "older page_table", "older kv_lengths"
 
 
 def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scoring: Scoring) -> None:
@@ -156,36 +158,43 @@ def paged_attention(
         if not causal:
             raise ValueError("chunk needs causal")
         scoring = Scoring(*scoring[:6], chunk)
-    inputs = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
-    inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}  # type: ignore[dict-item]
-    result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
+    inputs: dict[str, Any] = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
+    inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}
     if older is None:
+        result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
         _attend(unit_stride(q), k_cache, None, None, v_cache, sequences, scoring, result, lse)
-    else:
-        _attend_to_both(unit_stride(q), older, (k_cache, v_cache, sequences), scoring, result, lse)
+        return result
+    if bias is not None:
+        raise ValueError("bias does not combine with older")
+    first = _older_keys(q, older, v_cache.shape[3], sequences)
+    inputs |= dict(zip(_OLDER_NAMES, older, strict=True))
+    result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
+    if chunk is not None:
+        sequences = Sequences(*sequences[:3], earlier=first[2].kv_lengths)
+    _attend_to_both(unit_stride(q), first, (k_cache, v_cache, sequences), scoring, result, lse)
     return result
 
 
-def _attend_to_both(q: torch.Tensor, older: Any, recent: Any, scoring: Scoring, out: torch.Tensor, lse: Any) -> None:
+def _older_keys(q: torch.Tensor, older: Any, value_size: int, recent: Sequences) -> _Keys:
     if not isinstance(older, tuple | list) or len(older) != 4:
         raise TypeError("older must be (k_cache, v_cache, page_table, kv_lengths)")
-    if scoring.bias is not None:
-        raise ValueError("bias does not combine with older")
     k_cache, v_cache, page_table, kv_lengths = older
     _check_caches(q, k_cache, v_cache, "older k_cache", "older v_cache")
-    if v_cache.shape[3] != out.shape[2]:
-        raise ValueError(f"older v_cache must have the value size {out.shape[2]}, not {v_cache.shape[3]}")
-    page_table = readable("older page_table", page_table, INDICES, (recent[2].page_table.shape[0], None), q.device)
-    sequences = Sequences(
-        *_sequences(page_table, recent[2].query_starts, kv_lengths, q.device)[:4], recent[2].kv_lengths
-    )
-    if scoring.chunk is not None:
-        table, starts, lengths = recent[2][:3]
-        recent = *recent[:2], Sequences(table, starts, lengths, earlier=sequences.kv_lengths)
+    if v_cache.shape[3] != value_size:
+        raise ValueError(f"older v_cache must have the value size {value_size}, not {v_cache.shape[3]}")
+    count = recent.page_table.shape[0]
+    page_table = readable("older page_table", page_table, INDICES, (count, None), q.device)
+    kv_lengths = readable("older kv_lengths", kv_lengths, INDICES, (count,), q.device)
+    return k_cache, v_cache, Sequences(page_table, recent.query_starts, kv_lengths, later=recent.kv_lengths)
+
+
+def _attend_to_both(
+    q: torch.Tensor, first: _Keys, second: _Keys, scoring: Scoring, out: torch.Tensor, lse: torch.Tensor | None
+) -> None:
     allocate, sides = allocator(q.device), []
-    for k, v, where in ((k_cache, v_cache, sequences), recent):
+    for k_cache, v_cache, sequences in (first, second):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]
-        _attend(q, k, None, None, v, where, scoring, *side)
+        _attend(q, k_cache, None, None, v_cache, sequences, scoring, *side)
         sides += side
     _merge_attention(*sides, out, allocate(out.shape[:2], torch.float32) if lse is None else lse)
 
