@@ -1,19 +1,12 @@
 """Known answers for the operators of speculative decoding."""
 
-import contextlib
-
 import pytest
 import torch
 
 from tokenmill import ops
 
+pytestmark = pytest.mark.usefixtures("backend")
 END, EOS = 50, 2
-
-
-@pytest.fixture(autouse=True, params=[contextlib.nullcontext, ops.use_reference], ids=["kernel", "reference"])
-def _backend(request):
-    with request.param():
-        yield
 
 
 def propose(prompt, output, draft, rows=1, **options):

@@ -12,6 +12,10 @@ SPAN = 32  # quantised rows, of weights or activations, are padded with zeros to
 Group: TypeAlias = int | Literal["row"]  # how many consecutive values share a scale
 
 
+def is_group(group: object) -> bool:
+    return group == "row" or (type(group) is int and (group == 16 or (group > 0 and group % SPAN == 0)))
+
+
 def grouping(width: int, group: Group) -> tuple[int, int]:
     """(padded width, group size) for rows of `width` values."""
     if group == "row":
@@ -23,7 +27,8 @@ def grouping(width: int, group: Group) -> tuple[int, int]:
 class QuantizedRows:
     """Rows of int8 codes in [-127, 127], with a float32 scale for each group. A value is code * scale.
 
-    Made by `quantize_rows` and `rms_norm`, and taken by `linear`.
+    Made by `quantize_rows` and the norms, and taken by `linear`. Only `shape`, `device`, `group`, `codes`, `scales` and
+    `dequantize(dtype)` are public.
     """
 
     data: torch.Tensor  # int8 [rows, padded width]

@@ -67,5 +67,10 @@ def scaled_by_row(x: QuantizedTensor) -> QuantizedTensor:
     return replace(x, scales=x.scales.index_select(-2, rows), block=(1, x.block[1]))
 
 
+def as_cache(x: QuantizedTensor) -> QuantizedTensor:
+    """A matrix as a cache of one page and one head, so that the kernels of caches can write and read it."""
+    return replace(x, codes=x.codes[None, None], scales=x.scales[None, None])
+
+
 def broadcast_strides(x: torch.Tensor) -> list[int]:
     return [0 if extent == 1 else stride for extent, stride in zip(x.shape, x.stride(), strict=True)]

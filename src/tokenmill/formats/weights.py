@@ -22,7 +22,7 @@ from typing import TypeAlias
 import torch
 from torch.nn.functional import pad
 
-from .activations import SPAN, Group, grouping
+from .activations import SPAN, Group, grouping, is_group
 from .memory import large_zeros, round_up
 from .quantized import QuantizedTensor
 
@@ -45,10 +45,8 @@ class WeightFormat:
     block: int = 0  # if not 0, so many inputs share a float16 unit, and their scales are int8 multiples of it
 
     def __post_init__(self) -> None:
-        grouped = self.group in ("row", 16) or (
-            isinstance(self.group, int) and self.group > 0 and self.group % SPAN == 0
-        )
-        if (self.bits, self.group, self.minimum) != (0, None, False) and not (self.bits in (4, 5, 6, 8) and grouped):
+        floats = (self.bits, self.group, self.minimum) == (0, None, False)
+        if not floats and not (self.bits in (4, 5, 6, 8) and is_group(self.group)):
             raise ValueError(f"weights have 4, 5, 6 or 8 bits in groups of 16, 32n or 'row', not {self!r}")
         if self.block and (self.dtype != torch.float16 or not isinstance(self.group, int) or self.block % self.group):
             raise ValueError(f"a block is a whole number of groups with a float16 unit, not {self!r}")
@@ -126,7 +124,10 @@ def _set_scales(rows: torch.Tensor, out: torch.Tensor, format: WeightFormat) -> 
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """A matrix [out_features, in_features], as `pack_weight` lays it out for `linear` and `embedding`."""
+    """A matrix [out_features, in_features], as `pack_weight` lays it out for `linear` and `embedding`.
+
+    Only `shape`, `device`, `nbytes`, `group` and `dequantize(dtype)` are public.
+    """
 
     format: WeightFormat
     shape: tuple[int, int]
@@ -248,7 +249,10 @@ def format_of(weight: "Matrix | PackedExperts") -> WeightFormat:
 
 @dataclass(frozen=True, eq=False)
 class PackedExperts:
-    """Matrices [experts, out_features, in_features], as `pack_experts` lays them out for `grouped_linear`."""
+    """Matrices [experts, out_features, in_features], as `pack_experts` lays them out for `grouped_linear`.
+
+    Only `shape`, `device`, `nbytes`, `group` and `dequantize(dtype)` are public.
+    """
 
     shape: tuple[int, int, int]
     stacked: PackedWeight  # one after another, each padded to whole panels

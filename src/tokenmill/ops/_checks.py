@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..formats import SPAN, QuantizedTensor
+from ..formats.activations import is_group
 from ._dispatch import allocator
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -120,7 +121,7 @@ def output_matrix(name: str, out: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"{name} is written in place, so its rows must be evenly spaced in memory") from None
 
 
-def has_even_rows(x: torch.Tensor) -> bool:
+def _has_even_rows(x: torch.Tensor) -> bool:
     steps = [(extent, stride) for extent, stride in zip(x.shape[:-1], x.stride(), strict=False) if extent != 1]
     return 0 in x.shape or all(outer == extent * inner for (_, outer), (extent, inner) in itertools.pairwise(steps))
 
@@ -131,7 +132,7 @@ def rows_to_write(out: torch.Tensor) -> torch.Tensor:
 
 
 def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
-    if out.ndim > 2 and not has_even_rows(out):
+    if out.ndim > 2 and not _has_even_rows(out):
         out.detach().copy_(rows.view(out.shape))
 
 
@@ -191,7 +192,7 @@ def number(name: str, value: Any, low: float = -math.inf, *, strictly: bool = Fa
 
 
 def check_group(name: str, group: Any) -> None:
-    if group != "row" and not (type(group) is int and (group == 16 or (group > 0 and group % SPAN == 0))):
+    if not is_group(group):
         raise ValueError(f"{name} must be 16, a multiple of {SPAN} or 'row', not {group!r}")
 
 
@@ -200,9 +201,9 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
 
 
-def check_count(name: str, value: Any, most: int) -> None:
-    if type(value) is not int or not 1 <= value <= most:
-        raise ValueError(f"{name} must be an integer from 1 to {most}, not {value!r}")
+def check_count(name: str, value: Any, most: int, *, least: int = 1) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
 
 
 def on_host(x: torch.Tensor) -> np.ndarray:

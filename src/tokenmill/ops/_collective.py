@@ -9,10 +9,10 @@ import torch
 from ..formats import Matrix, QuantizedRows, QuantizedTensor
 from ..parallel import Link
 from ._attention import attention, merge_attention
-from ._checks import FLOATS, INDICES, INT32_MAX, check, check_count, check_range, check_rows, optional, result_dtype
-from ._compound import check_quantized, flattened
+from ._checks import FLOATS, INDICES, INT32_MAX, check, check_count, check_range, optional, result_dtype
+from ._compound import flattened
 from ._experts import Experts, fused_moe
-from ._linear import Input, linear
+from ._linear import Input, check_input, linear
 from ._routing import combine_experts, sort_by_expert
 from ._rows import embedding
 from ._weights import weight_of
@@ -68,14 +68,10 @@ def linear_all_reduce(
     Returns a new tensor [..., out_features], in `dtype` as from `linear`. The sum is taken in float32.
     """
     link = Link.over("group", group)
-    if isinstance(x, QuantizedTensor):
-        check_quantized("x", x, None, None)
-        if x.nibbles == -2:
-            raise ValueError("x must pair its nibbles along the inputs, so with nibbles=-1")
-    elif not isinstance(x, QuantizedRows):
-        check_rows("x", x)
+    dtype = result_dtype(dtype, None, check_input(x))
+    if isinstance(x, QuantizedTensor) and x.nibbles == -2:
+        raise ValueError("x must pair its nibbles along the inputs, so with nibbles=-1")
     shape = (*x.shape[:-1], weight_of("weight", weight, 2, x.device).shape[0])
-    dtype = result_dtype(dtype, None, torch.float32 if isinstance(x, QuantizedTensor) else x.dtype)
     residual, count = optional("residual", residual, FLOATS, shape, x.device), torch.Size(shape[:-1]).numel()
     terms = None if residual is None else residual.reshape(count, shape[-1])
     matrix = flattened(x) if isinstance(x, QuantizedTensor) else x

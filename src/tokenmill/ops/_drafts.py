@@ -19,15 +19,16 @@ from ._checks import (
     on_host,
     optional,
     readable,
+    unit_stride,
 )
 from ._dispatch import allocator, operator
 from ._shortcut import shortcut
 
 
 class Verdict(NamedTuple):
-    tokens: torch.Tensor  # int64 [sequences, width]: the accepted tokens, and then -1
-    counts: torch.Tensor  # int32 [sequences]
-    stopped: torch.Tensor  # int32 [sequences]: 1 where the last of them ends the sequence
+    tokens: torch.Tensor
+    counts: torch.Tensor
+    stopped: torch.Tensor
 
 
 def _check_counts(tokens: torch.Tensor, counts: torch.Tensor) -> None:
@@ -119,23 +120,21 @@ def verify_drafts(
     targets: [sum of counts]: what `sample` drew from the logits after each entry of `drafts`, row after row.
     stop_ids: [any]; an accepted one ends its row.
     remaining: [sequences]: tokens that each may still generate. The last of them becomes `stop_ids[0]` if there is one.
+
+    Returns the named tuple (tokens, counts, stopped): int64 [sequences, width], the accepted tokens and then -1; int32
+    [sequences], how many they are; and int32 [sequences], 1 where the last of them ends the sequence.
     """
     check("drafts", drafts, INDICES, (None, None))
     (rows, width), device = drafts.shape, drafts.device
-    drafts, counts = (
-        readable("drafts", drafts, INDICES, None, device),
-        readable("counts", counts, INDICES, (rows,), device),
-    )
+    drafts, counts = unit_stride(drafts), readable("counts", counts, INDICES, (rows,), device)
     targets = readable("targets", targets, INDICES, (None,), device)
-    limits = (
-        optional("stop_ids", stop_ids, INDICES, (None,), device),
-        optional("remaining", remaining, INDICES, (rows,), device),
-    )
+    stop_ids = optional("stop_ids", stop_ids, INDICES, (None,), device)
+    remaining = optional("remaining", remaining, INDICES, (rows,), device)
     allocate = allocator(device)
     verdict = Verdict(
         allocate((rows, width), torch.int64), allocate((rows,), torch.int32), allocate((rows,), torch.int32)
     )
-    _verify_drafts(drafts, counts, targets, *limits, *verdict)
+    _verify_drafts(drafts, counts, targets, stop_ids, remaining, *verdict)
     return verdict
 
 
@@ -151,7 +150,7 @@ def limit_thinking(
     stop_ids: torch.Tensor | None = None,
     stopped: torch.Tensor | None = None,
 ) -> None:
-    """Closes reasoning blocks among the accepted `tokens` and `counts` of a `Verdict`, in place.
+    """Closes reasoning blocks among the accepted `tokens` and `counts` from `verify_drafts`, in place.
 
     output_lengths: [sequences], with these tokens. thinking: [sequences], nonzero until a row's block is closed.
     budgets: [sequences]; if positive, the output length at which the block is closed.
@@ -166,6 +165,5 @@ def limit_thinking(
     _check_written(
         "tokens", written if stopped is None else written | {"stopped": stopped}, budgets=budgets, stop_ids=stop_ids
     )
-    if type(end_id) is not int or not 0 <= end_id <= INT32_MAX:
-        raise ValueError(f"end_id must be one token id, not {end_id!r}")
+    check_count("end_id", end_id, INT32_MAX, least=0)
     _limit_thinking(*written.values(), stopped, budgets, end_id, stop_ids)

@@ -110,8 +110,7 @@ def fused_moe(
     for name, smooth, size in (("up_smooth", up_smooth, width), ("down_smooth", down_smooth, inner)):
         if smooth is not None:
             check(name, smooth, FLOATS, (size,) if getattr(smooth, "ndim", 1) == 1 else (held, size), x.device)
-    if type(first_expert) is not int or first_expert < 0:
-        raise ValueError(f"first_expert must be an integer from 0, not {first_expert!r}")
+    check_count("first_expert", first_expert, MOST_EXPERTS - 1, least=0)
     total = first_expert + held if total_experts is None else total_experts
     check_count("total_experts", total, MOST_EXPERTS)
     if first_expert + held > total:

@@ -69,8 +69,18 @@ def linear(
     return multiply(x, weight, gate, epilogue, smooth, weight_only, None, dtype, out)
 
 
-def _checked_input(x: Any, weight: Matrix, smooth: Any, weight_only: bool, offsets: Any) -> Input:
-    """As a matrix."""
+def check_input(x: Input) -> torch.dtype:
+    """Returns the dtype that a product of `x` has by default."""
+    if isinstance(x, QuantizedTensor):
+        check_quantized("x", x, None, None)
+        return torch.float32
+    if not isinstance(x, QuantizedRows):
+        check_rows("x", x)
+    return x.dtype
+
+
+def _as_operand(x: Any, weight: Matrix, smooth: Any, weight_only: bool, offsets: Any) -> Input:
+    """A matrix, in a form that `weight` takes."""
     if weight_only or smooth is not None:
         name = "weight_only" if weight_only else "smooth"
         if not isinstance(x, torch.Tensor) or not format_of(weight).bits or (weight_only and smooth is not None):
@@ -105,10 +115,8 @@ def _checked_epilogue(given: Epilogue, outputs: Any, shape: Any, device: torch.d
     check_choice("activation", activation, ACTIVATION_NAMES)
     bias = None if bias is None else readable("bias", bias, FLOATS, outputs, device).contiguous()
     gate_bias = None if gate_bias is None else readable("gate_bias", gate_bias, FLOATS, outputs, device).contiguous()
-    scale, residual_scale = (
-        _factor("scale", scale, outputs[:-1], device),
-        _factor("residual_scale", residual_scale, outputs[:-1], device),
-    )
+    scale = _factor("scale", scale, outputs[:-1], device)
+    residual_scale = _factor("residual_scale", residual_scale, outputs[:-1], device)
     if residual is None and not (type(residual_scale) is float and residual_scale == 1.0):
         raise ValueError("residual_scale needs a residual")
     residual = as_matrix(optional("residual", residual, FLOATS, shape, device))
@@ -127,10 +135,7 @@ def multiply(
     out: Any,
 ) -> torch.Tensor:
     """Checks and launches any product. With `offsets`, which the caller has checked, the weights are stacks."""
-    if isinstance(x, QuantizedTensor):
-        check_quantized("x", x, None, None)
-    elif not isinstance(x, QuantizedRows):
-        check_rows("x", x)
+    natural = check_input(x)
     device, rank, (*lead, features) = x.device, 2 if offsets is None else 3, x.shape
     weight = weight_of("weight", weight, rank, device)
     *outputs, depth = weight.shape
@@ -149,14 +154,13 @@ def multiply(
         raise ValueError("gate_bias needs a gate")
     shape = (*lead, outputs[-1])
     checked = _checked_epilogue(epilogue, outputs, shape, device)
-    natural = torch.float32 if isinstance(x, QuantizedTensor) else x.dtype
     result = output("out", out, shape, result_dtype(dtype, out, natural), device)
     if out is not None:
         check_apart(
             "out", out, x=x, weight=weight, gate=gate, bias=checked.bias, gate_bias=checked.gate_bias, offsets=offsets
         )
         check_apart("out", out, or_same=True, residual=epilogue.residual)
-    inputs = _checked_input(x, matrix, smooth, weight_only, offsets)
+    inputs = _as_operand(x, matrix, smooth, weight_only, offsets)
     _linear(inputs, matrix, gate, bool(weight_only), checked, offsets, output_matrix("out", result))
     return result
 
@@ -191,13 +195,10 @@ def matmul(
     *batch, rows, depth = a.shape
     check("b", b, FLOATS if a.dtype in FLOATS else (torch.int8,), (*batch, depth, None), a.device)
     shape, alpha, beta = (*batch, rows, b.shape[-1]), number("alpha", alpha), number("beta", beta)
-    bias, addend = (
-        optional("bias", bias, FLOATS, shape[-1:], a.device),
-        optional("addend", addend, FLOATS, shape, a.device),
-    )
-    result = output(
-        "out", out, shape, result_dtype(dtype, out, a.dtype if a.dtype in FLOATS else torch.float32), a.device
-    )
+    bias = optional("bias", bias, FLOATS, shape[-1:], a.device)
+    addend = optional("addend", addend, FLOATS, shape, a.device)
+    dtype = result_dtype(dtype, out, a.dtype if a.dtype in FLOATS else torch.float32)
+    result = output("out", out, shape, dtype, a.device)
     if out is not None:
         check_apart("out", out, a=a, b=b, bias=bias)
         check_apart("out", out, or_same=True, addend=addend)

@@ -1,10 +1,9 @@
 """Quantising, and undoing it."""
 
-from dataclasses import replace
-
 import torch
 
 from ..formats import Destination, Group, QuantizedRows, QuantizedTensor, Routing
+from ..formats.quantized import as_cache
 from ._cache import read, store
 from ._checks import (
     CODES,
@@ -97,10 +96,6 @@ def quantized_output(out: object, shape: tuple[int, ...], x: torch.Tensor, group
     return out
 
 
-def _as_cache(x: QuantizedTensor) -> QuantizedTensor:
-    return replace(x, codes=x.codes[None, None], scales=x.scales[None, None])
-
-
 @shortcut
 def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "int8") -> QuantizedTensor:
     """Quantises floats [..., rows, width], with a float32 scale for every `group` values or, by default, each row.
@@ -118,7 +113,7 @@ def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "
     allocate, dtype = allocator(x.device), torch.float8_e4m3fn if codes == "fp8" else torch.int8
     data = allocate((*lead, width // 2 if nibbles else width), dtype)
     result = QuantizedTensor(data, allocate((*lead, width // (group or width)), torch.float32), nibbles=nibbles)
-    store(None, as_matrix(x)[:, None], None, None, Destination(_as_cache(flattened(result)), None, None), None)
+    store(None, as_matrix(x)[:, None], None, None, Destination(as_cache(flattened(result)), None, None), None)
     return result
 
 
@@ -133,5 +128,5 @@ def dequantize(
     result = output("out", out, x.shape, result_dtype(dtype, out, torch.float32), x.device)
     if out is not None:
         check_apart("out", out, x=x)
-    read(_as_cache(flattened(x)), None, output_matrix("out", result)[:, None])
+    read(as_cache(flattened(x)), None, output_matrix("out", result)[:, None])
     return result

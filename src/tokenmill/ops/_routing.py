@@ -32,9 +32,9 @@ MOST_EXPERTS = 1 << 20
 
 
 class SortedRows(NamedTuple):
-    tokens: torch.Tensor  # int32 [tokens * top_k]: the token of each sorted row
-    rows: torch.Tensor  # int32 [tokens, top_k]: the sorted row of each choice
-    offsets: torch.Tensor  # int32 [experts + 1]
+    tokens: torch.Tensor
+    rows: torch.Tensor
+    offsets: torch.Tensor
 
 
 def _check_experts(experts: torch.Tensor, offsets: torch.Tensor) -> None:
@@ -104,7 +104,11 @@ def route(
 
 @shortcut
 def sort_by_expert(experts: torch.Tensor, count: int) -> SortedRows:
-    """Sorts the choices `experts` [tokens, top_k] among `count` experts. `embedding(tokens, x)` then gathers inputs."""
+    """Sorts the choices `experts` [tokens, top_k] among `count` experts.
+
+    Returns the named tuple (tokens, rows, offsets), all int32: [tokens * top_k], the token of each sorted row, with
+    which `embedding(tokens, x)` gathers the inputs; [tokens, top_k], the sorted row of each choice; and [count + 1].
+    """
     check("experts", experts, INDICES, (None, None))
     check_count("count", count, MOST_EXPERTS)
     if experts.shape[1] == 0 or experts.numel() >= 2**31:

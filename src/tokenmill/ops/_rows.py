@@ -9,9 +9,11 @@ from ..formats import PackedExperts, PackedWeight
 from ._checks import (
     FLOATS,
     INDICES,
+    INT32_MAX,
     STORED,
     check,
     check_apart,
+    check_count,
     check_range,
     check_writable,
     output,
@@ -62,8 +64,8 @@ def embedding(
         weight = readable("weight", weight, FLOATS, (None, None), ids.device)
         natural = weight.dtype
     weight = weight_of("weight", weight, 2, ids.device)
-    if first_id is not None and not (type(first_id) is int and 0 <= first_id < 2**31):
-        raise ValueError(f"first_id must be an integer from 0 to {2**31 - 1}, not {first_id!r}")
+    if first_id is not None:
+        check_count("first_id", first_id, INT32_MAX, least=0)
     result = output("out", out, (*ids.shape, weight.shape[1]), result_dtype(dtype, out, natural), ids.device)
     if out is not None:
         check_apart("out", out, ids=ids, weight=weight)

@@ -26,8 +26,7 @@ def alibi_slopes(
     is a > 1 times the original length, the slopes of heads h < P are divided by `a ** (h / (heads - 1))`.
     """
     check_count("heads", heads, INT32_MAX)
-    if type(first) is not int or not 0 <= first < heads:
-        raise ValueError(f"first must be an integer from 0 to {heads - 1}, not {first!r}")
+    check_count("first", first, heads - 1, least=0)
     count = heads - first if count is None else count
     check_count("count", count, heads - first)
     max_bias = number("max_bias", max_bias, 0)

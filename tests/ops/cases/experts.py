@@ -29,18 +29,22 @@ def _experts(g, dtype, quant, *shape):
     return ops.pack_experts((g.normal(*shape) * shape[2] ** -0.5).to(dtype), quant)
 
 
+def _offsets(g, rows, count):
+    return g.integers(0, rows + 1, count + 1).sort().values
+
+
 def grouped_linear(g, dtype, quant):
     count, rows, columns, width = g.randint(1, 6), g.rows(700), g.width(), g.width()
     call = {name: _experts(g, dtype, quant, count, columns, width) for name in ("weight", "gate")}
     call |= {name: g.floats(dtype, count, columns) for name in ("bias", "gate_bias")}
-    call["offsets"] = g.integers(0, rows + 1, count + 1).sort().values
+    call["offsets"] = _offsets(g, rows, count)
     return call | {"x": g.floats(dtype, rows, width), "activation": "silu", "out": g.out(dtype, rows, columns)}
 
 
 def combine_experts(g, dtype):
     tokens, top_k, width = g.rows(), g.randint(1, 6), g.width()
     rows = torch.randperm(tokens * top_k, generator=g.generator).view(tokens, top_k)
-    results, offsets = g.floats(dtype, tokens * top_k, width), g.integers(0, tokens * top_k + 1, 3).sort().values
+    results, offsets = g.floats(dtype, tokens * top_k, width), _offsets(g, tokens * top_k, 2)
     results[: offsets[0]] = results[offsets[-1] :] = torch.nan
     stream = g.out(dtype, tokens, width)
     call = {"results": results, "weights": g.floats(F32, tokens, top_k), "rows": rows, "offsets": offsets}
@@ -57,10 +61,6 @@ def fused_moe(g, dtype):
         "out": g.out(dtype, tokens, width),
     }
     return call | {"experts": g.integers(0, held + 3, tokens, top_k), "first_expert": 2, "total_experts": held + 3}
-
-
-def _offsets(g, rows, count):
-    return g.integers(0, rows + 1, count + 1).sort().values
 
 
 def loose_grouped_linear(g, dtype, kind=None, group=None, inputs=None):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .activation import ACTIVATIONS
+from .activation import activated
 from .precision import wide
 
 
@@ -44,7 +44,7 @@ def causal_conv(
         inputs, length = torch.cat([history, wide(x[tokens])]), len(x[tokens])
         y = torch.stack([inputs[tap : tap + length] * wide(weight[:, tap]) for tap in range(taps)]).sum(0)
         y = y if bias is None else y + wide(bias)
-        out[tokens] = y if activation is None else ACTIVATIONS[activation](y)
+        out[tokens] = activated(y, activation)
         if state_out is not None:
             state_out[slot] = inputs[length:]
 
