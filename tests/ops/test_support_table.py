@@ -85,5 +85,17 @@ def test_every_operator_is_described():
     assert not [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name)) and f"`{name}`" not in prose]
 
 
+def test_every_class_has_the_members_that_are_promised():
+    x = torch.ones(2, 32)
+    with ops.use_reference():
+        made = [ops.pack_weight(x), ops.pack_experts(x[None]), ops.quantize_rows(x), ops.quantize_groups(x)]
+    examples = {type(one).__name__: one for one in (*made, ops.Norm(), ops.Penalties(x, x, x))}
+    section = PAGE.read_text("utf-8").split("## Public members")[1].split("\n## ")[0]
+    promised = dict(re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", section, re.MULTILINE))
+    assert set(promised) == {name for name in ops.__all__ if inspect.isclass(getattr(ops, name))}
+    for name, members in promised.items():
+        assert not [member for member in re.findall(r"`(\w+)", members) if not hasattr(examples[name], member)]
+
+
 if __name__ == "__main__":
     PAGE.write_text(TABLE.sub(table(), PAGE.read_text("utf-8")), "utf-8")
