@@ -28,7 +28,7 @@ def test_no_helper_is_public(llm):
         return {name for name in dir(value) if not name.startswith("_")} - {field.name for field in fields}
 
     assert extras(llm) == {"generate", "chat", "stream", "max_context"}
-    assert extras(Completion) == extras(Speculation) == set()
+    assert extras(SamplingParams) == extras(Completion) == extras(Speculation) == set()
 
 
 def test_streamed_chunks_join_to_the_completions(llm):

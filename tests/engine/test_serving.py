@@ -190,7 +190,7 @@ def test_a_constraint_that_fails_ends_only_its_own_request(llm):
     engine.add(requests)
     while not engine.idle:
         engine.step()
-    assert "constraint" in str(chunks[0].error)
+    assert "constraint" in str(chunks[0]._error)
     assert [chunks[-1].completion] == llm.generate(prompt, SAMPLED)
     assert pages_in_use(llm) == 0
 

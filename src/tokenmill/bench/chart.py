@@ -77,7 +77,7 @@ def draw(reports: Sequence[Path], out: Path) -> None:
     strips = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)[:, 0]
     for strip, (model, keys) in zip(strips, rows.items(), strict=True):
         strip.suptitle(model, x=0.01, ha="left", fontsize=10, fontweight="bold")
-        labels = None
+        labels: list[str] = []
         for axes, key in zip(strip.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
             before, labels = labels, [bar.label for group in panels[key] for bar in group]
             _draw_panel(axes, panels[key], labels != before)

@@ -19,8 +19,9 @@ Message = Mapping[str, Any]
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
 CALL_MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
+THINKING_MARKERS = "<think>", "</think>"
 # Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
-_MARKERS = (*CALL_MARKERS, "<think>", "</think>")
+_MARKERS = (*CALL_MARKERS, *THINKING_MARKERS)
 _LONG_TEXT = 2048  # characters; about a millisecond of work
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.

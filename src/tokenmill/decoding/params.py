@@ -89,10 +89,6 @@ class SamplingParams:
         self._check_bias()
         self._check_constraint()
 
-    @property
-    def constrained(self) -> bool:
-        return constraint_of(self) is not None
-
     def _check_counts(self) -> None:
         check_integer("n", self.n, 1, 128)
         check_integer("top_logprobs", self.top_logprobs, 0, 20)

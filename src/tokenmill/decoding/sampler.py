@@ -9,7 +9,8 @@ import torch
 
 from .. import ops
 from ..formats.memory import large_zeros
-from ..kernels.replay import Mailbox, Replayer
+from ..kernels.mailbox import Mailbox
+from ..kernels.replay import Replayer
 from .grammar import Matcher
 from .params import SamplingParams
 from .scores import Score, best_tokens

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from ..checkpoints import Tokenizer
+from ..checkpoints.tokenizer import THINKING_MARKERS
 from .params import SamplingParams, constraint_of
 
-OPENING, CLOSING = "<think>", "</think>"
+OPENING, CLOSING = THINKING_MARKERS
 
 
 class Markers(NamedTuple):

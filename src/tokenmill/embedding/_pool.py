@@ -1,11 +1,12 @@
 """An array that grows without ever being in memory twice."""
 
-import contextlib
 import mmap
 import sys
 
 import numpy as np
 import torch
+
+from ..formats.memory import huge_mapping
 
 _PIECE = 8 << 20  # bytes that are copied and then given back at a time
 _UNRESERVED = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: room that is not touched costs nothing
@@ -23,11 +24,7 @@ class Pool:
         self._adopt(self._mapping_for(1024))
 
     def _mapping_for(self, rows: int) -> mmap.mmap:
-        size = rows * self._width * self._dtype.itemsize
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _UNRESERVED)
-        with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return mapping
+        return huge_mapping(rows * self._width * self._dtype.itemsize, _UNRESERVED)
 
     def _adopt(self, mapping: mmap.mmap) -> None:
         self._mapping, self.array = mapping, np.frombuffer(mapping, self._dtype).reshape(-1, self._width)

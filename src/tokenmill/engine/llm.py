@@ -159,8 +159,8 @@ class LLM:
                 while not outbox:
                     engine.step()
                 chunk = outbox.popleft()
-                if chunk.error:
-                    raise chunk.error
+                if chunk._error:
+                    raise chunk._error
                 unfinished -= chunk.completion is not None
                 yield chunk
         finally:

@@ -55,7 +55,8 @@ class Options:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        return cls(**values | {"speculate": values["speculate"] and Speculation(**values["speculate"])})
+        nested: dict[str, Any] = {"speculate": values["speculate"] and Speculation(**values["speculate"])}
+        return cls(**values | nested)
 
     def __post_init__(self) -> None:
         check_device(self.device, self.threads)

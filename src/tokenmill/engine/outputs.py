@@ -36,7 +36,7 @@ class Chunk(str):
     prompt_logprobs: list[float | None] | None  # these two on a sample's first chunk
     prompt_top_logprobs: list[dict[int, float] | None] | None
     completion: Completion | None  # on its last
-    error: Exception | None  # instead of a completion. `LLM` raises it
+    _error: Exception | None  # instead of a completion. `LLM` raises it
 
     @property
     def text(self) -> str:

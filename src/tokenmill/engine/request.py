@@ -82,7 +82,7 @@ class Request(Sequence):
     def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, error: Exception | None = None) -> None:
         chunk = Chunk(text)
         chunk.prompt_index, chunk.sample_index, chunk.token_ids = self.job.index, self._sample, tokens
-        chunk.error = error
+        chunk._error = error
         chunk.logprobs, chunk.top_logprobs = self._listed(self._scores[-1:] if tokens else [], self.params.logprobs)
         chunk.prompt_logprobs, chunk.prompt_top_logprobs = (None, None) if self._pieces else self._prompt_scores()
         self._pieces.append(text)

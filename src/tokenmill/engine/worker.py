@@ -12,7 +12,8 @@ from .. import ops
 from ..cache import PAGE_SIZE, Memory, PagedState, Precision, RecentPages, StateSlots
 from ..formats import BatchPlan
 from ..formats.memory import large_zeros
-from ..kernels.replay import Mailbox, Replayer
+from ..kernels.mailbox import Mailbox
+from ..kernels.replay import Replayer
 from ..models import Model, MTPHead
 from .ranks import Ranks
 

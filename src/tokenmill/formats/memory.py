@@ -38,13 +38,18 @@ def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return x
 
 
+def huge_mapping(size: int, flags: int = 0) -> mmap.mmap:
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags)
+    with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
 class _Region:
     """Most weights are no larger than a huge page, so neighbours share one mapping."""
 
     def __init__(self, size: int) -> None:
-        self.mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
-            self.mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.mapping = huge_mapping(size + _HUGE_PAGE)
         self.used = -np.frombuffer(self.mapping, np.uint8).ctypes.data % _HUGE_PAGE
 
     def take(self, size: int) -> np.ndarray:

@@ -52,5 +52,6 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
 
 
 def wait_for(device: torch.device) -> None:
+    """Only for this thread's stream: waiting for the whole GPU would spoil a capture on another thread."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()

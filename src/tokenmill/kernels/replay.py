@@ -1,13 +1,11 @@
 """Runs a step from its recording once its shape recurs: on the CPU's thread team, or as a CUDA graph."""
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Generic, Protocol, TypeVar
 
-import numpy as np
 import torch
 
-from ..formats.memory import large_zeros
 from .backends import is_gpu, setting, trusted
 from .cpu import runtime
 from .graphs import Capturer
@@ -23,24 +21,6 @@ class Recording(Protocol):
     kernels: collections.Counter[str]  # launches by description
 
     def replay(self) -> None: ...
-
-
-class Mailbox:
-    """A buffer that the host fills as an `array`, and a step reads as a `tensor`. On the CPU they are one."""
-
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        self.host = large_zeros(shape, dtype)
-        self.array = self.host.numpy()
-        self.tensor = large_zeros(shape, dtype, device) if is_gpu(device) else self.host
-
-    def corner(self, *extents: int) -> np.ndarray:
-        return self.array[tuple(map(slice, extents))]
-
-    def send(self, *extents: int) -> None:
-        """The top left corner. The host's memory is not pinned, so it may be written again at once."""
-        if self.tensor is not self.host:
-            corner: Any = tuple(map(slice, extents))
-            self.tensor[corner].copy_(self.host[corner], non_blocking=True)
 
 
 def _record_launches(step: Callable[[], Result]) -> tuple[Recording, Result]:

@@ -74,8 +74,8 @@ def _taken_in(
         assert intake.smooth is not None
         codes = ops.quantize(x, intake.smooth, dtype=intake.dtype, offsets=offsets, tokens=tokens)
         return ops.QuantizedTensor(codes, one_on(x.device))
-    if format.group and not format.floating and intake.dtype == torch.int8:
-        return ops.quantize_rows(x, format.group, smooth=intake.smooth, offsets=offsets, tokens=tokens)
+    if format.input_group and intake.dtype == torch.int8:
+        return ops.quantize_rows(x, format.input_group, smooth=intake.smooth, offsets=offsets, tokens=tokens)
     if intake.dtype != torch.int8:
         return ops.quantize_groups(x if tokens is None else ops.embedding(tokens, x), codes="fp8")
     dtype = _float_inputs(format, narrow) or x.dtype
@@ -96,9 +96,9 @@ class Linear:
         intake, format = self.intake, format_of(self.weight)
         if intake.steps != Intake(smooth=intake.smooth).steps:
             return None
-        if format.group is None or format.floating:
+        if (group := format.input_group) is None:
             return _float_inputs(format, self.narrow)
-        return format.group if intake.smooth is None else Smoothed(format.group, intake)
+        return group if intake.smooth is None else Smoothed(group, intake)
 
     def fuses_with(self, gate: "Linear") -> bool:
         return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..decoding import SamplingParams
+from ..decoding.params import constraint_of
 from ..engine import Chunk
 from ..engine.setup import Loaded
 from .conversation import encode_conversation
@@ -13,7 +14,7 @@ from .errors import invalid
 from .logprobs import chat_layout, scored
 from .reasoning import Place, ReasoningParser
 from .reply import Format
-from .sampling import constraint_of, settings_of
+from .sampling import constraint_for, settings_of
 from .schemas import ChatBody, Function, Object, Tool
 from .tool_grammar import optional_calls, required_calls
 from .tool_parser import CallParser, CallPiece
@@ -44,7 +45,7 @@ class ChatFormat(Format):
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         self._tokenizer = loaded.tokenizer
-        functions, constraint = _callable_functions(body), constraint_of(body)
+        functions, constraint = _callable_functions(body), constraint_for(body)
         bare_names = set() if constraint and body.tool_mode == "auto" else {function.name for function in functions}
         self._parsers = [CallParser(bare_names, body.parallel_tool_calls) for _ in range(body.n) if functions]
         self._begun: set[int] = set()
@@ -59,7 +60,7 @@ class ChatFormat(Format):
         if markers := loaded.markers:
             last = markers.last_in(self.prompts[0])
             place = "before" if last is None else "inside" if last == markers.opening else "after"
-            if self.params.constrained and self.params.thinking_budget is None:  # a budget lets it think first
+            if constraint_of(self.params) and self.params.thinking_budget is None:  # a budget lets it think first
                 self.params = replace(self.params, thinking_budget=loaded.context)
         self._reasoning = [ReasoningParser(place) for _ in range(body.n)]
 

@@ -7,7 +7,7 @@ from ..engine import Chunk
 from ..engine.setup import Loaded
 from .logprobs import Scored, completion_layout, scored
 from .reply import Format
-from .sampling import constraint_of, settings_of
+from .sampling import constraint_for, settings_of
 from .schemas import CompletionBody, Object
 from .tokens import text_of
 
@@ -26,7 +26,7 @@ class CompletionFormat(Format):
         self._tokenizer = loaded.tokenizer
         self.params = SamplingParams(
             **settings_of(body, _DEFAULT_MAX_TOKENS),
-            **constraint_of(body),
+            **constraint_for(body),
             logprobs=body.logprobs is not None,
             prompt_logprobs=body.logprobs is not None and body.echo,
             top_logprobs=body.logprobs or 0,

@@ -35,10 +35,10 @@ class Generation:
         self._first_token: dict[tuple[int, int], float] = {}
 
     def receive(self, chunk: Chunk, now: float) -> None:
-        if isinstance(chunk.error, ValueError):  # such as a grammar that has run into its limits
-            self.fail(invalid(None, str(chunk.error)))
-        elif chunk.error:
-            _log.error("A request failed", exc_info=chunk.error)
+        if isinstance(chunk._error, ValueError):  # such as a grammar that has run into its limits
+            self.fail(invalid(None, str(chunk._error)))
+        elif chunk._error:
+            _log.error("A request failed", exc_info=chunk._error)
             self.fail(ApiError(500, "generation failed; the server's log says why"))
         else:
             self._measure(chunk, now)

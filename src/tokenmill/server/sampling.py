@@ -28,7 +28,7 @@ def settings_of(body: GenerationBody, default_max_tokens: int | None) -> dict[st
     }
 
 
-def constraint_of(body: GenerationBody) -> dict[str, Any]:
+def constraint_for(body: GenerationBody) -> dict[str, Any]:
     """The one setting that constrains the output, or none."""
     outputs = body.structured_outputs
     refuse_unsupported(outputs.model_extra or {})

@@ -46,8 +46,8 @@ def prepare(
     x: torch.Tensor | QuantizedRows | QuantizedTensor, w: Weight, weight_only: bool, routing: Routing, target: Target
 ) -> Inputs:
     format = w.format
-    if isinstance(x, torch.Tensor) and format.group and not (weight_only or format.floating):
-        values, x = x, QuantizedRows.empty(x.shape, x.dtype, format.group, empty)
+    if isinstance(x, torch.Tensor) and format.input_group and not weight_only:
+        values, x = x, QuantizedRows.empty(x.shape, x.dtype, format.input_group, empty)
         quantize_rows(values, None, routing, x)
     elif isinstance(x, QuantizedTensor) and _takes_codes(x, format, target):
         codes, x = x, QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)

@@ -1,7 +1,6 @@
 """Chooses between torch and our kernel, and for that the operands' type, the tile and the number of splits."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import triton.language as tl
 
 from ....formats import Epilogue, Matrix, QuantizedRows, QuantizedTensor, Routing
 from ....formats.memory import round_up
+from ....formats.quantized import as_cache
 from ....formats.weights import format_of
 from ..cache import read_cache
 from ..quantize import quantize_rows
@@ -51,14 +51,13 @@ def _by_torch(
 
 def _as_taken(x: Input, weight: Matrix, weight_only: bool, offsets: torch.Tensor | None) -> Input:
     """Quantises floats that meet integer weights, and expands codes whose groups would not fill a step."""
-    format = format_of(weight)
-    if isinstance(x, torch.Tensor) and format.group and not (weight_only or format.floating):
-        codes = QuantizedRows.empty(x.shape, x.dtype, format.group, lambda shape, kind: x.new_empty(shape, dtype=kind))
+    if isinstance(x, torch.Tensor) and not weight_only and (group := format_of(weight).input_group):
+        codes = QuantizedRows.empty(x.shape, x.dtype, group, lambda shape, kind: x.new_empty(shape, dtype=kind))
         quantize_rows(x, None, Routing(offsets), codes)
         return codes
     if isinstance(x, QuantizedTensor) and (x.nibbles == -2 or (x.scales.shape[1] > 1 and x.group_size % 16)):
         floats = x.codes.new_empty(x.shape, dtype=torch.float32)
-        read_cache(replace(x, codes=x.codes[None, None], scales=x.scales[None, None]), None, floats[:, None])
+        read_cache(as_cache(x), None, floats[:, None])
         return floats
     return x
 
