@@ -30,9 +30,12 @@ from ..simd import (
     full,
     inline,
     join_lanes,
+    join_rows,
     load,
+    pinned,
     prefetch,
     primitive,
+    register_lanes,
     routine,
     split_lanes,
     split_rows,
@@ -104,10 +107,11 @@ def _fetch(panels: Panels, ahead: int, size: int) -> None:
         prefetch(view(lines, U8) + ahead, size)
 
 
-def _multiply_pairs(total: Vec, pairs: Vec, x: Ptr, stride: int) -> Vec:
-    return add_outer(
-        total, lambda row: load(view(x + row * stride, U32), 1), split_lanes(pairs, PANEL).__getitem__, dot_pairs
-    )
+def _multiply_floats(total: Vec, weights: Vec, x: Ptr, stride: int) -> Vec:
+    """Adds the products of one input or, if those are bfloat16, of a pair."""
+    word, multiply_add = (U32, dot_pairs) if x.dtype == BF16 else (F32, fma)
+    columns = split_lanes(weights, register_lanes())
+    return add_outer(total, lambda row: load(view(x + row * stride, word), 1), columns.__getitem__, multiply_add)
 
 
 @primitive
@@ -118,10 +122,10 @@ def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inpu
     else:
         pairs = join_lanes([load(view(line, U32), PANEL) for line in starts])
         if x.dtype == BF16:
-            return _multiply_pairs(total, pairs, x + k, stride)
+            return _multiply_floats(total, pairs, x + k, stride)
         weights = [bitcast(pairs << 16, F32), bitcast(pairs & 0xFFFF0000, F32)]
     for i, w in enumerate(weights):
-        total = fma(load(x + k + i, 1, total.rows, stride), w, total)
+        total = _multiply_floats(total, w, x + k + i, stride)
     return total
 
 
@@ -146,14 +150,14 @@ def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, g
     if x.dtype == BF16:
         for byte in range(0, STEP, 2):
             low, high = (bitcast(decode_byte(words, byte + i, format), U32) for i in (0, 1))
-            total = _multiply_pairs(total, low >> 16 | high, x + k + byte, stride)
+            total = _multiply_floats(total, low >> 16 | high, x + k + byte, stride)
         return total
     scales = join_lanes([load_scales(panel[1], group, format) for panel in panels])
     for byte in range(STEP):
         w = decode_byte(words, byte, format) * scales
         if format.minimum:
             w += join_lanes([load_scales(panel[2], group, format) for panel in panels])
-        total = fma(load(x + k + byte, 1, total.rows, stride), w, total)
+        total = _multiply_floats(total, w, x + k + byte, stride)
     return total
 
 
@@ -214,6 +218,16 @@ def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: i
             store(sums + row * PANEL, total)
 
 
+@primitive
+def _starting_dots(panels: Panels, statistics: Ptr, stride: int, rows: int, offset: int) -> Vec:
+    """What `dot_bytes` adds to the codes is taken out here, in integers, so that it costs no precision."""
+    if not offset:
+        return _filled(0, I32, panels, rows)
+    lanes = register_lanes()
+    code_sums = (pinned(full(load(statistics + row * stride + 2, 1), F32, lanes)) for row in range(rows))
+    return join_rows([join_lanes([cast(one * -offset, I32)] * (PANEL * len(panels) // lanes)) for one in code_sums])
+
+
 @inline
 def _quantized_tile(
     x: Inputs, codes: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int
@@ -221,11 +235,7 @@ def _quantized_tile(
     statistics = row_at(x.statistics, row)
     _store_sums(panels, _filled(0, F32, panels, rows))
     for group in range(w.groups):
-        if x.offset:  # taken out in integers, so that it costs no precision
-            code_sums = load(statistics + 2, 1, rows, x.statistics.stride)
-            dots = _filled(cast(code_sums, I32) * -x.offset, I32, panels, rows)
-        else:
-            dots = _filled(0, I32, panels, rows)
+        dots = _starting_dots(panels, statistics, x.statistics.stride, rows, x.offset)
         for i in range(0, group_size(w), w.step):
             if rows == 1:  # a constant size, since this loop has no time to spare
                 _fetch(panels, ahead, w.step_bytes)
