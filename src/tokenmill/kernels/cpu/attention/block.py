@@ -1,11 +1,14 @@
 """The arithmetic: a tile of rows against a block of keys, and the folding of partials."""
 
+import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from ....formats import PANEL
 from ..paging import head_at
-from ..rows import row_at
+from ..rows import row_at, sweep_lanes
 from ..simd import (
     F32,
     Ptr,
@@ -28,6 +31,7 @@ from ..simd import (
     primitive,
     register_lanes,
     routine,
+    split_lanes,
     store,
     store_part,
     sum_lanes,
@@ -126,41 +130,46 @@ def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int
 
 
 @inline
-def soften(
-    a: Problem,
-    scores: Ptr,
-    start: int,
-    stop: int,
-    position: int,
-    seen: tuple[int, int],
-    terms: tuple[Any, Any],
-    partial: Ptr,
-) -> None:
-    """Turns a row's scores into weights, in the panels of keys `start` to `stop`, and fills its partial's header.
+def adjust(a: Problem, scores: Ptr, start: int, stop: int, position: int, terms: tuple[Any, Any]) -> None:
+    """Caps and biases a row's scores, in the panels of keys `start` to `stop`.
 
-    The query's `position` and the first and last key `seen` count from the start of the block. `terms` point to the
-    row's slope, and to its bias for the block.
+    The query's `position` counts from the start of the block. `terms` point to the row's slope, and to its bias.
     """
-    begin, (low, high) = start // PANEL * PANEL, seen
-    peaks, (slope, bias) = full(-math.inf, F32, PANEL), terms
-    for i in range(begin, stop, PANEL):
-        s, keys = load(scores + i, PANEL), iota(PANEL) + i
+    slope, bias = terms
+    for i in range(start // PANEL * PANEL, stop, PANEL):
+        s = load(scores + i, PANEL)
         if a.softcap is not None:
             s = tanh(s / a.softcap) * a.softcap
         if a.slopes is not None:
-            s -= absolute(cast(keys - position, F32)) * slope[0]
+            s -= absolute(cast(iota(PANEL) + i - position, F32)) * slope[0]
         if a.bias is not None:
             s += load_part(bias + i, PANEL, stop - i)
-        if i < low or i + PANEL - 1 > high:
-            s = where((keys >= max(low, 0)) & (keys <= min(max(high, -1), BLOCK)), s, -math.inf)
         store(scores + i, s)
-        peaks = maximum(s, peaks)
+
+
+@primitive
+def _combined(total: Vec, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """A panel at a time, so that the order is the same for any width of `x`."""
+    return functools.reduce(lambda so_far, part: combine(part, so_far), split_lanes(x, PANEL), total)
+
+
+@inline
+def soften(scores: Ptr, stop: int, low: int, high: int, partial: Ptr) -> None:
+    """Turns a row's scores up to `stop` into weights, and fills its partial's header. It sees keys `low` to `high`."""
+    lanes = sweep_lanes()
+    if low > 0 or high < BLOCK - 1:
+        for i in range(0, BLOCK, PANEL):
+            seen = (iota(PANEL) + i >= max(low, 0)) & (iota(PANEL) + i <= min(max(high, -1), BLOCK))
+            store(scores + i, where(seen, load(scores + i, PANEL), -math.inf))
+    peaks = full(-math.inf, F32, PANEL)
+    for i in range(0, BLOCK, lanes):
+        peaks = _combined(peaks, load(scores + i, lanes), maximum)
     peak = max_lanes(peaks)
     shift, total = where(peak > -math.inf, peak, 0.0), full(0, F32, PANEL)
-    for i in range(begin, stop, PANEL):
-        weights = exp(load(scores + i, PANEL) - shift)
+    for i in range(0, stop, lanes):
+        weights = exp(load(scores + i, lanes) - shift)
         store(scores + i, weights)
-        total += weights
+        total = _combined(total, weights, operator.add)
     store(partial + PEAK, peak)
     store(partial + WEIGHT, sum_lanes(total))
 

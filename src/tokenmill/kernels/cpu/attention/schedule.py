@@ -3,15 +3,18 @@
 from typing import Any
 
 from ....formats import PANEL
+from ..codec import fetch_elements
 from ..paging import Heads, head_at
 from ..rows import row_at
 from ..runtime import Kernel, claim
-from ..simd import F32, I64, Ptr, copy, divide, inline, load_part, local, routine, store_part, view
-from .block import clear, finish, fold, score, soften, weigh
+from ..simd import F32, I64, Ptr, copy, divide, inline, load_part, local, prefetch, routine, store_part, view
+from .block import adjust, clear, finish, fold, score, soften, weigh
 from .problem import BLOCK, PANELS, Problem, Tile
 from .staging import locate, stage
 
 _ROWS_TO_FOLD = 8
+_TOKENS_AHEAD = 4  # a head's queries are too far apart for the processor to foresee
+_BLOCKS_AHEAD = 4
 
 
 @inline
@@ -67,6 +70,7 @@ def _blocks_per_piece(a: Problem) -> int:
 @inline
 def _load_head(a: Problem, to: Ptr, q: Heads, token: int, head: int) -> None:
     for i in range(0, q.size, PANEL):
+        prefetch(head_at(q, token + _TOKENS_AHEAD, head) + i)
         x = load_part(head_at(q, token, head) + i, PANEL, q.size - i)
         store_part(to + i, x if a.paired else x * a.scale, q.size - i)
 
@@ -137,9 +141,11 @@ def _attend(
             for i in range(count):
                 row = first_row + top + i
                 scores, partial = work + a.at.scores + i * BLOCK, work + a.at.partials + i * a.partial_size
-                position, terms = _position(a, sequence, row), _terms(a, sequence, head, row, origin)
-                seen = _first_key(a, sequence, position) - origin, min(position + a.beyond, length - 1) - origin
-                soften(a, scores, start, stop, position - origin, seen, terms, partial)
+                position = _position(a, sequence, row)
+                if a.softcap is not None or a.slopes is not None or a.bias is not None:
+                    adjust(a, scores, start, stop, position - origin, _terms(a, sequence, head, row, origin))
+                first, last = _first_key(a, sequence, position), min(position + a.beyond, length - 1)
+                soften(scores, stop, first - origin, last - origin, partial)
             weigh(a, tile, work, offsets, start, stop)
             if saved >= 0:
                 to = a.split_partials + (saved + (block - first_block) * rows + top) * a.partial_size
@@ -192,7 +198,9 @@ def fold_splits(a: Problem, task: int, scratch: Ptr) -> None:
                 for row in range(top, min(top + _ROWS_TO_FOLD, rows)):
                     clear(a, total)
                     for block in range(head * blocks, (head + 1) * blocks):
-                        fold(a, total, a.split_partials + (saved + block * rows + row) * a.partial_size)
+                        partial = a.split_partials + (saved + block * rows + row) * a.partial_size
+                        fetch_elements(partial + _BLOCKS_AHEAD * rows * a.partial_size, a.partial_size)
+                        fold(a, total, partial)
                     _finish_row(a, total, sequence, head, row)
                 piece = claim(a)
             passed += parts * a.kv_heads

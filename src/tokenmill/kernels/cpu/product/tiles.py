@@ -203,19 +203,22 @@ def _fetch_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
     return load_scales(scales, group, format)
 
 
+def _in_all_lanes(element: Vec, lanes: int) -> Vec:
+    """Pinned, or LLVM would compute on the one element and spread the result, which takes more instructions."""
+    return join_lanes([pinned(full(element, F32, register_lanes()))] * (lanes // register_lanes()))
+
+
 @primitive
 def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, format: WeightFormat) -> None:
     """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
-    for (_, scales, minimums, sums), part in zip(panels, split_lanes(dots, PANEL), strict=True):
-        w_scales, w_minimums = (_fetch_scales(stream, group, format) for stream in (scales, minimums))
-        for row, row_dots in enumerate(split_rows(part)):
-            x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
-            exact = cast(row_dots, F32)
-            products = fma(exact, x_scale, x_sum * -format.zero) if format.zero else exact * x_scale
+    factors = [[_fetch_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
+    for row, row_dots in enumerate(split_rows(dots)):
+        x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
+        x_zero = _in_all_lanes(x_sum, PANEL) * -format.zero if format.zero else 0.0
+        for (*_, sums), (w_scales, w_minimums), part in zip(panels, factors, split_lanes(row_dots, PANEL), strict=True):
+            products = fma(cast(part, F32), x_scale, x_zero) if format.zero else cast(part, F32) * x_scale
             total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
-            if minimums is not None:
-                total = fma(x_sum, w_minimums, total)
-            store(sums + row * PANEL, total)
+            store(sums + row * PANEL, total if w_minimums is None else fma(x_sum, w_minimums, total))
 
 
 @primitive
@@ -223,9 +226,8 @@ def _starting_dots(panels: Panels, statistics: Ptr, stride: int, rows: int, offs
     """What `dot_bytes` adds to the codes is taken out here, in integers, so that it costs no precision."""
     if not offset:
         return _filled(0, I32, panels, rows)
-    lanes = register_lanes()
-    code_sums = (pinned(full(load(statistics + row * stride + 2, 1), F32, lanes)) for row in range(rows))
-    return join_rows([join_lanes([cast(one * -offset, I32)] * (PANEL * len(panels) // lanes)) for one in code_sums])
+    code_sums = (load(statistics + row * stride + 2, 1) for row in range(rows))
+    return join_rows([cast(_in_all_lanes(one, PANEL * len(panels)) * -offset, I32) for one in code_sums])
 
 
 @inline
