@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenmill.compat.llm_boost import LlamaBoost, LlmBoostRegister, QwenBoost
 
+from ..docs import blocks_of
 from ..engine.tiny import VOCABULARY, random_ids
 
 SETTINGS = {
@@ -144,6 +145,13 @@ def test_weights_are_float16_by_default():
     inputs = host.inputs([range(8), range(3)]) | {"cos_embed": host.cos.half(), "sin_embed": host.sin.half()}
     torch.testing.assert_close(boost.forward(inputs), host.expected((0, 0), (0, 7), (1, 2)), atol=2e-2, rtol=0)
     assert boost.k_caches[1].dtype == torch.float16
+
+
+def test_the_example_in_the_docs_prefills():
+    host, [example], names = Host(), blocks_of("docs/llm_boost.md", "python"), {}
+    exec(example, names)
+    logits = names["prefill"](SETTINGS, host.weights(), host.inputs([range(13), range(6)]))
+    assert torch.equal(logits.argmax(1), host.expected((0, 0), (0, 12), (1, 5)).argmax(1))
 
 
 def test_registry(monkeypatch):

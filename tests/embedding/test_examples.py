@@ -1,4 +1,4 @@
-"""The click model, the example in the docs, and the benchmark."""
+"""The click model, and the benchmark."""
 
 import os
 import re
@@ -39,11 +39,8 @@ def test_the_click_model_learns_alike_under_torchrun(tmp_path):
     assert one == pytest.approx(two, abs=0.005)
 
 
-def test_the_example_in_the_docs_and_the_benchmark(tmp_path, monkeypatch):
+def test_the_benchmark_has_its_peer():
     from tokenmill.bench.embedding import measure
 
-    monkeypatch.chdir(tmp_path)
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "embedding.md").read_text("utf-8"), re.DOTALL)
-    exec(example, {})
     report = measure(1000, 8, 64, 1.0, torch.get_num_threads(), 1, True)
     assert [result["table"] for result in report["results"]][:2] == ["tokenmill Adam", "nn.Embedding + SparseAdam"]

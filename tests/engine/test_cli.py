@@ -157,16 +157,6 @@ def test_the_wheel_runs_outside_the_checkout_without_a_compiler(tiny, tmp_path):
     assert re.search("Compiling kernels.*output: 3 tokens", done.stderr, re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/operators.md", "docs/kernels.md", "docs/speculation.md"]
-)
-def test_the_example_in_the_docs_runs(page, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    done = python(tmp_path / "example.py")
-    assert done.returncode == 0, done.stderr
-
-
 def test_a_forked_child_goes_on_generating(tiny):
     script = f"""
 import os, signal

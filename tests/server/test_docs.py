@@ -1,14 +1,15 @@
 """docs/server.md, against the server."""
 
 import re
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..docs import text_of
+
 pytestmark = pytest.mark.xdist_group("server")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
+PAGE = text_of("docs/server.md")
 URL = "http://127.0.0.1:8000"
 
 

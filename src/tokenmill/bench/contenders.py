@@ -57,8 +57,9 @@ class Transformers:
         )
         wait_for(self._device)
         start = time.perf_counter() if workload.steps else start
+        cache = "cache" if "cache" in out else "past_key_values"  # by the version of transformers
         for _ in range(workload.steps):
-            out = self._model(out.logits.argmax(-1), past_key_values=out.past_key_values)
+            out = self._model(out.logits.argmax(-1), **{cache: out[cache]})
         wait_for(self._device)
         return workload.tokens / (time.perf_counter() - start)
 
