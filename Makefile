@@ -4,6 +4,9 @@ PROMPT ?= Why is the sky blue?
 
 .PHONY: run test test-all gpu-check lint format
 
+# Many tests start a Python of their own, and each would compile the package again.
+test test-all: export PYTHONDONTWRITEBYTECODE =
+
 run: .venv/ready
 	$(BIN)/tokenmill generate --quant q8_0 --temperature 0 --max-tokens 256 "$(PROMPT)"
 

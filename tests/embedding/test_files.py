@@ -18,6 +18,7 @@ from tokenmill import embedding as e
 from tokenmill.embedding import _contents, _files, _shards
 
 from ..parallel.threads import on_ranks
+from ..tiers import mostly_exhaustive
 
 HERE = Path(__file__).parent
 
@@ -164,7 +165,7 @@ def _killed_at(moment, action):
     return code == 9
 
 
-@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("incremental", mostly_exhaustive([False, True], "True"))
 def test_a_writer_that_is_killed_leaves_a_whole_export(tmp_path, incremental):
     e.export(model := train(make(), range(4)), tmp_path)
     old = contents(model)

@@ -35,6 +35,7 @@ def test_tiny_model(tmp_path, changes):
     assert_matches_transformers(write_model(tmp_path, **changes))
 
 
+@pytest.mark.exhaustive
 def test_portable_lowering(tiny):
     with runtime.configured(target=runnable_targets()["portable"]):
         assert_matches_transformers(tiny)

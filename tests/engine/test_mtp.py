@@ -112,7 +112,8 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
         torch.testing.assert_close(ours, model.lm_head(last)[0, 0].log_softmax(-1), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", mostly_exhaustive(LAYOUTS, "ernie4_5_moe"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", LAYOUTS)
 def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
     folder, prompts = write_with_head(tmp_path, family, trained=True), sentences(6, 5).tolist()
     plain, accepted = LLM(folder), {}

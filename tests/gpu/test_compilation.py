@@ -11,6 +11,7 @@ import pytest
 
 import tokenmill
 
+from ..tiers import mostly_exhaustive
 from .compiling import GPUS
 
 ROOT, SOURCES = Path(__file__).parents[2], Path(tokenmill.__file__).parent / "kernels" / "triton"
@@ -33,7 +34,7 @@ def launched_kernels():
     return {call.args[0].id.lstrip("_") for call in calls if getattr(getattr(call, "func", None), "id", "") == "launch"}
 
 
-@pytest.mark.parametrize("capability", [80, 90, pytest.param(86, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("capability", mostly_exhaustive([80, 86, 90], "90"))
 def test_every_kernel_compiles_at_real_sizes(capability):
     kernels = compiled(capability, "real-sizes")
     assert {kernel["kernel"] for kernel in kernels} == launched_kernels()

@@ -9,6 +9,7 @@ from tokenmill import ops
 from tokenmill.formats import QUANTIZATIONS, PackedWeight
 from tokenmill.kernels.cpu import runtime
 
+from ..tiers import mostly_exhaustive
 from .cases import BF16, F16, paged
 
 
@@ -78,7 +79,7 @@ def test_queries_are_the_last_positions(backend, window, seen):
     assert ["".join(str(int(weight > 0)) for weight in row) for row in out[:, 0]] == seen
 
 
-@pytest.mark.parametrize("group", [5, 6, 7, 16])
+@pytest.mark.parametrize("group", mostly_exhaustive([5, 6, 7, 16], "7"))
 def test_unusual_head_and_page_sizes(group):
     for size, layout in itertools.product([72, 80, 96, 256], [(1, False), (3, False), (16, False), (16, True)]):
         keys, values = ([torch.randn(n, 2, size) for n in (141, 19)] for _ in range(2))

@@ -36,6 +36,7 @@ def ranks_of(llm):
     return [child.pid for child in llm._loaded.engine.ranks.crew.launch.children]
 
 
+@pytest.mark.exhaustive
 def test_a_real_model_with_uneven_heads():
     whole, llm = LLM(SMOL, kv_cache="f32"), LLM(SMOL, kv_cache="f32", tensor_parallel=2)
     prompts = ["The three longest rivers of Europe are", "def fibonacci(n):\n" * 12]
