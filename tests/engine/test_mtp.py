@@ -9,7 +9,6 @@ from transformers.modeling_layers import MtpModel
 
 from tokenmill import LLM, SamplingParams, Speculation
 
-from ..tiers import mostly_exhaustive
 from .families import write_family
 from .tiny import edit_tensors, oracle, perturbed, random_ids
 

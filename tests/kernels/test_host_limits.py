@@ -1,6 +1,10 @@
+import platform
+
 import pytest
 
 from tokenmill import host
+from tokenmill.bench.machine import resident_bytes
+from tokenmill.formats.memory import release_freed
 
 GB = 1 << 30
 V1, V2 = "4:cpu,cpuacct:/pod/box\n3:memory:/pod/box\n1:name=systemd:/", "0::/pod/box"
@@ -61,3 +65,13 @@ _V1_LIMIT = {"memory/memory.limit_in_bytes": 8 * GB, "memory/memory.usage_in_byt
 )
 def test_memory_stays_within_the_containers_limit(tmp_path, cgroup, files, gigabytes):
     assert host.available_memory(machine(tmp_path, cgroup, files)) == gigabytes * GB
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
+def test_freed_blocks_among_live_ones_are_given_back():
+    size = 64 << 10  # too small for a mapping of its own
+    blocks = [b"x" * size for _ in range(2000)]
+    full = resident_bytes()
+    del blocks[1::2]
+    release_freed()
+    assert full - resident_bytes() > 0.7 * len(blocks) * size

@@ -11,6 +11,7 @@ import torch
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
+from ..formats.memory import release_freed
 from ..host import usable_cores
 from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
@@ -151,6 +152,7 @@ def _start(
             speculator = Speculator(settings, drafters, scheduler, runner)
         engine = Engine(scheduler, runner, Sampler(runner.logits, room.sequences, room.context), speculator, threads)
         kernels = engine.compile()
+    release_freed()
     return Loaded(
         engine,
         tokenizer,

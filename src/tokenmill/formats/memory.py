@@ -25,7 +25,8 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
@@ -36,6 +37,12 @@ def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         skipped = -x.data_ptr() % _HUGE_PAGE
         _madvise(x.data_ptr() + skipped, (x.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return x
+
+
+def release_freed() -> None:
+    """glibc keeps freed blocks that lie among live ones. After loading a model, those can add up to 100 MB or more."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def huge_mapping(size: int, flags: int = 0) -> mmap.mmap:
