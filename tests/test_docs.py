@@ -24,7 +24,7 @@ def _examples():
                 yield pytest.param(code, id=f"{page}-{number}", marks=marks)
 
 
-@pytest.mark.parametrize("code", _examples())
+@pytest.mark.parametrize("code", list(_examples()))
 def test_the_example_runs(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=900)
@@ -37,7 +37,7 @@ def _commands():
             yield from re.findall(r"(?:^ *|-m )tokenmill ([^>\n]*)", block.replace("\\\n", " "), re.MULTILINE)
 
 
-@pytest.mark.parametrize("line", _commands(), ids=lambda line: line[:40])
+@pytest.mark.parametrize("line", list(_commands()), ids=lambda line: line[:40])
 def test_the_command_has_these_options(line):
     command, words = typer.main.get_command(app), shlex.split(line, comments=True)
     while hasattr(command, "commands"):

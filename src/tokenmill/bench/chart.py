@@ -11,6 +11,7 @@ from ..files import read_text, write_atomically
 from .tables import machine_of
 
 _UNDATED: dict[str, dict[str, None]] = {".svg": {"Date": None}, ".png": {}, ".pdf": {"CreationDate": None}}
+_REPEATABLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "tokenmill"}  # the same reports give the same file
 _OURS, _THEIRS = "#1f6feb", "#b6bec8"
 
 
@@ -83,8 +84,6 @@ def draw(reports: Sequence[Path], out: Path) -> None:
             _draw_panel(axes, panels[key], labels != before)
             axes.set_title(key[1], loc="left", fontsize=9)
     picture = io.BytesIO()
-    with matplotlib.rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": "tokenmill"}
-    ):  # the same reports, the same file
+    with matplotlib.rc_context(_REPEATABLE):
         figure.savefig(picture, format=suffix[1:], dpi=150, metadata=_UNDATED[suffix])
     write_atomically(out, picture.getvalue())
