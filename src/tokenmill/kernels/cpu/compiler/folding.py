@@ -95,6 +95,18 @@ def _literal(value: Any, location: ir.Loc) -> Any:
     return ir.Global("constant", _Boxed(_BUILTINS.get(value, value)), location)
 
 
+def _drop_unused_constants(function: ir.FunctionIR) -> None:
+    """They are most of what folding leaves, and every later pass would pay for them."""
+
+    def is_constant(node: ir.Stmt) -> bool:
+        return isinstance(node, ir.Assign) and isinstance(node.value, ir.Const | ir.Global)
+
+    nodes = [node for block in function.blocks.values() for node in block.body]
+    used = {variable.name for node in nodes if not is_constant(node) for variable in node.list_vars()}
+    for block in function.blocks.values():
+        block.body = [node for node in block.body if not is_constant(node) or node.target.name in used]
+
+
 def fold_constants(function: ir.FunctionIR, arguments: Sequence[types.Type]) -> None:
     """Rewrites `function` in place. A variable is constant if its only live assignment is."""
     known: dict[str, Any] = {}
@@ -121,4 +133,10 @@ def fold_constants(function: ir.FunctionIR, arguments: Sequence[types.Type]) -> 
             value = _evaluate(node.value, known, arguments)
             if _is_constant(value) and not isinstance(node.value, ir.Arg):
                 node.value = _literal(value, node.loc)
+            elif (
+                getattr(node.value, "op", None) == "getitem" and type(index := known.get(node.value.index.name)) is int
+            ):
+                # Only so can the members of a tuple differ in type.
+                node.value = ir.Expr.static_getitem(node.value.value, index, node.value.index, node.loc)
+    _drop_unused_constants(function)
     function._definitions = ir_utils.build_definitions(function.blocks)

@@ -1,5 +1,6 @@
 """Runs Numba's front end on routines, and makes routines, primitives and operators callable from them."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from typing import Any
 from llvmlite import ir
 from numba.core import compiler, errors, types
 from numba.core.codegen import CodeLibrary
-from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin, lower_getattr_generic
 
@@ -16,8 +16,10 @@ from ..simd.dtypes import I64
 from ..simd.markers import Primitive, Routine, constant_names
 from ..simd.memory import get_element, set_element
 from ..simd.record import Layout, Slot
+from ..simd.target import Target
 from ..simd.vector import current_target, emitting
 from .folding import field_type, fold_constants
+from .pipeline import Pipeline, target_context, typing_context
 from .values import ConstantType, PtrType, RecordType, VecType, from_numba, to_numba
 
 
@@ -25,7 +27,7 @@ class Library(CodeLibrary):
     """Keeps a routine's IR as text, where Numba's libraries would optimise and compile it."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(cpu_target.target_context.codegen(), name)
+        super().__init__(target_context.codegen(), name)
         self.text = ""
         self.callees: list[CodeLibrary] = []
 
@@ -62,9 +64,16 @@ def compile_routine(routine: Routine, arguments: Sequence[types.Type]) -> compil
         flags.forceinline, flags.error_model, flags.nrt = routine.inline, "numpy", False
         function = compiler.run_frontend(routine.function)
         fold_constants(function, arguments)
-        contexts = cpu_target.typing_context, cpu_target.target_context
         _compiled[key] = compiler.compile_ir(
-            *contexts, function, arguments, None, flags, {}, library=Library(str(routine))
+            typing_context,
+            target_context,
+            function,
+            arguments,
+            None,
+            flags,
+            {},
+            library=Library(str(routine)),
+            pipeline_class=Pipeline,
         )
     return _compiled[key]
 
@@ -74,9 +83,10 @@ def _emit(function: Callable[..., Any], context: Any, into: ir.IRBuilder, kinds:
         return to_numba(context, function(*map(from_numba, kinds, values)))
 
 
-def _result_type(function: Callable[..., Any], arguments: Sequence[types.Type]) -> types.Type:
+@functools.cache
+def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> types.Type:
     """A primitive has no separate typing rule: it runs once into a throwaway function, to show what it returns."""
-    context = cpu_target.target_context
+    context = target_context
     kind = ir.FunctionType(ir.VoidType(), [context.get_value_type(argument) for argument in arguments])
     throwaway = ir.Function(ir.Module(), kind, "throwaway")
     into = ir.IRBuilder(throwaway.append_basic_block())
@@ -93,7 +103,9 @@ def call_signature(callee: ConstantType, arguments: Sequence[types.Type], keywor
         signature = compile_routine(callee.value, arguments).signature
         return templates.signature(signature.return_type, *signature.args, recvr=callee)
     if isinstance(callee.value, Primitive):
-        return templates.signature(_result_type(callee.value, arguments), *arguments, recvr=callee)
+        return templates.signature(
+            _result_type(callee.value, tuple(arguments), current_target()), *arguments, recvr=callee
+        )
     raise errors.TypingError(f"{callee.value} is neither a routine nor a primitive, so it takes only constants")
 
 
@@ -112,7 +124,7 @@ def _register_operator(symbol: Callable[..., Any], function: Callable[..., Any],
     class Template(templates.AbstractTemplate):
         def generic(self, arguments: Sequence[types.Type], keywords: Any) -> templates.Signature | None:
             if any(isinstance(argument, VecType | PtrType) for argument in arguments):
-                return templates.signature(_result_type(function, arguments), *arguments)
+                return templates.signature(_result_type(function, tuple(arguments), current_target()), *arguments)
             return None
 
     for pattern in patterns:

@@ -4,8 +4,6 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import types
 from numba.core.codegen import CodeLibrary
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
 from ..simd.dtypes import I64, U8
 from ..simd.markers import Routine
@@ -13,6 +11,7 @@ from ..simd.record import Layout
 from ..simd.target import Target, target_machine
 from ..simd.vector import emitting
 from .frontend import Library, compile_routine
+from .pipeline import compiling, target_context
 from .values import PtrType, RecordType
 
 
@@ -25,7 +24,7 @@ def _entry_point(body: Routine, layout: Layout, symbol: str, target: Target) -> 
     into = ir.IRBuilder(entry.append_basic_block())
     with emitting(into, target):
         compiled = compile_routine(body, (RecordType(layout), types.int64, PtrType(U8)))
-    cpu_target.target_context.call_internal_no_propagate(into, compiled.fndesc, compiled.signature, entry.args)
+    target_context.call_internal_no_propagate(into, compiled.fndesc, compiled.signature, entry.args)
     into.ret_void()
     library.add_ir_module(module)
     library.add_linking_library(compiled.library)
@@ -64,12 +63,12 @@ def _optimised(body: Routine, layout: Layout, symbol: str, target: Target) -> tu
 
 
 def object_code(body: Routine, layout: Layout, symbol: str, target: Target) -> bytes:
-    with global_compiler_lock:
+    with compiling():
         machine, module = _optimised(body, layout, symbol, target)
         return bytes(machine.emit_object(module))
 
 
 def assembly(body: Routine, layout: Layout, target: Target) -> str:
-    with global_compiler_lock:
+    with compiling():
         machine, module = _optimised(body, layout, "kernel", target)
         return str(machine.emit_assembly(module))
