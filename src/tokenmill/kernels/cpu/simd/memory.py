@@ -152,10 +152,13 @@ def set_element(at: Ptr, index: int, element: Operand) -> None:
 
 @primitive
 def prefetch(at: Ptr, count: int = 1) -> None:
-    """Starts fetching the lines of `count` elements. Any address is safe."""
-    read, keep, data = I32.llvm(0), I32.llvm(3), I32.llvm(1)
+    """Starts fetching the lines of `count` elements. Any address is safe.
+
+    They go to the second-level cache. The first can wait for too few lines at once to keep memory busy.
+    """
+    read, second_level, data = I32.llvm(0), I32.llvm(2), I32.llvm(1)
     for offset in range(0, count * at.dtype.size, CACHE_LINE):
-        call("llvm.prefetch.p0", ir.VoidType(), (view(at, U8) + offset).value, read, keep, data)
+        call("llvm.prefetch.p0", ir.VoidType(), (view(at, U8) + offset).value, read, second_level, data)
 
 
 def _number(value: ir.Value, dtype: DType) -> Any:
