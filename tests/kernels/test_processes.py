@@ -83,6 +83,21 @@ print(torch.get_num_threads(), runtime.settings().threads <= 2)
     assert printed(start(code, TOKENMILL_CACHE=tmp_path, OMP_NUM_THREADS=1)) == "2 True"
 
 
+def test_compiling_leaves_the_collector_and_a_programs_own_numba_code_working(tmp_path):
+    code = """
+import gc, numba, numpy
+
+def total():
+    return numba.njit(lambda x: (x + 1).sum())(numpy.arange(4))
+
+ops.rms_norm(torch.ones(1, 8))
+print(gc.isenabled(), total())
+gc.disable()
+"""
+    ending = "print(gc.isenabled(), total())"
+    assert printed(start(code + _RELU + ending, TOKENMILL_CACHE=tmp_path)) == "True 10\n0.0 True\nFalse 10"
+
+
 def test_child_forked_while_kernels_run_can_run_its_own():
     code = """
 import threading
