@@ -249,7 +249,11 @@ def test_the_command_reports_in_words_and_refuses_a_binary_file(dense, tmp_path)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_nothing(tmp_path, ending):
     command = [sys.executable, "-m", "tokenmill", "quantize", tmp_path / "out", "--model", SMOL, "--quant", "q8_0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+
+    def heed():  # a shell's background jobs start with SIGINT ignored
+        signal.signal(ending, signal.SIG_DFL)
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stderr if "layer 2 of" in line)
         assert list(tmp_path.iterdir())
         process.send_signal(ending)
