@@ -73,6 +73,7 @@ def main():
 
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU. Without one, `make test` runs the kernels in Triton's interpreter.")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass it on to stages as ignored
     deadline, failed = time.monotonic(), []
     with tempfile.TemporaryDirectory() as folder:
         for title, seconds, arguments in stages(folder):
