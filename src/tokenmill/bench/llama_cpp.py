@@ -29,8 +29,8 @@ def precision_in_name(file: Path) -> str:
 class LlamaCpp:
     """Runs llama.cpp's own benchmark programs.
 
-    Its flash attention is the default, but on a CPU it can halve the speed of deep decoding. So a workload's first run
-    tries both settings, and later runs keep the faster.
+    Its flash attention is the default, but on a CPU it can halve the speed of deep decoding. So every round tries both
+    settings and counts the faster. Choosing once would let one disturbed run hold it to the slower in all rounds.
     """
 
     name = "llama.cpp"
@@ -40,7 +40,6 @@ class LlamaCpp:
         self.precision, self._programs = precision_in_name(file), folder / "build" / "bin"
         self._file, self._common = file, ["-m", str(file), "-t", str(threads)]
         self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
-        self._flash: dict[Workload, str] = {}
 
     def _run(self, program: str, *arguments: object) -> str:
         command = [str(self._programs / program), *self._common, *map(str, arguments)]
@@ -56,9 +55,7 @@ class LlamaCpp:
         return json.loads(printed[0])
 
     def speed(self, workload: Workload) -> float:
-        settings = [self._flash[workload]] if workload in self._flash else ["on", "off"]
-        speed, self._flash[workload] = max((self._speed(workload, flash), flash) for flash in settings)
-        return speed
+        return max(self._speed(workload, flash) for flash in ("on", "off"))
 
     def _speed(self, workload: Workload, flash: str) -> float:
         _, sequences, prompt, steps = workload
