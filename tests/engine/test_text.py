@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenmill.chat import ChatEncoder
 from tokenmill.checkpoints import Checkpoint, Tokenizer
 from tokenmill.decoding import TextStream
 
@@ -74,7 +75,7 @@ def test_an_unknown_or_special_id_gives_no_text_and_loses_no_space(tokenizer):
 
 def test_chat_and_plain_prompts_get_exactly_one_bos(tiny):
     tokenizer = Tokenizer(tiny)
-    for ids in (tokenizer.encode("hello"), tokenizer.encode("<s>hello"), tokenizer.encode_chat(HELLO)):
+    for ids in (tokenizer.encode("hello"), tokenizer.encode("<s>hello"), ChatEncoder(tokenizer).encode(HELLO)):
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 
@@ -86,7 +87,7 @@ def test_a_template_in_its_own_file_with_the_extensions_of_transformers(folder):
         "utf-8",
     )
     tokenizer = Tokenizer(folder)
-    text = tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "<é"}, *HELLO]))
+    text = tokenizer.decode(ChatEncoder(tokenizer).encode([{"role": "user", "content": "<é"}, *HELLO]))
     assert text == f'{datetime.now().year}{{"role": "user", "content": "<é"}}'
 
 
@@ -102,4 +103,4 @@ def test_a_template_in_its_own_file_with_the_extensions_of_transformers(folder):
 def test_a_faulty_template_is_a_clear_error(folder, template, message):
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(ValueError, match=message):
-        Tokenizer(folder).encode_chat(HELLO)
+        ChatEncoder(Tokenizer(folder)).encode(HELLO)

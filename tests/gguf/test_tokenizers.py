@@ -11,6 +11,7 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tokenmill.chat import ChatEncoder
 from tokenmill.checkpoints import Checkpoint, Config, Tokenizer
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 
@@ -101,7 +102,7 @@ def test_llama3_takes_whole_words_and_three_digits_at_a_time():
 
 def test_chat_and_plain_prompts_get_exactly_one_bos():
     tokenizer = from_metadata(TOKENIZER)
-    for ids in (tokenizer.encode("hello"), tokenizer.encode("<s>hello"), tokenizer.encode_chat(HELLO)):
+    for ids in (tokenizer.encode("hello"), tokenizer.encode("<s>hello"), ChatEncoder(tokenizer).encode(HELLO)):
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
     assert BOS not in from_metadata(TOKENIZER | {"tokenizer.ggml.add_bos_token": False}).encode("hello")
 
@@ -113,9 +114,11 @@ def test_templates_have_the_extensions_of_transformers_and_one_for_tools():
     )
     keys = {"tokenizer.chat_template": template, "tokenizer.chat_template.tool_use": "{{ tools[0].function.name }}"}
     tokenizer = from_metadata(TOKENIZER | keys)
-    ids = tokenizer.encode_chat([{"role": "user", "content": "<é"}, *HELLO])
+    ids = ChatEncoder(tokenizer).encode([{"role": "user", "content": "<é"}, *HELLO])
     assert tokenizer.decode(ids, keep_special=True) == f'{datetime.now().year}"<é"</s>'
-    assert tokenizer.decode(tokenizer.encode_chat(HELLO, [{"type": "function", "function": {"name": "f"}}])) == "f"
+    assert (
+        tokenizer.decode(ChatEncoder(tokenizer).encode(HELLO, [{"type": "function", "function": {"name": "f"}}])) == "f"
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16-le", "utf-16-be"])
@@ -125,11 +128,11 @@ def test_tokenizer_files_saved_on_windows(original, tmp_path, encoding):
     for file, text in (texts | {folder / "chat_template.jinja": TEMPLATE + "\n"}).items():
         file.write_bytes(("\ufeff" * ("16" in encoding) + text.replace("\n", "\r\n")).encode(encoding))
     messages = [{"role": "user", "content": SAMPLE}]
-    assert Tokenizer(folder).encode_chat(messages) == Tokenizer(original).encode_chat(messages)
+    assert ChatEncoder(Tokenizer(folder)).encode(messages) == ChatEncoder(Tokenizer(original)).encode(messages)
 
 
 def test_a_template_in_a_code_page_is_named(original, tmp_path):
     folder = shutil.copytree(original, tmp_path / "windows")
     (folder / "chat_template.jinja").write_bytes("café au lait".encode("cp1252"))
     with pytest.raises(ValueError, match=r"chat_template\.jinja is truncated, or neither UTF-8 nor UTF-16"):
-        Tokenizer(folder).encode_chat(HELLO)
+        ChatEncoder(Tokenizer(folder)).encode(HELLO)

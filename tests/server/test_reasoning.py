@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenmill.server.reasoning import ReasoningParser
+from tokenmill.chat.reasoning import ReasoningParser
 
 from ..engine.tiny import EOS, write_model, write_tokenizer
 from .process import HELLO, serving

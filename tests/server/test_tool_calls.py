@@ -8,11 +8,11 @@ import llguidance
 import pytest
 import tokenizers
 
+from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat.tool_parser import CallParser
 from tokenmill.checkpoints import Tokenizer
-from tokenmill.checkpoints.template import ChatTemplate
 from tokenmill.server.schemas import Function
 from tokenmill.server.tool_grammar import optional_calls
-from tokenmill.server.tool_parser import CallParser
 
 from ..engine.tiny import EOS, TEMPLATE
 

@@ -4,17 +4,13 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import tokenizers
 
 from ..files import read_text
+from ..limits import PromptTooLong
 from .config import Config
-
-if TYPE_CHECKING:
-    from .template import ChatTemplate
-
-Message = Mapping[str, Any]
 
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
@@ -29,13 +25,6 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
 }
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 class Definition(NamedTuple):
@@ -83,13 +72,12 @@ def _read_folder(folder: Path) -> Definition:
 class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
         """A path is a folder that holds tokenizer.json."""
-        self._backend, self._special, self._find_template = _read_folder(source) if isinstance(source, Path) else source
+        self._backend, self.special, self._find_template = _read_folder(source) if isinstance(source, Path) else source
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self.marker_ids = {text: index for index, text in self._added.items() if text in _MARKERS}
         self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
-        self._templates: dict[str, ChatTemplate] = {}
 
     def to_json(self) -> str:
         """As tokenizer.json."""
@@ -100,7 +88,7 @@ class Tokenizer:
         return [self._backend.id_to_token(token) for token in range(self._backend.get_vocab_size())]
 
     def special_id(self, name: str) -> int | None:
-        return self._backend.token_to_id(self._special[name]) if name in self._special else None
+        return self._backend.token_to_id(self.special[name]) if name in self.special else None
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         try:
@@ -112,27 +100,15 @@ class Tokenizer:
         # Only the batch form releases the GIL, but it also starts a pool of threads.
         return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
         """With the tokens that the tokenizer adds, except a second BOS where the text starts with one."""
         encoding = self._encode(text, add_special_tokens)
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self.special_id("bos_token")] * 2 and encoding.sequence_ids[0] is None
-        return ids[1:] if doubled else ids
-
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The template alone decides on special tokens. It also sees `variables`, such as add_generation_prompt."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("a conversation must be a list of at least one message")
-        for index, message in enumerate(messages):
-            if not _is_message(message):
-                raise ValueError(f"message {index} must be a dict whose 'role' and 'content' are strings")
-        prompt = self._template(with_tools=bool(tools)).render(messages, tools, variables or {})
-        return list(self._encode(prompt, add_special_tokens=False).ids)
+        ids = ids[1:] if doubled else ids
+        if max_tokens is not None and len(ids) > max_tokens:
+            raise PromptTooLong(len(ids), max_tokens)
+        return ids
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
         """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`."""
@@ -150,20 +126,10 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE_MARK, " ").encode()
 
-    def _template(self, with_tools: bool) -> "ChatTemplate":
-        from .template import ChatTemplate
-
-        source = (with_tools and self._tool_template) or self.chat_template
-        if source is None:
-            raise ValueError("this model has no chat template, so it takes only raw text")
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._special)
-        return self._templates[source]
-
     @functools.cached_property
     def chat_template(self) -> str | None:
         return self._find_template("default")
 
     @functools.cached_property
-    def _tool_template(self) -> str | None:
+    def tool_template(self) -> str | None:
         return self._find_template("tool_use")

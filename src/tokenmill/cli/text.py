@@ -115,7 +115,7 @@ def generate(
     if raw and system is not None:
         raise ValueError("--system needs the chat template, so it cannot be combined with --raw")
     llm, params = _start(options)
-    as_chat = system is not None or (not raw and llm._loaded.tokenizer.chat_template is not None)
+    as_chat = system is not None or (not raw and llm._loaded.chat.has_template)
     _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
 
 
@@ -148,7 +148,7 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends."""
     llm, params = _start(dict(locals()))
-    if llm._loaded.tokenizer.chat_template is None:
+    if not llm._loaded.chat.has_template:
         raise ValueError(f"{model} has no chat template; use `tokenmill generate`")
     messages, interactive = _opening(system), sys.stdin.isatty()
     while True:

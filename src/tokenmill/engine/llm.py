@@ -7,7 +7,7 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, cast
 
-from ..checkpoints.tokenizer import Message
+from ..chat.encoder import Message
 from ..decoding import SamplingParams, Speculation
 from .admission import make_requests
 from .options import REBALANCE_TOKENS, Options
@@ -109,14 +109,14 @@ class LLM:
 
     def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
         """The assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to each of several."""
-        return self._complete([self._loaded.tokenizer.encode_chat(one) for one in _as_batch(messages) or [[]]], params)
+        return self._complete([self._loaded.chat.encode(one) for one in _as_batch(messages) or [[]]], params)
 
     def stream(
         self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], params: Params = None
     ) -> Generator[Chunk, None, None]:
         """Yields a `Chunk` for each token of each prompt or conversation. Closing the generator cancels the rest."""
         encoded = [
-            self._loaded.tokenizer.encode_chat(one)
+            self._loaded.chat.encode(one)
             if isinstance(one, Sequence) and one and isinstance(one[0], Mapping)
             else self._encode(one)
             for one in _as_batch(prompts)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..chat import ChatEncoder
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
@@ -32,6 +33,7 @@ from .sizing import size_for
 class Loaded:
     engine: Engine
     tokenizer: Tokenizer
+    chat: ChatEncoder
     grammars: Grammars
     prefix_cache: bool
     defaults: SamplingParams
@@ -156,6 +158,7 @@ def _start(
     return Loaded(
         engine,
         tokenizer,
+        ChatEncoder(tokenizer),
         Grammars(tokenizer, model.vocabulary, eos_ids),
         options.prefix_cache,
         defaults,

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..chat.reasoning import Place, ReasoningParser
+from ..chat.tool_parser import CallParser, CallPiece
 from ..decoding import SamplingParams
 from ..decoding.params import constraint_of
 from ..engine import Chunk
@@ -12,12 +14,10 @@ from ..engine.setup import Loaded
 from .conversation import encode_conversation
 from .errors import invalid
 from .logprobs import chat_layout, scored
-from .reasoning import Place, ReasoningParser
 from .reply import Format
 from .sampling import constraint_for, settings_of
 from .schemas import ChatBody, Function, Object, Tool
 from .tool_grammar import optional_calls, required_calls
-from .tool_parser import CallParser, CallPiece
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
@@ -55,7 +55,7 @@ class ChatFormat(Format):
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
         )
-        self.prompts = [encode_conversation(body, loaded.tokenizer)]
+        self.prompts = [encode_conversation(body, loaded.chat)]
         place: Place = "after"
         if markers := loaded.markers:
             last = markers.last_in(self.prompts[0])

@@ -3,21 +3,21 @@
 import json
 from typing import Any
 
-from ..checkpoints import Tokenizer
+from ..chat import ChatEncoder
 from .errors import invalid
 from .schemas import Conversation, FunctionCall, Message, Object, ToolCall
 
 _ROLES = {"developer": "system", "function": "tool"}
 
 
-def encode_conversation(body: Conversation, tokenizer: Tokenizer) -> list[int]:
+def encode_conversation(body: Conversation, encoder: ChatEncoder) -> list[int]:
     messages = [_for_template(index, message) for index, message in enumerate(body.messages)]
     tools = [
         {"type": "function", "function": tool.function.model_dump(include={"name", "description", "parameters"})}
         for tool in body.tools
     ]
     variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
-    return tokenizer.encode_chat(messages, tools, variables)
+    return encoder.encode(messages, tools, variables)
 
 
 def _for_template(index: int, message: Message) -> Object:

@@ -14,7 +14,7 @@ def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
     special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
     with blaming_the_request():
         if text is None:
-            ids = encode_conversation(body, tokenizer)
+            ids = encode_conversation(body, loaded.chat)
         else:
             ids = tokenizer.encode(text, add_special_tokens=special)
     return {

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
+from ..chat.tool_parser import CLOSE, OPEN, PYTHON_TAG
 from .schemas import Function, Object
-from .tool_parser import CLOSE, OPEN, PYTHON_TAG
 
 # Left free to add whitespace, a weak model may never do anything else.
 _FIXED_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}

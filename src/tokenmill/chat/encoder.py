@@ -1,0 +1,58 @@
+"""Turns a conversation into the token ids of its prompt."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..checkpoints import Tokenizer
+
+if TYPE_CHECKING:
+    from .template import ChatTemplate
+
+Message = Mapping[str, Any]
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._templates: dict[str, ChatTemplate] = {}
+
+    @property
+    def has_template(self) -> bool:
+        return self._tokenizer.chat_template is not None
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        max_tokens: int | None = None,
+    ) -> list[int]:
+        """The template alone decides on special tokens. It also sees `variables`, such as add_generation_prompt.
+
+        Raises `PromptTooLong` if the prompt has more than `max_tokens`.
+        """
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise ValueError("a conversation must be a list of at least one message")
+        for index, message in enumerate(messages):
+            if not _is_message(message):
+                raise ValueError(f"message {index} must be a dict whose 'role' and 'content' are strings")
+        prompt = self._template(with_tools=bool(tools)).render(messages, tools, variables or {})
+        return self._tokenizer.encode(prompt, add_special_tokens=False, max_tokens=max_tokens)
+
+    def _template(self, with_tools: bool) -> "ChatTemplate":
+        from .template import ChatTemplate
+
+        source = (with_tools and self._tokenizer.tool_template) or self._tokenizer.chat_template
+        if source is None:
+            raise ValueError("this model has no chat template, so it takes only raw text")
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self._tokenizer.special)
+        return self._templates[source]
