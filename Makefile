@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROMPT ?= Why is the sky blue?
 
-.PHONY: run test test-all gpu-check lint format
+.PHONY: run test test-all soak gpu-check lint format
 
 # Many tests start a Python of their own, and each would compile the package again.
 test test-all: export PYTHONDONTWRITEBYTECODE =
@@ -16,6 +16,10 @@ test: lint
 # Also every type on every lowering, and the accuracy of the larger model.
 test-all: lint
 	$(BIN)/pytest -n auto --dist loadgroup -m ""
+
+# Ten thousand mixed requests, ordinary and hostile, against a server on loopback.
+soak: .venv/dev-ready
+	$(BIN)/python -m tests.soak
 
 # On a machine with a GPU, and with the packages that $(PYTHON) already has.
 gpu-check:
