@@ -1,0 +1,61 @@
+"""The parser of tool calls."""
+
+import itertools
+
+import pytest
+
+from tokenmill.chat.tool_parser import CallParser
+
+ARGUMENTS = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'
+HERMES = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
+LLAMA = f'{{"name": "f", "parameters": {ARGUMENTS}}}'
+CALL = ("f", ARGUMENTS)
+WITH_CALLS = [
+    (HERMES, "", [CALL]),
+    (f"Let me see.\n{HERMES}\n{HERMES}\n", "Let me see.", [CALL, CALL]),
+    (f"a <{HERMES} b", "a < b", [CALL]),
+    ('<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
+    ('<tool_call>{"name": "f", "arguments": null}', "", [("f", "{}")]),
+    ('<tool_call>{"arguments": {"x": 1}, "name": "f"}</tool_call>', "", [("f", '{"x": 1}')]),
+    ('<tool_call>{"name": "f", "arguments": {"x": ', "", [("f", '{"x": ')]),
+    (LLAMA, "", [CALL]),
+    (f"<|python_tag|>{LLAMA}; {LLAMA}", "", [CALL, CALL]),
+    (' {"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
+]
+WITHOUT_CALLS = [
+    " plain; a < b {c} \n",
+    "ends in <tool_",
+    "<tool_call>no JSON</tool_call>",
+    "<tool_call>{broken}</tool_call>",
+    '<tool_call>{"name": "f',
+    '{"name": "Ada", "parameters": {}}',
+    '{"answer": {"name": "f"}}',
+    f"For example, {LLAMA}",
+]
+
+
+def parse(pieces, **options):
+    parser, prose, calls = CallParser({"f"}, **options), "", []
+    for number, piece in enumerate(pieces, 1):
+        text, found = parser.feed(piece, last=number == len(pieces))
+        prose += text
+        for part in found:
+            calls += [(part.name, "")] if part.name else []
+            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
+    return prose, calls
+
+
+@pytest.mark.parametrize(("reply", "prose", "calls"), WITH_CALLS + [(text, text, []) for text in WITHOUT_CALLS])
+def test_every_split_of_a_reply_parses_alike(reply, prose, calls):
+    assert parse(list(reply)) == (prose, calls)
+    for first, second in itertools.combinations_with_replacement(range(len(reply) + 1), 2):
+        assert parse([reply[:first], reply[first:second], reply[second:]]) == (prose, calls)
+
+
+def test_arguments_and_json_answers_stream_before_they_are_complete():
+    assert CallParser({"f"}).feed('{"name": "f", "parameters": {"a', last=False)[1][0].arguments == '{"a'
+    assert CallParser({"f"}).feed('{"answer": 4', last=False) == ('{"answer": 4', [])
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    assert parse([HERMES + HERMES], parallel=False) == ("", [CALL])
