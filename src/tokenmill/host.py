@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,10 +51,16 @@ def _statistic(file: Path, name: str) -> int | None:
     return next((int(row[1]) for row in rows if row[0] == name), None)
 
 
-def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that this process could still take. File pages that the system can drop count as available."""
-    kilobytes = _statistic(root / "proc/meminfo", "MemAvailable")
-    available = 1024 * kilobytes if kilobytes else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+def _kilobytes(file: Path, name: str) -> int:
+    """A figure of /proc that is given in kB, as bytes. It is 0 where the system has none."""
+    return 1024 * (_statistic(file, name) or 0)
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _within_containers(available: int, root: Path) -> int:
     for group in _control_groups("memory", root):
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
             allowed, used = _read(group / f"memory.{limit}"), _read(group / f"memory.{usage}")
@@ -63,6 +70,35 @@ def available_memory(root: Path = _ROOT) -> int:
                 )
                 available = min(available, int(allowed) - int(used) + files)
     return max(available, 0)
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that this process could still take. File pages that the system can drop count as available."""
+    return _within_containers(_kilobytes(root / "proc/meminfo", "MemAvailable") or _physical_memory() // 2, root)
+
+
+def attainable_memory(root: Path = _ROOT) -> int:
+    """The most bytes that this process could keep resident, if the system swapped other programs out for it."""
+    info = root / "proc/meminfo"
+    if not (available := _kilobytes(info, "MemAvailable")):
+        return _physical_memory()
+    return _within_containers(min(available + _kilobytes(info, "SwapFree"), _kilobytes(info, "MemTotal")), root)
+
+
+def free_address_space(root: Path = _ROOT) -> int | None:
+    """Bytes that this process may still map, touched or not. None if nothing limits that.
+
+    `ulimit -v`, `ulimit -d` and Linux's strict overcommit mode each set such a limit.
+    """
+    rooms = []
+    for kind, usage in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            rooms.append(limit - _kilobytes(root / "proc/self/status", usage))
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        info = root / "proc/meminfo"
+        rooms.append(_kilobytes(info, "CommitLimit") - _kilobytes(info, "Committed_AS"))
+    return max(min(rooms), 0) if rooms else None
 
 
 def processor_name() -> str:

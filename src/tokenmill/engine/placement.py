@@ -5,7 +5,7 @@ import torch
 from ..cache import PRECISIONS, Precision
 from ..checkpoints import Config
 from ..formats.memory import CPU
-from ..host import available_memory
+from ..host import available_memory, free_address_space
 from ..kernels.backends import is_gpu, triton_kernels
 from ..layers import Placement
 
@@ -33,7 +33,8 @@ def find_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.d
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return available_memory()
+        mappable = free_address_space()  # a cache is mapped whole, however little of it is touched
+        return available_memory() if mappable is None else min(available_memory(), mappable)
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

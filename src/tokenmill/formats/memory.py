@@ -15,8 +15,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..host import free_address_space
+
 _HUGE_PAGE = 2 << 20
 _REGION = 1 << 30  # address space, not memory
+_TIGHT_REGION = 8 << 20  # where address space is limited, since a region is unmapped only as a whole
 _SMALL = 16 << 10
 CPU = torch.device("cpu")
 
@@ -79,6 +82,6 @@ def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device |
     size = round_up(count * dtype.itemsize, mmap.PAGESIZE)
     with _lock:
         if _region is None or _region.used + size > len(_region.mapping):
-            _region = _Region(max(size, _REGION))
+            _region = _Region(max(size, _REGION if free_address_space() is None else _TIGHT_REGION))
         block = _region.take(size)
     return torch.frombuffer(block, dtype=dtype, count=count).view(shape)
