@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tokenmill.chat.template import ChatTemplate
+from tokenmill.chat import ChatEncoder
 
 from ..engine.tiny import TEMPLATE
+from .vocabularies import make_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "clock"}}]
 EXCHANGE = [
@@ -17,8 +18,13 @@ EXCHANGE = [
 ]
 
 
+def render(template, messages, tools=TOOLS):
+    tokenizer = make_tokenizer("byte level", template)
+    return tokenizer.decode(ChatEncoder(tokenizer).encode(messages, tools))
+
+
 def test_a_template_that_knows_tools_gets_them_as_they_are():
-    prompt = ChatTemplate("{{ [tools, messages] | tojson }}", {}).render(EXCHANGE, TOOLS, {})
+    prompt = render("{{ [tools, messages] | tojson }}", EXCHANGE)
     assert json.loads(prompt) == [TOOLS, [turn | {"content": turn["content"] or ""} for turn in EXCHANGE]]
 
 
@@ -27,7 +33,7 @@ def test_a_template_that_knows_tools_gets_them_as_they_are():
     [("", "system: You may call"), ("{{ raise_exception('no') if messages[0].role == 'system' }}", "user: when?")],
 )
 def test_a_template_that_ignores_tools_loses_nothing(guard, start):
-    prompt = ChatTemplate(guard + TEMPLATE, {}).render(EXCHANGE, TOOLS, {})
+    prompt = render(guard + TEMPLATE, EXCHANGE)
     assert prompt.startswith(start)
     assert json.dumps(TOOLS[0]) in prompt
     assert prompt.endswith(
@@ -38,6 +44,6 @@ def test_a_template_that_ignores_tools_loses_nothing(guard, start):
 
 def test_null_calls_beside_real_ones_are_no_calls():
     """A message of OpenAI's client has the key even when there are none."""
-    template, answer = ChatTemplate(TEMPLATE, {}), {"role": "assistant", "content": "late"}
-    with_null = template.render([*EXCHANGE, answer | {"tool_calls": None}], TOOLS, {})
-    assert with_null == template.render([*EXCHANGE, answer], TOOLS, {})
+    answer = {"role": "assistant", "content": "late"}
+    with_null = render(TEMPLATE, [*EXCHANGE, answer | {"tool_calls": None}])
+    assert with_null == render(TEMPLATE, [*EXCHANGE, answer])

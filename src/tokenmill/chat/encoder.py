@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .. import limits
 from ..checkpoints import Tokenizer
 
 if TYPE_CHECKING:
@@ -16,6 +17,10 @@ def _is_message(message: Any) -> bool:
         return False
     content = message.get("content")
     return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+
+
+def _are_calls(calls: Any) -> bool:
+    return isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)
 
 
 class ChatEncoder:
@@ -35,17 +40,21 @@ class ChatEncoder:
         *,
         max_tokens: int | None = None,
     ) -> list[int]:
-        """The template alone decides on special tokens. It also sees `variables`, such as add_generation_prompt.
+        """Only the template makes control tokens: their text anywhere in the arguments is tokenised as plain text.
 
+        The template also sees `variables`, such as add_generation_prompt.
         Raises `PromptTooLong` if the prompt has more than `max_tokens`.
         """
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise ValueError("a conversation must be a list of at least one message")
+        if len(messages) > limits.MESSAGES:
+            raise ValueError(f"a conversation may have {limits.MESSAGES} messages, and this one has {len(messages)}")
         for index, message in enumerate(messages):
             if not _is_message(message):
                 raise ValueError(f"message {index} must be a dict whose 'role' and 'content' are strings")
-        prompt = self._template(with_tools=bool(tools)).render(messages, tools, variables or {})
-        return self._tokenizer.encode(prompt, add_special_tokens=False, max_tokens=max_tokens)
+            if not _are_calls(message.get("tool_calls") or ()):
+                raise ValueError(f"the 'tool_calls' of message {index} must be a list of dicts")
+        return self._template(with_tools=bool(tools)).encode(messages, tools, variables or {}, max_tokens)
 
     def _template(self, with_tools: bool) -> "ChatTemplate":
         from .template import ChatTemplate
@@ -54,5 +63,5 @@ class ChatEncoder:
         if source is None:
             raise ValueError("this model has no chat template, so it takes only raw text")
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._tokenizer.special)
+            self._templates[source] = ChatTemplate(source, self._tokenizer)
         return self._templates[source]

@@ -185,4 +185,4 @@ class Vocabulary:
         backend.post_processor = processors.TemplateProcessing(single=frame, special_tokens=before + after)
         special = {name: self.tokens[self._roles[role]] for role, name in _ROLES.items() if role in self._roles}
         templates = {name: self._metadata.text(key) for name, key in _TEMPLATES.items() if key in self._metadata}
-        return Definition(backend, special, templates.get)
+        return Definition(backend=backend, special=special, templates=templates)

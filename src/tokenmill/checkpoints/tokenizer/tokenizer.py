@@ -1,0 +1,78 @@
+"""Text to token ids and back."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from .bounded import BoundedEncoder, check_length
+from .folder import Definition, read_folder
+from .guarded import GuardedEncoder
+
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
+
+CALL_MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
+THINKING_MARKERS = "<think>", "</think>"
+# Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
+_MARKERS = (*CALL_MARKERS, *THINKING_MARKERS)
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, source: Path | Definition) -> None:
+        """A path is a folder that holds tokenizer.json."""
+        self._backend, self.special, templates = read_folder(source) if isinstance(source, Path) else source
+        self.chat_template = templates.get("default")
+        self.tool_template = templates.get("tool_use")
+        self._encoder = BoundedEncoder(self._backend)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
+        self.marker_ids = {text: index for index, text in self.added_tokens.items() if text in _MARKERS}
+        self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+
+    def to_json(self) -> str:
+        """As tokenizer.json."""
+        return str(self._backend.to_str())
+
+    def pieces(self) -> list[str | None]:
+        """The spelling of each id."""
+        return [self._backend.id_to_token(token) for token in range(self._backend.get_vocab_size())]
+
+    def special_id(self, name: str) -> int | None:
+        return self._backend.token_to_id(self.special[name]) if name in self.special else None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
+        """Returns the ids with those that the tokenizer adds, except a second BOS where the text starts with one.
+
+        The text of a control token becomes that token. Raises `PromptTooLong` for more than `max_tokens`, at a cost
+        that depends on `max_tokens` and not on how far the text exceeds it.
+        """
+        encoding = self._encoder.encode(text, max_tokens, add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        doubled = ids[:2] == [self.special_id("bos_token")] * 2 and encoding.token_to_sequence(0) is None
+        return check_length(ids[1:] if doubled else ids, max_tokens)
+
+    def guarded(self, control_ids: Collection[int]) -> GuardedEncoder:
+        """Returns an encoder that makes these added tokens only where its caller allows them."""
+        return GuardedEncoder(self._encoder, control_ids)
+
+    def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
+        """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`."""
+        kept = ids if keep_special else [token for token in ids if token not in self.silent_ids]
+        return str(self._backend.decode(kept, skip_special_tokens=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for in the middle of a text. That may be part of a character."""
+        if token in self.added_tokens:
+            return self.added_tokens[token].encode()
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._byte_level and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace(SPACE_MARK, " ").encode()
