@@ -180,6 +180,15 @@ def test_faulty_setup_is_named():
         boost.set_weights({name: x for name, x in weights.items() if name != key})
     with pytest.raises(ValueError, match=rf"{key} has shape \[319, 192\]"):
         boost.set_weights(weights | {key: weights[key][1:]})
+    for value in (torch.nan, 1e5):
+        with pytest.raises(ValueError, match=f"{key} holds NaN, infinity or values too large for torch.float16"):
+            boost.set_weights(weights | {key: torch.as_tensor(weights[key]).index_fill(0, torch.tensor(7), value)})
+    with pytest.raises(ValueError, match=r"does not use 1 parameters, such as model\.layers\.2\.ffn_norm"):
+        boost.set_weights(weights | {"model.layers.2.ffn_norm.weight": torch.ones(192)})
+    with pytest.raises(ValueError, match="num_layers in config must be at most 1024"):
+        LlamaBoost(SETTINGS | {"num_layers": 10**9})
+    with pytest.raises(MemoryError, match=r"k_caches needs .* GB of memory, but"):
+        LlamaBoost(SETTINGS | {"num_blocks": 10**9, "block_size": 10**6}).set_kvcache()
     with pytest.warns(UserWarning, match="does not use 1 parameters, such as extra"):
         boost.set_weights(weights | {"extra": torch.zeros(1)}, "float32")
     with pytest.raises(ValueError, match=r"v_caches must be 2 tensors of shape \[9, 5, 2, 32\]"):

@@ -13,6 +13,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.checkpoints import Checkpoint
+from tokenmill.models.bridge import weights
+from tokenmill.models.bridge.architecture import describe
 
 from .tiny import (
     BOS,
@@ -169,6 +172,46 @@ def test_refused_from_the_config_alone(settings, reason, tmp_path):
 def test_attention_that_is_not_causal_is_refused(tmp_path):
     with pytest.raises(ValueError, match="neither causal nor a causal window"):
         LLM(write(tmp_path, "olmo2", is_causal=False))
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, name):
+    edit_tensors(write(tmp_path, "olmo2"), lambda tensors: tensors[name].view(-1)[-1].fill_(torch.nan))
+    with pytest.raises(ValueError, match=rf"^\S*model\.safetensors: {name} holds NaN"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"num_hidden_layers": 1}, ValueError, r"does not use 11 tensors, such as model\.layers\.1"),
+        ({"num_hidden_layers": 10**9}, ValueError, "num_hidden_layers .* must be at most 1024"),
+        ({"num_hidden_layers": 20}, ValueError, r"describes \d+ parameters, but its files hold \d+"),
+        ({"vocab_size": 2**22, "hidden_size": 3 * 2**18}, MemoryError, r"needs .* GB of memory"),
+    ],
+)
+def test_a_config_that_disagrees_with_the_weights(tmp_path, changes, error, message):
+    edit_json(write(tmp_path, "olmo2") / "config.json", **changes)
+    with pytest.raises(error, match=message):
+        LLM(tmp_path)
+
+
+def test_products_stay_in_their_file_until_they_are_packed(tmp_path):
+    checkpoint = Checkpoint(write(tmp_path, "olmo2", torch.bfloat16))
+    config, model_class = describe(checkpoint, False)
+    files = checkpoint.tensors()
+    weights.build(weights.skeleton_of(model_class, config), config, files, "model")
+    assert files.unread() == [name for name in files.entries if name.endswith("_proj.weight")]
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    write(tmp_path, "olmo2", max_position_embeddings=16, rope_parameters=yarn | {"rope_theta": 700.0})
+    reference = eager(tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters={"rope_theta": 700.0}, rope_scaling=yarn)
+    llm = bridged(tmp_path)
+    assert llm.max_context == 64
+    assert_follows(llm, reference, [random_ids(50)], prompt_logprobs=True)
 
 
 def test_faulty_weights_are_named(tmp_path):

@@ -4,7 +4,6 @@ import json
 import re
 
 import gguf
-import huggingface_hub
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -121,25 +120,6 @@ def test_another_alignment_and_a_name_without_suffix(contents, file):
     expected = scores(LLM(contents.write(file)), IDS)
     contents.metadata["general.alignment"] = 4096
     assert torch.equal(scores(LLM(contents.write(file.with_name("blob"))), IDS), expected)
-
-
-def test_a_file_on_the_hub_is_fetched_with_its_parts_and_nothing_else(contents, tmp_path, monkeypatch):
-    requests = []
-
-    def snapshot_download(name, allow_patterns, **options):
-        requests.append((name, allow_patterns))
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    (tmp_path / "F32").mkdir()
-    contents.write(tmp_path / "F32" / "m.gguf", split_max_tensors=12)
-    parts = ["F32/m-00001-of-00002.gguf", "F32/m-00002-of-00002.gguf"]
-    assert "lm_head.weight" in Checkpoint(f"owner/repo/{parts[0]}").tensors()
-    assert requests == [("owner/repo", parts)]
-    with pytest.raises(FileNotFoundError, match=r"owner/repo on the Hugging Face Hub has no other\.gguf"):
-        Checkpoint("owner/repo/other.gguf")
-    with pytest.raises(FileNotFoundError, match=r"named in full, as owner/repo/FILE\.gguf"):
-        Checkpoint("owner/repo")
 
 
 def test_chat_follows_a_grammar(contents, file):

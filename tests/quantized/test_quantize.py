@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -139,7 +140,7 @@ def test_other_tensors_are_carried_over_into_shards(source, tmp_path, uncompiled
     (source / "chat_template.jinja").write_text("{{ messages }}")
     monkeypatch.setattr(output, "SHARD_BYTES", 200_000)
     quantize(source, folder := tmp_path / "out", Recipe("q8_0"), HELD_OUT)
-    homes = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    homes = json.loads((folder / "tokenmill.safetensors.index.json").read_text())["weight_map"]
     assert {file.name for file in folder.glob("*.safetensors")} == set(homes.values())
     assert len(set(homes.values())) > 3
     assert all(torch.equal(load_file(folder / homes[name])[name], tensor) for name, tensor in extra.items())
@@ -148,6 +149,32 @@ def test_other_tensors_are_carried_over_into_shards(source, tmp_path, uncompiled
     (folder / homes[f"{DOWN}.scales"]).unlink()
     with pytest.raises(FileNotFoundError, match=homes[f"{DOWN}.scales"]):
         load(folder)
+
+
+@pytest.mark.parametrize("shard_bytes", [200_000, 2**30])
+def test_transformers_refuses_the_folder(source, tmp_path, uncompiled, monkeypatch, shard_bytes):
+    monkeypatch.setattr(output, "SHARD_BYTES", shard_bytes)
+    edit_json(source / "config.json", transformers_weights="model.safetensors")
+    quantize(source, folder := tmp_path / "out", Recipe("q8_0"), HELD_OUT)
+    for loader in (transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM):
+        with pytest.raises(OSError, match=r"no file named model\.safetensors"):
+            loader.from_pretrained(folder)
+    assert not load(folder)[1].tensors.unread()
+
+
+def test_every_file_of_the_tokenizer_is_copied(tmp_path):
+    names = {"tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "LICENSE"}
+    for name in [*names, "README.md"]:
+        (tmp_path / name).write_text(name)
+    (target := tmp_path / "out").mkdir()
+    output.copy_companions(tmp_path, target)
+    assert {file.read_text() for file in target.iterdir()} == names
+
+
+def test_a_tensor_that_the_config_leaves_out_is_refused(source, tmp_path, uncompiled):
+    edit_json(source / "config.json", attention_bias=False)
+    with pytest.raises(ValueError, match=r"does not use 4 tensors, such as model\.layers\.0\.self_attn\.k_proj\.bias"):
+        quantize(source, tmp_path / "out", Recipe("q8_0"), HELD_OUT)
 
 
 @pytest.mark.filterwarnings("error")
@@ -165,7 +192,7 @@ def test_a_multimodal_checkpoint_keeps_its_names(source, tmp_path, uncompiled):
     nested = save(source, tmp_path / "nested", tensors | {"vision_tower.proj.weight": torch.ones(4, 4)})
     quantize(nested, tmp_path / "out", Recipe("q4_0"), HELD_OUT)
     assert load(tmp_path / "out")[1].tensors.unread() == ["vision_tower.proj.weight"]
-    assert f"language_model.{DOWN}.q4_0" in load_file(tmp_path / "out/model.safetensors")
+    assert f"language_model.{DOWN}.q4_0" in load_file(tmp_path / "out/tokenmill.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Each maker's checkpoints against their dequantised twins."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -194,3 +197,35 @@ def test_reordering_gives_each_expert_its_own_order():
     assert torch.equal(reorder(x, orders, offsets=offsets, tokens=tokens)[1:], expected)
     with pytest.raises(ValueError, match="order"):
         reorder(x, orders[0] + 1)
+
+
+_AUTOGPTQ = {"bits": 4, "group_size": 32, "desc_act": False, "sym": True, "damp_percent": 0.01}
+_AUTOAWQ = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+
+
+@pytest.mark.parametrize(
+    ("maker", "own_file", "settings", "weights"),
+    [
+        (gptq(), "quantize_config.json", _AUTOGPTQ, "model"),
+        (gptq(), "quantize_config.json", _AUTOGPTQ | {"model_file_base_name": None}, "gptq_model-4bit-32g"),
+        (gptq(), "quantize_config.json", _AUTOGPTQ | {"model_file_base_name": "tiny.no-act"}, "tiny.no-act"),
+        (awq(), "quant_config.json", _AUTOAWQ, "model"),
+        (awq(), "quantize_config.json", _AUTOAWQ, "awq_model_w4_g32"),
+    ],
+)
+def test_the_makers_own_files(dense, tmp_path, maker, own_file, settings, weights):
+    folder, twin = write_as(maker, dense, tmp_path)
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / own_file).write_text(json.dumps(settings))
+    (folder / "model.safetensors").rename(folder / f"{weights}.safetensors")
+    if weights.startswith(("gptq", "tiny")):  # AutoGPTQ may have saved beside the floats
+        shutil.copy(dense / "model.safetensors", folder)
+    assert_same_values(folder, twin)
+
+
+def test_a_makers_file_adds_what_the_config_lacks(dense, tmp_path):
+    maker = gptq(sym=False, checkpoint_format="gptq_v2")
+    folder, twin = write_as(maker, dense, tmp_path)
+    edit_json(folder / "config.json", quantization_config=maker.settings | {"checkpoint_format": None})
+    (folder / "quantize_config.json").write_text(json.dumps(maker.settings))
+    assert_same_values(folder, twin)

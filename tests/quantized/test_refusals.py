@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 
-from tokenmill.checkpoints.tensors import SafeTensors
+from tokenmill.checkpoints import limits
+from tokenmill.checkpoints.safetensors import SafeTensors
 
 from ..engine.tiny import edit_json, edit_tensors
 from .checks import load
@@ -26,11 +27,12 @@ def _with_weights(**changes):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method .* is 'bitsandbytes', which is not supported"),
         ({"bits": 4}, "lacks quant_method"),
-        ({"quant_method": "tokenmill", "version": 2}, "has version 2, but this tokenmill reads up to 1"),
+        ({"quant_method": "tokenmill", "version": 3}, "has version 3, but this tokenmill reads up to 2"),
         (gptq().settings | {"bits": 3}, "bits .* is 3"),
         (gptq().settings | {"group_size": 24}, "group_size .* gives groups of 24"),
         (gptq().settings | {"checkpoint_format": "marlin"}, "checkpoint_format .* is 'marlin'"),
         (gptq().settings | {"dynamic": {"+:(": {}}}, "no regular expression"),
+        (gptq().settings | {"dynamic": {"(a{9999}){9999}": {}}}, "stands for more than 100000 characters"),
         (gptq().settings | {"rotation": "hadamard"}, "rotation"),
         (awq().settings | {"version": "gemv"}, "version .* is 'gemv'"),
         (fp8().settings | {"fmt": "e5m2"}, "fmt .* is 'e5m2'"),
@@ -56,6 +58,9 @@ def test_unsupported_settings_are_refused_before_the_weights_are_needed(dense, t
         (fp8(), "weight_scale_inv", lambda x: x[:, :-1], r"has shape \[2, 4\], but config.json implies \[2, 5\]"),
         (fp8(), "weight_scale_inv", lambda x: x / 0, "holds NaN or infinity"),
         (fp8(), "weight", lambda x: x.bfloat16(), "is torch.bfloat16"),
+        (fp8(), "weight", lambda x: x.view(torch.uint8).index_fill(0, torch.tensor(3), 255).view(x.dtype), "holds NaN"),
+        (gptq(), "scales", lambda x: x * torch.nan, "holds NaN or infinity"),
+        (compressed(), "weight_scale", lambda x: -x / 0, "holds NaN or infinity"),
         (gptq(), "qweight", lambda x: x[:-1], "has shape"),
         (gptq(), "qzeros", lambda x: x + 0x11111111, "is not symmetric"),
         (gptq(desc_act=True), "g_idx", lambda x: x + 1, "does not put the inputs into groups of 32"),
@@ -88,6 +93,14 @@ def test_a_missing_part_is_named(dense, tmp_path, maker, suffix):
     folder, _ = write_as(maker, dense, tmp_path)
     edit_tensors(folder, lambda tensors: tensors.pop(f"{DOWN}.{suffix}"))
     with pytest.raises(ValueError, match=f"coded lacks the tensor {DOWN}.{suffix}"):
+        load(folder)
+
+
+def test_an_expression_that_backtracks_without_end_is_stopped(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.05)
+    folder, _ = write_as(gptq(), dense, tmp_path)
+    edit_json(folder / "config.json", quantization_config=gptq().settings | {"dynamic": {r"(.|.|..)*(.)\2{5}": {}}})
+    with pytest.raises(ValueError, match="takes too long to match"):
         load(folder)
 
 

@@ -1,6 +1,7 @@
-"""Version 1 of the stored format. The folder `version1` must never change: users have such files.
+"""The stored format. The folders `version1` and `version2` must never change: users have such files.
 
-It is a tiny random model whose three layers come from three runs of `tokenmill quantize`, so it has every format.
+The first is a tiny random model whose three layers come from three runs of `tokenmill quantize`, so it has every
+format. The second is a smaller one, in shards.
 """
 
 import json
@@ -15,7 +16,7 @@ from tokenmill import LLM, ops
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.quantized.native import encoded
 
-from ..engine.tiny import edit_tensors, scores, write_tokenizer
+from ..engine.tiny import edit_tensors, oracle, scores, write_tokenizer
 from .checks import load
 from .makers import hadamard
 
@@ -51,10 +52,22 @@ def test_it_means_what_the_docs_say_and_would_be_written_alike():
         torch.testing.assert_close(encoded(name, tensors.matrix(name, values.shape)), parts, rtol=0, atol=0)
 
 
-def test_it_gives_the_log_probabilities_that_it_always_gave(folder):
-    expected = json.loads((FIXTURE / "expected.json").read_text())
+@pytest.mark.parametrize("version", ["version1", "version2"])
+def test_it_gives_the_log_probabilities_that_it_always_gave(tmp_path, version):
+    write_tokenizer(tmp_path)
+    folder = shutil.copytree(FIXTURE.with_name(version), tmp_path, dirs_exist_ok=True)
+    expected = json.loads((folder / "expected.json").read_text())
     with ops.use_reference():
         assert scores(LLM(folder), expected["ids"]).tolist() == pytest.approx(expected["logprobs"], abs=0.01)
+
+
+def test_renaming_its_file_keeps_version_1_from_transformers(folder):
+    with ops.use_reference():
+        expected = scores(LLM(folder), [5, 6, 7])
+        (folder / "model.safetensors").rename(folder / "tokenmill.safetensors")
+        assert torch.equal(scores(LLM(folder), [5, 6, 7]), expected)
+    with pytest.raises(OSError, match="no file named"):
+        oracle(folder)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from .config import Config
 from .files import Checkpoint
+from .storage import TensorInfo
 from .tensors import Tensors
 from .tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "Config", "Tensors", "Tokenizer"]
+__all__ = ["Checkpoint", "Config", "TensorInfo", "Tensors", "Tokenizer"]

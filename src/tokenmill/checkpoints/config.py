@@ -2,11 +2,39 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from . import limits
+
 _REQUIRED: Any = object()
+_FLOAT32_RANGE = 1e-37, 1e37  # a setting and its reciprocal must both be float32
+
+
+def _nests_too_deeply(values: dict[str, Any]) -> bool:
+    level: list[Any] = [values]
+    for _ in range(limits.JSON_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def parse_object(content: bytes, origin: str) -> dict[str, Any]:
+    """The JSON object in `content`, which may have a byte order mark or be UTF-16."""
+    too_deep = ValueError(f"{origin} is nested more than {limits.JSON_DEPTH} levels deep")
+    try:
+        values = json.loads(content)
+    except ValueError as error:
+        raise ValueError(f"{origin} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{origin} must hold a JSON object")
+    if _nests_too_deeply(values):
+        raise too_deep
+    return values
 
 
 class Config:
@@ -22,13 +50,9 @@ class Config:
             if optional:
                 return cls({}, str(file))
             raise FileNotFoundError(f"{file} is missing")
-        try:
-            values = json.loads(file.read_bytes())  # from bytes, so that a byte order mark and UTF-16 are understood
-        except ValueError as error:
-            raise ValueError(f"{file} is not valid JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise ValueError(f"{file} must hold a JSON object")
-        return cls(values, str(file))
+        if file.stat().st_size > limits.HEADER_BYTES:
+            raise ValueError(f"{file} is larger than {limits.HEADER_BYTES} bytes")
+        return cls(parse_object(file.read_bytes(), str(file)), str(file))
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
         """A default does not replace a null, which says that the model does without the feature."""
@@ -43,21 +67,36 @@ class Config:
                 raise ValueError(f"{self.origin} lacks {key}")
             return default
         if not valid:
-            raise ValueError(f"{key} in {self.origin} must be {wanted}, not {self.values[key]!r}")
+            raise ValueError(f"{key} in {self.origin} must be {wanted}, not {reprlib.repr(self.values[key])}")
         return self.values[key]
+
+    def _whole(self, key: str, default: int, valid: bool, wanted: str) -> int:
+        value = self._get(key, default, valid, wanted)
+        limit = limits.limit_for(key)
+        return int(self._get(key, default, value <= limit, f"at most {limit}"))
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
         value: Any = self.values.get(key)
         valid = type(value) in (int, float) and 0 < value < math.inf and value == int(value)
-        return int(self._get(key, default, valid, "a positive integer"))
+        return self._whole(key, default, valid, "a positive integer")
 
     def integer(self, key: str, default: int = _REQUIRED, least: int = 0) -> int:
         value: Any = self.values.get(key)
-        return int(self._get(key, default, type(value) is int and value >= least, f"an integer from {least}"))
+        return self._whole(key, default, type(value) is int and value >= least, f"an integer from {least}")
+
+    def check_counts(self) -> None:
+        """Applies the limits on counts to a config that other code will read, in all its sections."""
+        for key, value in self.values.items():
+            if isinstance(value, dict):
+                self.section(key).check_counts()
+            elif type(value) in (int, float) and limits.limit_for(key) < limits.COUNT:
+                self._whole(key, _REQUIRED, True, "")
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
         value: Any = self.values.get(key)
-        return float(self._get(key, default, type(value) in (int, float) and 0 < value < math.inf, "a positive number"))
+        least, most = _FLOAT32_RANGE
+        valid = type(value) in (int, float) and least <= value <= most
+        return float(self._get(key, default, valid, "a positive number within the range of float32"))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, isinstance(self.values.get(key), bool), "true or false"))
@@ -78,4 +117,10 @@ class Config:
         value = self.values.get(key, [])
         listed = value if isinstance(value, list) else [value]
         self._get(key, [], all(type(entry) is kind for entry in listed), f"a list of {kind.__name__}")
+        return listed
+
+    def by_layer(self, key: str, kind: type) -> list[Any]:
+        """A list with at most an entry for each layer."""
+        listed = self.items(key, kind)
+        self._get(key, [], len(listed) <= limits.LAYERS, f"a list of at most {limits.LAYERS} entries")
         return listed

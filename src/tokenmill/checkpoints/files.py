@@ -1,111 +1,204 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""A checkpoint, in a folder, in a GGUF file or on the Hugging Face Hub."""
 
-import glob
+import concurrent.futures
+import functools
 import os
 import re
-import sys
+from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from . import layout
 from .config import Config
-from .gguf import Gguf, part_names
-from .quantized import reader_for
-from .tensors import SafeTensors, Tensors
+from .gguf import Gguf, part_names, preview
+from .quantized import reader_for, settings_of
+from .safetensors import Entry, SafeTensors, by_name, inventory_of, read_header
+from .storage import TensorInfo, WeightFile
+from .tensors import Tensors
 from .tokenizer import Tokenizer
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    _INDEX,
-]
+if TYPE_CHECKING:
+    from .hub import Repository
+
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*\w[^/]*\.gguf)")
+_HEADERS_AT_ONCE = 8
 
 
-def _download(name: str, patterns: list[str], revision: str | None, progress: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: object, **options: object) -> None:
-            super().__init__(*args, **{**options, "disable": not progress})  # type: ignore[no-untyped-call]
-
+def _is_runnable(folder: Path) -> bool:
+    names = layout.names_in(folder)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
-    except Exception as error:  # the client lets its HTTP library's errors through
-        reason = " ".join(line for line in str(error).splitlines()[:3] if line) or type(error).__name__
-        raise OSError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {reason}"
-        ) from error
+        config = Config.read(folder / "config.json")
+        layout.weight_sets(folder, names, config, settings_of(config, folder))
+    except (OSError, ValueError):
+        return False
+    return layout.has_tokenizer(names)
 
 
-def _find_gguf(model: str | os.PathLike[str], progress: bool) -> Path | None:
-    """A local file, or one that is named as owner/repository/file.gguf. None if `model` is no file."""
-    file = Path(model).expanduser()
-    if file.is_file():
-        return file
-    if file.suffix != ".gguf" or file.is_dir():
-        return None
-    if not isinstance(model, str) or not (named := _HUB_FILE.fullmatch(model)):
-        raise FileNotFoundError(f"there is no file {os.fspath(model)!r}")
-    repository, path = named.groups()
-    file = _download(repository, [glob.escape(name) for name in part_names(path)], None, progress) / path
-    if not file.is_file():
-        raise FileNotFoundError(f"there is no file {model!r}, and {repository} on the Hugging Face Hub has no {path}")
-    return file
+def _model_repository(name: str, progress: bool) -> "Repository":
+    from .hub import Repository  # the Hub's client takes a while to import
+
+    return Repository(
+        name, small_files=layout.small_files, is_runnable=_is_runnable, essential=layout.ESSENTIAL, progress=progress
+    )
+
+
+def _gguf_repository(name: str, parts: list[str], progress: bool) -> "Repository":
+    from .hub import Repository
+
+    repository = Repository(
+        name,
+        small_files=lambda names: [],
+        is_runnable=lambda folder: all((folder / part).is_file() for part in parts),
+        essential=[],
+        progress=progress,
+    )
+    if missing := [part for part in parts if part not in repository.sizes]:
+        raise FileNotFoundError(
+            f"there is no file '{name}/{missing[0]}', and {name} on the Hugging Face Hub has no {missing[0]}"
+        )
+    return repository
 
 
 class Checkpoint:
-    """Safetensors are fetched only by `tensors`, so a model that cannot run is refused before their download."""
+    """Weights are downloaded as late as possible, so that a model that cannot run is refused before.
+
+    That is in `tensors` or, for a GGUF file, as soon as its settings or its tokenizer are asked for.
+    """
 
     def __init__(self, model: str | os.PathLike[str], progress: bool = False) -> None:
         if not isinstance(model, str | os.PathLike):
             raise TypeError(f"model must be a hub name, a folder or a GGUF file, not {type(model).__name__}")
-        self.name, self._progress = os.fspath(model), progress
-        self.gguf_file = _find_gguf(model, progress)
-        self._gguf = Gguf(self.gguf_file) if self.gguf_file else None
-        self.folder = self.gguf_file.parent if self.gguf_file else Path(model).expanduser()
-        self._remote = not (self.name and self.folder.is_dir())
-        if self._remote:
-            if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-                raise FileNotFoundError(f"there is no folder {self.name!r}")
-            self.folder = _download(model, _SMALL_FILES, None, progress=False)
-        self.config, self.generation = (self._gguf.config, self._gguf.generation) if self._gguf else self._settings()
+        self.name = os.fspath(model)
+        self.gguf_file: Path | None = None
+        self._progress = progress
+        self._repository: Repository | None = None
+        self._gguf_parts: list[str] = []
+        path = Path(model).expanduser()
+        if path.is_file():
+            self.gguf_file = path
+            self.folder = path.parent
+            self._gguf_parts = part_names(path.name)
+        elif self.name and path.is_dir():
+            self.folder = path
+        elif isinstance(model, str) and (named := _HUB_FILE.fullmatch(model)):
+            self._gguf_parts = part_names(named[2])
+            self._repository = _gguf_repository(named[1], self._gguf_parts, progress)
+            self.folder = self._repository.folder
+            self.gguf_file = self.folder / named[2]
+        elif isinstance(model, str) and path.suffix != ".gguf" and _HUB_NAME.fullmatch(model):
+            self._repository = _model_repository(model, progress)
+            self.folder = self._repository.folder
+        else:
+            raise FileNotFoundError(f"there is no {'file' if path.suffix == '.gguf' else 'folder'} {self.name!r}")
+        if not self.gguf_file:
+            layout.refuse_adapter(self.name, self._names)
+            if "config.json" not in self._names and any(name.endswith(".gguf") for name in self._names):
+                raise FileNotFoundError(
+                    f"{self.folder / 'config.json'} is missing; a GGUF file is named in full, as {self.name}/FILE.gguf"
+                )
 
-    def _settings(self) -> tuple[Config, Config]:
-        file = self.folder / "config.json"
-        if not file.is_file() and (self._remote or any(self.folder.glob("*.gguf"))):
-            raise FileNotFoundError(f"{file} is missing; a GGUF file is named in full, as {self.name}/FILE.gguf")
-        return Config.read(file), Config.read(self.folder / "generation_config.json", optional=True)
+    @property
+    def local_name(self) -> str:
+        """What names the very same files to another process on this machine, once they are downloaded."""
+        return str(self.gguf_file or self.folder) if self._repository else self.name
+
+    @functools.cached_property
+    def _names(self) -> Collection[str]:
+        return self._repository.sizes if self._repository else layout.names_in(self.folder)
+
+    @functools.cached_property
+    def _gguf(self) -> Gguf:
+        assert self.gguf_file
+        if not self.is_downloaded:
+            self.inventory()  # which refuses what the header alone shows
+        self._download()
+        return Gguf(self.gguf_file)
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return self._gguf.config if self.gguf_file else Config.read(self.folder / "config.json")
+
+    @functools.cached_property
+    def generation(self) -> Config:
+        if self.gguf_file:
+            return self._gguf.generation
+        return Config.read(self.folder / "generation_config.json", optional=True)
+
+    @functools.cached_property
+    def quantization(self) -> Config | None:
+        """The settings of a quantised safetensors checkpoint."""
+        return None if self.gguf_file else settings_of(self.config, self.folder)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._gguf.vocabulary.definition() if self._gguf else self.folder)
+        return Tokenizer(self._gguf.vocabulary.definition() if self.gguf_file else self.folder)
 
-    def _shard_names(self) -> list[str]:
-        if not (self.folder / _INDEX).is_file():
-            return [_SINGLE]
-        shards = Config.read(self.folder / _INDEX).section("weight_map")
-        names = sorted({shards.text(tensor) for tensor in shards.values})
-        if strays := [name for name in names if Path(name).name != name]:
-            raise ValueError(f"{self.folder / _INDEX} names {strays[0]}, which is outside its folder")
-        return names
+    @functools.cached_property
+    def _shards(self) -> layout.Shards:
+        reader_for(self.quantization, self.config)  # its refusal says more than that of a missing file
+        first, *others = layout.weight_sets(self.folder, self._names, self.config, self.quantization)
+        if others and self._repository:  # it publishes the model in both forms, so one that is cached will do
+            return others[0] if self._has(others[0].names) else first
+        if others and not self._open(first).equals(self._open(others[0])):
+            raise ValueError(
+                f"{self.name} holds two different sets of weights, {first.names[0]} and the shards that its index "
+                "lists: remove the one that an earlier save left behind"
+            )
+        return first
+
+    def _open(self, shards: layout.Shards) -> SafeTensors:
+        return SafeTensors([self.folder / name for name in shards.names], self.name, shards.homes)
+
+    @functools.cached_property
+    def _files(self) -> SafeTensors:
+        self._download()
+        return self._open(self._shards)
+
+    def _has(self, names: list[str]) -> bool:
+        return all((self.folder / name).is_file() for name in names)
+
+    @property
+    def _weight_names(self) -> list[str]:
+        return self._gguf_parts or self._shards.names
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not self._repository or self._has(self._weight_names)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the files of weights. This refuses missing files and unsupported quantisation."""
+        if self._repository:
+            return sum(self._repository.sizes[name] for name in self._weight_names)
+        return sum(WeightFile.at(self.folder / name).size for name in self._weight_names)
+
+    def _download(self) -> None:
+        if self._repository:
+            self._repository.download(self._weight_names, progress=self._progress)
+            self._repository.adopt()
+
+    @functools.cached_property
+    def _remote_inventory(self) -> list[TensorInfo]:
+        repository = self._repository
+        assert repository
+
+        def described(name: str) -> WeightFile:
+            return WeightFile(path=Path(repository.name, name), size=repository.sizes[name])
+
+        def header(name: str) -> list[Entry]:
+            with repository.open(name) as stream:
+                return read_header(described(name), stream)
+
+        if self.gguf_file:
+            return preview([(described(name), repository.open(name)) for name in self._gguf_parts])
+        with concurrent.futures.ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
+            return inventory_of(by_name(pool.map(header, self._shards.names), self._shards.homes))
+
+    def inventory(self) -> list[TensorInfo]:
+        """The stored tensors, from the files' headers alone. It downloads no weights."""
+        if not self.is_downloaded:
+            return self._remote_inventory
+        return self._gguf.inventory() if self.gguf_file else inventory_of(self._files.entries)
 
     def tensors(self) -> Tensors:
-        if self._gguf:
-            return self._gguf.tensors()
-        reader, names = reader_for(self.config), self._shard_names()
-        if self._remote and not all((self.folder / name).is_file() for name in names):
-            if self._progress:
-                print(f"Downloading {self.name}", file=sys.stderr, flush=True)
-            _download(self.name, names, self.folder.name, self._progress)  # a snapshot's folder is named by its commit
-        for name in names:
-            if not (self.folder / name).is_file():
-                pickled = any(self.folder.glob("pytorch_model*.bin"))
-                hint = "; pytorch_model.bin is a pickle, which is never loaded: convert it to safetensors" * pickled
-                raise FileNotFoundError(f"{self.folder / name} is missing{hint}")
-        return reader(SafeTensors([self.folder / name for name in names], self.name))
+        return self._gguf.tensors() if self.gguf_file else reader_for(self.quantization, self.config)(self._files)

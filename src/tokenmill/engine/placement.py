@@ -1,11 +1,16 @@
 """Where a model runs, and in which types."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
 import torch
 
 from ..cache import PRECISIONS, Precision
 from ..checkpoints import Config
 from ..formats.memory import CPU
-from ..host import available_memory, free_address_space
+from ..host import attainable_memory, available_memory, free_address_space
 from ..kernels.backends import is_gpu, triton_kernels
 from ..layers import Placement
 
@@ -37,6 +42,30 @@ def free_memory(device: torch.device) -> int:
         return available_memory() if mappable is None else min(available_memory(), mappable)
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def room_for_weights(device: torch.device, local_ranks: int) -> int:
+    """The most bytes that one of this machine's ranks could load."""
+    if device.type == "cuda":
+        return free_memory(device)
+    share = attainable_memory() // local_ranks
+    mappable = free_address_space()
+    return share if mappable is None else min(share, mappable)
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(name: str) -> Iterator[None]:
+    """Where an allocation is refused, mmap raises OSError and torch RuntimeError. Both become a MemoryError."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if os.strerror(errno.ENOMEM) not in str(error) and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        limited = "" if free_address_space() is None else " in the address space that this process may use (ulimit -v)"
+        raise MemoryError(
+            f"{name} and its buffers do not fit in memory{limited}; lower max_context, cache_tokens, step_tokens or "
+            "max_sequences, or set quant"
+        ) from error
 
 
 def choose_types(device: torch.device, kv_cache: str, config: Config) -> tuple[Placement, Precision]:

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import os
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,12 +19,14 @@ from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
 from ..layers import Loader, Placement
 from ..models import Model, model_for
+from ..models.footprint import Split, check_fit
+from ..models.unused import check_unused
 from ..parallel import Launch
 from ..progress import on_demand, stage
-from .drafting import Speculator, check_same_vocabulary, drafters_for, head_of
+from .drafting import Speculator, check_can_draft, check_same_vocabulary, drafters_for, head_of
 from .engine import Engine
 from .options import Options
-from .placement import choose_types, find_device
+from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .ranks import Ranks, check_split
 from .runner import Runner
 from .sizing import size_for
@@ -62,43 +65,66 @@ def _defaults(checkpoint: Checkpoint) -> SamplingParams:
         raise ValueError(f"{checkpoint.generation.origin}: {error}") from None
 
 
+class _Network(NamedTuple):
+    """What is to be loaded: the model, or the network that drafts for it."""
+
+    model: Model
+    title: str
+    checkpoint: Checkpoint
+
+
 def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placement: Placement, progress: bool) -> Loader:
-    if is_gpu(placement.device) and not model.recordable:
-        raise ValueError(f"{name} runs through transformers, which the engine does only on the CPU")
     with stage(f"Loading {name}", progress) as report:
         loader = Loader(tensors, quant, report, placement)
         model.load(loader)
     return loader
 
 
-def _warn_of_unread(model: Model, tensors: Tensors, ranks: Ranks | None) -> None:
+def _check_unread(model: Model, name: str, tensors: Tensors, ranks: Ranks | None) -> None:
     unread = [tensor for tensor in tensors.unread() if not model.ignores(tensor)]
     if ranks:
         unread = sorted(set(unread).intersection(*ranks.crew.control.compare(unread)))
-    if unread:
-        warnings.warn(f"the model in config.json does not use {len(unread)} tensors, such as {unread[0]}", stacklevel=5)
+    check_unused(name, unread, model.owns)
 
 
-def _sources(
-    checkpoint: Checkpoint, model: Model, tokenizer: Tokenizer, options: Options, progress: bool
-) -> list[tuple[Model, str, Tensors]]:
-    """What is to be loaded: the model, and the network that drafts for it if there is one."""
+def _check_fit(
+    networks: Sequence[tuple[Checkpoint, Model | None]], options: Options, device: torch.device, launch: Launch
+) -> None:
+    split = Split(dense=options.tensor_parallel, experts=options.ranks)
+    check_fit(networks, room_for_weights(device, launch.local_ranks), options.quant, split)
+
+
+def _open(
+    name: str | os.PathLike[str], options: Options, device: torch.device, launch: Launch, progress: bool
+) -> _Network:
+    checkpoint = Checkpoint(name, progress)
+    if checkpoint.gguf_file:  # asking for its settings downloads it
+        _check_fit([(checkpoint, None)], options, device, launch)
+    model = model_for(checkpoint, options.trust_remote_code)
+    if is_gpu(device) and not model.recordable:
+        raise ValueError(f"{checkpoint.name} runs through transformers, which the engine does only on the CPU")
+    return _Network(model=model, title=checkpoint.name, checkpoint=checkpoint)
+
+
+def _drafting_networks(
+    main: _Network, tokenizer: Tokenizer, options: Options, device: torch.device, launch: Launch, progress: bool
+) -> list[_Network]:
     settings = options.speculate
     if settings and settings.model is not None:
-        draft = Checkpoint(settings.model, progress)
-        check_same_vocabulary(draft, tokenizer)
-        small = model_for(draft, options.trust_remote_code)
-        check_split(small, draft.name, options, is_draft=True)
-        return [(model, checkpoint.name, checkpoint.tensors()), (small, draft.name, draft.tensors())]
-    sources = [(model, checkpoint.name, tensors := checkpoint.tensors())]
+        draft = _open(settings.model, options, device, launch, progress)
+        check_same_vocabulary(draft.checkpoint, tokenizer)
+        check_can_draft(draft.model)
+        check_split(draft.model, draft.title, options, is_draft=True)
+        return [draft]
     if settings and settings.method != "ngram":
-        sources.append((head_of(model, checkpoint.name, tensors, options.step_tokens), "its MTP head", tensors))
-    return sources
+        head = head_of(main.model, main.checkpoint, options.step_tokens)
+        return [_Network(model=head, title="its MTP head", checkpoint=main.checkpoint)]
+    return []
 
 
 def start(name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch | None = None) -> Loaded:
     """On any rank but the first, this serves the first until that ends, and then ends the process."""
-    with contextlib.ExitStack() as on_failure:
+    with contextlib.ExitStack() as on_failure, explaining_exhaustion(str(name)):
         loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), on_failure)
         on_failure.pop_all()
     if (ranks := loaded.engine.ranks) and ranks.crew.rank:
@@ -114,34 +140,39 @@ def _start(
     progress = progress and not launch.rank
     device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
-    checkpoint = Checkpoint(name, progress)
-    model = model_for(checkpoint, options.trust_remote_code)
+    main = _open(name, options, device, launch, progress)
+    model, _, checkpoint = main
     check_split(model, checkpoint.name, options)
     context = int(options.max_context or model.context)
-    if context > model.context:
+    if context > model.max_context:
         raise ValueError(
-            f"max_context is {context}, but the model's context is {model.context} (max_position_embeddings)"
+            f"max_context is {context}, but the model's context is {model.max_context} (max_position_embeddings, "
+            "with any scaling of RoPE)"
         )
     tokenizer, defaults = checkpoint.tokenizer(), _defaults(checkpoint)
     eos_ids = _eos_ids(checkpoint, tokenizer)
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
-    sources = _sources(checkpoint, model, tokenizer, options, progress)
+    planned = [main, *_drafting_networks(main, tokenizer, options, device, launch, progress)]
+    _check_fit([(one.checkpoint, one.model) for one in planned], options, device, launch)
+    sources = [(one.model, one.title, one.checkpoint.tensors()) for one in planned]
     ranks = None
     if options.ranks > 1:
         with stage(f"Starting {options.ranks} ranks", progress):
-            ranks = Ranks(launch, checkpoint.name, options, device, checkpoint.config.values)
+            ranks = Ranks(launch, checkpoint.local_name, options, device, checkpoint.config.values)
         on_failure.callback(ranks.dismiss)
         placement = ranks.place(placement)
     together = ranks.crew.control.all_succeeding() if ranks else contextlib.nullcontext()
     with runtime.configured(fixed_threads=threads), together:
         loaders = [_load(*source, options.quant, placement, progress) for source in sources]
-    for network, _, tensors in sources:
-        _warn_of_unread(network, tensors, ranks)
+    for source in sources:
+        _check_unread(*source, ranks)
     networks = [network for network, _, _ in sources]
     scheduler, room, slots, bytes_per_token = size_for(
         [state for one in networks for state in one.states()], options, context, device, ranks
     )
+    for network in networks:
+        network.set_context(min(room.context, network.max_context))
     runner, speculator = Runner(model, precision, room, slots), None
     with (
         on_demand(f"Compiling kernels for {target} (once)", progress) as report,

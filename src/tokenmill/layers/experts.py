@@ -34,7 +34,7 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
 
     def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Stored]:
         if sizes.transposed:
-            return lambda expert: tensors.read(f"{prefix}.{name}", (sizes.count, *shape[::-1]))[expert].T[rows]
+            return lambda expert: tensors.read_in_stack(f"{prefix}.{name}", (sizes.count, *shape[::-1]), expert).T[rows]
         return lambda expert: tensors.matrix_in_stack(f"{prefix}.{name}", (sizes.count, *shape), expert)[rows, ALL]
 
     for both, down in _STACKED:

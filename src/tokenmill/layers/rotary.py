@@ -1,16 +1,18 @@
 """Tables by position, from a checkpoint's settings."""
 
 import abc
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import ops
-from ..checkpoints import Config
-from ..formats.memory import CPU, large_zeros
+from ..checkpoints import Config, limits
+from ..formats.memory import CPU, large_zeros, round_up
 
 _CHUNK = 64  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
+UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")  # settings that hold under every scaling
 
 
 def _unscaled(rope: Config, context: int) -> dict[str, Any]:
@@ -54,20 +56,57 @@ def _settings(config: Config, layer_type: str) -> Config:
         if layer_type not in rope:
             raise ValueError(f"{rope.origin} lacks {layer_type}")
         rope = rope.section(layer_type)
-    shared = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    # Model cards tell users to add `rope_scaling` to a config that may keep its base in `rope_parameters`.
+    saved = config.section("rope_parameters")
+    base = config.values | (saved.section(layer_type) if layer_type in saved else saved).values
+    shared = {key: base.get(key) for key in UNSCALED_KEYS}
     return Config(shared | rope.values, rope.origin if rope.values else config.origin)
+
+
+def _kind_of(rope: Config) -> str:
+    return rope.text("rope_type", rope.text("type", "default"))
+
+
+class Contexts(NamedTuple):
+    default: int
+    longest: int
+
+
+def stretched_contexts(rope: Config, stated: int) -> Contexts:
+    """The contexts that RoPE's scaling gives a model whose `max_position_embeddings` is `stated`.
+
+    That may be the length before the scaling or after it. Where the original length is not given beside it, the
+    product with the factor is therefore allowed, but is not the default.
+    """
+    if _kind_of(rope) not in ("yarn", "linear"):
+        return Contexts(default=stated, longest=stated)
+    original = rope.count("original_max_position_embeddings", stated)
+    longest = min(max(stated, int(original * rope.positive("factor", 1))), limits.COUNT)
+    return Contexts(default=longest if "original_max_position_embeddings" in rope else stated, longest=longest)
 
 
 class PositionTable(abc.ABC):
     """Has a row for each position, but is filled, and so takes memory, only as far as sequences have reached."""
 
     def __init__(self, context: int, count: int, width: int) -> None:
-        self._context, self._shape = context, (count, context, width)
-        self.place_on(CPU)
-
-    def place_on(self, device: torch.device) -> None:
-        self.tables: Sequence[torch.Tensor] = large_zeros(self._shape, torch.float32, device).unbind()
+        self._context = context
+        self._count = count
+        self._width = width
         self._filled = 0
+        self.device = CPU
+
+    def _allocated(self) -> Sequence[torch.Tensor]:
+        return large_zeros((self._count, self._context, self._width), torch.float32, self.device).unbind()
+
+    @functools.cached_property
+    def tables(self) -> Sequence[torch.Tensor]:
+        return self._allocated()
+
+    def resize(self, context: int) -> None:
+        """Makes empty tables on `device`, for at least so many positions."""
+        self._context = round_up(context, _CHUNK)  # so that an entry's bits do not depend on the context
+        self._filled = 0
+        self.tables = self._allocated()
 
     @abc.abstractmethod
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -93,7 +132,7 @@ class Rotary(PositionTable):
         interleaved: bool = False,
     ) -> None:
         self.settings = rope = _settings(config, layer_type)
-        self.kind = kind = rope.text("rope_type", rope.text("type", "default"))
+        self.kind = kind = _kind_of(rope)
         if kind not in _SCALINGS:
             raise ValueError(f"{rope.origin} asks for the RoPE type {kind!r}; known are {', '.join(_SCALINGS)}")
         if kind == "default" and "factor" in rope and "rope_type" not in rope and "type" not in rope:
@@ -101,7 +140,12 @@ class Rotary(PositionTable):
         width, base = int(head_size * rope.positive("partial_rotary_factor", 1)), rope.positive("rope_theta", 10000)
         if width % 2 or not 0 < width <= head_size or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {width} of {head_size} channels with base {base:g}")
-        self._frequencies, scale = ops.rope_frequencies(width, base, **_SCALINGS[kind](rope, context))
+        scaling = _SCALINGS[kind](rope, context)
+        try:
+            self._frequencies, scale = ops.rope_frequencies(width, base, **scaling)
+        except ValueError as error:
+            raise ValueError(f"{rope.origin}: {error}") from None
+        self.contexts = stretched_contexts(rope, context)
         if divisors := rope.items("frequency_divisors", float):  # how a GGUF file keeps Llama 3's scaling
             if len(divisors) != width // 2 or not all(divisor > 0 for divisor in divisors):
                 raise ValueError(f"frequency_divisors in {rope.origin} must be {width // 2} positive numbers")

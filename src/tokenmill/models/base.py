@@ -6,16 +6,27 @@ from typing import Protocol
 import torch
 
 from ..cache import Memory, State
+from ..checkpoints import TensorInfo
 from ..formats import BatchPlan
 from ..layers import Loader
 
 
 class Model(Protocol):
     vocabulary: int
-    context: int
+    context: int  # by default
+    max_context: int  # that a user may ask for
     recordable: bool  # `hidden` and `logits` call only `ops`, so a step can be replayed
 
+    def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
+        """The weights that `load` would keep of a safetensors checkpoint with these tensors."""
+
     def load(self, loader: Loader) -> None: ...
+
+    def set_context(self, length: int) -> None:
+        """Sizes the tables by position, after `load` and before any step."""
+
+    def owns(self, tensor: str) -> bool:
+        """Whether a tensor of this name lies within the language model, so that `load` must have read it."""
 
     def ignores(self, tensor: str) -> bool:
         """Whether a tensor that `load` did not read is known to belong to something else, such as a vision tower."""

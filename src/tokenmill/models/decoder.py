@@ -1,5 +1,6 @@
 """The decoder that every family refines. As it stands, it is Llama 1 to 3, SmolLM2 and their like."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -7,7 +8,7 @@ import torch
 
 from .. import ops
 from ..cache import FullKV, Memory, State
-from ..checkpoints import Config, Tensors
+from ..checkpoints import Config, TensorInfo, Tensors
 from ..formats import BatchPlan
 from ..layers import (
     AttentionSpec,
@@ -25,8 +26,17 @@ from ..layers import (
 )
 from .mtp import MTPLayout
 
-# (body, head). Multimodal checkpoints keep their text model in either of the last two places.
-_ROOTS = [("model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head")]
+# (body, head). Multimodal checkpoints keep their text model in any of the other places.
+_ROOTS = [
+    ("model", "lm_head"),
+    ("language_model.model", "language_model.lm_head"),
+    ("model.language_model", "lm_head"),
+    ("language_model", "lm_head"),
+]
+# The tensors of a language model under any of those roots, or under Paddle's.
+_OWN = re.compile(
+    r"(model\.|ernie\.)?(language_model\.)?(model\.)?(layers\.(?P<layer>\d{1,9})|embed_tokens|norm|lm_head)\."
+)
 _NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
 
 
@@ -48,6 +58,7 @@ class Decoder:
         self.tied = config.flag("tie_word_embeddings", False)
         self.tables: dict[str, PositionTable] = {}
         self.configure()
+        self.context, self.max_context = self.rotary.contexts
         self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.depth)]
 
     # What families change.
@@ -96,7 +107,7 @@ class Decoder:
 
     def is_of_type(self, index: int, kind: str, otherwise: bool) -> bool:
         """Whether `layer_types` has this `kind` and not full attention here. Without that list, `otherwise`."""
-        types = self.config.items("layer_types", str)
+        types = self.config.by_layer("layer_types", str)
         if types and (len(types) != self.depth or not {*types} <= {kind, "full_attention"}):
             raise ValueError(f"layer_types in {self.config.origin} must be {kind} or full_attention for each layer")
         return bool(types[index] == kind) if types else otherwise
@@ -113,6 +124,16 @@ class Decoder:
         """What the names of the embedding and the layers start with."""
         return next((body for body, _ in _ROOTS if f"{body}.norm.weight" in tensors), "model")
 
+    def layer_of(self, tensor: str) -> int | None:
+        """The index of the layer that a stored tensor belongs to, if there is one."""
+        found = _OWN.match(tensor)
+        return int(found["layer"]) if found and found["layer"] else None
+
+    def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
+        own = [tensor for tensor in stored if self.owns(tensor.name) and (self.layer_of(tensor.name) or 0) < self.depth]
+        held_once = self.tied and any("embed_tokens." in tensor.name for tensor in own)
+        return [tensor for tensor in own if not (held_once and "lm_head." in tensor.name)]
+
     def load_ends(self, loader: Loader) -> None:
         """All but the blocks."""
         body, self._shard = self.body(loader.tensors), loader.shard
@@ -121,14 +142,25 @@ class Decoder:
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocabulary, self.width), self.tied)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
         for table in self.tables.values():
-            table.place_on(loader.device)
+            table.device = loader.device
+        # Heads for multi-token prediction may be stored as further layers.
+        has_head = f"{body}.layers.{self.depth}.eh_proj.weight" in loader.tensors
+        heads = max(self.config.integer("num_nextn_predict_layers", 0), has_head)
+        self._mtp_layers = range(self.depth, self.depth + heads)
 
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)
         self.blocks = [self.load_block(loader, index) for index in range(self.depth)]
 
+    def set_context(self, length: int) -> None:
+        for table in self.tables.values():
+            table.resize(length)
+
+    def owns(self, tensor: str) -> bool:
+        return bool(_OWN.match(tensor))
+
     def ignores(self, tensor: str) -> bool:
-        return tensor.removeprefix("model.").startswith(_NOT_TEXT)
+        return tensor.removeprefix("model.").startswith(_NOT_TEXT) or self.layer_of(tensor) in self._mtp_layers
 
     # Running.
 

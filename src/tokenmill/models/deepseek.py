@@ -87,8 +87,3 @@ class DeepSeekV3(DeepSeekV2):
     def mtp_layout(self) -> MTPLayout:
         at = f"model.layers.{self.depth}"
         return MTPLayout(at, f"{at}.enorm", f"{at}.hnorm", f"{at}.eh_proj", f"{at}.shared_head.norm", self.sparse())
-
-    def ignores(self, tensor: str) -> bool:
-        """The layers after the last are heads for multi-token prediction."""
-        heads = range(self.depth, self.depth + self.config.integer("num_nextn_predict_layers", 1))
-        return tensor.startswith(tuple(f"model.layers.{index}." for index in heads))

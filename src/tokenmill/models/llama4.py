@@ -29,7 +29,7 @@ class Llama4(Decoder):
             self.tables["query scales"] = self.query_scales
         interval = config.count("no_rope_layer_interval", 4)
         # Despite its name, the list has a 1 for each layer with RoPE.
-        self.rotates = config.items("no_rope_layers", int) or [(index + 1) % interval for index in range(self.depth)]
+        self.rotates = config.by_layer("no_rope_layers", int) or [(index + 1) % interval for index in range(self.depth)]
         if len(self.rotates) < self.depth:
             raise ValueError(f"no_rope_layers in {config.origin} must have an entry for each layer")
 
@@ -48,7 +48,7 @@ class Llama4(Decoder):
     def feed_forward(self, index: int) -> FeedForwardSpec:
         config = self.config
         regular = (index + 1) % config.count("interleave_moe_layer_step", 1) == 0
-        if not (index in config.items("moe_layers", int) if "moe_layers" in config else regular):
+        if not (index in config.by_layer("moe_layers", int) if "moe_layers" in config else regular):
             return self.mlp(config.count("intermediate_size_mlp"), name="feed_forward")
         return MoESpec(
             replace(self.experts("num_local_experts", "intermediate_size"), transposed=True),

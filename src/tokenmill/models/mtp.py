@@ -7,6 +7,7 @@ import torch
 
 from .. import ops
 from ..cache import Memory, State
+from ..checkpoints import TensorInfo
 from ..formats import BatchPlan
 from ..formats.memory import large_zeros
 from ..layers import FeedForwardSpec, Loader
@@ -33,7 +34,13 @@ class MTPHead:
 
     def __init__(self, main: "Decoder", layout: MTPLayout, rows: int) -> None:
         self._main, self._layout, self.vocabulary, self.context = main, layout, main.vocabulary, main.context
+        self.max_context = main.max_context
         self._rows = rows
+
+    def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
+        """DeepSeek stores copies of the embedding and of the head with its block."""
+        block = [tensor for tensor in stored if tensor.name.startswith(f"{self._layout.block}.")]
+        return [tensor for tensor in block if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
     def load(self, loader: Loader) -> None:
         main, layout, width = self._main, self._layout, self._main.width
@@ -42,6 +49,12 @@ class MTPHead:
         self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
         *self._norms, self._final_norm = (main.norms.load(loader, name, width) for name in names)
+
+    def set_context(self, length: int) -> None:
+        """It uses the main model's tables."""
+
+    def owns(self, tensor: str) -> bool:
+        return False
 
     def ignores(self, tensor: str) -> bool:
         return True

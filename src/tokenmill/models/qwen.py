@@ -29,7 +29,7 @@ class Qwen2(Decoder):
         """The feed-forward layer of the families with experts."""
         config = self.config
         count = "num_local_experts" if "num_local_experts" in config else "num_experts"
-        dense = index in config.items("mlp_only_layers", int) or (index + 1) % config.count("decoder_sparse_step", 1)
+        dense = index in config.by_layer("mlp_only_layers", int) or (index + 1) % config.count("decoder_sparse_step", 1)
         if dense or not config.integer(count):
             return self.mlp()
         return MoESpec(

@@ -1,5 +1,6 @@
 """From a float checkpoint to a quantised one. Only one block is in memory at a time, beside the embedding and head."""
 
+import collections
 import copy
 import json
 import os
@@ -11,13 +12,15 @@ from typing import NamedTuple
 import torch
 
 from ..checkpoints import Checkpoint, Tokenizer
-from ..checkpoints.quantized import settings_of
 from ..checkpoints.quantized.native import METHOD, VERSION, encoded
-from ..checkpoints.tensors import SafeTensors
+from ..checkpoints.safetensors import SafeTensors
 from ..files import new_folder
 from ..formats import CodedMatrix
+from ..host import attainable_memory, free_address_space
 from ..layers import Loader, MoESpec
 from ..models import Decoder, architectures, family_of
+from ..models.footprint import in_units
+from ..models.unused import check_unused
 from ..progress import stage
 from .blocks import BlockQuantizer
 from .draft import Draft
@@ -38,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
-    if checkpoint.gguf_file or settings_of(checkpoint.config):
+    if checkpoint.gguf_file or checkpoint.quantization:
         kind = "a GGUF file" if checkpoint.gguf_file else "quantised already"
         raise ValueError(f"{checkpoint.name} is {kind}; give the float safetensors checkpoint that it was made from")
     if (family := family_of(checkpoint.config)) is None:
@@ -47,6 +50,29 @@ def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
     if recipe.experts and not any(isinstance(mlp, MoESpec) for _, mlp in model.specs):
         raise ValueError(f"{checkpoint.name} has no experts, so --experts does not apply")
     return model
+
+
+def _check_fit(checkpoint: Checkpoint, model: Decoder) -> None:
+    """The floats of the embedding, the head and one layer are in memory together."""
+    room = min(size for size in (attainable_memory(), free_address_space()) if size is not None)
+    if checkpoint.stored_bytes <= room:
+        return
+    sizes = collections.Counter[int | None]()
+    for tensor in model.held(checkpoint.inventory()):
+        sizes[model.layer_of(tensor.name)] += tensor.nbytes
+    needed = sizes.pop(None, 0) + max(sizes.values(), default=0)
+    if needed > room:
+        raise MemoryError(
+            f"{checkpoint.name} needs at least {in_units(needed)} of memory for its embedding, its head and one "
+            f"layer, but {in_units(room)} is available"
+        )
+
+
+def _check_unread(checkpoint: Checkpoint, model: Decoder, source: SafeTensors, layers_done: int) -> None:
+    """Tensors outside the model are copied. Those of layers that are still to come have yet to be read."""
+    waiting = range(layers_done, model.depth)
+    unread = [name for name in source.unread() if model.owns(name) and not model.ignores(name)]
+    check_unused(checkpoint.name, [name for name in unread if model.layer_of(name) not in waiting], model.owns)
 
 
 def _sequence(tokenizer: Tokenizer, text: str, length: int) -> torch.Tensor:
@@ -104,6 +130,7 @@ def quantize(
         held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, model.context))
         if len(held_out) < 2:
             raise ValueError("the evaluation text must have at least two tokens")
+        _check_fit(checkpoint, model)
         source, shards = checkpoint.tensors(), Shards(folder)
         assert isinstance(source, SafeTensors)
 
@@ -111,7 +138,9 @@ def quantize(
             twin, coded, replaced = _quantize_ends(model, source, recipe)
             _store(shards, coded)
         sequences = [held_out, *calibration]
-        model.prepare(max(map(len, sequences)))
+        longest = max(map(len, sequences))
+        model.set_context(longest)
+        model.prepare(longest)
         states = [(model.embed(tokens), twin.embed(tokens)) for tokens in sequences]
         for index in range(model.depth):
             with stage(f"Quantising layer {index + 1} of {model.depth}", progress) as report:
@@ -121,16 +150,19 @@ def quantize(
                 _store(shards, block.coded)
                 replaced |= block.replaced
                 del block
+            _check_unread(checkpoint, model, source, index + 1)
         with stage("Comparing the two models", progress):
             quality = compare((model, twin), states[0], held_out)
 
         with stage(f"Writing {output}", progress):
             for kept in sorted(source.entries.keys() - replaced):
-                shards.add({kept: source.raw(kept).clone()})
+                shards.add({kept: source.peek(kept)})
             shards.finish()
             copy_companions(checkpoint.folder, folder)
             tokens = sum(map(len, calibration))
             made = {"quant": recipe.quant, "experts": recipe.experts, "calibration_tokens": tokens}
-            settings = {"quantization_config": {"quant_method": METHOD, "version": VERSION, **made}}
-            write_json(folder / "config.json", json.loads((checkpoint.folder / "config.json").read_bytes()) | settings)
-    return Outcome(sum(source.peek(tensor).nbytes for tensor in source.entries), shards.total_bytes, tokens, quality)
+            config = json.loads((checkpoint.folder / "config.json").read_bytes())
+            config.pop("transformers_weights", None)  # the name of the source's file
+            config["quantization_config"] = {"quant_method": METHOD, "version": VERSION, **made}
+            write_json(folder / "config.json", config)
+    return Outcome(sum(entry.nbytes for entry in source.entries.values()), shards.total_bytes, tokens, quality)

@@ -31,6 +31,10 @@ class Draft(Tensors):
         self.reads.append(name)
         return self.source.read(name, shape)
 
+    def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
+        self.reads.append(name)
+        return self.source.read_in_stack(name, shape, index)
+
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         self.shapes[name] = shape
         return self.coded.get(name) or self.read(name, shape)

@@ -10,15 +10,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from ..checkpoints.layout import COMPANIONS, INDEX_SUFFIX, SUFFIX
+from ..checkpoints.quantized.native import STEM
+
 SHARD_BYTES = 512 << 20  # a shard is held in memory until it is written
-_COMPANIONS = [
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "*chat_template*",
-    "LICENSE*",
-    "NOTICE*",
-]
 
 
 def write_json(file: Path, values: Mapping[str, Any]) -> None:
@@ -27,7 +22,7 @@ def write_json(file: Path, values: Mapping[str, Any]) -> None:
 
 def copy_companions(source: Path, target: Path) -> None:
     """The tokenizer, templates and licence."""
-    for path in {path for pattern in _COMPANIONS for path in source.glob(pattern)}:
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
         if path.is_dir():
             shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
         else:
@@ -63,9 +58,9 @@ class Shards:
         self._write()
         count, homes = len(self._written), dict[str, str]()
         for index, names in enumerate(self._written):
-            shard = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
+            shard = STEM + ("" if count == 1 else f"-{index + 1:05}-of-{count:05}") + SUFFIX
             (self._folder / str(index)).rename(self._folder / shard)
             homes |= dict.fromkeys(names, shard)
         if count > 1:
             index_values = {"metadata": {"total_size": self.total_bytes}, "weight_map": homes}
-            write_json(self._folder / "model.safetensors.index.json", index_values)
+            write_json(self._folder / (STEM + INDEX_SUFFIX), index_values)

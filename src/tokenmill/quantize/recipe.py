@@ -53,9 +53,6 @@ def quantized(
 ) -> dict[str, CodedMatrix]:
     """Matrices that take the same input, in the format `kind`. `seen` describes that input after its `rotation`."""
     (format, dtype), smooth = FORMATS[kind], None
-    for name, matrix in matrices.items():
-        if not torch.stack(matrix.aminmax()).isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
     if seen is None:
         coded = [
             nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()

@@ -1,11 +1,15 @@
 """GGUF files, presented as the transformers checkpoints that they were converted from."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import IO
 
 from ..config import Config
+from ..storage import TensorInfo, WeightFile
 from ..tensors import Tensors
-from .architectures import describe
-from .container import part_names, read_model
+from .architectures import ROPE_DIVISORS, Entries, describe
+from .container import joined, part_names, read_header, read_model
 from .tensors import GgufTensors
 from .vocabulary import Vocabulary
 
@@ -16,6 +20,26 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+
+
+def _inventory_of(entries: Entries) -> list[TensorInfo]:
+    return [
+        TensorInfo(name=name, shape=entry.shape, nbytes=entry.stop - entry.start, is_float=not entry.type.format.bits)
+        for name, entry in entries.items()
+    ]
+
+
+def preview(parts: Sequence[tuple[WeightFile, AbstractContextManager[IO[bytes]]]]) -> list[TensorInfo]:
+    """The tensors of a model whose files can be read only as streams. Refuses what their headers alone show."""
+    headers = []
+    for file, opening in parts:
+        with opening as stream:
+            headers.append(read_header(file, stream))
+    metadata, entries = joined(headers)
+    entries.pop(ROPE_DIVISORS, None)  # the one setting that lies among the weights
+    GgufTensors(entries, *describe(metadata, entries))
+    Vocabulary(metadata).definition()
+    return _inventory_of(entries)
 
 
 class Gguf:
@@ -30,8 +54,11 @@ class Gguf:
         defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
         self.generation = Config(defaults | {"eos_token_id": self.vocabulary.end_ids}, metadata.origin)
 
+    def inventory(self) -> list[TensorInfo]:
+        return _inventory_of(self.entries)
+
     def tensors(self) -> Tensors:
         return GgufTensors(self.entries, self._architecture, self.config)
 
 
-__all__ = ["Gguf", "part_names"]
+__all__ = ["Gguf", "part_names", "preview"]

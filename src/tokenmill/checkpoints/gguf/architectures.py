@@ -1,5 +1,6 @@
 """A GGUF file's metadata, as the config.json of the same model."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,7 +34,8 @@ class _Keys:
         return self.metadata.positive(f"{self.prefix}.{key}", *default)
 
     def refuse(self, key: str) -> ValueError:
-        return ValueError(f"{self.prefix}.{key} in {self.metadata.origin} is {self.get(key)!r}, which is not supported")
+        found = reprlib.repr(self.get(key))
+        return ValueError(f"{self.prefix}.{key} in {self.metadata.origin} is {found}, which is not supported")
 
 
 def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
@@ -55,8 +57,8 @@ def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
         if keys.get(key) not in (None, neutral):
             raise keys.refuse(key)
     if entry := entries.get(ROPE_DIVISORS):
-        divisors = entry.read(0, entry.rows)
-        if entry.shape != (head_size // 2,) or not isinstance(divisors, torch.Tensor) or not (divisors > 0).all():
+        divisors = entry.read(0, 1) if entry.shape == (head_size // 2,) else None
+        if not isinstance(divisors, torch.Tensor) or not ((divisors > 0) & divisors.isfinite()).all():
             raise ValueError(f"{entry} must hold {head_size // 2} positive floats")
         rope["frequency_divisors"] = divisors[0].tolist()
     return rope
@@ -64,7 +66,7 @@ def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
 
 def _shared(keys: _Keys, entries: Entries) -> Settings:
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_size = keys.count("attention.key_length", width // heads)
+    head_size = keys.count("attention.key_length", max(width // heads, 1))
     if keys.count("attention.value_length", head_size) != head_size:
         raise keys.refuse("attention.value_length")
     if not keys.metadata.flag(f"{keys.prefix}.attention.causal", True):

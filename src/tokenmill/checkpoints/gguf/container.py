@@ -2,17 +2,20 @@
 
 import itertools
 import math
-import mmap
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...formats import Stored
 from ...formats.memory import round_up
+from .. import limits
 from ..config import Config
+from ..storage import WeightFile
 from .blocks import OTHER_TYPES, TYPES, TensorType
 
 _MAGIC, _VERSIONS = b"GGUF", (2, 3)
@@ -26,7 +29,7 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 class Entry(NamedTuple):
     """A tensor in a file."""
 
-    file: Path
+    file: WeightFile
     name: str
     type: TensorType
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
@@ -48,39 +51,47 @@ class Entry(NamedTuple):
         return self.start + self.rows * self.row_bytes
 
     def read(self, first: int, rows: int) -> Stored:
-        """Some rows, counted over all leading dimensions. The file is not mapped, so it takes no resident memory."""
-        data = np.fromfile(self.file, np.uint8, rows * self.row_bytes, offset=self.start + first * self.row_bytes)
-        if len(data) < rows * self.row_bytes:
-            raise ValueError(f"{self.file} is truncated: it ends before the tensor {self.name} does")
-        return self.type.decode(data, rows)
+        """Some rows, counted over all leading dimensions."""
+        data = self.file.read(self.name, self.start + first * self.row_bytes, [rows * self.row_bytes], torch.uint8)
+        return self.type.decode(data.numpy(), rows)
 
 
 class _Header:
     """Reads values in order. No count is believed unless the file has room for it."""
 
-    def __init__(self, file: Path, content: mmap.mmap) -> None:
-        self.file, self._content, self.position = file, content, len(_MAGIC)
+    def __init__(self, file: WeightFile, stream: IO[bytes]) -> None:
+        self.file = file
+        self.position = len(_MAGIC)
+        self._stream = stream
+        self._values = 0
         self.place = "the header"
 
     def damaged(self, fault: str) -> ValueError:
         return ValueError(f"{self.file} is truncated or damaged: {self.place} {fault}")
 
     def _expect(self, size: int) -> None:
-        if size > len(self._content) - self.position:
+        if size > self.file.size - self.position:
             raise self.damaged("runs past the end of the file")
+        if size > limits.HEADER_BYTES - self.position:
+            raise self.damaged(f"runs past the first {limits.HEADER_BYTES} bytes")
 
     def _take(self, size: int) -> bytes:
         self._expect(size)
         self.position += size
-        return self._content[self.position - size : self.position]
+        if len(content := self._stream.read(size)) < size:
+            raise self.damaged("runs past the end of the file")
+        return content
 
     def numbers(self, code: str, count: int = 1) -> list[Any]:
         return list(struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(code))))
 
-    def count(self) -> int:
-        """Of items that each start with a string."""
+    def count(self, least_bytes: int = _LENGTH.size) -> int:
+        """The number of items that follow. Each has at least so many bytes, as one that starts with a string has."""
         [count] = self.numbers("Q")
-        self._expect(count * _LENGTH.size)
+        self._expect(count * least_bytes)
+        self._values += count
+        if self._values > limits.GGUF_VALUES:
+            raise self.damaged(f"brings the header to more than {limits.GGUF_VALUES} values")
         return int(count)
 
     def string(self) -> str:
@@ -96,7 +107,8 @@ class _Header:
         [kind] = self.numbers("I")
         if kind == _STRING:
             return [self.string() for _ in range(self.count())]
-        return self.numbers(self._code(kind), *self.numbers("Q"))
+        code = self._code(kind)
+        return self.numbers(code, self.count(struct.calcsize(code)))
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:
@@ -133,27 +145,25 @@ class _Header:
         return Entry(self.file, name, TYPES[number], tuple(shape), start)
 
 
-def _read_file(file: Path) -> tuple[Config, list[Entry]]:
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing")
-    with file.open("rb") as opened:
-        if opened.read(len(_MAGIC)) != _MAGIC:
-            raise ValueError(f"{file} is not a GGUF file; for safetensors, give the folder that holds config.json")
-        with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            header, size = _Header(file, content), len(content)
-            [version] = header.numbers("I")
-            if version not in _VERSIONS:
-                found = "is big-endian" if version >> 24 in _VERSIONS else f"has version {version}"
-                raise ValueError(f"{file} {found}; supported is little-endian GGUF of version 2 or 3")
-            tensors, keys = header.count(), header.count()
-            metadata, entries = header.metadata(keys), [header.entry() for _ in range(tensors)]
+def read_header(file: WeightFile, stream: IO[bytes]) -> tuple[Config, list[Entry]]:
+    """The metadata and the tensors of one file. `stream` is at its start."""
+    if stream.read(len(_MAGIC)) != _MAGIC:
+        raise ValueError(f"{file} is not a GGUF file; for safetensors, give the folder that holds config.json")
+    header = _Header(file, stream)
+    [version] = header.numbers("I")
+    if version not in _VERSIONS:
+        found = "is big-endian" if version >> 24 in _VERSIONS else f"has version {version}"
+        raise ValueError(f"{file} {found}; supported is little-endian GGUF of version 2 or 3")
+    tensors = header.count()
+    metadata = header.metadata(header.count())
+    entries = [header.entry() for _ in range(tensors)]
     alignment = metadata.count("general.alignment", 32)
     stop = start = round_up(header.position, alignment)
     entries = sorted((entry._replace(start=start + entry.start) for entry in entries), key=lambda entry: entry.start)
     for entry in entries:
         if entry.start != round_up(stop, alignment):
             raise ValueError(f"{entry} does not start where the one before it ends, so the file is damaged")
-        if (stop := entry.stop) > size:
+        if (stop := entry.stop) > file.size:
             raise ValueError(f"{file} is truncated: it ends before the tensor {entry.name} does")
     return metadata, entries
 
@@ -165,17 +175,27 @@ def part_names(name: str) -> list[str]:
     return [f"{part[1]}-{number:05}-of-{part[2]}.gguf" for number in range(1, int(part[2]) + 1)]
 
 
-def read_model(file: Path) -> tuple[Config, dict[str, Entry]]:
+def joined(parts: Sequence[tuple[Config, list[Entry]]]) -> tuple[Config, dict[str, Entry]]:
     """The metadata, and the tensors of all parts by name."""
-    parts = [_read_file(file.with_name(name)) for name in part_names(file.name)]
     for index, (metadata, _) in enumerate(parts):
-        [number], count = metadata.items("split.no", int) or [0], metadata.values.get("split.count") or 1
+        number = metadata.integer("split.no", 0)
+        count = metadata.integer("split.count", 1) or 1
         if (number, count) != (index, len(parts)):
             raise ValueError(f"{metadata.origin} is part {number + 1} of {count}, but its name does not say so")
     metadata, entries = parts[0][0], dict[str, Entry]()
     for entry in itertools.chain.from_iterable(listed for _, listed in parts):
         if entries.setdefault(entry.name, entry) is not entry:
             raise ValueError(f"{entry} occurs twice")
-    if (promised := metadata.values.get("split.tensors.count", len(entries))) != len(entries):
+    if (promised := metadata.integer("split.tensors.count", len(entries))) != len(entries):
         raise ValueError(f"{metadata.origin} promises {promised} tensors, but its parts hold {len(entries)}")
     return metadata, entries
+
+
+def read_model(file: Path) -> tuple[Config, dict[str, Entry]]:
+    """As `joined`, for the model of which `file` is any part."""
+    parts = []
+    for name in part_names(file.name):
+        part = WeightFile.at(file.with_name(name))
+        with part.path.open("rb") as stream:
+            parts.append(read_header(part, stream))
+    return joined(parts)

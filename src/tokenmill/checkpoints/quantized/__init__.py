@@ -1,14 +1,16 @@
 """Quantised safetensors checkpoints, read at their own bit width. A module for each maker's layout."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from ..config import Config
-from ..tensors import SafeTensors, Tensors
+from ..safetensors import SafeTensors
+from ..tensors import Tensors
 from .compressed import CompressedTensors
 from .fastdeploy import FastDeploy
 from .fp8 import BlockFP8
 from .gptq import AWQ, GPTQ
-from .native import METHOD, Native
+from .native import METHOD, STEM, Native
 from .scheme import QuantizedTensors, Scheme, choice
 
 _SCHEMES: dict[str, Callable[[Config], Scheme]] = {
@@ -18,17 +20,61 @@ _SCHEMES: dict[str, Callable[[Config], Scheme]] = {
     "gptq": GPTQ,
     METHOD: Native,
 }
+_MAKERS_FILES = ["quantize_config.json", "quant_config.json"]  # AutoGPTQ's and AutoAWQ's, though either uses both
+_MODELOPT_FILE = "hf_quant_config.json"
+SETTINGS_FILES = [*_MAKERS_FILES, _MODELOPT_FILE]
+_AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
-def settings_of(config: Config) -> Config | None:
-    """The part of config.json that describes the quantisation, if there is one."""
+def _in_config(config: Config) -> Config | None:
     holders, keys = (config, config.section("text_config")), ("quantization_config", "compression_config")
     return next((holder.section(key) for holder in holders for key in keys if holder.section(key).values), None)
 
 
-def reader_for(config: Config) -> Callable[[SafeTensors], Tensors]:
+def _in_makers_file(folder: Path) -> Config | None:
+    files = (Config.read(folder / name, optional=True) for name in _MAKERS_FILES)
+    if (own := next((file for file in files if file.values), None)) is None:
+        return None
+    method = "awq" if own.values.keys() & {*_AWQ_SPELLINGS, "zero_point"} else "gptq"
+    values = {_AWQ_SPELLINGS.get(key, key): value for key, value in own.values.items()}
+    return Config({"quant_method": method} | values, own.origin)
+
+
+def _refuse_unsupported_makers(config: Config, folder: Path) -> None:
+    """These two do not mark their checkpoints with a `quantization_config`."""
+    modelopt = Config.read(folder / _MODELOPT_FILE, optional=True)
+    if algorithm := modelopt.section("quantization").text("quant_algo", modelopt.text("quant_algo", "")):
+        raise ValueError(f"{modelopt.origin} describes NVIDIA ModelOpt's {algorithm} weights, which are not supported")
+    if isinstance(mlx := config.values.get("quantization"), dict) and "bits" in mlx:
+        raise ValueError(f"quantization in {config.origin} describes MLX's quantised weights, which are not supported")
+
+
+def settings_of(config: Config, folder: Path) -> Config | None:
+    """What describes the checkpoint's quantisation, if anything does. config.json outranks a maker's own file."""
+    if (settings := _in_config(config)) is None:
+        _refuse_unsupported_makers(config, folder)
+        return _in_makers_file(folder)
+    method = str(settings.values.get("quant_method", "")).lower()
+    own = _in_makers_file(folder) if method in ("awq", "gptq", "") else None
+    if own is None or method not in ("", own.text("quant_method").lower()):
+        return settings
+    return Config(own.values | settings.values, f"{settings.origin} with {Path(own.origin).name}")
+
+
+def weight_stems(settings: Config | None) -> list[str]:
+    """What the files of weights may be called, before their suffix, in order of priority."""
+    if settings is None:
+        return ["model"]
+    if settings.values.get("quant_method") == METHOD:
+        return [STEM, "model"] if settings.count("version") == 1 else [STEM]
+    named = settings.text("model_file_base_name", "")
+    gptq = f"gptq_model-{settings.values.get('bits')}bit"
+    return [*filter(None, [Path(named).name]), f"{gptq}-{settings.values.get('group_size')}g", gptq, "model"]
+
+
+def reader_for(settings: Config | None, config: Config) -> Callable[[SafeTensors], Tensors]:
     """What presents a checkpoint's files as its float twin's. Refuses unsupported settings before any download."""
-    if (settings := settings_of(config)) is None:
+    if settings is None:
         return lambda files: files
     if "quant_method" not in settings and {"moe_quant_type", "quantization"} & settings.values.keys():
         scheme: Scheme = FastDeploy(settings, config)
@@ -37,4 +83,4 @@ def reader_for(config: Config) -> Callable[[SafeTensors], Tensors]:
     return lambda files: QuantizedTensors(files, scheme)
 
 
-__all__ = ["reader_for", "settings_of"]
+__all__ = ["SETTINGS_FILES", "reader_for", "settings_of", "weight_stems"]

@@ -1,6 +1,7 @@
 """From the makers' codes, scales and zero points to a `CodedMatrix` of exactly the same values, and on to floats."""
 
 import math
+import reprlib
 from collections.abc import Sequence
 
 import torch
@@ -9,16 +10,20 @@ from ... import ops
 from ...formats import SPAN, CodedMatrix, Group, WeightFormat
 from ...formats.activations import grouping
 from ...formats.intake import Intake, adapted, intake_of
+from .. import limits
 from ..config import Config
-from ..tensors import FLOATS, SafeTensors
+from ..safetensors import SafeTensors
+from ..tensors import FLOATS
 
 # Inputs are rounded to int8 in the weight's groups. A checkpoint that was made for float inputs gets none longer.
 _LONGEST_GROUP = 128
 
 
 def checked_group(settings: Config, key: str, size: object) -> Group:
-    if type(size) is not int or not (size in (-1, 16) or (size > 0 and size % SPAN == 0)):
-        raise ValueError(f"{key} in {settings.origin} gives groups of {size!r}; supported: 16, multiples of 32, and -1")
+    if type(size) is not int or not (size in (-1, 16) or (0 < size <= limits.CHANNELS and size % SPAN == 0)):
+        raise ValueError(
+            f"{key} in {settings.origin} gives groups of {reprlib.repr(size)}; supported: 16, multiples of 32, and -1"
+        )
     return "row" if size == -1 else size
 
 
@@ -40,10 +45,7 @@ def unpacked(words: torch.Tensor, bits: int) -> torch.Tensor:
 def read_scales(
     files: SafeTensors, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
 ) -> torch.Tensor:
-    scales = files.raw(name, shape, dtypes)
-    if not scales.isfinite().all():
-        raise files.fault(name, "holds NaN or infinity")
-    return scales
+    return files.raw(name, shape, dtypes)
 
 
 def read_order(files: SafeTensors, name: str, width: int, group: Group, reordered: bool) -> torch.Tensor | None:

@@ -10,10 +10,10 @@ import torch
 
 from ...formats import CodedMatrix, Group
 from ..config import Config
-from ..tensors import SafeTensors
+from ..safetensors import SafeTensors
 from .codes import checked_group, fp8_matrix, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
 from .fp8 import block_of, pass_over_input_scales
-from .scheme import Scheme, choice, pattern
+from .scheme import ModulePattern, Scheme, choice
 
 _FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None]
 
@@ -81,11 +81,13 @@ class CompressedTensors(Scheme):
             if "weights" in group
             for target in group.items("targets", str)
         }
-        self._patterns = {target: pattern(groups, target[3:]) for target in self._grids if target.startswith("re:")}
+        self._patterns = {
+            target: ModulePattern(groups, target[3:]) for target in self._grids if target.startswith("re:")
+        }
 
     def _grid_for(self, files: SafeTensors, module: str) -> _Grid:
         """A target is a module's name, an expression that matches it, or its class, in that order of priority."""
-        matching = [target for target, modules in self._patterns.items() if modules.match(module)]
+        matching = [target for target, modules in self._patterns.items() if modules.matches(module)]
         for target in (module, *sorted(matching), "Embedding" if module.endswith("embed_tokens") else "Linear"):
             if target in self._grids:
                 return self._grids[target]

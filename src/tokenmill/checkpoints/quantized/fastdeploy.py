@@ -18,7 +18,7 @@ import torch
 from ...formats import CodedMatrix, WeightFormat
 from ...formats.intake import Intake, adapted
 from ..config import Config
-from ..tensors import SafeTensors
+from ..safetensors import SafeTensors
 from .codes import read_scales, unpacked
 from .scheme import Scheme, choice
 

@@ -3,29 +3,31 @@
 Without a block size in the config, `weight_scale` or `weight_scale_inv` is one factor for the whole matrix.
 """
 
+import reprlib
 from collections.abc import Sequence
 
 import torch
 
 from ...formats import CodedMatrix, Group
+from .. import limits
 from ..config import Config
-from ..tensors import SafeTensors
+from ..safetensors import SafeTensors
 from .codes import checked_group, fp8_matrix, group_count, read_scales
 from .scheme import Scheme, choice
 
 
 def block_of(settings: Config, key: str) -> tuple[int, Group]:
     block = settings.items(key, int)
-    if len(block) != 2 or block[0] < 1:
-        raise ValueError(f"{key} in {settings.origin} must be a number of rows and one of columns, not {block}")
+    if len(block) != 2 or not 0 < block[0] <= limits.COUNT:
+        found = reprlib.repr(block)
+        raise ValueError(f"{key} in {settings.origin} must be a number of rows and one of columns, not {found}")
     return block[0], checked_group(settings, key, block[1])
 
 
 def pass_over_input_scales(files: SafeTensors, module: str) -> None:
     """Fixed scales for inputs are of no use here: inputs stay floats, or get a scale for each token."""
     for name in (f"{module}.input_scale", f"{module}.input_zero_point"):
-        if name in files:
-            files.raw(name)
+        files.pass_over(name)
 
 
 class BlockFP8(Scheme):
@@ -36,16 +38,17 @@ class BlockFP8(Scheme):
     def is_coded(self, files: SafeTensors, name: str) -> bool:
         return name in files and (files.entry(name).dtype == torch.float8_e4m3fn or f"{name}_scale_inv" in files)
 
-    def _read(self, files: SafeTensors, name: str, shape: Sequence[int], index: tuple[int, ...]) -> CodedMatrix:
+    def _read(self, files: SafeTensors, name: str, shape: Sequence[int], index: int | None) -> CodedMatrix:
         *stack, rows, width = shape
-        codes, (height, group) = files.raw(name, shape, [torch.float8_e4m3fn]), self._block or (rows, "row")
+        codes = files.raw(name, shape, [torch.float8_e4m3fn], index)
+        height, group = self._block or (rows, "row")
         suffix = "_scale" if f"{name}_scale" in files else "_scale_inv"
         scales = read_scales(files, name + suffix, (*stack, -(-rows // height), group_count(width, group)))
         pass_over_input_scales(files, name.removesuffix(".weight"))
-        return fp8_matrix(codes[index], scales[index], height, group)
+        return fp8_matrix(codes, scales if index is None else scales[index], height, group)
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        return self._read(files, name, shape, ())
+        return self._read(files, name, shape, None)
 
     def codes_in_stack(self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int) -> CodedMatrix:
-        return self._read(files, name, shape, (index,))
+        return self._read(files, name, shape, index)

@@ -13,9 +13,9 @@ import torch
 
 from ...formats import CodedMatrix, Group
 from ..config import Config
-from ..tensors import SafeTensors
+from ..safetensors import SafeTensors
 from .codes import checked_group, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
-from .scheme import Scheme, choice, pattern
+from .scheme import ModulePattern, Scheme, choice
 
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each output in its word
@@ -52,7 +52,7 @@ class GPTQ(_Words):
         # GPTQModel changes the settings of modules that match "+:expression", and skips those that match "-:".
         self._exceptions = [
             (
-                pattern(dynamic, key.removeprefix("+:")),
+                ModulePattern(dynamic, key.removeprefix("+:")),
                 _Grid.of(Config(settings.values | dynamic.section(key).values, dynamic.origin)),
             )
             for key in dynamic.values
@@ -61,7 +61,7 @@ class GPTQ(_Words):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         module, (rows, width) = name.removesuffix(".weight"), shape
-        matching = (grid for modules, grid in self._exceptions if modules.match(module))
+        matching = (grid for modules, grid in self._exceptions if modules.matches(module))
         bits, group, symmetric, reordered = next(matching, self._grid)
         groups = group_count(width, group)
         words = files.raw(f"{module}.qweight", (word_count(width, bits), rows), [torch.int32])
@@ -74,8 +74,6 @@ class GPTQ(_Words):
             )
         order = read_order(files, f"{module}.g_idx", width, group, reordered)
         scales = read_scales(files, f"{module}.scales", (groups, rows)).T
-        if (bias := f"{module}.bias") in files and not files.peek(bias).any():
-            files.raw(bias)  # AutoGPTQ stores zeros where the model has no bias
         return integer_matrix(
             unpacked(words.T, bits)[:, :width], bits, group, scales, None if symmetric else zeros, order
         )

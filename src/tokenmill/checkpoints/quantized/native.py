@@ -9,11 +9,14 @@ from torch.nn.functional import pad
 from ...formats import CodedMatrix, WeightFormat
 from ...formats.intake import Intake, adapted, intake_of
 from ..config import Config
-from ..tensors import SafeTensors
+from ..safetensors import SafeTensors
 from .codes import group_count, read_scales, unpacked
 from .scheme import Scheme
 
-METHOD, VERSION = "tokenmill", 1
+METHOD = "tokenmill"
+VERSION = 2
+# Of the files of weights. Version 1 has "model", in which transformers looks, and makes up what it cannot find.
+STEM = "tokenmill"
 
 # How weights are coded, and what inputs are rounded to. Spelt out, so that no change elsewhere can alter them.
 FORMATS = {
@@ -70,5 +73,5 @@ class Native(Scheme):
         if f"{name}.smooth" in files:
             if dtype != torch.int8:
                 raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
-            smooth = read_scales(files, f"{name}.smooth", (width,), [torch.float32]).clone()
+            smooth = read_scales(files, f"{name}.smooth", (width,), [torch.float32])
         return adapted(CodedMatrix(format, codes, scales), Intake(None, rotation, smooth, dtype))

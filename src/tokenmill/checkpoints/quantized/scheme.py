@@ -2,14 +2,18 @@
 
 import abc
 import re
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+import regex  # type: ignore[import-untyped]
 import torch
 
 from ...formats import CodedMatrix, Stored
+from .. import limits
 from ..config import Config
-from ..tensors import SafeTensors, Tensors
+from ..safetensors import SafeTensors
+from ..tensors import Tensors
 from .codes import dequantized
 
 
@@ -21,15 +25,32 @@ def choice(settings: Config, key: str, supported: Sequence[Any], default: Any = 
         raise ValueError(f"{settings.origin} lacks {key}")
     if not any(type(value) is type(known) and value == known for known in supported):
         names = ", ".join(str(known) for known in supported if known is not None)
-        raise ValueError(f"{key} in {settings.origin} is {value!r}, which is not supported; supported: {names}")
+        found = reprlib.repr(value)
+        raise ValueError(f"{key} in {settings.origin} is {found}, which is not supported; supported: {names}")
     return value
 
 
-def pattern(settings: Config, expression: str) -> re.Pattern[str]:
-    try:
-        return re.compile(expression)
-    except re.error as error:
-        raise ValueError(f"{expression!r} in {settings.origin} is no regular expression: {error}") from None
+class ModulePattern:
+    """A checkpoint's regular expression for names of modules. Unlike `re`, the `regex` package can stop a match."""
+
+    def __init__(self, settings: Config, expression: str) -> None:
+        self._described = f"{reprlib.repr(expression)} in {settings.origin}"
+        written_out = len(expression)
+        for count in re.findall(r"\{([0-9]+)", expression):  # compiling writes counted repeats out
+            written_out = min(written_out * max(int(count[:9]), 1), limits.PATTERN_CHARACTERS + 1)
+        if written_out > limits.PATTERN_CHARACTERS:
+            raise ValueError(f"{self._described} stands for more than {limits.PATTERN_CHARACTERS} characters")
+        try:
+            re.compile(expression)  # the makers' syntax
+            self._pattern = regex.compile(expression)
+        except (re.error, regex.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"{self._described} is no regular expression: {error}") from None
+
+    def matches(self, module: str) -> bool:
+        try:
+            return bool(self._pattern.match(module, timeout=limits.PATTERN_SECONDS))
+        except TimeoutError:
+            raise ValueError(f"{self._described} takes too long to match {module}") from None
 
 
 class Scheme(abc.ABC):
@@ -65,6 +86,9 @@ class QuantizedTensors(Tensors):
         if len(shape) == 2 and self._scheme.is_coded(self._files, name):
             return dequantized(self._scheme.codes(self._files, name, (shape[0], shape[1])))
         return self._scheme.floats(self._files, name, shape)
+
+    def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
+        return self._files.read_in_stack(name, shape, index)
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         if self._scheme.is_coded(self._files, name):

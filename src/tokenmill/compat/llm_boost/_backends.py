@@ -1,6 +1,6 @@
 """Our decoder, with the host's weights, caches and rotary tables."""
 
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -8,11 +8,14 @@ import torch
 
 from ...cache import KVPages
 from ...checkpoints import Config
+from ...host import attainable_memory
 from ...layers import Loader
 from ...models import Decoder
+from ...models.footprint import in_units
+from ...models.unused import check_unused
 from ._inputs import plan_of, table_of
 from ._registry import LlmBoostRegister
-from ._weights import Parameters
+from ._weights import Parameters, is_inside
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _SETTINGS = [
@@ -85,9 +88,8 @@ class _Boost:
         }
         model = Decoder(Config(settings, "config"))
         model.load(Loader(parameters, None, report=lambda _: None))
+        check_unused("the back end", parameters.unread(), is_inside, noun="parameters")
         self._model = model
-        if unused := parameters.unread():
-            warnings.warn(f"the model does not use {len(unused)} parameters, such as {unused[0]}", stacklevel=2)
 
     def set_kvcache(
         self, k_caches: Sequence[torch.Tensor] | None = None, v_caches: Sequence[torch.Tensor] | None = None
@@ -100,6 +102,9 @@ class _Boost:
     def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> tuple[torch.Tensor, ...]:
         shape = self._cache_shape
         if caches is None:
+            needed, room = self._layers * math.prod(shape) * self._dtype.itemsize, attainable_memory()
+            if needed > room:
+                raise MemoryError(f"{name} needs {in_units(needed)} of memory, but {in_units(room)} is available")
             return tuple(torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers))
         if len(caches) != self._layers or not all(isinstance(x, torch.Tensor) and x.shape == shape for x in caches):
             raise ValueError(f"{name} must be {self._layers} tensors of shape {list(shape)}")

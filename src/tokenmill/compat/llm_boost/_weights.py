@@ -8,6 +8,13 @@ import torch
 from ...checkpoints import Tensors
 
 _EMBEDDING = "model.tok_embeddings.embedding_weight"
+_INSIDE = ("model.tok_embeddings.", "model.layers.", "model.norm_out.", "lm_head.")
+_CACHES = ("key_cache", "value_cache")  # a host may list its caches among its parameters
+
+
+def is_inside(key: str) -> bool:
+    """Whether a parameter of this name has a part in the logits."""
+    return key.startswith(_INSIDE) and not key.endswith(_CACHES)
 
 
 class Parameters(Tensors):
@@ -47,6 +54,8 @@ class Parameters(Tensors):
     def _shaped(self, key: str, *shape: int) -> torch.Tensor:
         if (tensor := self._find(key)).shape != shape:
             raise ValueError(f"{key} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        if tensor.numel() and not torch.stack(tensor.aminmax()).to(self._dtype).isfinite().all():
+            raise ValueError(f"{key} holds NaN, infinity or values too large for {self._dtype}")
         return tensor
 
     def _split(self, layer: str, stacked: str, kind: str, parts: dict[str, int], *inputs: int) -> None:

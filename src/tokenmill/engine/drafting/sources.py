@@ -1,8 +1,9 @@
 """From the settings of speculation to drafters, and the networks that they need."""
 
-from ...cache import PAGE_SIZE, Precision, RecurrentState
-from ...checkpoints import Checkpoint, Tensors, Tokenizer
+from ...cache import PAGE_SIZE, Precision
+from ...checkpoints import Checkpoint, Tokenizer
 from ...decoding.speculation import LOOKUP_METHODS, Speculation
+from ...layers import DeltaNetSpec
 from ...models import Decoder, Model, MTPHead
 from ..runner import Runner
 from .draft import Drafter
@@ -12,13 +13,21 @@ from .ngram import NgramDrafter
 _HEAD_STEPS, _MIN_NGRAM = 3, 2
 
 
-def head_of(model: Model, name: str, tensors: Tensors, step_tokens: int) -> MTPHead:
+def head_of(model: Model, checkpoint: Checkpoint, step_tokens: int) -> MTPHead:
+    """The model's head for multi-token prediction. This needs only the headers of the checkpoint's files."""
+    lacks = f"{checkpoint.name} has no head for multi-token prediction"
     layout = model.mtp_layout() if isinstance(model, Decoder) else None
     if not isinstance(model, Decoder) or layout is None:
-        raise ValueError(f"{name} has no head for multi-token prediction: only DeepSeek V3 and ERNIE 4.5 MoE do")
-    if f"{layout.embedding_norm}.weight" not in tensors:
-        raise ValueError(f"{name} has no head for multi-token prediction: it lacks {layout.embedding_norm}.weight")
+        raise ValueError(f"{lacks}: only DeepSeek V3 and ERNIE 4.5 MoE do")
+    norm = f"{layout.embedding_norm}.weight"
+    if not any(tensor.name.endswith(norm.removeprefix("model")) for tensor in checkpoint.inventory()):
+        raise ValueError(f"{lacks}: it lacks {norm}")
     return MTPHead(model, layout, step_tokens)
+
+
+def check_can_draft(network: Model) -> None:
+    if isinstance(network, Decoder) and any(isinstance(mixer, DeltaNetSpec) for mixer, _ in network.specs):
+        raise ValueError("a model with recurrent layers cannot be the draft model")
 
 
 def check_same_vocabulary(draft: Checkpoint, tokenizer: Tokenizer) -> None:
@@ -34,10 +43,8 @@ def drafters_for(settings: Speculation, network: Model | None, precision: Precis
     """`network` is the loaded head or draft model. This compiles its kernels."""
     drafters: list[Drafter] = []
     if network is not None:
-        if any(isinstance(state, RecurrentState) for state in network.states()):
-            raise ValueError("a model with recurrent layers cannot be the draft model")
         room = main.room
-        context, step_tokens = min(room.context, network.context), room.step_tokens + room.sequences * PAGE_SIZE
+        context, step_tokens = min(room.context, network.max_context), room.step_tokens + room.sequences * PAGE_SIZE
         room = room._replace(context=context, step_tokens=step_tokens, sampled=room.sequences)
         runner = Runner(network, precision._replace(recent=0), room)
         runner.timed = True

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ...checkpoints import Checkpoint
-from ...checkpoints.quantized import settings_of
+from ...checkpoints import Checkpoint, Config
+from ...layers.rotary import UNSCALED_KEYS, Contexts, stretched_contexts
 from .interface import uses_interface
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -55,14 +55,18 @@ def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
 def _settings(checkpoint: Checkpoint) -> Any:
     """As transformers reads them: a null differs from an absent key, and {"__float__": "Infinity"} is a number."""
     text = (checkpoint.folder / "config.json").read_bytes()
-    return json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
+    values = json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
+    added, saved = values.get("rope_scaling"), values.get("rope_parameters")
+    if isinstance(added, dict) and isinstance(saved, dict):  # transformers would drop the base with the rest of `saved`
+        values["rope_scaling"] = {key: saved[key] for key in UNSCALED_KEYS if key in saved} | added
+    return values
 
 
 def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """(config, model class)"""
     if checkpoint.gguf_file:
         raise Unsupported("transformers would run it, but only from a folder of safetensors")
-    if settings_of(checkpoint.config) is not None:
+    if checkpoint.quantization is not None:
         raise Unsupported("transformers would run it, but not quantised; load the original and pass `quant`")
     config_class, model_class = _classes(checkpoint, trust_remote_code)
     config = config_class.from_dict(_settings(checkpoint))
@@ -78,10 +82,14 @@ def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
     return text if model_class.config_class is type(text) else config, model_class
 
 
-def context_of(config: Any) -> int:
+def contexts_of(config: Any) -> Contexts:
     """LongRoPE turns all keys differently once a sequence passes the original length, which no cache can follow."""
     text = config.get_text_config()
+    positions = {"max_position_embeddings": getattr(text, "max_position_embeddings", None)}
+    stated = Config(positions, "config.json").count("max_position_embeddings", 2048)
     rope = getattr(text, "rope_parameters", None) or {}
     sections = [rope, *(section for section in rope.values() if isinstance(section, dict))]
-    limits = [s["original_max_position_embeddings"] for s in sections if s.get("rope_type") == "longrope"]
-    return int(min([getattr(text, "max_position_embeddings", None) or 2048, *limits]))
+    if limits := [s["original_max_position_embeddings"] for s in sections if s.get("rope_type") == "longrope"]:
+        shortest = int(min([stated, *limits]))
+        return Contexts(default=shortest, longest=shortest)
+    return stretched_contexts(Config(rope.get("full_attention") or rope, "config.json"), stated)

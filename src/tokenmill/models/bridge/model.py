@@ -1,6 +1,7 @@
 """A transformers model in the shape of `Model`."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 
 from ...cache import State
-from ...checkpoints import Checkpoint
+from ...checkpoints import Checkpoint, TensorInfo
+from ...checkpoints.safetensors import SafeTensors
 from ...formats import BatchPlan
 from ...kernels.cpu import runtime
 from ...layers import Loader
 from . import attention, products, trial, weights
-from .architecture import Unsupported, context_of, describe
+from .architecture import Unsupported, contexts_of, describe
 
 
 @contextlib.contextmanager
@@ -35,30 +37,43 @@ class Bridge:
     recordable = False
 
     def __init__(self, checkpoint: Checkpoint, name: str, trust_remote_code: bool) -> None:
-        self._name, self._folder = name, checkpoint.folder
+        self._name = name
+        self._origin = checkpoint.name
+        checkpoint.config.check_counts()
         with self._refusing():
             self._config, self._class = describe(checkpoint, trust_remote_code)
             self.vocabulary: int = self._config.get_text_config().vocab_size
-            self.context = context_of(self._config)
+            self.context, self.max_context = contexts_of(self._config)
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
         """The code inside is not ours, and may fail in any way."""
         try:
             yield
-        except (OSError, MemoryError):
+        except (OSError, MemoryError, weights.DamagedWeights):
             raise
         except Exception as error:
             reason = error if isinstance(error, Unsupported) else f"under transformers, {type(error).__name__}: {error}"
             raise ValueError(f"the architecture {self._name} is not supported: {reason}") from error
 
+    @functools.cached_property
+    def _skeleton(self) -> Any:
+        with self._refusing():
+            return weights.skeleton_of(self._class, self._config)
+
+    def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
+        return weights.held(self._skeleton, stored)
+
     def load(self, loader: Loader) -> None:
+        files, skeleton = loader.tensors, self._skeleton
+        assert isinstance(files, SafeTensors)
         with _inference():
             with self._refusing():
-                self._model, report = weights.build(self._class, self._config, self._folder, loader.tensors)
-            weights.check(report, self._folder)
+                built = weights.build(skeleton, self._config, files, self._origin)
+            weights.check(built, files, self._origin)
+            self._model = built.model
             with self._refusing():
-                products.take_over(self._model)
+                products.take_over(self._model, built.readers)
                 self._states = self._try_out()
             unpacked = products.pack(self._model, loader)
         warnings.warn(
@@ -102,6 +117,12 @@ class Bridge:
     def ignores(self, tensor: str) -> bool:
         """transformers has judged every tensor of floats. The others are masks that old checkpoints stored."""
         return True
+
+    def owns(self, tensor: str) -> bool:
+        return False
+
+    def set_context(self, length: int) -> None:
+        """The model keeps no table by position."""
 
     def states(self) -> list[State]:
         return self._states

@@ -1,7 +1,9 @@
 """Puts our packed products in the place of a transformers model's."""
 
+import functools
 import itertools
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -11,18 +13,29 @@ from ...layers import Linear, Loader
 
 _ROUTERS = ("gate", "router")
 
+Reader: TypeAlias = Callable[..., torch.Tensor]  # gives a stored tensor or, given an index, one matrix of a stack
+
 
 class Projection(nn.Module):
-    """An `nn.Linear` in float32. Until `pack`, it widens its stored matrix for each call, and keeps no copy."""
+    """An `nn.Linear` in float32. Until `pack`, it reads and widens its matrix for each call, and keeps no copy."""
 
-    def __init__(self, matrix: torch.Tensor, bias: torch.Tensor | None, transposed: bool = False) -> None:
-        """`matrix` is [out_features, in_features], or the other way round if `transposed`."""
+    def __init__(
+        self, matrix: torch.Tensor, reader: Reader | None, bias: torch.Tensor | None, transposed: bool = False
+    ) -> None:
+        """`matrix` is [out_features, in_features], or the other way round if `transposed`.
+
+        With a `reader`, it is only a placeholder for what that gives.
+        """
         super().__init__()
-        self._matrix, self._transposed = matrix.data.T if transposed else matrix.data, transposed
-        self.out_features, self.in_features = self._matrix.shape
+        self._read = reader or matrix.data.detach
+        self._transposed = transposed
+        self.out_features, self.in_features = matrix.shape[::-1] if transposed else matrix.shape
         self.bias = None if bias is None else bias.data.to(torch.float32, copy=True)
         self.packed: Linear | None = None
         self.exposed = False
+
+    def _matrix(self) -> torch.Tensor:
+        return self._read().T if self._transposed else self._read()
 
     @property
     def weight(self) -> torch.Tensor:
@@ -30,32 +43,36 @@ class Projection(nn.Module):
         if self.packed:
             raise RuntimeError("the model asks for a matrix that it did not ask for before it was packed")
         if not self.exposed:
-            self._matrix, self.exposed = self._matrix.to(torch.float32, copy=True), True
-        return self._matrix.T if self._transposed else self._matrix
+            self._read = self._read().to(torch.float32, copy=True).detach
+            self.exposed = True
+        return self._read()
 
     def pack(self, loader: Loader, name: str, quant: str | None, streamed: float) -> None:
-        self.packed = Linear(loader.pack(name, self._matrix.contiguous(), quant, streamed), self.bias)
-        del self._matrix
+        self.packed = Linear(loader.pack(name, self._matrix().contiguous(), quant, streamed), self.bias)
+        del self._read
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.packed(x) if self.packed else nn.functional.linear(x, self._matrix.float(), self.bias)
+        return self.packed(x) if self.packed else nn.functional.linear(x, self._matrix().float(), self.bias)
 
 
 class Experts(nn.Module):
     """Stacked experts, as transformers' experts interface describes them, with a `Projection` for each matrix."""
 
-    def __init__(self, stacked: Any) -> None:
+    def __init__(self, stacked: Any, readers: Mapping[int, Reader]) -> None:
         super().__init__()
-        self.up = self._take(stacked, "gate_up_proj" if stacked.has_gate else "up_proj")
-        self.down = self._take(stacked, "down_proj")
+        self.up, self.down = (self._take(stacked, name, readers) for name in _matrix_names(stacked))
         self._stacked = stacked  # for its activation
 
     @staticmethod
-    def _take(stacked: Any, name: str) -> nn.ModuleList:
+    def _take(stacked: Any, name: str, readers: Mapping[int, Reader]) -> nn.ModuleList:
         matrices = getattr(stacked, name)
         biases = getattr(stacked, f"{name}_bias") if stacked.has_bias else [None] * len(matrices)
+        reader = readers.get(matrices.data_ptr())
         delattr(stacked, name)
-        return nn.ModuleList(Projection(m, b, stacked.is_transposed) for m, b in zip(matrices, biases, strict=True))
+        return nn.ModuleList(
+            Projection(matrix, reader and functools.partial(reader, index), bias, stacked.is_transposed)
+            for index, (matrix, bias) in enumerate(zip(matrices, biases, strict=True))
+        )
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
         """[tokens, width], and [tokens, top k] twice."""
@@ -68,23 +85,37 @@ class Experts(nn.Module):
         return total
 
 
-def _replacement(module: Any) -> nn.Module | None:
-    """A subclass may compute something else, so it stays."""
+def _matrix_names(module: Any) -> list[str]:
+    """The matrices of a module that our products replace. A subclass may compute something else, so it stays."""
     if type(module) in (nn.Linear, Conv1D):
-        return Projection(module.weight, module.bias, transposed=type(module) is Conv1D)
-    if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
-        return None if getattr(module, "has_post_expert_norm", False) else Experts(module)
-    return None
+        return ["weight"]
+    are_experts = hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+    if are_experts and not getattr(module, "has_post_expert_norm", False):
+        return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return []
 
 
-def take_over(model: nn.Module) -> None:
-    """Swaps the products, and copies all else out of the files into float32."""
+def matrices_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, the parameters that `take_over` hands to our products."""
+    modules = model.named_modules()
+    return {f"{owner}.{name}": getattr(module, name) for owner, module in modules for name in _matrix_names(module)}
+
+
+def _replacement(module: Any, readers: Mapping[int, Reader]) -> nn.Module:
+    if type(module) not in (nn.Linear, Conv1D):
+        return Experts(module, readers)
+    reader = readers.get(module.weight.data_ptr())
+    return Projection(module.weight, reader, module.bias, transposed=type(module) is Conv1D)
+
+
+def take_over(model: nn.Module, readers: Mapping[int, Reader]) -> None:
+    """Swaps the products, and turns all else into float32. `readers` has one for the address of each placeholder."""
     for owner in list(model.modules()):
         for name, module in owner.named_children():
-            if replacement := _replacement(module):
-                setattr(owner, name, replacement)
+            if _matrix_names(module):
+                setattr(owner, name, _replacement(module, readers))
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        tensor.data = tensor.data.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        tensor.data = tensor.data.to(torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
 def pack(model: Any, loader: Loader) -> list[str]:

@@ -1,0 +1,119 @@
+"""Which of a folder's files a checkpoint consists of. Each function takes the names of all, cached or not."""
+
+import fnmatch
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from .config import Config
+from .quantized import SETTINGS_FILES, weight_stems
+
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".safetensors.index.json"
+
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"]
+_TOKENIZER_PARTS = ["tokenizer.model", "vocab.json", "merges.txt"]  # needed only without tokenizer.json
+# What a quantised copy of a model takes along.
+COMPANIONS = [
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "*chat_template*",
+    "LICENSE*",
+    "NOTICE*",
+]
+_SMALL_FILES = [
+    "config.json",
+    *SETTINGS_FILES,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "LICENSE*",
+    "NOTICE*",
+]
+# Without one of these, a model would run and give other answers. transformers fetches them all.
+ESSENTIAL = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "adapter_config.json"]
+
+
+class Shards(NamedTuple):
+    """One set of weights."""
+
+    names: list[str]  # of its files
+    homes: dict[str, str]  # the file of each tensor, if there is an index
+
+
+def names_in(folder: Path) -> set[str]:
+    return {file.name for file in folder.iterdir() if file.is_file()}
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """All that is needed before the weights are."""
+    patterns = _SMALL_FILES + ([] if "tokenizer.json" in names else _TOKENIZER_PARTS)
+    indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and "/" not in name]
+    return indexes + [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return "tokenizer.json" in names or "tokenizer.model" in names or {"vocab.json", "merges.txt"} <= {*names}
+
+
+def refuse_adapter(model: str, names: Collection[str]) -> None:
+    if found := [name for name in _ADAPTER if name in names]:
+        raise ValueError(
+            f"{model} holds a LoRA or other adapter ({', '.join(found)}), which tokenmill does not apply. Merge it "
+            "into the weights with PEFT's merge_and_unload(), or use a folder without those files to run the weights "
+            "as they are"
+        )
+
+
+def _indexed(folder: Path, index: str) -> Shards:
+    weight_map = Config.read(folder / index).section("weight_map")
+    homes = {tensor: weight_map.text(tensor) for tensor in weight_map.values}
+    names = sorted(set(homes.values()))
+    if not names:
+        raise ValueError(f"{folder / index} lists no tensors in its weight_map")
+    if strays := [name for name in names if Path(name).name != name]:
+        raise ValueError(f"{folder / index} names {strays[0]}, which is outside its folder")
+    return Shards(names=names, homes=homes)
+
+
+def _sets_named(stem: str, folder: Path, names: Collection[str]) -> list[Shards]:
+    """Saving a model again leaves the index or the single file of the earlier save behind."""
+    single = [Shards(names=[stem + SUFFIX], homes={})] if stem + SUFFIX in names else []
+    if stem + INDEX_SUFFIX not in names:
+        return single
+    sharded = _indexed(folder, stem + INDEX_SUFFIX)
+    missing = [name for name in sharded.names if name not in names]
+    if stem + SUFFIX in sharded.names or not single:
+        if missing:
+            raise FileNotFoundError(f"{folder / missing[0]} is missing")
+        return [sharded]
+    return single if missing else [*single, sharded]
+
+
+def weight_sets(folder: Path, names: Collection[str], config: Config, quantization: Config | None) -> list[Shards]:
+    """The model's weights. There are two sets if it has been saved both whole and in shards."""
+    stems = weight_stems(quantization)
+    if chosen := config.text("transformers_weights", ""):
+        if Path(chosen).name != chosen:
+            raise ValueError(f"transformers_weights in {config.origin} names {chosen}, which is outside its folder")
+        stems = [chosen.removesuffix(INDEX_SUFFIX).removesuffix(SUFFIX)]
+    for stem in stems:
+        if sets := _sets_named(stem, folder, names):
+            return sets
+    others = sorted(name for name in names if name.endswith(SUFFIX) and "/" not in name)
+    if quantization and len(others) == 1:  # early GPTQ and AWQ files are named for the model and their settings
+        return [Shards(names=others, homes={})]
+    hint = ""
+    if others:
+        hint = f"; rename the file that holds the weights, such as {others[0]}"
+    elif pickles := sorted(name for name in names if name.endswith((".bin", ".pt", ".pth")) and "model" in name):
+        hint = f"; {pickles[0]} is a pickle, which is never loaded: convert it to safetensors"
+    raise FileNotFoundError(f"{folder / stems[-1]}{SUFFIX} is missing{hint}")
