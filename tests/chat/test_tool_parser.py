@@ -1,9 +1,14 @@
 """The parser of tool calls."""
 
+import collections
 import itertools
+import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from tokenmill.chat import tool_parser
 from tokenmill.chat.tool_parser import CallParser
 
 ARGUMENTS = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'
@@ -21,8 +26,14 @@ WITH_CALLS = [
     (LLAMA, "", [CALL]),
     (f"<|python_tag|>{LLAMA}; {LLAMA}", "", [CALL, CALL]),
     (' {"type": "function", "name": "f", "parameters": {}}', "", [("f", "{}")]),
+    ('<tool_call>{"name": "f", "arguments": {}, "id": {"a": "<"}}</tool_call>', "", [("f", "{}")]),
+    ('<tool_call>{"name": "f", "arguments": {}</tool_call> Done.', " Done.", [("f", "{}")]),
+    ('<tool_call>{"name": "f", "arguments": {},<tool_call>{"name": "g"}', "", [("f", "{}"), ("g", "{}")]),
 ]
 WITHOUT_CALLS = [
+    '<tool_call>{"name": ""}',
+    r'<tool_call>{"name": "\ud800"}',
+    '<tool_call>{"arguments": {"x": NaN}, "name": "f"}',
     " plain; a < b {c} \n",
     "ends in <tool_",
     "<tool_call>no JSON</tool_call>",
@@ -59,3 +70,44 @@ def test_arguments_and_json_answers_stream_before_they_are_complete():
 
 def test_without_parallel_calls_only_the_first_is_kept():
     assert parse([HERMES + HERMES], parallel=False) == ("", [CALL])
+
+
+PARTS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "<tool_",
+    '{"name": "f"',
+    ', "arguments": {',
+    *'{}[]":;\\< \n1',
+]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from([*PARTS, '<tool_call>{"name": "f", "arguments": {', "}}"]), min_size=1, max_size=14))
+def test_any_reply_parses_alike_in_any_pieces_and_loses_nothing(parts):
+    reply = "".join(parts)
+    prose, calls = parse([reply])
+    assert parse(parts) == parse([*reply, ""]) == (prose, calls)
+    if not calls:
+        assert prose == reply
+    elif not re.search(r'[}\]]\s*,|"f"\s*,(?! "arguments": {)', reply):  # a call's other keys are left out
+        kept = collections.Counter(prose + "".join(arguments for _, arguments in calls))
+        assert kept["1"] == reply.count("1")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<tool_call>{"name": "' + "{" * 3000,
+        '{"name": "' + ":" * 3000,
+        "<tool_call>" + '{"a":' * 3000 + "1" + "}" * 3000,
+    ],
+    ids=["braces", "colons", "nested"],
+)
+def test_an_object_is_read_again_only_a_few_times(reply, monkeypatch):
+    read = []
+    text = tool_parser._JsonObject.text.fget
+    monkeypatch.setattr(tool_parser._JsonObject, "text", property(lambda self: read.append(1) or text(self)))
+    assert parse(list(reply)) == (reply, [])
+    assert len(read) <= 4

@@ -1,10 +1,12 @@
 """Small tokenizers of each kind, with the control tokens of several families."""
 
+import contextlib
 import string
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from tokenmill.chat import ChatEncoder
 from tokenmill.checkpoints import Tokenizer
 from tokenmill.checkpoints.tokenizer import Definition
 
@@ -60,3 +62,20 @@ def make_tokenizer(kind, template=None):
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     templates = {"default": template} if template else {}
     return Tokenizer(Definition(backend=make_backend(kind), special=special, templates=templates))
+
+
+def exercise(tokenizer):
+    """Uses a tokenizer as a server does."""
+    text = "a ab é<s></s> <eos>漢"
+    ids = tokenizer.encode(text) + ChatEncoder(tokenizer).encode([{"role": "user", "content": text}])
+    assert isinstance(tokenizer.decode([*ids, *range(400)]), str)
+
+
+@contextlib.contextmanager
+def refusing(origin):
+    """Lets pass only our own errors: those that name the file, or say what fails."""
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        if not any(words in str(error) for words in (str(origin), "the model's tokenizer", "chat template")):
+            raise

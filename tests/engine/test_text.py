@@ -1,15 +1,21 @@
 """Tokenising, chat templates and streamed text."""
 
+import functools
 from datetime import datetime
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders
 
+from tokenmill import limits
 from tokenmill.chat import ChatEncoder
 from tokenmill.checkpoints import Checkpoint, Tokenizer
+from tokenmill.checkpoints.tokenizer import Definition
 from tokenmill.decoding import TextStream
+from tokenmill.decoding.stops import StopSearch
 
+from ..chat.vocabularies import make_backend, make_tokenizer
 from .tiny import BOS, SMOL, edit_json
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -71,6 +77,124 @@ def test_an_unknown_or_special_id_gives_no_text_and_loses_no_space(tokenizer):
     prompt = tokenizer.encode("a")
     rest = tokenizer.encode("a b")[len(prompt) :]
     assert "".join(pieces(tokenizer, prompt, [151860, BOS, *rest])) == " b"
+
+
+small = functools.cache(make_tokenizer)
+IDS = st.lists(st.integers(0, 340), max_size=12)
+INVALID = "\N{REPLACEMENT CHARACTER}"
+
+
+@pytest.mark.parametrize("kind", ["byte level", "first"])
+@given(prompt=st.sampled_from(["", "<s>", "<s>say 漢", INVALID]), output=IDS)
+def test_the_pieces_of_any_ids_join_to_their_text(kind, prompt, output):
+    tokenizer = small(kind)
+    before = tokenizer.encode(prompt)
+    assert tokenizer.decode(before) + "".join(pieces(tokenizer, before, output)) == tokenizer.decode(before + output)
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    ["byte level", "first", decoders.Metaspace(), decoders.WordPiece(prefix="▁"), None],
+    ids=["byte level", "sentencepiece", "metaspace", "wordpiece", "none"],
+)
+@given(ids=IDS)
+def test_text_is_the_librarys_wherever_the_bytes_are_valid(decoder, ids):
+    backend = make_backend(decoder if isinstance(decoder, str) else "first")
+    if not isinstance(decoder, str):
+        backend.decoder = decoder
+    tokenizer = Tokenizer(Definition(backend, {}, {}))
+    for keep_special in (False, True):
+        expected = backend.decode(ids, skip_special_tokens=not keep_special)
+        if INVALID not in expected or decoder == "byte level":
+            assert tokenizer.decode(ids, keep_special=keep_special) == expected
+
+
+def test_a_reply_after_an_empty_prompt_has_no_first_space():
+    tokenizer = small("first")
+    reply = tokenizer.encode("on time")
+    assert "".join(pieces(tokenizer, [], reply)) == "on time"
+    assert "".join(pieces(tokenizer, reply, reply)) == " on time"
+
+
+def test_added_tokens_have_the_bytes_of_their_text():
+    backend = make_backend("byte level")
+    backend.add_tokens(["Tromsø", "Ã©", "Ġ", "ø"])  # the last two are the model's own pieces for single bytes
+    tokenizer = Tokenizer(Definition(backend, {}, {}))
+    ids = tokenizer.encode("From TromsøÃ©")
+    assert tokenizer.decode(ids) == "".join(pieces(tokenizer, [], ids)) == "From TromsøÃ©"
+    spelt = [tokenizer.token_bytes(backend.token_to_id(piece)) for piece in ("Tromsø", "Ġ", "ø")]
+    assert spelt == ["Tromsø".encode(), b" ", b"\xf8"]
+    backend = make_backend("first")
+    backend.add_tokens(["▁▁▁"])
+    assert Tokenizer(Definition(backend, {}, {})).token_bytes(backend.token_to_id("▁▁▁")) == b"   "
+
+
+def test_a_run_of_replacement_characters_or_of_invalid_bytes_is_not_held_back(tokenizer):
+    prompt = tokenizer.encode("a")
+    run = tokenizer.encode("a" + INVALID * 20)[len(prompt) :]
+    stray = next(token for token in range(1000) if tokenizer.token_bytes(token) == b"\xe6")
+    for output in (run, [stray] * 21):
+        stream = TextStream(tokenizer, prompt, ())
+        assert "".join(stream.add(token, last=False) for token in output) == INVALID * 20
+    assert pieces(tokenizer, prompt, [stray] * 20, [INVALID * 2]) == [""] * 3
+
+
+WORDS = st.text("ab漢", min_size=1, max_size=4)
+
+
+@given(text=st.text("ab漢", min_size=1, max_size=20), stops=st.lists(WORDS, max_size=4), free=st.integers(0, 6))
+def test_the_output_ends_at_the_first_stop_string_and_only_its_start_is_held_back(text, stops, free):
+    """No stop string may end within the first `free` characters."""
+    tokenizer = small("byte level")
+    stream = TextStream(tokenizer, [], stops)
+    sent = ""
+    for count, character in enumerate(text, 1):
+        sent += "".join(stream.add(t, last=False, may_stop=count > free) for t in tokenizer.encode(character))
+        so_far = text[:count]
+        ended = [len(stop) for stop in stops if so_far.endswith(stop) and count > free]
+        begun = [size for stop in stops for size in range(len(stop)) if so_far.endswith(stop[:size])]
+        assert (stream.stopped, sent) == (bool(ended), so_far[: count - max(ended or begun or [0])])
+        if ended:
+            return
+    assert sent + stream.add(None, last=True) == text
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [
+        (["<|im_end|>"], "one"),
+        (["ne<|im_end|>"], "o"),
+        (["<|im_end|><|im_start|>user"], "one"),
+        (["<|im_start|>user", "<|im_end|>x"], "one"),
+        (["<|im_end|>two", "two<|end|>"], "oneuser two"),
+        (["end", ">", "<|im_"], "oneuser two"),
+        (["eu", "<|im_end|>x"], "on"),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(stops, expected):
+    tokenizer = small("byte level")
+    assert "".join(pieces(tokenizer, [], tokenizer.encode("one<|im_end|><|im_start|>user two"), stops)) == expected
+
+
+def test_the_longest_stop_strings_and_silent_tokens_cost_a_fixed_amount_for_each_token(monkeypatch):
+    tokenizer = small("byte level")
+    tries = []
+    may_grow = StopSearch._may_grow
+    monkeypatch.setattr(StopSearch, "_may_grow", lambda self, text: tries.append(len(text)) or may_grow(self, text))
+    stops = [f"{index:02}".rjust(limits.STOP_STRING_CHARACTERS, "a") for index in range(limits.STOP_STRINGS)]
+    text = ("a" * 2000 + "b") * 2
+    output = tokenizer.encode(text + "</s>" * 2000)
+    assert "".join(pieces(tokenizer, [], output, stops)) == text
+    assert len(tries) <= 2 * len(output)
+    assert max(tries) <= limits.STOP_STRING_CHARACTERS
+
+
+def test_templates_are_read_at_load(folder):
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    tokenizer = Tokenizer(folder)
+    (folder / "chat_template.jinja").unlink()
+    assert tokenizer.decode(ChatEncoder(tokenizer).encode(HELLO)) == "hello"
 
 
 def test_chat_and_plain_prompts_get_exactly_one_bos(tiny):

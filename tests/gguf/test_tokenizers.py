@@ -8,13 +8,14 @@ from pydoc_data.topics import topics
 import pytest
 import tokenizers
 import transformers
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tokenmill.chat import ChatEncoder
 from tokenmill.checkpoints import Checkpoint, Config, Tokenizer
 from tokenmill.checkpoints.gguf.vocabulary import Vocabulary
 
+from ..chat.vocabularies import exercise, refusing
 from ..engine.tiny import BOS, SMOL, TEMPLATE, write_tokenizer
 from .convert import TOKENIZER, byte_level_metadata
 
@@ -29,6 +30,14 @@ def from_metadata(metadata):
     return Tokenizer(Vocabulary(Config(metadata, "model.gguf")).definition())
 
 
+def as_llama(backend):
+    """Gives `backend` the rules that transformers has for the tokenizers of Llama 2 and Mistral."""
+    rules = transformers.LlamaTokenizer().backend_tokenizer
+    backend.normalizer = rules.normalizer
+    backend.pre_tokenizer = rules.pre_tokenizer
+    return backend
+
+
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
@@ -40,7 +49,7 @@ def original(tmp_path_factory):
 def pair(request, original):
     """The original's backend, and ours."""
     if request.param == "sentencepiece":
-        return tokenizers.Tokenizer.from_file(str(original / "tokenizer.json")), from_metadata(TOKENIZER)
+        return as_llama(tokenizers.Tokenizer.from_file(str(original / "tokenizer.json"))), from_metadata(TOKENIZER)
     model, architecture = (GRANITE, "granitemoe") if request.param == "refact" else (SMOL, "llama")
     backend = tokenizers.Tokenizer.from_file(str(Checkpoint(model).folder / "tokenizer.json"))
     if request.param == "qwen2":  # its rules as transformers has them, over SmolLM2's vocabulary
@@ -80,7 +89,52 @@ def test_sentencepiece_joins_the_best_scoring_pair_and_among_equals_the_leftmost
         {"▁▁": -9.0, "▁▁▁": -9.0, "▁▁▁▁": -9.0, "ab": -2.0, "bc": -1.0} | dict.fromkeys("▁abc", -5.0)
     )
     assert pieces("abc") == ["<s>", "▁", "a", "bc"]
-    assert pieces(" " * 5 + "z") == ["<s>", "▁▁▁▁", "▁▁", "<unk>"]
+    assert pieces(" " * 6 + "z") == ["<s>", "▁▁▁▁", "▁▁", "<unk>"]
+
+
+def test_no_space_is_added_after_a_control_token():
+    pieces = _sentencepiece(dict.fromkeys(["[INST]", "▁a", "▁", "a"], -1.0), {"[INST]": 3})
+    assert pieces("a[INST] a</s>a") == ["<s>", "▁a", "[INST]", "▁a", "</s>", "a"]
+
+
+def test_code_models_stop_at_padding_and_at_a_new_file():
+    tokens = ["a", "<|fim_pad|>", "<|file_sep|>", "<|fim_middle|>", "<reponame>", "<next>"]
+    keys = {"model": "gpt2", "tokens": tokens, "token_type": [1, 3, 4, 3, 1, 3], "fim_rep_token_id": 5}
+    metadata = Config({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "model.gguf")
+    assert Vocabulary(metadata).end_ids == [1, 2, 5]
+
+
+PIECES = st.sampled_from(
+    ["", " ", "a", "b", "ab", "é", "Ġ", "▁", "▁a", "<s>", "<0x61>", "<0xFF>", "<eos>", "$A", "bos"]
+)
+JUNK = st.sampled_from([-1, 0, 1, 3, 99, 2**32 - 1, 2**40, 1.5, True, "", "a", [], [1], ["a"], [[1]], None])
+
+
+@st.composite
+def vocabularies(draw):
+    tokens = draw(st.lists(PIECES, min_size=1, max_size=8, unique=draw(st.booleans())))
+    each = {"min_size": len(tokens), "max_size": len(tokens)}
+    keys = {
+        "model": draw(st.sampled_from(["gpt2", "llama"])),
+        "pre": draw(st.sampled_from(["gpt-2", "llama-bpe", "qwen2"])),
+        "tokens": tokens,
+        "token_type": draw(st.lists(st.integers(0, 7), **each)),
+        "scores": draw(st.lists(st.floats(), **each)),
+        "merges": draw(st.lists(st.sampled_from(["a b", "a", " ", "a ", "▁ a"]), max_size=1)),
+        **{f"{role}_token_id": draw(st.integers(-1, len(tokens) - 1)) for role in ("bos", "eos", "unknown")},
+    }
+    keys |= draw(st.dictionaries(st.sampled_from([*keys, "add_eos_token", "add_space_prefix"]), JUNK, max_size=1))
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": TEMPLATE}
+
+
+@settings(max_examples=400)
+@given(vocabularies())
+def test_any_vocabulary_works_or_is_refused_by_name(metadata):
+    with refusing("model.gguf"):
+        tokenizer = from_metadata(metadata)
+        exercise(tokenizer)
+        pieces = tokenizer.pieces()
+        assert pieces == Config(metadata, "").items("tokenizer.ggml.tokens", str)[: len(pieces)]
 
 
 def test_without_scores_earlier_tokens_are_joined_first():

@@ -19,7 +19,7 @@ _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")  # as in <|fim_prefix|>, al
 _GAP = re.compile(r"[{%]|\Z")  # where a literal leaves room for a value
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Returns a pattern that finds the leftmost of `texts`, and there the longest, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
@@ -65,12 +65,20 @@ class Marks:
         self._whole = dict(zip(firsts, map(chr, _SURROGATES[0::2]), strict=False))
         self._opening = dict(zip(firsts, map(chr, _SURROGATES[1::2]), strict=False))
         self._built = built
-        self._tokens = any_of(tokens)
-        self._openings = re.compile(f"(?:{any_of(built.values()).pattern})(?={_GAP.pattern})")
+        self._tokens = _any_of(tokens)
+        self._openings = re.compile(f"(?:{_any_of(built.values()).pattern})(?={_GAP.pattern})")
 
-    def mark(self, text: str, only: re.Pattern[str] | None = None) -> str:
-        """Marks the control tokens in `text`, or `only` some of them."""
-        return (only or self._tokens).sub(lambda token: self._whole[token[0][0]] + token[0][1:], text)
+    def mark(self, text: str) -> str:
+        """Marks every control token in `text`."""
+        return self._tokens.sub(lambda token: self._marked(token[0]), text)
+
+    def mark_only(self, text: str, tokens: Iterable[str]) -> str:
+        for token in tokens:
+            text = text.replace(token, self._marked(token))
+        return text
+
+    def _marked(self, token: str) -> str:
+        return self._whole[token[0]] + token[1:]
 
     def mark_literal(self, text: str) -> str:
         """Marks the control tokens in a template's literal, and the openings of those that it builds."""
@@ -90,7 +98,7 @@ class Marks:
         # A tokenizer may leave a token's own white space out of its range.
         start = max(start - (len(token) - len(token.lstrip())), 0)
         end += len(token) - len(token.rstrip())
-        found = marked.find(self._whole[token[0]] + token[1:], start, end)
+        found = marked.find(self._marked(token), start, end)
         if found < 0 and token in self._built:
             return marked.find(self._opening[token[0]] + token[1:], start, end)
         return found

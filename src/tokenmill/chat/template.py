@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..checkpoints import Tokenizer
-from .control import Marks, any_of, control_tokens, openings, tags_of
+from .control import Marks, control_tokens, openings, tags_of
 from .sandbox import FUNCTIONS, LimitExceeded, Program
 
 Message = Mapping[str, Any]
@@ -100,7 +100,7 @@ class ChatTemplate:
         if built and (lost := self._unmarked_in_samples()):
             raise ValueError(f"the chat template makes {min(lost)} in a way that cannot be told from a message's text")
         self._encoder = tokenizer.guarded(control.values())
-        self._reply_markers = any_of(tokenizer.marker_ids)
+        self._reply_markers = list(tokenizer.marker_ids)
 
         self._shows_system = self._shows([_RULE, _QUESTION], None, "sample_rule")
         self._shows_tools = self._shows([_QUESTION], _TOOLS, "sample_tool")
@@ -134,7 +134,7 @@ class ChatTemplate:
         """
         content = message.get("content") or ""
         if message["role"] == "assistant":
-            content = self._marks.mark(content, only=self._reply_markers)
+            content = self._marks.mark_only(content, self._reply_markers)
         return {**message, "content": content}
 
     def _compile(self, source: str, marks: Marks) -> list[str]:

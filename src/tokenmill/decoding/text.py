@@ -1,60 +1,87 @@
 """Turns tokens into text as they arrive."""
 
+import codecs
 from collections.abc import Sequence
 
 from ..checkpoints import Tokenizer
+from .stops import StopSearch
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT = 8  # the most prompt tokens that the first piece of text is decoded after
+_INVALID = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT = 16  # the last tokens of a prompt, which are searched for the start of a character
+_STAND_INS = range(0xD800, 0xE000)  # surrogates, which decoded text never holds
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def _last_piece(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
-    """The fewest last tokens that have text and start with a character. One stray byte can spoil all that follow it."""
-    piece: list[int] = []
-    for token in reversed(prompt[-_CONTEXT:]):
-        piece.insert(0, token)
-        continues = b"\x80" <= tokenizer.token_bytes(token)[:1] < b"\xc0"
-        if not continues and tokenizer.decode(piece):
-            break
-    return piece
+class _Detokenizer:
+    """Gives in pieces what `Tokenizer.decode` gives after the prompt's text. It holds back 3 bytes at most."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = _Utf8Decoder(errors="replace")
+        ending = b"".join(tokenizer.token_bytes(t) for t in prompt[-_CONTEXT:] if t not in tokenizer.silent_ids)
+        self._started = bool(ending) or len(prompt) > _CONTEXT
+        self._utf8.decode(ending)
+        self._begun = self._utf8.getstate()[0]  # the part of a character that ends the prompt
+
+    def add(self, token: int | None, last: bool) -> str:
+        data = b"" if token is None or token in self._tokenizer.silent_ids else self._tokenizer.token_bytes(token)
+        if token is not None and data and not self._started:
+            data = self._tokenizer.first_bytes(token)
+            self._started = True
+        if not self._begun:
+            return self._utf8.decode(data, last)
+        # A character that the prompt began belongs to the output only if the output completes it.
+        is_spelt = (self._utf8.getstate()[0] + data).startswith(_INVALID.encode())
+        text = self._utf8.decode(data, last)
+        if text:
+            text = text if is_spelt else text.removeprefix(self._begun.decode(errors="replace"))
+            self._begun = b""
+        return text
 
 
 class TextStream:
     """Holds text back while it may be half a character or the start of a stop string.
 
-    A token's text depends on the tokens before it (a decoder may strip the first space), so new tokens are decoded
-    together with the previous piece, whose own text is then cut off.
+    A special token gives no text, but a stop string may spell one. So once such a token has come, a second search
+    reads the text with a stand-in character for each of them.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._decode, self._stops = tokenizer.decode, stops
-        self._previous = _last_piece(tokenizer, prompt)
-        self._known = self._decode(self._previous)
-        self._waiting: list[int] = []
+        """After an empty `prompt`, the output is decoded as a text of its own, without SentencePiece's first space."""
+        self._tokenizer = tokenizer
+        self._detokenizer = _Detokenizer(tokenizer, prompt)
+        self._search = StopSearch(stops)
+        self._special_search: StopSearch | None = None
+        self._stand_ins: dict[int, str] = {}  # empty for a token that no stop string spells
         self._held = ""
         self.stopped = False
 
     def add(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
-        """The text that can go out now. Unless it `may_stop`, a stop string that ends here is only text."""
-        self._waiting += [] if token is None else [token]
-        new = self._new_text() if self._waiting else ""
-        if new and (last or not new.endswith(_INCOMPLETE)):
-            self._previous, self._waiting = self._waiting, []
-            self._known = self._decode(self._previous)
-            self._held += new
-        return self._release(last, may_stop)
-
-    def _new_text(self) -> str:
-        """A character that the prompt began belongs to the output only if that completes it."""
-        text = self._decode(self._previous + self._waiting)
-        return text[len(self._known if text.startswith(self._known) else self._known.rstrip(_INCOMPLETE)) :]
-
-    def _release(self, last: bool, may_stop: bool) -> str:
-        text = self._held
-        if may_stop and (found := [text.index(stop) for stop in self._stops if stop in text]):
-            self.stopped = True
-            return text[: min(found)]
-        starts = range(len(text)) if self._stops and not last else ()
-        end = next((i for i in starts if any(stop[:-1].startswith(text[i:]) for stop in self._stops)), len(text))
+        """Returns the text that can go out now. Unless it `may_stop`, a stop string that ends here is only text."""
+        new = self._detokenizer.add(token, last)
+        if not self._search.stops:
+            return new
+        stand_in = self._stand_in(token) if token is not None and token in self._tokenizer.silent_ids else ""
+        self._search.add(new, may_stop)
+        tails = [(self._search.found, len(self._search.tail))]
+        if special := self._special_search:
+            special.add(new + stand_in, may_stop)
+            tails.append((special.found, len(special.tail.encode(errors="ignore").decode())))
+        self.stopped, withheld = max(tails)
+        text = self._held + new
+        end = len(text) if last and not self.stopped else len(text) - withheld
         self._held = text[end:]
         return text[:end]
+
+    def _stand_in(self, token: int) -> str:
+        if token not in self._stand_ins:
+            spelling = self._tokenizer.token_bytes(token).decode(errors="replace")
+            search = self._special_search or self._search
+            stand_in = ""
+            if spelling and any(spelling in stop for stop in search.stops):
+                stand_in = chr(_STAND_INS[sum(map(bool, self._stand_ins.values())) % len(_STAND_INS)])
+                stops = (stop.replace(spelling, stand_in) for stop in search.stops)
+                self._special_search = StopSearch(stops, search.tail)
+            self._stand_ins[token] = stand_in
+        return self._stand_ins[token]

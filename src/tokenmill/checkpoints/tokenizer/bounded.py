@@ -6,6 +6,7 @@ import re
 import tokenizers
 
 from ...limits import PromptTooLong
+from .errors import library_errors
 
 _LONG_TEXT = 2048  # characters; about a millisecond of work
 _WINDOW = 16_384  # characters that are counted at a time
@@ -39,10 +40,11 @@ class BoundedEncoder:
         return self._run(text, add_special_tokens)
 
     def _run(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        if len(text) < _LONG_TEXT:
-            return self.backend.encode(text, add_special_tokens=add_special_tokens)
-        # Only the batch form releases the GIL, but it also starts a pool of threads.
-        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        with library_errors("the model's tokenizer fails on this text"):
+            if len(text) < _LONG_TEXT:
+                return self.backend.encode(text, add_special_tokens=add_special_tokens)
+            # Only the batch form releases the GIL, but it also starts a pool of threads.
+            return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _refuse_early(self, text: str, max_tokens: int) -> None:
         """Counts a window at a time, and stops as soon as the count is surely too high."""

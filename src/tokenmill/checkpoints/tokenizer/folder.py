@@ -8,6 +8,8 @@ import tokenizers
 
 from ...files import read_text
 from ..config import Config
+from .added import add_listed_tokens
+from .backends import frame_as_configured, read_backend
 
 
 class Definition(NamedTuple):
@@ -35,20 +37,14 @@ def _find_template(folder: Path, settings: Config, name: str) -> str | None:
 
 
 def read_folder(folder: Path) -> Definition:
-    file = folder / "tokenizer.json"
-    if not file.is_file():
-        raise FileNotFoundError(f"{file} is missing")
-    text = read_text(file)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises no narrower class
-        raise ValueError(f"{file} is truncated or damaged: {error}") from None
-    backend.no_truncation()
-    backend.no_padding()
     settings = Config.read(folder / "tokenizer_config.json", optional=True)
     named = Config.read(folder / "special_tokens_map.json", optional=True).values | settings.values
     spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     special = {key: text for key, text in spelt.items() if key.endswith("_token") and isinstance(text, str)}
+    backend = read_backend(folder, settings)
+    add_listed_tokens(backend, folder, Config(named, settings.origin), special.values())
+    if not (folder / "tokenizer.json").is_file():
+        frame_as_configured(backend, settings, special)
     found = {name: _find_template(folder, settings, name) for name in ("default", "tool_use")}
     templates = {name: source for name, source in found.items() if source is not None}
     return Definition(backend=backend, special=special, templates=templates)

@@ -1,30 +1,22 @@
 """Text to token ids and back."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from .bounded import BoundedEncoder, check_length
 from .folder import Definition, read_folder
 from .guarded import GuardedEncoder
-
-SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
+from .spelling import Spelling
 
 CALL_MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
 THINKING_MARKERS = "<think>", "</think>"
 # Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
 _MARKERS = (*CALL_MARKERS, *THINKING_MARKERS)
 
-# Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
-}
-
 
 class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
-        """A path is a folder that holds tokenizer.json."""
+        """A path is a folder as transformers saves it."""
         self._backend, self.special, templates = read_folder(source) if isinstance(source, Path) else source
         self.chat_template = templates.get("default")
         self.tool_template = templates.get("tool_use")
@@ -33,7 +25,7 @@ class Tokenizer:
         self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
         self.marker_ids = {text: index for index, text in self.added_tokens.items() if text in _MARKERS}
         self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
-        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._spelling = Spelling(self._backend, self.added_tokens)
 
     def to_json(self) -> str:
         """As tokenizer.json."""
@@ -62,17 +54,21 @@ class Tokenizer:
         return GuardedEncoder(self._encoder, control_ids)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`."""
-        kept = ids if keep_special else [token for token in ids if token not in self.silent_ids]
-        return str(self._backend.decode(kept, skip_special_tokens=False))
+        """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`.
+
+        Bytes that are no character give U+FFFD, and spoil none of the characters around them.
+        """
+        kept = [token for token in ids if (keep_special or token not in self.silent_ids) and self.token_bytes(token)]
+        spelt = [*map(self.first_bytes, kept[:1]), *map(self.token_bytes, kept[1:])]
+        return b"".join(spelt).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token stands for in the middle of a text. That may be part of a character."""
-        if token in self.added_tokens:
-            return self.added_tokens[token].encode()
-        piece: str = self._backend.id_to_token(token) or ""
-        if self._byte_level and all(char in _BYTE_OF for char in piece):
-            return bytes(_BYTE_OF[char] for char in piece)
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(byte[1])
-        return piece.replace(SPACE_MARK, " ").encode()
+        """Returns what the token stands for in the middle of a text, which may be part of a character.
+
+        A token in `silent_ids` has its text here too. An id that the tokenizer does not know has no bytes.
+        """
+        return self._spelling.token_bytes(token)
+
+    def first_bytes(self, token: int) -> bytes:
+        """Returns what the token stands for at the start of a text, where SentencePiece drops a space."""
+        return self._spelling.first_bytes(token)
