@@ -30,14 +30,6 @@ def from_metadata(metadata):
     return Tokenizer(Vocabulary(Config(metadata, "model.gguf")).definition())
 
 
-def as_llama(backend):
-    """Gives `backend` the rules that transformers has for the tokenizers of Llama 2 and Mistral."""
-    rules = transformers.LlamaTokenizer().backend_tokenizer
-    backend.normalizer = rules.normalizer
-    backend.pre_tokenizer = rules.pre_tokenizer
-    return backend
-
-
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
@@ -45,11 +37,17 @@ def original(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "smollm", "qwen2", "refact"])
+@pytest.fixture(scope="module", params=["sentencepiece", "mistral", "smollm", "qwen2", "refact"])
 def pair(request, original):
     """The original's backend, and ours."""
     if request.param == "sentencepiece":
-        return as_llama(tokenizers.Tokenizer.from_file(str(original / "tokenizer.json"))), from_metadata(TOKENIZER)
+        return tokenizers.Tokenizer.from_file(str(original / "tokenizer.json")), from_metadata(TOKENIZER)
+    if request.param == "mistral":  # its rules as transformers has them, over the tiny vocabulary
+        backend = tokenizers.Tokenizer.from_file(str(original / "tokenizer.json"))
+        rules = transformers.LlamaTokenizer().backend_tokenizer
+        backend.normalizer = rules.normalizer
+        backend.pre_tokenizer = rules.pre_tokenizer
+        return backend, from_metadata(TOKENIZER | {"tokenizer.chat_template": "<s> [INST] {{ messages[0].content }}"})
     model, architecture = (GRANITE, "granitemoe") if request.param == "refact" else (SMOL, "llama")
     backend = tokenizers.Tokenizer.from_file(str(Checkpoint(model).folder / "tokenizer.json"))
     if request.param == "qwen2":  # its rules as transformers has them, over SmolLM2's vocabulary
@@ -89,12 +87,17 @@ def test_sentencepiece_joins_the_best_scoring_pair_and_among_equals_the_leftmost
         {"▁▁": -9.0, "▁▁▁": -9.0, "▁▁▁▁": -9.0, "ab": -2.0, "bc": -1.0} | dict.fromkeys("▁abc", -5.0)
     )
     assert pieces("abc") == ["<s>", "▁", "a", "bc"]
-    assert pieces(" " * 6 + "z") == ["<s>", "▁▁▁▁", "▁▁", "<unk>"]
+    assert pieces(" " * 5 + "z") == ["<s>", "▁▁▁▁", "▁▁", "<unk>"]
 
 
 def test_no_space_is_added_after_a_control_token():
     pieces = _sentencepiece(dict.fromkeys(["[INST]", "▁a", "▁", "a"], -1.0), {"[INST]": 3})
     assert pieces("a[INST] a</s>a") == ["<s>", "▁a", "[INST]", "▁a", "</s>", "a"]
+
+
+def test_llama2_has_the_space_after_bos_that_it_was_trained_with():
+    tokenizer = from_metadata(TOKENIZER | {"tokenizer.chat_template": "<s>[INST] <<SYS>>"})
+    assert tokenizer.decode(ChatEncoder(tokenizer).encode(HELLO), keep_special=True) == "<s> [INST] <<SYS>>"
 
 
 def test_code_models_stop_at_padding_and_at_a_new_file():

@@ -101,10 +101,20 @@ class Vocabulary:
         unknown = self.tokens[self._roles["unknown"]] if "unknown" in self._roles else None
         if unknown is not None and unknown not in ids:
             raise ValueError(f"the unknown token of {self._metadata.origin} is among the unused ones at its end")
-        # A file does not say whether a space follows each control token, as it does in llama.cpp. In transformers none
-        # does by default, and templates such as Mistral's write their own.
-        prefixed = self._metadata.flag("tokenizer.ggml.add_space_prefix", True)
-        return bpe.sentencepiece(ids, normal, unknown, "first" if prefixed else "never"), True
+        return bpe.sentencepiece(ids, normal, unknown, self._prepend_scheme()), True
+
+    def _prepend_scheme(self) -> bpe.PrependScheme:
+        """A file does not say whether a space follows each control token, so its family has to be recognised.
+
+        Llama 2 and its descendants, whose only control tokens are BOS and EOS, were trained with that space. Later
+        vocabularies add none, as in transformers. Nor does Mistral's, whose template differs by lacking <<SYS>>.
+        """
+        if not self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
+            return "never"
+        controls = {index for index, kind in enumerate(self._types) if kind == _Type.CONTROL}
+        template = self._metadata.text(_TEMPLATES["default"], "")
+        is_mistral = "[INST]" in template and "<<SYS>>" not in template
+        return "first" if is_mistral or controls.difference(self._roles.get(role) for role in _ROLES) else "regardless"
 
     def _framing(self, role: str, by_default: bool) -> int | None:
         """The token that goes before or after each text, if any does."""

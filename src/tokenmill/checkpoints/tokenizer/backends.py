@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
 
 import tokenizers
 from tokenizers import normalizers
@@ -66,7 +65,7 @@ def _read_sentencepiece(file: Path, settings: Config) -> tokenizers.Tokenizer:
 
     types = ModelProto.SentencePiece
     rules = model.normalizer_spec
-    scheme: Literal["first", "always", "never"] = "always" if settings.flag("legacy", False) else "first"
+    scheme: bpe.PrependScheme = "always" if settings.flag("legacy", False) else "first"
     backend = bpe.sentencepiece(
         ids,
         scores={piece.piece: piece.score for piece in model.pieces if piece.type == types.NORMAL},

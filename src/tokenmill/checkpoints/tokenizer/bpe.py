@@ -9,6 +9,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 
+# Where a space is added: before the "first" text or "always", which is also after each added token, unless a space is
+# there already; in all those places "regardless", as SentencePiece itself does; or "never".
+PrependScheme = Literal["first", "always", "regardless", "never"]
+
 
 class Splitting(NamedTuple):
     """How a byte-level tokenizer cuts text into words."""
@@ -81,12 +85,9 @@ def sentencepiece(
     ids: dict[str, int],
     scores: Mapping[str, float],
     unknown: str | None,
-    prepend_scheme: Literal["first", "always", "never"],
+    prepend_scheme: PrependScheme,
 ) -> tokenizers.Tokenizer:
-    """Returns a tokenizer in the manner of Llama 2 and Mistral. Merges make the pieces that have `scores`.
-
-    A space goes before the `first` text, or `always`, which is also after each added token, unless one is there.
-    """
+    """Returns a tokenizer in the manner of Llama 2 and Mistral. Merges make the pieces that have `scores`."""
     options = {} if unknown is None else {"unk_token": unknown}
     backend = tokenizers.Tokenizer(
         models.BPE(ids, _merges_by_score(scores), byte_fallback=True, fuse_unk=True, **options)
@@ -94,8 +95,13 @@ def sentencepiece(
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     if prepend_scheme == "never":
         backend.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    elif prepend_scheme == "regardless":
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(SPACE_MARK), normalizers.Replace(" ", SPACE_MARK)]
+        )
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme=prepend_scheme, split=False)
+    if prepend_scheme != "never":
         steps.append(decoders.Strip(" ", 1, 0))
     backend.decoder = decoders.Sequence(steps)
     return backend
