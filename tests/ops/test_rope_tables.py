@@ -240,11 +240,11 @@ def test_only_tables_whose_alpha_changed_are_rewritten(dtype, interleaved):
     assert (table == 9).all()
 
 
-def test_results_are_on_the_device_asked_for_and_carry_no_gradient():
+def test_results_are_on_the_device_asked_for():
     positions = ops.multimodal_positions([2, (1, 2, 2)], device="meta")
-    frequencies = ops.rope_frequencies(8, device="meta")[0].requires_grad_()
+    frequencies = ops.rope_frequencies(8, device="meta")[0]
     for table in ops.rope_tables(positions, frequencies, sections=(2, 1, 1)):
-        assert (table.device.type, table.shape, table.requires_grad) == ("meta", (6, 8), False)
+        assert (table.device.type, table.shape) == ("meta", (6, 8))
 
 
 def _update(table, alphas, positions, frequencies):

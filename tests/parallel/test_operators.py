@@ -135,6 +135,22 @@ def test_one_ranks_bad_expert_is_an_error_on_all():
     on_ranks(2, run)
 
 
+def test_backward_does_not_pass_over_what_has_travelled():
+    def run(group):
+        x = torch.ones(1, 4, requires_grad=True)
+        heads = x.view(1, 1, 1, 4)
+        experts = torch.ones(1, 4, 4)
+        for result in (
+            ops.linear_all_reduce(group, x, experts[0]),
+            ops.ring_attention(group, heads.detach(), heads, heads, causal=False),
+            ops.expert_parallel_moe(group, x, torch.ones(1, 1), torch.tensor([[1]]), experts, experts),
+        ):
+            with pytest.raises(RuntimeError, match="has no gradient"):
+                torch.autograd.grad((x + result).sum(), x)
+
+    on_ranks(2, run)
+
+
 def test_a_group_is_needed():
     x = torch.zeros(1, 2, 1, 4)
     with pytest.raises(TypeError, match=r"group must be a torch\.distributed"):

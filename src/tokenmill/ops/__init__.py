@@ -1,6 +1,6 @@
 """Fused operators for inference. The tensors' device picks the backend; see docs/operators.md.
 
-Arguments are checked before anything is written. Results carry no gradient.
+Arguments are checked before anything is written. A backward pass through a kernel raises.
 """
 
 from ..formats import Norm, PackedExperts, PackedWeight, QuantizedRows, QuantizedTensor

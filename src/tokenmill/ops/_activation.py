@@ -18,6 +18,7 @@ from ._checks import (
 from ._compound import check_routing, per_expert, routing_of
 from ._dispatch import operator
 from ._shortcut import shortcut
+from ._skipped_rows import zero_rows_of_no_expert
 
 ACTIVATION_NAMES = (*ACTIVATIONS, None)
 
@@ -44,7 +45,7 @@ def activate(
     times: in x's shape, or [..., 1] with one factor for each row.
     slope: turns "silu" into x * sigmoid(slope * x).
     bias, times_bias: [width] or, with `offsets`, [experts, width].
-    offsets: as in `grouped_linear`. Rows that belong to no expert are not written.
+    offsets: as in `grouped_linear`. Rows of no expert are left alone in `out`, and are zeros in a new result.
 
     Returns `out`, which may be `x` or `times`, or a new tensor in x's dtype.
     """
@@ -62,7 +63,9 @@ def activate(
     times_bias = per_expert("times_bias", times_bias, routing, shape[-1], device)
     result = output("out", out, shape, x.dtype, device)
     rows, factors, target = as_matrix(x), as_matrix(times), rows_to_write(result)
-    if out is not None:
+    if out is None:
+        zero_rows_of_no_expert(result, routing.offsets)
+    else:
         check_apart("out", target, or_same=True, x=rows, times=factors)
         check_apart("out", target, bias=bias, times_bias=times_bias, offsets=offsets)
     _activate(rows, bias, activation, slope, factors, times_bias, routing, target)

@@ -1,5 +1,6 @@
 """Paged caches: writing tokens, with their rotation or without, reading them back, and copying pages."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +23,25 @@ from ._checks import (
 from ._compound import check_cache, check_cache_writable, norm_of
 from ._dispatch import operator
 from ._shortcut import shortcut
+from ._skipped_rows import zero_rows_of_no_slot
 
 
 def _check_slots(cache: Cache, slots: torch.Tensor | None) -> None:
     if slots is not None:
         pages, _, page_size, _ = cache.shape
         check_range("slots", slots, -torch.inf, pages * page_size - 1)
+
+
+def check_slots_to_write(cache: Cache, slots: torch.Tensor | None) -> None:
+    """Threads would race for a slot that is named twice, and could leave one token's key beside another's value."""
+    if slots is not None and (values := slots.tolist()):
+        pages, _, page_size, _ = cache.shape
+        if max(values) >= pages * page_size:
+            _check_slots(cache, slots)
+        if len(set(values)) < len(values):
+            for slot, count in collections.Counter(values).items():
+                if slot >= 0 and count > 1:
+                    raise ValueError(f"slots must differ from each other, but {count} tokens have slot {slot}")
 
 
 def _check_indices(rotation: Rotation | None, first: Destination | None, second: Destination | None) -> None:
@@ -37,7 +51,7 @@ def _check_indices(rotation: Rotation | None, first: Destination | None, second:
             check_range("tables", rotation.tables, 0, rotation.cos.shape[0] - 1)
     for to in (first, second):
         if to is not None:
-            _check_slots(to.k_cache, to.slots)
+            check_slots_to_write(to.k_cache, to.slots)
 
 
 store = operator("rope_and_store", mutates=["q", "first", "second"], check_values=_check_indices)
@@ -172,14 +186,16 @@ def read_cache(
 ) -> torch.Tensor:
     """The values [tokens, heads, size] that a cache holds in `slots` [tokens], dequantised if need be.
 
-    A negative slot leaves its row of the result unwritten. Returns `out`, or a new tensor in `dtype`: by default the
-    cache's, or float32 if that is quantised.
+    A negative slot's row is left alone in `out`, and is zeros in a new result. Returns `out`, or a new tensor in
+    `dtype`: by default the cache's, or float32 if that is quantised.
     """
     check_cache("cache", cache, (None,) * 4, None)
     slots, (_, heads, _, size) = readable("slots", slots, INDICES, (None,), cache.device), cache.shape
     dtype = result_dtype(dtype, out, cache.dtype if isinstance(cache, torch.Tensor) else torch.float32)
     result = output("out", out, (slots.shape[0], heads, size), dtype, cache.device)
-    if out is not None:
+    if out is None:
+        zero_rows_of_no_slot(result, slots)
+    else:
         check_apart("out", out, cache=cache, slots=slots)
     read(cache, slots, result)
     return result

@@ -37,6 +37,11 @@ def check_shape(name: str, actual: Sequence[int], shape: Shape | None) -> None:
     raise ValueError(f"{name} must have shape [{wanted}], not {list(actual)}")
 
 
+def _holds_its_values(x: torch.Tensor) -> bool:
+    """A subclass that computes for itself, such as DTensor, has no memory that a kernel could read."""
+    return not x.is_neg() and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def check(
     name: str, x: Any, dtypes: Collection[torch.dtype], shape: Shape | None = None, device: torch.device | None = None
 ) -> None:
@@ -44,7 +49,7 @@ def check(
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(str(d).removeprefix('torch.') for d in dtypes)}, not {x.dtype}")
-    if x.layout != torch.strided or x.is_nested or (not torch.compiler.is_compiling() and x.is_neg()):
+    if x.layout != torch.strided or x.is_nested or not (torch.compiler.is_compiling() or _holds_its_values(x)):
         raise TypeError(f"{name} must be a plain dense tensor")
     if shape is not None:
         check_shape(name, x.shape, shape)
@@ -133,7 +138,7 @@ def rows_to_write(out: torch.Tensor) -> torch.Tensor:
 
 def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
     if out.ndim > 2 and not _has_even_rows(out):
-        out.detach().copy_(rows.view(out.shape))
+        out.copy_(rows.view(out.shape))
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from ..formats import Matrix, QuantizedRows, QuantizedTensor
 from ..parallel import Link
 from ._attention import attention, merge_attention
+from ._autograd import bar_gradient, guarded, sources_among
 from ._checks import FLOATS, INDICES, INT32_MAX, check, check_count, check_range, optional, result_dtype
 from ._compound import flattened
 from ._experts import Experts, fused_moe
@@ -46,6 +47,7 @@ def _rows_of(x: Input, rows: slice) -> Input:
     return x[rows]
 
 
+@guarded
 def linear_all_reduce(
     group: Any,
     x: Input,
@@ -90,6 +92,7 @@ def linear_all_reduce(
     return summed_in_blocks(link, count, block, compute).view(shape).to(dtype)
 
 
+@guarded
 def ring_attention(
     group: Any,
     q: torch.Tensor,
@@ -142,6 +145,7 @@ def ring_attention(
     return total.to(q.dtype)
 
 
+@guarded
 def expert_parallel_moe(
     group: Any,
     x: torch.Tensor,
@@ -177,4 +181,6 @@ def expert_parallel_moe(
     own = torch.arange(held, device=x.device).repeat(link.ranks).repeat_interleave(asked.flatten())[:, None]
     results = fused_moe(arrivals, torch.ones(own.shape, device=x.device), own, up, down, **options)
     out = x.new_empty(len(x), results.shape[1])
-    return combine_experts(link.exchange(results, received, sent), weights, rows, residual=residual, out=out)
+    combine_experts(link.exchange(results, received, sent), weights, rows, residual=residual, out=out)
+    bar_gradient("expert_parallel_moe", [out], sources_among([x, results]))  # what arrives has no history
+    return out

@@ -6,15 +6,17 @@ import inspect
 import itertools
 import typing
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ..formats import Destination, QuantizedTensor
 from ..kernels import cpu, reference
 from ..kernels.backends import backend_for, forced, made_current, setting, triton_kernels, trusted
 from ..kernels.cpu import runtime
 from . import _schema
+from ._autograd import bar_gradient, bump_versions, check_trackable, refuse_tangents, renew_views, sources_among
 
 _CACHED_STEPS = 1024
 _library = torch.library.Library("tokenmill", "DEF")
@@ -49,6 +51,15 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def _written_parts(x: Any) -> list[torch.Tensor]:
+    """The tensors that a kernel changes when it writes to the argument `x`."""
+    if isinstance(x, Destination):
+        return _written_parts(x.k_cache) + _written_parts(x.v_cache)
+    if isinstance(x, QuantizedTensor) and x.static:
+        return [x.codes]
+    return _schema.tensors_in(x)
+
+
 def operator(
     name: str, *, mutates: Sequence[str], check_values: Callable[..., None] | None = None
 ) -> Callable[..., None]:
@@ -57,6 +68,9 @@ def operator(
     Shapes and dtypes are the caller's to check. `check_values` takes the arguments that it names and looks at their
     contents. A recording or a CUDA graph skips it, since the contents are not there yet: whoever replays must
     check them.
+
+    The arguments that `mutates` names get a new version. If any argument requires grad, a backward pass through them
+    raises.
     """
     slow, fast = getattr(reference, name), getattr(cpu, name)
     hints = typing.get_type_hints(fast)
@@ -64,13 +78,21 @@ def operator(
     checked = [names.index(needed) for needed in inspect.signature(check_values).parameters] if check_values else []
     entries = [_schema.entry(n, hints[n], f"(a{i}!)" if n in mutates else "") for i, n in enumerate(names)]
     nested = [_schema.is_nested(hints[n]) for n in names]
+    mutated = [names.index(argument) for argument in mutates]
+
+    def written_by(arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return [part for index in mutated for part in _written_parts(arguments[index])]
 
     def run(*arguments: Any) -> None:
         device = next(x for x in arguments if x is not None).device
-        if check_values and (recording := runtime.active_recording()):
-            recording.add_check(check_values, [arguments[index] for index in checked])
-        elif check_values and not trusted.get() and not _is_capturing(device):
-            check_values(*[arguments[index] for index in checked])
+        if recording := runtime.active_recording():
+            recording.add_writes(written_by(arguments))
+            if check_values:
+                recording.add_check(check_values, [arguments[index] for index in checked])
+        else:
+            if check_values and not trusted.get() and not _is_capturing(device):
+                check_values(*[arguments[index] for index in checked])
+            bump_versions(written_by(arguments))
         backend = backend_for(device)
         if backend == "cpu":
             fast(*arguments)
@@ -80,18 +102,39 @@ def operator(
         else:
             runtime.host_step(functools.partial(torch.no_grad()(slow), *arguments))
 
-    def run_flat(*flat: Any) -> None:
+    @contextlib.contextmanager
+    def tracked(arguments: Sequence[Any], sources: list[torch.Tensor]) -> Iterator[None]:
+        """Surrounds a run whose `sources` autograd follows."""
+        written = written_by(arguments) if sources else []
+        check_trackable(name, written)
+        yield
+        bar_gradient(name, written, sources)
+
+    def unflatten(flat: Sequence[Any]) -> list[Any]:
         rest = iter(flat)
-        run(*(_schema.put_together(*itertools.islice(rest, _schema.PARTS)) if deep else next(rest) for deep in nested))
+        return [_schema.put_together(*itertools.islice(rest, _schema.PARTS)) if deep else next(rest) for deep in nested]
+
+    def run_under_autograd(*flat: Any) -> None:
+        tensors = _schema.tensors_in(flat)
+        refuse_tangents(name, tensors)
+        renew_views(tensors)
+        with tracked(unflatten(flat), sources_among(tensors)), torch._C._AutoDispatchBelowAutograd():
+            registered(*flat)
+        renew_views(tensors)
 
     _library.define(f"{name}({', '.join(entries)}) -> ()")
-    _library.impl(name, run_flat, "CompositeExplicitAutograd")
+    _library.impl(name, lambda *flat: run(*unflatten(flat)), "CompositeExplicitAutograd")
+    _library.impl(name, run_under_autograd, "Autograd")
     _library.impl(name, lambda *flat: None, "Meta")
     registered = getattr(torch.ops.tokenmill, name).default
 
     def call(*arguments: Any) -> None:
-        if not torch.compiler.is_compiling():
-            run(*arguments)  # the dispatcher would cost more than many of the kernels
+        if not torch.compiler.is_compiling():  # the dispatcher would cost more than many of the kernels
+            if torch.is_grad_enabled() and (sources := sources_among(_schema.tensors_in(arguments))):
+                with tracked(arguments, sources):
+                    run(*arguments)
+            else:
+                run(*arguments)
             return
         flat: list[Any] = []
         for argument, deep in zip(arguments, nested, strict=True):

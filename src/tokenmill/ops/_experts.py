@@ -38,14 +38,14 @@ def grouped_linear(
     Weights are [experts, out_features, in_features]: floats, a `QuantizedTensor`, or from `pack_experts`. Biases are
     [experts, out_features]. `smooth` may be [experts, in_features], and the scales float32 [experts].
 
-    Rows of the result that belong to no expert are not written. A row has the same bits as from `linear`.
+    Rows of no expert are left alone in `out`, and are zeros in a new result. A row has the same bits as from `linear`.
     """
     weight = weight_of("weight", weight, 3, None)
     if isinstance(x, Input) and len(x.shape) != 2:
         raise ValueError(f"x must have shape [rows, in_features], not {list(x.shape)}")
     offsets = readable("offsets", offsets, INDICES, (weight.shape[0] + 1,), weight.device)
     epilogue = Epilogue(bias, gate_bias, activation, False, residual, scale, residual_scale)
-    return multiply(x, weight, gate, epilogue, smooth, weight_only, offsets, dtype, out)
+    return multiply(x, weight, gate, epilogue, smooth, weight_only, offsets, dtype, out, zero_skipped=True)
 
 
 def _sorted_input(

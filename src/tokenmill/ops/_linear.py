@@ -26,6 +26,7 @@ from ._compound import check_offsets, check_quantized, flattened
 from ._dispatch import operator, steps
 from ._quantize import quantize_rows
 from ._shortcut import shortcut
+from ._skipped_rows import zero_rows_of_no_expert
 from ._weights import weight_of
 
 Input = torch.Tensor | QuantizedRows | QuantizedTensor
@@ -133,8 +134,13 @@ def multiply(
     offsets: Any,
     dtype: Any,
     out: Any,
+    *,
+    zero_skipped: bool = False,
 ) -> torch.Tensor:
-    """Checks and launches any product. With `offsets`, which the caller has checked, the weights are stacks."""
+    """Checks and launches any product. With `offsets`, which the caller has checked, the weights are stacks.
+
+    zero_skipped: rows of no expert are zeros in a new result. Otherwise the caller must not read them.
+    """
     natural = check_input(x)
     device, rank, (*lead, features) = x.device, 2 if offsets is None else 3, x.shape
     weight = weight_of("weight", weight, rank, device)
@@ -160,6 +166,8 @@ def multiply(
             "out", out, x=x, weight=weight, gate=gate, bias=checked.bias, gate_bias=checked.gate_bias, offsets=offsets
         )
         check_apart("out", out, or_same=True, residual=epilogue.residual)
+    elif zero_skipped:
+        zero_rows_of_no_expert(result, offsets)
     inputs = _as_operand(x, matrix, smooth, weight_only, offsets)
     _linear(inputs, matrix, gate, bool(weight_only), checked, offsets, output_matrix("out", result))
     return result

@@ -20,6 +20,7 @@ from ._checks import (
 from ._compound import check_quantized, check_routing, flattened, per_expert, routing_of
 from ._dispatch import allocator, operator
 from ._shortcut import shortcut
+from ._skipped_rows import zero_rows_of_no_expert
 
 _quantize = operator("quantize", mutates=["out"], check_values=check_routing)
 _quantize_rows = operator("quantize_rows", mutates=["out"], check_values=check_routing)
@@ -52,7 +53,9 @@ def quantize(
     if dtype not in CODES:
         raise TypeError(f"dtype must be int8 or float8_e4m3fn, not {dtype}")
     result = output("out", out, _result_shape(x, routing), dtype, x.device, [dtype])
-    if out is not None:
+    if out is None:
+        zero_rows_of_no_expert(result, routing.offsets)
+    else:
         check_apart("out", out, x=x, scale=scale, offsets=offsets, tokens=tokens)
     _quantize(as_matrix(x), factors, routing, output_matrix("out", result))
     return result
@@ -74,7 +77,7 @@ def quantize_rows(
     even. A group of zeros has scale 0 and codes 0.
 
     tokens: [rows], as from `sort_by_expert`. Row i of the result is then made from row `tokens[i]` of x.
-    offsets: as in `grouped_linear`. `smooth` may then be [experts, width]. Rows of no expert are not written.
+    offsets: as in `grouped_linear`, also for rows of no expert. `smooth` may then be [experts, width].
     out: an earlier result of the same shape and group, to be overwritten.
     """
     check_rows("x", x)
@@ -82,6 +85,8 @@ def quantize_rows(
     routing = routing_of(offsets, tokens, x.device)
     smooth = per_expert("smooth", smooth, routing, x.shape[-1], x.device)
     result = quantized_output(out, _result_shape(x, routing), x, group)
+    if out is None:
+        zero_rows_of_no_expert(result, routing.offsets)
     _quantize_rows(as_matrix(x), smooth, routing, result)
     return result
 

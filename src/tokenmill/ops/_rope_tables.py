@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ._autograd import guarded
 from ._checks import (
     FLOAT32,
     FLOATS,
@@ -38,12 +39,13 @@ def _axis_of_each_pair(sections: Any, pairs: int, interleave: bool) -> list[int]
 def _cos_and_sin(angles: torch.Tensor) -> list[torch.Tensor]:
     if angles.device.type != "cpu":
         return [angles.cos(), angles.sin()]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or angles.requires_grad:
         return [angles.double().cos(), angles.double().sin()]
-    # NumPy keeps to one thread; torch's would hang in a forked child
+    # NumPy keeps to one thread, whereas torch's would spin on beside the kernels' own.
     return [torch.from_numpy(wave(angles.double().numpy(force=True))) for wave in (np.cos, np.sin)]
 
 
+@guarded
 def rope_tables(
     positions: torch.Tensor,
     frequencies: torch.Tensor,
@@ -85,12 +87,13 @@ def rope_tables(
     if by_pair.ndim == 3 and frequencies.ndim == 2 and len(by_pair) != len(frequencies):
         raise ValueError(f"frequencies has {len(frequencies)} sequences, but positions has {len(by_pair)}")
 
-    angles = by_pair.float() * frequencies.detach().unsqueeze(-2)
+    angles = by_pair.float() * frequencies.unsqueeze(-2)
     halves = [(wave * scale).float() for wave in _cos_and_sin(angles)]
     cos, sin = (half.repeat_interleave(2, -1) if interleaved else half.tile(2) for half in halves)
     return cos, sin
 
 
+@guarded
 def update_rope_tables(
     cos: torch.Tensor,
     sin: torch.Tensor,

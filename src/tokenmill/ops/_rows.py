@@ -1,11 +1,13 @@
 """Gathering and scattering rows."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..formats import PackedExperts, PackedWeight
+from ..kernels.cpu import runtime
 from ._checks import (
     FLOATS,
     INDICES,
@@ -23,7 +25,7 @@ from ._checks import (
     unit_stride,
 )
 from ._dispatch import operator
-from ._shortcut import shortcut
+from ._shortcut import is_rare_case, shortcut
 from ._weights import weight_of
 
 
@@ -122,12 +124,20 @@ def get_rows(
     return result
 
 
+def _names_a_row_twice(indices: torch.Tensor) -> bool:
+    if indices.shape[-1] < 2:
+        return False
+    runs = [indices.tolist()] if indices.ndim == 1 else indices.flatten(0, -2).tolist()
+    return any(len({*run}) < len(run) for run in runs)
+
+
 @shortcut
 def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """target[..., indices[..., r], :] = source[..., r, :] in place, with up to two leading dimensions.
 
     Each leading dimension of `indices` divides that of `target`, and repeats along it. Floats convert to the dtype of
-    `target`, which is returned. A row that is named twice gets either's values.
+    `target`, which is returned. A row that is named twice gets the later values; on a GPU or under `torch.compile`,
+    each element gets either's.
     """
     dtypes = _check_table("target", target, 2)
     check_writable("target", target)
@@ -137,7 +147,9 @@ def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) 
     if any(whole % part if part else whole for whole, part in zip(lead, indices.shape, strict=False)):
         raise ValueError(f"indices {list(indices.shape)} must have leading dimensions that divide {lead}")
     check_apart("target", target, source=source, indices=indices)
-    _move_rows(_with_rank(source, 4), None, _with_rank(indices, 3), False, _with_rank(target, 4))
+    in_order = not torch.compiler.is_compiling() and indices.is_cpu and is_rare_case(_names_a_row_twice, indices)
+    with runtime.configured(fixed_threads=1) if in_order else contextlib.nullcontext():
+        _move_rows(_with_rank(source, 4), None, _with_rank(indices, 3), False, _with_rank(target, 4))
     return target
 
 
@@ -156,7 +168,7 @@ def _into_view(target: Any, source: Any, strides: Any, offset: Any, in_place: bo
         raise ValueError(f"strides and offset reach element {last}, but target has {target.numel()}")
     if in_place:
         check_apart("target", target, source=source)
-    result: torch.Tensor = target if in_place else target.detach().clone()
+    result: torch.Tensor = target if in_place else target.clone()
     if source.numel():
         view = result.view(-1)[offset:].as_strided(source.shape, (*strides, 1))
         check_writable("the view that strides describe", view)

@@ -19,9 +19,21 @@ _FIELDS = {
     name: getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
     for name, kind in _RECORDS.items()
 }
+_DATACLASSES = tuple(kind for kind in _RECORDS.values() if dataclasses.is_dataclass(kind))
 _SPELLINGS = {torch.Tensor: "Tensor{alias}", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _LEAVES: tuple[Any, ...] = torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat)
 PARTS = 4
+
+
+def tensors_in(x: Any) -> list[torch.Tensor]:
+    """The tensors in an argument, which may be a tuple, a list or one of the records in `formats`."""
+    if isinstance(x, torch.Tensor):
+        return [x]
+    if not isinstance(x, tuple | list):
+        if not isinstance(x, _DATACLASSES):
+            return []
+        x = [getattr(x, field) for field in _FIELDS[type(x).__name__]]
+    return [leaf for member in x if member is not None for leaf in tensors_in(member)]
 
 
 def is_nested(hint: Any) -> bool:

@@ -19,6 +19,8 @@ from ..formats.memory import fresh
 from ..kernels.backends import forced
 from ..kernels.cpu import runtime
 from ..kernels.cpu.runtime.trace import reach
+from ._autograd import bump_versions, guarded, in_forward_mode, refuse_tracing
+from ._schema import tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,8 +28,10 @@ Builder = Callable[[list[torch.Tensor]], Any]  # from a call's input tensors, fo
 
 _MOST_SIGNATURES = 256  # of an operator
 _CALLS_BEFORE_TRACING = 2
+_MOST_MODEL_BYTES = 16 << 10
 _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _PLAIN = frozenset([type(None), bool, int, float, str, torch.dtype, torch.Size, WeightFormat])
+_address_of = torch.Tensor.data_ptr
 _FIELDS = {
     kind: attrgetter(*(field.name for field in dataclasses.fields(kind)))
     for kind in (PackedWeight, PackedExperts, QuantizedRows, QuantizedTensor)
@@ -38,7 +42,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]
     for value in values:
         kind = type(value)
         if kind in _TENSORS:
-            key += value.shape, value.stride(), value.dtype, value.is_cpu, value.is_neg()
+            key += value.shape, value.stride(), value.dtype, value.is_cpu, value.is_neg(), value.requires_grad
             tensors.append(value)
         elif kind in _PLAIN:
             key += kind, value
@@ -62,18 +66,11 @@ def _overlaps(addresses: list[int], reaches: list[int]) -> tuple[int, ...]:
     return found
 
 
-def _leaves(x: Any) -> list[torch.Tensor]:
-    if isinstance(x, torch.Tensor):
-        return [x]
-    members = x if isinstance(x, tuple | list) else _FIELDS[type(x)](x) if type(x) in _FIELDS else ()
-    return [leaf for member in members for leaf in _leaves(member)]
-
-
 def _builder(x: Any, leaf: Callable[[torch.Tensor], Builder]) -> Builder:
     """Makes what stands to another call's tensors as `x` does to the traced call's."""
     if isinstance(x, torch.Tensor):
         return leaf(x)
-    if not _leaves(x):
+    if not tensors_in(x):
         return lambda _: x
     kind = type(x)
     parts = [_builder(member, leaf) for member in (_FIELDS[kind](x) if kind in _FIELDS else x)]
@@ -103,31 +100,61 @@ def _checked_tensor(trace: runtime.Trace, x: torch.Tensor) -> Builder:
 
 def _needs_checking(trace: runtime.Trace, arguments: Sequence[Any]) -> bool:
     """Indices that are constants, or that the call's own kernels make, need no check."""
-    origins = [trace.origin(x) for x in _leaves(arguments) if _is_index(x)]
+    origins = [trace.origin(x) for x in tensors_in(arguments) if _is_index(x)]
     return not origins or any(origin and origin[0] < trace.inputs for origin in origins)
+
+
+def _picker(indices: list[int]) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
+
+
+def _allocator_like(x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """`empty_like` is the quickest allocation, but its model has to be kept."""
+    small = x.nbytes <= _MOST_MODEL_BYTES
+    return functools.partial(torch.empty_like, x) if small else functools.partial(fresh, x.shape, x.dtype)
+
+
+class _RareCase(Exception):
+    """The contents of this call's indices need something that the traced launches do not do."""
+
+
+def _decline_if(test: Callable[..., bool], *arguments: Any) -> None:
+    if test(*arguments):
+        raise _RareCase
+
+
+def is_rare_case(test: Callable[..., bool], *arguments: Any) -> bool:
+    """`test(*arguments)`, which may read indices. A trace takes it for false, and serves only calls where it is."""
+    if recording := runtime.active_recording():
+        recording.add_check(functools.partial(_decline_if, test), arguments)
+        return False
+    return test(*arguments)
 
 
 class _Shortcut:
     def __init__(self, trace: runtime.Trace, result: Any, returns_out: bool) -> None:
         numbers = {id(x): index for index, x in enumerate(trace.tensors)}
-        if any(id(x) not in numbers for x in _leaves(result)):
+        if any(id(x) not in numbers for x in tensors_in(result)):
             raise runtime.NotRecordable("a result is a view")
-        made = [numbers[id(x)] for x in _leaves(result) if numbers[id(x)] >= trace.inputs]
+        made = [numbers[id(x)] for x in tensors_in(result) if numbers[id(x)] >= trace.inputs]
         order = [*range(trace.inputs), *made]
-        self._new = [(trace.tensors[index].shape, trace.tensors[index].dtype) for index in made]
+        self._new = [_allocator_like(trace.tensors[index]) for index in made]
         self._result = None if returns_out else _builder(result, lambda x: itemgetter(order.index(numbers[id(x)])))
         self._checks = [
             (check, _builder(arguments, functools.partial(_checked_tensor, trace)))
             for check, arguments in trace.checks
             if _needs_checking(trace, arguments)
         ]
+        self._written = _picker(sorted(trace.written)) if trace.written else None
         self._run = trace.runner(made)
 
-    def __call__(self, tensors: list[torch.Tensor], addresses: list[int], out: Any) -> Any:
+    def run(self, tensors: list[torch.Tensor], addresses: list[int], out: Any) -> Any:
         for check, arguments in self._checks:
             check(*arguments(tensors))
-        for shape, dtype in self._new:
-            tensors.append(new := fresh(shape, dtype))
+        if self._written:
+            bump_versions(self._written(tensors))
+        for allocate in self._new:
+            tensors.append(new := allocate())
             addresses.append(new.data_ptr())
         self._run(addresses)
         return out if self._result is None else self._result(tensors)
@@ -139,13 +166,16 @@ class _Signature:
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.reaches = [reach(x) for x in tensors]
         self.traceable = all(self.reaches) and all(x.is_cpu for x in tensors)
+        self.requires_grad = any(x.requires_grad for x in tensors)
         self.calls = 0
         self.shortcuts: dict[tuple[int, ...], _Shortcut] = {}  # by overlaps
 
 
 def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
-    """`operator` may look at the contents of tensors only through the `check_values` of what it launches."""
+    """`operator` may look at the contents of tensors only through `check_values` and `is_rare_case`."""
     signatures: dict[tuple[Any, ...], _Signature] = {}
+    name = operator.__name__
+    guarded_operator = guarded(operator)
 
     def learn(
         signature: _Signature, overlaps: tuple[int, ...], tensors: list[torch.Tensor], args: Any, kwargs: Any
@@ -162,22 +192,30 @@ def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(operator)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or runtime.active_recording() or forced.get():
+        if torch.compiler.is_compiling() or runtime.active_recording():
             return operator(*args, **kwargs)
+        if forced.get() or in_forward_mode():
+            return guarded_operator(*args, **kwargs)
+        refuse_tracing(name)
         current = runtime.settings()
-        key: list[Any] = [current.target, current.threads, *kwargs]
+        key: list[Any] = [current.target, current.fixed_threads or torch.get_num_threads(), *kwargs]
         tensors: list[torch.Tensor] = []
         try:
             _describe((*args, *kwargs.values()), key, tensors)
-            addresses = [x.data_ptr() for x in tensors]
+            addresses = [*map(_address_of, tensors)]
         except (KeyError, RuntimeError):  # an argument of an unusual kind, for the operator to judge
-            return operator(*args, **kwargs)
+            return guarded_operator(*args, **kwargs)
         signature = signatures.get(tuple(key)) or _remember(signatures, tuple(key), _Signature(tensors))
+        if signature.requires_grad and torch.is_grad_enabled():
+            return guarded_operator(*args, **kwargs)
         if not signature.traceable:
             return operator(*args, **kwargs)
         overlaps = _overlaps(addresses, signature.reaches)
         if found := signature.shortcuts.get(overlaps):
-            return found(tensors, addresses, kwargs.get("out"))  # type: ignore[no-any-return]
+            try:
+                return found.run(tensors, addresses, kwargs.get("out"))  # type: ignore[no-any-return]
+            except _RareCase:
+                return operator(*args, **kwargs)
         result = operator(*args, **kwargs)
         signature.calls += 1
         if signature.calls % _CALLS_BEFORE_TRACING == 0:

@@ -11,6 +11,7 @@ from ..formats import PANEL, QUANTIZATIONS, SPAN, Matrix, PackedExperts, PackedW
 from ..formats.memory import round_up
 from ..formats.quantized import scaled_by_row
 from ..formats.weights import MAX_ROW_GROUP, format_of
+from ._autograd import guarded
 from ._checks import FLOATS, STORED, check, check_choice, check_count, on_host, unit_stride
 from ._compound import check_quantized
 from ._dispatch import operator
@@ -81,7 +82,7 @@ def _pack(name: str, weight: Any, rank: int, quant: str | None) -> PackedWeight:
         WeightFormat(weight.dtype) if quant is None else QUANTIZATIONS[quant], shape, weight.device
     )
     if packed.scales is None:
-        packed.set_values(weight.detach())
+        packed.set_values(weight)
         return packed
     _quantize_weight(unit_stride(weight), packed)
     if not np.isfinite(on_host(packed.scales)).all():
@@ -89,6 +90,8 @@ def _pack(name: str, weight: Any, rank: int, quant: str | None) -> PackedWeight:
     return packed
 
 
+@guarded
+@torch.no_grad()
 def pack_weight(weight: Matrix | Sequence[Matrix], quant: str | None = None) -> PackedWeight:
     """Lays out a matrix [out_features, in_features], of any size, for `linear` and `embedding`.
 
@@ -96,11 +99,13 @@ def pack_weight(weight: Matrix | Sequence[Matrix], quant: str | None = None) -> 
     quant: for floats, "q8_0" or "q4_0" (8 or 4 bits, a scale for every 32 inputs), "w8a8" (8 bits, a scale for each
         row), or None to keep the values as they are.
 
-    The result shares no memory with `weight`.
+    The result is a constant, as from `weight.detach().clone()`.
     """
     return _pack("weight", _stacked(weight) if isinstance(weight, list | tuple) else weight, 2, quant)
 
 
+@guarded
+@torch.no_grad()
 def pack_experts(weights: torch.Tensor | QuantizedTensor, quant: str | None = None) -> PackedExperts:
     """`pack_weight` for [experts, out_features, in_features]."""
     packed = _pack("weights", weights, 3, quant)
@@ -108,6 +113,7 @@ def pack_experts(weights: torch.Tensor | QuantizedTensor, quant: str | None = No
     return PackedExperts((experts, rows, width), packed)
 
 
+@guarded
 def preload(weight: torch.Tensor | PackedWeight, size: int | None = None) -> None:
     """Asks the processor to cache the first `size` bytes of a contiguous weight, or all of it. Changes nothing."""
     data = weight.data if isinstance(weight, PackedWeight) else weight

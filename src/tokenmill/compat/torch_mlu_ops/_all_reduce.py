@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...ops._autograd import guarded
 from ...ops._checks import FLOATS, check, check_choice
 from ._arguments import check_integer, known_as
 from ._attention import flash_attention
@@ -21,6 +22,7 @@ def _block(name: str, rows: int) -> int | None:
     return rows or None
 
 
+@guarded
 def matmul_allreduce(
     cncl_comm: Any,
     a: Tensor,
@@ -38,6 +40,7 @@ def matmul_allreduce(
         return ops.linear_all_reduce(cncl_comm, a, b, bias, block=_block("block_m", block_m), **options)
 
 
+@guarded
 def smooth_quant_matmul_allreduce(
     cncl_comm: Any,
     a: Tensor,
@@ -58,6 +61,7 @@ def smooth_quant_matmul_allreduce(
         return ops.linear_all_reduce(cncl_comm, x, weight, bias, dtype=dtype, block=block, **scaled_sum(alpha, c, beta))
 
 
+@guarded
 def flash_attn_sq_mm_allreduce(
     cncl_comm: Any,
     q: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache
+from ...ops._autograd import guarded
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable
 from ._arguments import check_integer, check_output, deliver, known_as, refuse, token_view
 from ._layouts import coded_cache, nibbles_of
@@ -37,6 +38,7 @@ def _side(name: str, size: int) -> int | None:
     return None if size < 0 else size
 
 
+@guarded
 def flash_attention(
     q: Tensor,
     k: Tensor,
@@ -131,6 +133,7 @@ def _decoded(q: Tensor, result: Tensor, out: Tensor | None, lse: Tensor | None) 
     return output if lse is None else (output, lse.unflatten(0, q.shape[:2]).mT.contiguous())
 
 
+@guarded
 def single_query_cached_kv_attn(
     q: Tensor,
     k_cache: Tensor,
@@ -166,6 +169,7 @@ def single_query_cached_kv_attn(
     return _decoded(q, result, out, lse)
 
 
+@guarded
 def single_query_mixed_cached_kv_attn(
     q: Tensor,
     k_cache_lp: Tensor,
@@ -217,6 +221,7 @@ def single_query_mixed_cached_kv_attn(
     return _decoded(q, result, out, lse if return_lse else None)
 
 
+@guarded
 def update_out_and_lse(
     out: Tensor,
     lse: Tensor,

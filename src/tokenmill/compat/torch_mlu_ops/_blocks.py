@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...ops._autograd import guarded
 from ...ops._checks import STORED, check
 from ._arguments import check_integer, known_as
 
@@ -33,6 +34,7 @@ def _all_caches(k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None) -
     return caches
 
 
+@guarded
 def copy_blocks(
     k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None, block_mapping: Mapping[int, Sequence[int]]
 ) -> None:
@@ -43,6 +45,7 @@ def copy_blocks(
     _copy(_all_caches(k_caches, v_caches), pairs)
 
 
+@guarded
 def copy_blocks_out_of_place(
     k_caches: Sequence[Tensor], v_caches: Sequence[Tensor] | None, block_mapping: Mapping[int, Sequence[int]]
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -53,6 +56,7 @@ def copy_blocks_out_of_place(
     return keys, values
 
 
+@guarded
 def swap_blocks(dst: Tensor, src: Tensor, block_mapping: Mapping[int, int]) -> Tensor:
     """dst[d] = src[s] for a mapping {s: d}, also between devices. Returns `dst`."""
     check("dst", dst, STORED)

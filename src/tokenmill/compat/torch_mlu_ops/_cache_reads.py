@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
+from ...ops._autograd import guarded
 from ...ops._checks import FLOATS, INDICES, check, check_apart, check_choice, check_range, check_writable
 from ._layouts import LONG_NAMES, cache_rows, coded_caches
 from ._lengths import check_bound, check_fits, counts, indices, starts_of, tokens_of
@@ -55,6 +56,7 @@ def _read(sides: _Sides, rows: Tensor, sources: Tensor) -> None:
         ops.read_cache(cache, slots, out=out)
 
 
+@guarded
 def dequant_from_linear_cache(
     key: Tensor,
     value: Tensor | None,
@@ -87,6 +89,7 @@ def dequant_from_linear_cache(
     _read(sides, targets[sequence] + index, (row * length + first)[sequence] + index)
 
 
+@guarded
 def dequant_from_paged_cache(
     key: Tensor,
     value: Tensor | None,

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache, QuantizedTensor
+from ...ops._autograd import guarded
+from ...ops._cache import check_slots_to_write
 from ...ops._checks import FLOATS, STORED, check, check_writable
 from ._arguments import known_as, refuse
 from ._layouts import LONG_NAMES, SHORT_NAMES, cache_rows, cache_slots, coded_caches
@@ -76,7 +78,9 @@ def _store(k: Tensor, v: Tensor | None, keys: Any, values: Any, slots: Tensor) -
     sides = [("k_cache", k, keys)] if v is None else [("k_cache", k, keys), ("v_cache", v, values)]
     for name, _, cache in sides:
         check_writable(name, cache, any_strides=True)
-    kept, page_size = slots >= 0, keys.shape[2]
+    check_slots_to_write(keys, slots)
+    kept = slots >= 0
+    page_size = keys.shape[2]
     for _, x, cache in sides:
         cache[slots[kept] // page_size, :, slots[kept] % page_size] = x[kept]
 
@@ -84,15 +88,17 @@ def _store(k: Tensor, v: Tensor | None, keys: Any, values: Any, slots: Tensor) -
 def _write_linear(key: Tensor, value: Tensor | None, keys: Cache, values: Cache | None, where: _Placement) -> None:
     _check_sides(("key", "value"), 3 if where.packed else 4, key, value, keys, values)
     slots = where.slots(key, keys.shape[0], keys.shape[2])
-    with known_as(k="key", v="value", k_cache="key_cache", v_cache="value_cache"):
+    with known_as(slots="the cache positions", k="key", v="value", k_cache="key_cache", v_cache="value_cache"):
         _store(key.flatten(0, -3), None if value is None else value.flatten(0, -3), keys, values, slots)
 
 
 def _write_paged(k: Tensor, v: Tensor | None, keys: Cache, values: Cache | None, slot_mapping: Tensor) -> None:
     _check_sides(("k", "v"), 3, k, v, keys, values)
-    _store(k, v, keys, values, cache_slots("slot_mapping", slot_mapping, len(k), keys, k.device))
+    with known_as(slots="slot_mapping"):
+        _store(k, v, keys, values, cache_slots("slot_mapping", slot_mapping, len(k), keys, k.device))
 
 
+@guarded
 def reshape_linear_cache(
     key: Tensor,
     value: Tensor | None,
@@ -114,6 +120,7 @@ def reshape_linear_cache(
     _write_linear(key, value, key_cache, value_cache, where)
 
 
+@guarded
 def quant_to_linear_cache(
     key: Tensor,
     value: Tensor | None,
@@ -136,6 +143,7 @@ def quant_to_linear_cache(
     _write_linear(key, value, *caches, where)
 
 
+@guarded
 def offline_quant_to_linear_cache(
     key: Tensor,
     value: Tensor | None,
@@ -158,6 +166,7 @@ def offline_quant_to_linear_cache(
     _write_linear(key, value, *caches, where)
 
 
+@guarded
 def reshape_paged_cache(
     k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, slot_mapping: Tensor
 ) -> None:
@@ -165,6 +174,7 @@ def reshape_paged_cache(
     _write_paged(k, v, k_cache, v_cache, slot_mapping)
 
 
+@guarded
 def quant_to_paged_cache(
     k: Tensor,
     v: Tensor | None,
@@ -179,6 +189,7 @@ def quant_to_paged_cache(
     _write_paged(k, v, *coded_caches(SHORT_NAMES, "_quant_scale", (k_cache, v_cache), scales, "token"), slot_mapping)
 
 
+@guarded
 def offline_quant_to_paged_cache(
     k: Tensor,
     v: Tensor | None,

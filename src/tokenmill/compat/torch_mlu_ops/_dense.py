@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...ops._autograd import guarded
 from ...ops._checks import FLOATS, check, check_choice, check_rows, number, optional
 from ._arguments import activation_of, check_integer, known_as, refuse
 from ._products import scaled_sum
@@ -25,6 +26,7 @@ def _layer_norm(name: str, input: Tensor, weight: Tensor | None, bias: Tensor | 
     return ops.Norm(weight, bias, number("eps", eps, 0), centered=True)
 
 
+@guarded
 def attention_project(
     input: Tensor,
     weight: Tensor,
@@ -55,6 +57,7 @@ def _ffn(
         return ops.feed_forward(input, up[0], down[0], activation=activation_of(act_mode), **options)
 
 
+@guarded
 def ffn(
     input: Tensor,
     up_fc_weight: Tensor,
@@ -71,6 +74,7 @@ def ffn(
     return _ffn(input, up, down, (gate_up_proj_weight, gate_up_proj_bias), act_mode)
 
 
+@guarded
 def fused_norm_attention_project(
     input: Tensor,
     q_weight: Tensor,
@@ -116,6 +120,7 @@ def fused_norm_attention_project(
     return tuple(results) if len(results) > 1 else results[0]
 
 
+@guarded
 def fused_norm_residual_ffn(
     input: Tensor,
     up_fc_weight: Tensor,

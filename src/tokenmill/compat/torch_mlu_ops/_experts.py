@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
+from ...ops._autograd import guarded
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_range, check_rows, optional
 from ...ops._collective import summed_in_blocks
 from ...parallel import Link
@@ -46,6 +47,7 @@ def _check_reach(first: int, offsets: Tensor | None, name: str, rows: int) -> No
         raise ValueError(f"cusum_token_count reaches row {last}, but {name} has only {rows}")
 
 
+@guarded
 def moe_cast_gating(input: Tensor, weight: Tensor) -> Tensor:
     """Float32 logits [..., E], for `input` [..., C] and float32 `weight` [E, C]."""
     check("weight", weight, FLOAT32)
@@ -53,6 +55,7 @@ def moe_cast_gating(input: Tensor, weight: Tensor) -> Tensor:
         return ops.linear(input, weight, dtype=torch.float32)
 
 
+@guarded
 def moe_softmax_topk(
     input: Tensor,
     topk: int,
@@ -83,6 +86,7 @@ def moe_softmax_topk(
     return weights.view(*input.shape[:-1], topk), experts.view(*input.shape[:-1], topk)
 
 
+@guarded
 def moe_gen_idx(expert_id: Tensor, expert_num: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Sorts the choices `expert_id` [T, k] by expert.
 
@@ -93,6 +97,7 @@ def moe_gen_idx(expert_id: Tensor, expert_num: int) -> tuple[Tensor, Tensor, Ten
     return tokens, rows.flatten(), offsets.diff(), offsets
 
 
+@guarded
 def moe_expand_input(
     input: Tensor,
     gather_idx: Tensor,
@@ -100,13 +105,14 @@ def moe_expand_input(
     start_expert_id: int = 0,
     expert_size: int = 0,
 ) -> Tensor:
-    """input[gather_idx], [T * k, C]. With `cusum_token_count`, only this rank's rows, from row 0."""
+    """input[gather_idx], [T * k, C]. With `cusum_token_count`, only this rank's rows, from row 0, and then zeros."""
     check("input", input, (*FLOATS, *INT8), (None, None))
     check("gather_idx", gather_idx, INDICES, (None,), input.device)
     first, offsets = _owned(cusum_token_count, start_expert_id, expert_size, len(gather_idx), input.device)
     _check_reach(first, offsets, "gather_idx", len(gather_idx))
     count = len(gather_idx) if offsets is None else int(offsets[-1])
     result = input.new_empty(len(gather_idx), input.shape[1])
+    result[count:] = 0
     with known_as(indices="gather_idx"):
         ops.get_rows(input, gather_idx[first : first + count], out=result[:count])
     return result
@@ -120,6 +126,7 @@ def _from_position(gather_index: Tensor, position: Tensor, offsets: Tensor) -> T
     return torch.nn.functional.pad(gather_index[first : first + count], (0, len(gather_index) - count))
 
 
+@guarded
 def moe_quantize(
     x: Tensor,
     smooth: Tensor,
@@ -133,7 +140,7 @@ def moe_quantize(
 ) -> tuple[Tensor, ...]:
     """Quantises `x` or `x[gather_index]` times `smooth`, which is [C], or [G, C] for runs of `token_count` [G] rows.
 
-    Returns (int8, the rows' scales) or, without `dynamic_quant`, (int8,). Rows after the last run are unspecified.
+    Returns (int8, the rows' scales) or, without `dynamic_quant`, (int8,). Rows after the last run are not computed.
     """
     refuse("because quantisation is symmetric", zero=zero)
     check_rows("x", x)
@@ -160,6 +167,7 @@ def moe_quantize(
     return codes_and_scales(rows, output, output_scale)
 
 
+@guarded
 def moe_active(
     input: Tensor,
     act_mode: str,
@@ -190,6 +198,7 @@ def moe_active(
     return deliver(result.view(shape), output)
 
 
+@guarded
 def moe_combine_result(
     input: Tensor,
     reduce_weight: Tensor,
@@ -226,6 +235,7 @@ def _weight_halves(w1: Tensor | QuantizedTensor) -> tuple[Any, Any]:
     return replace(w1, codes=codes[0], scales=scales[0]), replace(w1, codes=codes[1], scales=scales[1])
 
 
+@guarded
 def fused_moe(
     hidden_states: Tensor,
     gating_output: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
+from ...ops._autograd import guarded
 from ...ops._checks import FLOAT32, FLOATS, check, check_choice, number, optional
 from ._arguments import INT8, activation_of, check_output, deliver, known_as, refuse, token_view
 from ._lengths import check_bound, offsets_of
@@ -30,6 +31,7 @@ def _divisor(a: Tensor, a_scale: float, b_scale: float) -> float:
     return number("a_scale", a_scale, 0, strictly=True) * number("b_scale", b_scale, 0, strictly=True)
 
 
+@guarded
 def matmul(
     a: Tensor,
     b: Tensor,
@@ -63,6 +65,7 @@ def matmul(
         return ops.matmul(a, b, bias, addend=c, alpha=alpha, beta=beta, activation=activation, dtype=dtype)
 
 
+@guarded
 def batch_matmul(
     a: Tensor,
     b: Tensor,
@@ -105,6 +108,7 @@ def coded_operands(
     return _coded_rows(a, a_scale), coded_matrix("b", b, "b_scale", b_scale)
 
 
+@guarded
 def smooth_quant_matmul(
     a: Tensor,
     a_scale: Tensor | None,
@@ -127,6 +131,7 @@ def smooth_quant_matmul(
         )
 
 
+@guarded
 def weight_only_quant_matmul(
     a: Tensor,
     b: Tensor,
@@ -186,9 +191,10 @@ def _grouped(
             return ops.grouped_linear(x, weight, offsets, bias, dtype=dtype, **options)
         # The product's own bias would be multiplied by alpha.
         sums = ops.grouped_linear(x, weight, offsets, dtype=torch.float32, **options)
-        return ops.activate(sums, None, bias=bias, offsets=offsets, out=torch.empty_like(sums, dtype=dtype))
+        return ops.activate(sums, None, bias=bias, offsets=offsets, out=torch.zeros_like(sums, dtype=dtype))
 
 
+@guarded
 def group_gemm(
     a: Tensor,
     b: Tensor,
@@ -202,13 +208,14 @@ def group_gemm(
 ) -> Tensor:
     """alpha[e] * (a @ b[e].T) + beta[e] * c + bias[e], for runs of `m_list` [E] rows of `a` or of `a[expand_idx]`.
 
-    `b` is [E, N, K]. Rows after the last run are left unwritten.
+    `b` is [E, N, K]. Rows after the last run are zeros.
     """
     check("a", a, FLOATS, (None, None))
     check("b", b, FLOATS, (None, None, a.shape[1]), a.device)
     return _grouped(_expanded(a, expand_idx), b, m_list, c, alpha, beta, max_m, bias, a.dtype)
 
 
+@guarded
 def smooth_quant_group_gemm(
     a: Tensor,
     b: Tensor,
@@ -234,6 +241,7 @@ def smooth_quant_group_gemm(
     return _grouped(_coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
 
 
+@guarded
 def preload(weight: Tensor, size: int) -> None:
     """Asks the processor to cache the first `size` bytes of a contiguous weight."""
     ops.preload(weight, size)

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache
+from ...ops._autograd import guarded
 from ...ops._checks import FLOATS, INDICES, check, check_range, check_writable, number
 from ._arguments import known_as, refuse, token_view
 from ._layouts import cache_rows, cache_slots, coded_cache
 from ._lengths import check_bound, check_fits, indices, lengths_of, tokens_of
 
 
+@guarded
 def apply_rotary(
     input: Tensor,
     sin_cache: Tensor,
@@ -70,6 +72,7 @@ def _step_slots(part: str, cache: Cache, batch: int, slots: Any, ids: Tensor | N
     return torch.where(kept, rows * length + positions, -1)
 
 
+@guarded
 def fused_rope(
     qkv: Tensor,
     k_cache_hp: Tensor,
@@ -132,7 +135,13 @@ def fused_rope(
     norm = ops.Norm(gamma, beta, number("eps", eps, 0), centered=True)
     q, k, v = qkv[:, 0].split([heads - 2 * kv_heads, kv_heads, kv_heads], 1)
     with known_as(
-        q="qkv", cos="cos_cache", sin="sin_cache", positions="position_id", k_cache="k_cache_hp", v_cache="v_cache_hp"
+        q="qkv",
+        slots="the cache positions",
+        cos="cos_cache",
+        sin="sin_cache",
+        positions="position_id",
+        k_cache="k_cache_hp",
+        v_cache="v_cache_hp",
     ):
         ops.rope_write_kv(
             q, k, v, cos_cache, sin_cache, position_id, keys, values, slots, k_norm=norm, norm_last=True, also=also

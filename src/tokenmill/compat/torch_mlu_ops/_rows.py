@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import SPAN, QuantizedRows
+from ...ops._autograd import guarded
 from ...ops._checks import FLOATS, check, check_apart, check_choice, check_rows
 from ._arguments import INT8, check_output, deliver, halves, known_as, refuse, token_view
 from ._lengths import offsets_of
 
 
+@guarded
 def active(input: Tensor, act_mode: str, is_gated: bool, active_coef: float = 1.0) -> Tensor:
     """Activates `input` [..., C] or, if gated, multiplies its activated first half by its second."""
     check_rows("input", input)
@@ -31,7 +33,7 @@ def rows_over(out: Tensor | None, dtype: torch.dtype) -> QuantizedRows | None:
     if out is None or not out.is_contiguous() or out.shape[-1] % SPAN:
         return None
     codes = out.view(-1, out.shape[-1])
-    return QuantizedRows(codes, out.new_empty(len(codes), 1, 3, dtype=torch.float32), tuple(out.shape), dtype, "row")
+    return QuantizedRows(codes, out.new_zeros(len(codes), 1, 3, dtype=torch.float32), tuple(out.shape), dtype, "row")
 
 
 def codes_and_scales(
@@ -70,6 +72,7 @@ def _fused_norm(
     return results if len(results) > 1 else y
 
 
+@guarded
 def fused_layer_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -90,6 +93,7 @@ def fused_layer_norm(
     return _fused_norm(ops.layer_norm, x, store_output_before_norm, out, dynamic_quant, eps, **given)
 
 
+@guarded
 def fused_rms_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -107,12 +111,14 @@ def fused_rms_norm(
     return _fused_norm(ops.rms_norm, x, store_output_before_norm, out, dynamic_quant, eps, **given)
 
 
+@guarded
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     """x * scale as int8, for `x` [..., C] and `scale` [C]."""
     refuse("because quantisation is symmetric", zero=zero)
     return ops.quantize(x, scale)
 
 
+@guarded
 def per_token_smooth_quantize(
     x: Tensor, smooth: Tensor, zero: Tensor | None = None, token_count: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

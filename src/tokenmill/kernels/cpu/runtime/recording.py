@@ -55,6 +55,9 @@ class Recording:
     def add_check(self, check: Callable[..., None], arguments: Sequence[Any]) -> None:
         """A check of the tensors' contents. A recording leaves those to whoever replays it."""
 
+    def add_writes(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Notes what an operator writes. A recording's buffers are its owner's, so autograd never sees them."""
+
     def add_host_step(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
 

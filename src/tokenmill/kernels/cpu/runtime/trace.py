@@ -30,6 +30,7 @@ class Trace(Recording):
         self.tensors = list(inputs)  # then the allocations
         self.inputs = len(inputs)
         self.checks: list[tuple[Callable[..., None], Sequence[Any]]] = []
+        self.written: set[int] = set()  # indices of inputs
         self._program, self._tasks = Program(), 0
         self._addresses: list[tuple[int, torch.Tensor]] = []  # (word of the program, what it points to)
 
@@ -43,6 +44,11 @@ class Trace(Recording):
 
     def add_check(self, check: Callable[..., None], arguments: Sequence[Any]) -> None:
         self.checks.append((check, arguments))
+
+    def add_writes(self, tensors: Sequence[torch.Tensor]) -> None:
+        for index, given in enumerate(self.tensors[: self.inputs]):
+            if any(0 <= x.data_ptr() - given.data_ptr() < reach(given) for x in tensors):
+                self.written.add(index)
 
     def add_host_step(self, step: Callable[[], object]) -> None:
         raise NotRecordable("a trace holds only launches")
