@@ -157,17 +157,34 @@ def test_the_wheel_runs_outside_the_checkout_without_a_compiler(tiny, tmp_path):
     assert re.search("Compiling kernels.*output: 3 tokens", done.stderr, re.DOTALL)
 
 
-def test_a_forked_child_goes_on_generating(tiny):
+def test_a_child_forked_while_its_parent_generates_can_load_a_model(tiny):
     script = f"""
-import os, signal
+import os, signal, threading, torch
 from tokenmill import LLM, SamplingParams
-llm, params = LLM({str(tiny)!r}), SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, prompt_logprobs=True)
-llm.generate("one", params)
-child = os.fork()
-signal.alarm(120)
-print(llm.generate([[7] * 900], params)[0].token_ids, flush=True)
-os._exit(child and os.wait()[1] and 1)
+params = SamplingParams(max_tokens=4, temperature=0, regex="[a-z]+", prompt_logprobs=True)
+done = threading.Event()
+
+def answer(llm):
+    return llm.generate("one" + " " * 900, params)[0].token_ids
+
+def load():
+    torch.ones(1 << 20).sum()  # starts torch's pool of threads, as a large model would
+    return LLM({str(tiny)!r}, threads=2)
+
+def churn():
+    while not done.is_set():
+        answer(llm)
+
+torch.set_num_threads(2)
+llm = load()
+expected = answer(llm)
+threading.Thread(target=churn).start()
+for _ in range(3):
+    if os.fork() == 0:
+        signal.alarm(120)
+        os._exit(answer(load()) != expected)
+    print(os.wait()[1])
+done.set()
 """
     done = python("-c", script)
-    one, other = done.stdout.splitlines()
-    assert (done.returncode, one) == (0, other)
+    assert (done.returncode, done.stdout.split()) == (0, ["0"] * 3), done.stderr

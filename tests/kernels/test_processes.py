@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tokenmill
+from tokenmill.kernels.cpu.runtime import cache
 
 _PRELUDE = """
 import os, signal, sys, torch
@@ -47,6 +48,20 @@ def test_racing_processes_fill_one_cache_and_damage_is_repaired(tmp_path):
     lead.write_bytes(intact[lead][:-50])
     assert printed(start(_RELU, TOKENMILL_CACHE=tmp_path)) == "0.0 True"
     assert printed(start(_RELU, TOKENMILL_CACHE=tmp_path)) == "0.0 False"
+
+
+def test_code_that_another_user_could_have_written_is_not_loaded(tmp_path, monkeypatch):
+    file = tmp_path / "kernel"
+    cache._write(file, "kernel", b"code")
+    assert cache._read(file, "kernel") == b"code"
+    file.chmod(0o666)
+    assert cache._read(file, "kernel") is None
+    file.chmod(0o644)
+    if os.geteuid() == 0:
+        os.chown(file, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: file.stat().st_uid + 1)
+    assert cache._read(file, "kernel") is None
 
 
 def test_edited_callee_is_compiled_again(tmp_path):
@@ -101,12 +116,12 @@ gc.disable()
 def test_child_forked_while_kernels_run_can_run_its_own():
     code = """
 import threading
-torch.set_num_threads(1)  # torch's own pool does not survive a fork
+torch.set_num_threads(2)
 x, done = torch.randn(256, 1024), threading.Event()
 
 def run():
     with runtime.configured(fixed_threads=2):
-        return ops.rms_norm(x)
+        return ops.rms_norm(x + 1)  # torch's own pool of threads adds
 
 def churn():
     while not done.is_set():

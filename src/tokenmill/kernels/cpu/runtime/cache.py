@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import os
+import stat
 import tempfile
 import threading
 from pathlib import Path
@@ -55,9 +56,17 @@ def _seal(symbol: str, code: bytes) -> bytes:
     return hashlib.sha256(symbol.encode() + code).digest()
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """The file's code will run as this user, so nobody else but root may have been able to write it."""
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _read(file: Path, symbol: str) -> bytes | None:
     try:
-        stored = file.read_bytes()
+        with file.open("rb") as stream:
+            if not _is_trusted(os.fstat(stream.fileno())):
+                return None
+            stored = stream.read()
     except OSError:
         return None
     code = stored[_DIGEST_BYTES:]
