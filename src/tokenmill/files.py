@@ -9,14 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def read_text(file: Path) -> str:
-    """Windows editors may write a byte order mark, UTF-16 and CRLF."""
-    content = file.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def encoding_of(start: bytes) -> str:
+    """Windows editors and shells may write a byte order mark, and UTF-16."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def decode_text(content: bytes, source: object) -> str:
+    """CRLF becomes a newline. An error names the `source`."""
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return content.decode(encoding_of(content)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is truncated, or neither UTF-8 nor UTF-16: {error}") from None
+        raise ValueError(f"{source} is truncated, or neither UTF-8 nor UTF-16: {error}") from None
+
+
+def read_text(file: Path) -> str:
+    return decode_text(file.read_bytes(), file)
 
 
 def flush(path: Path) -> None:

@@ -5,6 +5,8 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 
+from .terminal import filtered_diagnostics, harmless, unfiltered
+
 Report = Callable[[str], None]
 
 
@@ -15,8 +17,12 @@ def stage(title: str, shown: bool) -> Iterator[Report]:
         from rich.console import Console
         from rich.text import Text
 
-        with Console(stderr=True).status(Text(title)) as status:
-            yield lambda detail: status.update(Text(f"{title}: {detail}"))
+        with (
+            Console(file=unfiltered(sys.stderr)).status(Text(harmless(title))) as status,
+            # Rich has put a stream of its own there, to print warnings above the line.
+            contextlib.redirect_stderr(filtered_diagnostics(sys.stderr)),
+        ):
+            yield lambda detail: status.update(Text(harmless(f"{title}: {detail}")))
         return
     if shown:
         print(title, file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from statistics import fmean, median
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -147,8 +147,8 @@ def measure(url: str, model: str | None, api_key: str | None, load: Load) -> dic
 
     warm_up, *prompts = draw_prompts(1 + load.requests, load.prompt_tokens, load.shared_prefix)
     complete(warm_up)
-    with ThreadPoolExecutor(load.clients) as clients:
+    with ThreadPool(load.clients) as clients:  # unlike an executor, it does not wait for its requests after Ctrl-C
         start = time.perf_counter()
-        streams = list(clients.map(complete, prompts))
+        streams = list(clients.imap(complete, prompts))
         seconds = time.perf_counter() - start
     return {"url": endpoint.url, "model": model} | load._asdict() | summarize(streams, seconds)

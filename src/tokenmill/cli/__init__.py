@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from ..terminal import protect_terminal
 from . import bench, info, quantize, serve, text
+from .command import make_strict
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(text.generate)
@@ -17,6 +19,7 @@ app.command()(serve.serve)
 app.command()(quantize.quantize)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
+make_strict(app)
 
 
 def _print_version(asked: bool) -> None:
@@ -35,6 +38,7 @@ def _root(
 
 
 def main() -> None:
+    protect_terminal()
     warnings.formatwarning = lambda message, *where, **line: f"Warning: {message}\n"
     try:
         app()

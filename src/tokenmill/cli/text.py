@@ -3,10 +3,12 @@
 import contextlib
 import sys
 import time
+import warnings
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from . import stdin
 from .options import (
     DEFAULT_MODEL,
     Device,
@@ -44,6 +46,15 @@ Frequency = Annotated[float, Option(help="Subtracted once for each time that a t
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="Text that ends the output. May be repeated.")]
 ThinkingBudget = Annotated[int | None, Option(help="The most tokens that a reasoning model may think for.")]
+ReadStdin = Annotated[
+    bool | None,
+    Option(
+        "--stdin/--no-stdin",
+        help="Wait for standard input however long it takes, or leave it unread. "
+        f"By default, beside a prompt it has {stdin.WAIT_SECONDS} seconds to begin.",
+    ),
+]
+_STDIN_ADVICE = "--stdin waits for it, and --no-stdin leaves it unread"
 
 
 def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
@@ -74,8 +85,13 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def _joined(argument: str | None, piped: str) -> str:
+    return "\n\n".join(filter(None, [argument, piped]))
+
+
 def generate(
     prompt: Annotated[str | None, Argument(help="By default, standard input.")] = None,
+    read_stdin: ReadStdin = None,
     model: Model = DEFAULT_MODEL,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: System = None,
@@ -104,19 +120,33 @@ def generate(
     thinking_budget: ThinkingBudget = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the end-of-text token.")] = False,
 ) -> None:
-    """Stream the answer to one prompt. A model without a chat template continues the text."""
+    """Stream the answer to one prompt. A model without a chat template continues the text.
+
+    Text on standard input follows the prompt, after a blank line.
+    """
     options = dict(locals())
     if only_follows(options):
         _start(options)
-    if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read()
-    if not prompt:
-        raise ValueError("give a prompt, as an argument or on standard input")
     if raw and system is not None:
         raise ValueError("--system needs the chat template, so it cannot be combined with --raw")
+    deadline = time.monotonic() + stdin.WAIT_SECONDS
+    expected = stdin.is_redirected() if read_stdin is None else read_stdin
+    # Jobs often inherit a pipe that nobody will write to, and it looks just like one whose writer is slow.
+    doubtful = bool(expected and read_stdin is None and prompt and not stdin.is_ready())
+    if expected and not doubtful:
+        prompt = _joined(prompt, stdin.read_all())
+    if not prompt:
+        raise ValueError("give a prompt, as an argument or on standard input")
     llm, params = _start(options)
+    given_up = doubtful and not stdin.is_ready(deadline)
+    if given_up:
+        warnings.warn(f"standard input is silent, so the prompt is the argument alone; {_STDIN_ADVICE}", stacklevel=1)
+    elif doubtful:
+        prompt = _joined(prompt, stdin.read_all())
     as_chat = system is not None or (not raw and llm._loaded.chat.has_template)
     _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+    if given_up and stdin.has_data():
+        raise ValueError(f"text came on standard input too late for the model to see it; {_STDIN_ADVICE}")
 
 
 def chat(
@@ -146,20 +176,30 @@ def chat(
     stop: Stop = None,
     thinking_budget: ThinkingBudget = None,
 ) -> None:
-    """Talk to a model, a line at a time. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends."""
-    llm, params = _start(dict(locals()))
-    if not llm._loaded.chat.has_template:
-        raise ValueError(f"{model} has no chat template; use `tokenmill generate`")
-    messages, interactive = _opening(system), sys.stdin.isatty()
-    while True:
-        print("> " * interactive, end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line or line.strip() == "/exit":
+    """Talk to a model. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends.
+
+    On a terminal, pasted lines are one message, and Alt-Enter starts a new line. From a pipe, each line is a message.
+    """
+    options = dict(locals())
+    if only_follows(options):
+        _start(options)
+    with stdin.keeping_typeahead():
+        llm, params = _start(options)
+        if not llm._loaded.chat.has_template:
+            raise ValueError(f"{model} has no chat template; use `tokenmill generate`")
+        _converse(llm, params, system)
+
+
+def _converse(llm: "LLM", params: "SamplingParams", system: str | None) -> None:
+    messages = _opening(system)
+    interactive = stdin.is_terminal()
+    for text in stdin.typed_messages(("/clear", "/exit")) if interactive else stdin.piped_messages():
+        if text.strip() == "/exit":
             return
-        if line.strip() == "/clear":
+        if text.strip() == "/clear":
             messages = _opening(system)
-        elif line.strip():
-            asked = [*messages, {"role": "user", "content": line.strip()}]
+        elif text:
+            asked = [*messages, {"role": "user", "content": text}]
             try:
                 messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
             except (KeyboardInterrupt, ValueError) as error:
