@@ -32,7 +32,7 @@ def summed_in_blocks(
     for start in range(0, max(rows, 1), block):
         parts.append(compute(slice(start, start + block)))
         if rows:
-            pending.append(link.start_sum(parts[-1]))
+            pending.append(link.start_sum(parts[-1].detach()))
     for work in pending:
         link.finish(work)
     return parts[0] if len(parts) == 1 else torch.cat(parts)
