@@ -47,3 +47,9 @@ def test_null_calls_beside_real_ones_are_no_calls():
     answer = {"role": "assistant", "content": "late"}
     with_null = render(TEMPLATE, [*EXCHANGE, answer | {"tool_calls": None}])
     assert with_null == render(TEMPLATE, [*EXCHANGE, answer])
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_reaches_the_template_under_either_name(key):
+    template = "{{ messages[0].reasoning_content }} {{ messages[0].thinking }}"
+    assert render(template, [{"role": "assistant", "content": "", key: "why"}], None) == "why why"

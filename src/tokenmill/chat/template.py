@@ -59,6 +59,14 @@ def _check_unicode(value: Any) -> None:
         raise ValueError("the conversation is nested too deeply") from None
 
 
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Templates read reasoning as `reasoning_content` or as `thinking`, so transformers gives them both."""
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if (reasoning := message.get(key)) is not None:
+            return {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return message
+
+
 def _with_system_text(messages: list[Message], text: str, role: str) -> list[Message]:
     first, *rest = messages
     if first["role"] == role:
@@ -135,7 +143,7 @@ class ChatTemplate:
         content = message.get("content") or ""
         if message["role"] == "assistant":
             content = self._marks.mark_only(content, self._reply_markers)
-        return {**message, "content": content}
+        return {**_with_reasoning_aliases(message), "content": content}
 
     def _compile(self, source: str, marks: Marks) -> list[str]:
         """Makes `source` the program that runs, with these marks. Returns its literals."""
