@@ -158,3 +158,26 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert printed(start(code)) == "0"
+
+
+def test_child_forked_while_a_cached_property_is_computed_can_compute_its_own():
+    code = """
+import functools, threading
+
+class Checkpoint:
+    @functools.cached_property
+    def files(self):
+        held.set()
+        return os.getpid() == parent and threading.Event().wait()
+
+ops.Checkpoint = Checkpoint
+parent = os.getpid()
+held = threading.Event()
+threading.Thread(target=lambda: Checkpoint().files, daemon=True).start()
+held.wait()
+if os.fork() == 0:
+    signal.alarm(10)
+    os._exit(Checkpoint().files)
+print(os.wait()[1])
+"""
+    assert printed(start(code)) == "0"

@@ -1,5 +1,5 @@
 """Kernels for each backend. `tokenmill.ops` checks arguments before it calls any of them."""
 
-from .openmp import release_threads_at_fork
+from ..forking import install_fork_hooks
 
-release_threads_at_fork()
+install_fork_hooks()
