@@ -104,7 +104,7 @@ def test_a_slow_template_is_stopped(template, monkeypatch):
     ],
 )
 def test_a_template_cannot_multiply_its_input_without_bound(template, monkeypatch):
-    monkeypatch.setattr(sandbox, "TEMPLATE_CHARACTERS", 10_000)
+    monkeypatch.setattr(limits, "TEMPLATE_CHARACTERS", 10_000)
     nested = [0] * 100
     for _ in range(30):
         nested = [nested]

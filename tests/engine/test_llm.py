@@ -145,7 +145,7 @@ def test_an_id_that_the_tokenizer_does_not_know_is_accepted(llm):
         ([VOCABULARY], f"prompt 1 holds the token id {VOCABULARY}"),
         ([5, -1], "prompt 1 holds the token id -1"),
         ([], "prompt 1 is empty"),
-        ([5] * 1024, "1024 tokens, which leaves no room in the context of 1024"),
+        ([5] * 1024, "prompt is too long: it has 1024 tokens, and this model's maximum context length is 1024"),
         ([1.5], "list of integer token ids"),
         (None, "list of integer token ids"),
         (HELLO, "use `chat`"),

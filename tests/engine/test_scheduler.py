@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenmill.cache import PAGE_SIZE, PagePool, new_root
-from tokenmill.engine.scheduler import Scheduler, Sequence
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
 
 
 def run(scheduler, goals, after_each=lambda spans: None, memory=None):
@@ -82,11 +83,11 @@ def test_idle_prefixes_stay_within_their_allowance_and_the_oldest_goes_first():
 
 def test_the_youngest_sequence_is_preempted():
     scheduler = Scheduler(PagePool(2), 64, 4)
-    old, young = Sequence([0] * PAGE_SIZE), Sequence([0] * 3)
+    old, young = Sequence([0] * PAGE_SIZE), Sequence([1] * PAGE_SIZE)
     for sequence in (old, young):
         scheduler.add(sequence)
     for sequence, _, stop in scheduler.schedule():
         sequence.computed = stop
         sequence.tokens.append(0)
     assert scheduler.schedule() == [(old, PAGE_SIZE, PAGE_SIZE + 1)]
-    assert (list(scheduler.waiting), young.computed) == ([young], 0)
+    assert (list(young.group.waiting), young.computed) == ([young], 0)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.engine.admission import make_requests
+from tokenmill.engine.admission import Prompt, make_requests
+from tokenmill.engine.request import RequestGroup
 from tokenmill.engine.runner import Runner
 
 from .tiny import EOS, SMOL, VOCABULARY, oracle, random_ids, scores
@@ -74,7 +75,7 @@ def test_preemption_changes_no_token_and_repeats_none(tiny, llm):
 
 def test_a_prompt_larger_than_the_pool_is_refused_and_the_next_one_runs(tiny):
     small = LLM(tiny, cache_tokens=64)
-    with pytest.raises(ValueError, match="no room in the context of 64"):
+    with pytest.raises(ValueError, match="maximum context length is 64 tokens"):
         small.generate(random_ids(100), SAMPLED)
     assert len(small.generate(random_ids(10), SAMPLED)[0].token_ids) == 20
 
@@ -185,13 +186,15 @@ def test_a_bad_setting_is_named_and_starts_nothing(llm, setting):
 
 def test_a_constraint_that_fails_ends_only_its_own_request(llm):
     chunks, engine, prompt = [], llm._loaded.engine, random_ids(9)
-    requests = make_requests(llm._loaded, [prompt, prompt], [SamplingParams(regex="a+b"), SAMPLED], chunks.append)
-    requests[0].matcher.forbidden = lambda: torch.arange(VOCABULARY).numpy() != 5  # a token that it does not allow
+    prompts = [Prompt(prompt, SamplingParams(regex="a+b")), Prompt(prompt, SAMPLED)]
+    requests = make_requests(llm._loaded, prompts, RequestGroup(chunks.append))
+    requests[0].matcher.mask = (1 << 5).to_bytes(VOCABULARY, "little")  # a token that it does not allow
     engine.add(requests)
     while not engine.idle:
         engine.step()
-    assert "constraint" in str(chunks[0]._error)
-    assert [chunks[-1].completion] == llm.generate(prompt, SAMPLED)
+    [failed] = [chunk for chunk in chunks if chunk.prompt_index == 0]
+    assert "constraint" in str(failed._error)
+    assert [chunk.completion for chunk in chunks if chunk.completion] == llm.generate(prompt, SAMPLED)
     assert pages_in_use(llm) == 0
 
 

@@ -87,12 +87,14 @@ def test_a_large_body_gets_413(guarded, declared):
 
 def test_a_full_queue_gets_429_and_health_still_answers(guarded, gate):
     with holding(gate) as reached:
-        stream = complete(guarded, n=3, stream=True)
+        stream = complete(guarded, n=3, stream=True)  # of which two could run at once
         reached()
+        queued = complete(guarded, stream=True)
         with pytest.raises(openai.RateLimitError) as caught:
             complete(guarded)
         assert caught.value.response.headers["retry-after"] == "1"
         assert guarded.http.get("/health").status_code == 200
+    assert list(queued)[-1].choices[0].finish_reason == "length"
     assert sum(event.choices[0].finish_reason == "length" for event in stream) == 3
     assert len(complete(guarded, n=3).choices) == 3
 
@@ -198,9 +200,10 @@ def test_a_port_in_use_is_a_clear_error():
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [({"api_key": ""}, "API key is empty"), ({"drain_seconds": float("inf")}, "--drain-seconds")]
+    ("fault", "message"),
+    [({"api_keys": [""]}, "API key is empty"), ({"drain_seconds": float("inf")}, "--drain-seconds")],
 )
 def test_bad_settings_are_refused(fault, message):
-    usual = {"model_name": "m", "any_model_name": True, "api_key": None, "max_body_bytes": 1, "drain_seconds": 0}
+    usual = {"model_name": "m", "any_model_name": True, "max_body_bytes": 1, "drain_seconds": 0}
     with pytest.raises(ValueError, match=message):
-        Settings(capacity=1, **usual | fault)
+        Settings(max_sequences=1, max_queue=0, **usual | fault)

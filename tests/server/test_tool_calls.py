@@ -2,16 +2,16 @@
 
 import shutil
 
-import llguidance
 import pytest
 import tokenizers
 
+from tokenmill.chat.tool_grammar import Function, optional_calls
 from tokenmill.checkpoints import Tokenizer
-from tokenmill.server.schemas import Function
-from tokenmill.server.tool_grammar import optional_calls
+from tokenmill.decoding import Grammars
 
 from ..chat.test_tool_parser import HERMES
-from ..engine.tiny import EOS
+from ..engine.tiny import EOS, VOCABULARY
+from ..structured_output.judging import judge
 
 
 @pytest.fixture(params=[[], ["<tool_call>", "</tool_call>", "<|python_tag|>"]], ids=["spelt", "special"])
@@ -31,14 +31,10 @@ def test_markers_survive_decoding(marked):
 
 
 def test_a_strict_tool_may_be_called_only_by_its_schema(marked):
-    tokenizer, vocabulary = Tokenizer(marked), llguidance.LLTokenizer(str(marked / "tokenizer.json"), eos_token=EOS)
+    tokenizer = Tokenizer(marked)
     schema = {"properties": {"x": {"type": "integer"}}, "required": ["x"]}
-    grammar = optional_calls([Function(name="f", parameters=schema, strict=True)], True, None, tokenizer.marker_ids)
-
-    def allows(text):
-        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
+    grammar = optional_calls([Function("f", schema, strict=True)], True, None, tokenizer.marker_ids)
+    allows = judge(Grammars(tokenizer, VOCABULARY, [EOS]).compile(grammar), tokenizer)
 
     assert allows("Just prose, with {braces}.")
     tagged = "<tool_call>\n@\n</tool_call>"

@@ -2,14 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 _names = itertools.count(1)
 
 
 def new_root() -> int:
-    """A name for the empty prefix. Sequences share pages only if they start from the same one; 0 is the common one."""
+    """Returns a cache salt that nothing else has. Sequences share pages only if they have the same salt."""
     return next(_names)
 
 
@@ -30,8 +30,8 @@ class PagePool:
         self._holders: dict[int, int] = {}
         self._returned: list[int] = []
         self._untouched = 0  # the first page that has never been out
-        self._index: dict[tuple[int, bytes], Known] = {}
-        self._keys: dict[int, tuple[int, bytes]] = {}  # of each indexed page
+        self._index: dict[tuple[Hashable, bytes], Known] = {}
+        self._keys: dict[int, tuple[Hashable, bytes]] = {}  # of each indexed page
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()  # the least recently used first
 
     @property
@@ -51,14 +51,17 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, prefix: int, tokens: bytes) -> Known | None:
+    def find(self, prefix: Hashable, tokens: bytes) -> Known | None:
+        return self._index.get((prefix, tokens))
+
+    def share(self, prefix: Hashable, tokens: bytes) -> Known | None:
         """Holds the page that has these tokens after this prefix, if there is one."""
-        if known := self._index.get((prefix, tokens)):
+        if known := self.find(prefix, tokens):
             self._idle.pop(known.page, None)
             self._holders[known.page] = self._holders.get(known.page, 0) + 1
         return known
 
-    def publish(self, prefix: int, tokens: bytes, page: int) -> int:
+    def publish(self, prefix: Hashable, tokens: bytes, page: int) -> int:
         """Returns the name of the longer prefix. If another page has it already, this one stays private."""
         key = prefix, tokens
         if key not in self._index:

@@ -1,10 +1,13 @@
 """The pages in which a mixed-precision cache keeps each running sequence's last tokens."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from .kv import PAGE_SIZE
 from .pool import PagePool
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass
@@ -14,28 +17,27 @@ class Window:
     pages: list[int] = field(default_factory=list)
 
 
-class RecentPages:
+class RecentPages(Generic[Key]):
     """Sized for the fullest step, so the scheduler need not know of it. Tokens from a prefix hit are never here."""
 
     def __init__(self, length: int, step_tokens: int, max_sequences: int) -> None:
         self._length = length
         self.most_each = (length + step_tokens) // PAGE_SIZE + 3
         self.pool = PagePool(max_sequences * (length // PAGE_SIZE + 3) + step_tokens // PAGE_SIZE + 1)
-        self._windows: dict[Hashable, Window] = {}
+        self._windows: dict[Key, Window] = {}
 
-    def keep_only(self, starts: Collection[tuple[Hashable, int]]) -> None:
-        """Takes the (sequence, first position) of a step's spans. Drops what they do not continue or no longer need."""
-        earlier, self._windows = self._windows, {}
-        for sequence, start in starts:
-            if sequence in earlier and earlier[sequence].first <= start <= earlier[sequence].stop:
-                window = self._windows[sequence] = earlier.pop(sequence)
+    def keep_only(self, computed: Callable[[Key], int | None]) -> None:
+        """Drops the pages that their sequences no longer need. `computed` is None for one that has stopped running."""
+        for sequence, window in list(self._windows.items()):
+            start = computed(sequence)
+            if start is not None and window.first <= start <= window.stop:
                 aged = max(start - self._length - window.first, 0) // PAGE_SIZE
                 self.pool.give_back(window.pages[:aged])
                 window.first, window.pages = window.first + aged * PAGE_SIZE, window.pages[aged:]
-        for window in earlier.values():
-            self.pool.give_back(window.pages)
+            else:
+                self.pool.give_back(self._windows.pop(sequence).pages)
 
-    def extend(self, sequence: Hashable, start: int, stop: int) -> Window:
+    def extend(self, sequence: Key, start: int, stop: int) -> Window:
         window = self._windows.setdefault(sequence, Window(start, start))
         window.stop = stop
         while window.first + len(window.pages) * PAGE_SIZE < stop:

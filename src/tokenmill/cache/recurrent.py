@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,9 +40,9 @@ class SlotPool:
         self.capacity, self._most_snapshots = working + snapshots, snapshots
         self.copies: list[tuple[int, int]] = []  # (source, target)
         self._free = list(reversed(range(self.capacity)))
-        self._snapshots: collections.OrderedDict[int, int] = collections.OrderedDict()  # the least recently used first
+        self._snapshots: collections.OrderedDict[Hashable, int] = collections.OrderedDict()  # the oldest use first
 
-    def __contains__(self, prefix: int) -> bool:
+    def __contains__(self, prefix: Hashable) -> bool:
         return prefix in self._snapshots
 
     def take(self) -> int:
@@ -55,13 +56,13 @@ class SlotPool:
         self.copies.append((slot, copy))
         return copy
 
-    def save(self, prefix: int, slot: int) -> None:
+    def save(self, prefix: Hashable, slot: int) -> None:
         if prefix not in self._snapshots:
             if len(self._snapshots) == self._most_snapshots:
                 self.give_back(self._snapshots.popitem(last=False)[1])
             self._snapshots[prefix] = self.duplicate(slot)
 
-    def resume(self, prefix: int) -> int:
+    def resume(self, prefix: Hashable) -> int:
         self._snapshots.move_to_end(prefix)
         return self.duplicate(self._snapshots[prefix])
 

@@ -17,8 +17,6 @@ from jinja2 import nodes
 
 from .. import limits
 
-TEMPLATE_CHARACTERS = 2**25  # that a template writes for one conversation
-
 _BUDGET = "the budget"  # a variable that no template can name
 _NOT_ASCII = re.compile("[\x7f-\ud7ff\ue000-\U0010ffff]+")  # without surrogates, which mark control tokens
 
@@ -40,9 +38,9 @@ class _Budget:
 
 
 def _check_size(size: int) -> None:
-    if size > TEMPLATE_CHARACTERS:
+    if size > limits.TEMPLATE_CHARACTERS:
         raise LimitExceeded(
-            f"prompt is too long: the chat template writes more than {TEMPLATE_CHARACTERS} characters, "
+            f"prompt is too long: the chat template writes more than {limits.TEMPLATE_CHARACTERS} characters, "
             "which is beyond the maximum context length"
         )
 

@@ -1,10 +1,12 @@
 """`serve`. The address and any faults go to stderr."""
 
+import os
 import socket
 from typing import Annotated
 
 from typer import Option
 
+from .. import limits
 from .options import (
     DEFAULT_MODEL,
     Device,
@@ -54,9 +56,16 @@ def serve(
         str | None, Option(help="The name that requests must give. By default, any name is taken.")
     ] = None,
     api_key: Annotated[
-        str | None, Option(envvar="TOKENMILL_API_KEY", help="The bearer token that requests must carry.")
+        list[str] | None,
+        Option(help="A bearer token that requests must carry. May be repeated. By default, TOKENMILL_API_KEY."),
     ] = None,
-    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get status 413.")] = 8 << 20,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Let web pages of this origin use the server, or * for all. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="Another name under which the server is reached, or * for all. May be repeated.")
+    ] = None,
+    max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get status 413.")] = limits.BODY_BYTES,
     max_queue: Annotated[
         int, Option(min=0, help="Sequences accepted beyond --max-sequences. Further ones get status 429.")
     ] = 1024,
@@ -69,9 +78,12 @@ def serve(
     settings = Settings(
         model_name=served_model_name or model,
         any_model_name=served_model_name is None,
-        api_key=api_key,
+        api_keys=api_key or ([key] if (key := os.environ.get("TOKENMILL_API_KEY")) else []),
+        allowed_origins=allow_origin or [],
+        allowed_hosts=allow_host or [],
         max_body_bytes=max_body_bytes,
-        capacity=max_sequences + max_queue,
+        max_sequences=max_sequences,
+        max_queue=max_queue,
         drain_seconds=drain_seconds,
     )
     # The port comes first, so that one in use is reported before a long load.

@@ -1,8 +1,8 @@
 """From logits to tokens, and from tokens to text."""
 
-from .grammar import Grammars, Matcher
+from .grammar import Grammars, grammar_of
 from .params import SamplingParams
-from .sampler import Sampler
+from .sampler import LogitBias, Sampler
 from .scores import Score, best_tokens
 from .speculation import Speculation
 from .text import TextStream
@@ -10,8 +10,8 @@ from .thinking import Markers, Thinking
 
 __all__ = [
     "Grammars",
+    "LogitBias",
     "Markers",
-    "Matcher",
     "Sampler",
     "SamplingParams",
     "Score",
@@ -19,4 +19,5 @@ __all__ = [
     "TextStream",
     "Thinking",
     "best_tokens",
+    "grammar_of",
 ]

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .. import limits
+
 _LIMIT = 1e30  # settings must fit float32
 _CONSTRAINTS: dict[str, type] = {"json_schema": dict, "regex": str, "choice": Sequence, "grammar": str}
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -90,8 +92,8 @@ class SamplingParams:
         self._check_constraint()
 
     def _check_counts(self) -> None:
-        check_integer("n", self.n, 1, 128)
-        check_integer("top_logprobs", self.top_logprobs, 0, 20)
+        check_integer("n", self.n, 1, limits.SAMPLES)
+        check_integer("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
         check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         if self.top_logprobs and not (self.logprobs or self.prompt_logprobs):
             raise ValueError("top_logprobs needs logprobs or prompt_logprobs")
@@ -118,11 +120,6 @@ class SamplingParams:
             if not self.choice or not all(isinstance(text, str) and text for text in self.choice):
                 raise ValueError("choice must list at least one string, and none may be empty")
             object.__setattr__(self, "choice", tuple(self.choice))
-
-
-def constraint_of(params: SamplingParams) -> str | None:
-    """The name of the setting that constrains the output, if one does."""
-    return next((name for name in _CONSTRAINTS if getattr(params, name) is not None), None)
 
 
 def defaults_from(generation_config: Mapping[str, Any]) -> SamplingParams:

@@ -1,8 +1,8 @@
 """Picks the next token of each request in a batch, through buffers that a recording can read."""
 
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,12 +11,22 @@ from .. import ops
 from ..formats.memory import large_zeros
 from ..kernels.mailbox import Mailbox
 from ..kernels.replay import Replayer
-from .grammar import Matcher
+from ..structured_output import Matcher
+from .grammar import forbidden_tokens
 from .params import SamplingParams
 from .scores import Score, best_tokens
 from .thinking import Thinking
 
 _NO_LIMIT = 2**31
+
+
+class LogitBias(NamedTuple):
+    token_ids: np.ndarray  # int64 [biases]
+    values: np.ndarray  # float32 [biases]
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> Self:
+        return cls(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
 
 
 class Sampled(Protocol):
@@ -25,6 +35,7 @@ class Sampled(Protocol):
     tokens: "array[int]"
     prompt_length: int
     stop_ids: frozenset[int]
+    logit_bias: LogitBias | None
     matcher: Matcher | None
     thinking: Thinking | None
 
@@ -45,14 +56,14 @@ def _constraint(request: Sampled) -> Matcher | None:
 
 
 def _is_steered(request: Sampled) -> bool:
-    return bool(request.params.logit_bias) or _constraint(request) is not None or _is_early(request)
+    return request.logit_bias is not None or _constraint(request) is not None or _is_early(request)
 
 
 def _steer(request: Sampled, logits: np.ndarray) -> None:
-    if bias := request.params.logit_bias:
-        logits[list(bias)] += np.fromiter(bias.values(), np.float32)
+    if bias := request.logit_bias:
+        logits[bias.token_ids] += bias.values
     if matcher := _constraint(request):
-        forbidden = matcher.forbidden()
+        forbidden = forbidden_tokens(matcher.mask, len(logits))
         if request.thinking and request.thinking.may_open:
             forbidden[request.thinking.markers.opening] = False
         np.putmask(logits, forbidden, -np.inf)

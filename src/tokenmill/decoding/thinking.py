@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from ..checkpoints import Tokenizer
 from ..checkpoints.tokenizer import THINKING_MARKERS
-from .params import SamplingParams, constraint_of
+from .params import SamplingParams
 
 OPENING, CLOSING = THINKING_MARKERS
 
@@ -34,11 +34,11 @@ class Markers(NamedTuple):
 class Thinking:
     """A sequence has one block at most, opened as its prompt ends or its output starts. A constraint waits for it."""
 
-    def __init__(self, markers: Markers, last: int | None, params: SamplingParams) -> None:
+    def __init__(self, markers: Markers, last: int | None, params: SamplingParams, constrained: bool) -> None:
         """`last` is from `Markers.last_in`."""
         self.markers, self.active, self.tokens = markers, last == markers.opening, 0
         budget = params.thinking_budget
-        self._constrained = constraint_of(params) is not None
+        self._constrained = constrained
         self.may_open = last is None and (budget is not None or not self._constrained)
         self._budget = math.inf if budget is None else budget
         self._must_answer = (budget is not None or self._constrained) and not params.ignore_eos

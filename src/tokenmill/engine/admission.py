@@ -1,54 +1,99 @@
 """Checks prompts and settings, and makes requests of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from ..cache import new_root
-from ..decoding import SamplingParams, TextStream, Thinking
+from ..decoding import LogitBias, SamplingParams, TextStream, Thinking, grammar_of
 from ..decoding.params import with_defaults
-from .outputs import Chunk
-from .request import Job, Request
+from ..limits import PromptTooLong
+from ..structured_output import Constraint, Grammar
+from .request import Job, Request, RequestGroup
 from .setup import Loaded
 
 
-def _job(
-    loaded: Loaded, index: int, prompt: list[int], params: SamplingParams, deliver: Callable[[Chunk], None]
-) -> Job:
-    if not prompt:
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    params: SamplingParams
+    grammar: Grammar | None = None  # in the place of a constraint in `params`
+    asks_for_reply: bool = False  # whether the output is a text of its own, as in chat, and does not continue this one
+
+
+class _Settings(NamedTuple):
+    """What is worked out once for all prompts that have the same `params`."""
+
+    params: SamplingParams  # with the model's defaults
+    stop_ids: frozenset[int]
+    logit_bias: LogitBias | None
+    constraint: Constraint | None
+
+
+def check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        stray = next(token for token in ids if not 0 <= token < vocab_size)
+        raise ValueError(f"{name} holds the token id {stray}, but ids run from 0 to {vocab_size - 1}")
+
+
+def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
+    if not prompt.token_ids:
         raise ValueError(f"prompt {index} is empty")
-    room = loaded.context - len(prompt)
-    if room < (params.max_tokens != 0):
-        raise ValueError(
-            f"prompt {index} has {len(prompt)} tokens, which leaves no room in the context of {loaded.context}"
-        )
-    listed = (
-        (f"prompt {index}", prompt),
-        ("stop_token_ids", params.stop_token_ids),
-        ("logit_bias", params.logit_bias or ()),
-    )
-    for name, ids in listed:
-        if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
-            raise ValueError(f"{name} holds the token id {strays[0]}, but ids run from 0 to {loaded.vocabulary - 1}")
+    room = loaded.context - len(prompt.token_ids)
+    if room < (prompt.params.max_tokens != 0):
+        raise PromptTooLong(len(prompt.token_ids), loaded.context)
+    check_token_ids(f"prompt {index}", prompt.token_ids, loaded.vocabulary)
+    if prompt.params.min_tokens > room:
+        raise ValueError(f"min_tokens is {prompt.params.min_tokens}, but prompt {index} leaves room for only {room}")
+
+
+def _settings(loaded: Loaded, prompt: Prompt, client: Hashable, cancelled: Callable[[], bool]) -> _Settings:
+    params = prompt.params
+    check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocabulary)
+    check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocabulary)
     if params.thinking_budget is not None and loaded.markers is None:
         raise ValueError("thinking_budget needs a model with the tokens <think> and </think>")
-    if params.min_tokens > room:
-        raise ValueError(f"min_tokens is {params.min_tokens}, but prompt {index} leaves room for only {room}")
-    max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-    stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)})
-    root = 0 if loaded.prefix_cache else new_root()
-    return Job(index, prompt, with_defaults(params, loaded.defaults), max_tokens, stop_ids, root, deliver)
+    grammar = prompt.grammar or grammar_of(params)
+    return _Settings(
+        params=with_defaults(params, loaded.defaults),
+        stop_ids=frozenset({*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)}),
+        logit_bias=LogitBias.of(params.logit_bias) if params.logit_bias else None,
+        constraint=loaded.grammars.compile(grammar, client, cancelled) if grammar else None,
+    )
 
 
 def make_requests(
-    loaded: Loaded, prompts: Sequence[list[int]], params: Sequence[SamplingParams], deliver: Callable[[Chunk], None]
+    loaded: Loaded,
+    prompts: Sequence[Prompt],
+    group: RequestGroup,
+    cache_salt: Hashable = 0,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> list[Request]:
-    """`n` requests for each prompt. Starts nothing, so bad input is refused whole. Steps will call `deliver`."""
-    jobs = [_job(loaded, index, *pair, deliver) for index, pair in enumerate(zip(prompts, params, strict=True))]
-    matchers = {key: loaded.grammars.matcher(one) for key, one in {id(one): one for one in params}.items()}
+    """Returns `n` requests for each prompt. It starts nothing, so bad input is refused whole.
+
+    Their pages are shared only under the same `cache_salt`. It waits for constraints to compile, unless `cancelled()`.
+    """
+    for index, prompt in enumerate(prompts):
+        _check_prompt(loaded, index, prompt)
+    distinct = {(id(prompt.params), id(prompt.grammar)): prompt for prompt in prompts}
+    settings = {key: _settings(loaded, prompt, group.client, cancelled) for key, prompt in distinct.items()}
     requests = []
-    for job, given in zip(jobs, params, strict=True):
-        last = loaded.markers.last_in(job.prompt) if loaded.markers else None
-        for sample in range(given.n):
-            text, matcher = TextStream(loaded.tokenizer, job.prompt, given.stop), matchers[id(given)]
-            thinking = Thinking(loaded.markers, last, given) if loaded.markers else None
-            requests.append(Request(job, sample, text, matcher and matcher.copy(), thinking))
+    for index, (token_ids, given, grammar, asks_for_reply) in enumerate(prompts):
+        params, stop_ids, logit_bias, constraint = settings[id(given), id(grammar)]
+        room = loaded.context - len(token_ids)
+        job = Job(
+            index=index,
+            prompt=token_ids,
+            params=params,
+            max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
+            stop_ids=stop_ids,
+            logit_bias=logit_bias,
+            cache_salt=cache_salt if loaded.prefix_cache else new_root(),
+            group=group,
+        )
+        last_marker = loaded.markers.last_in(token_ids) if loaded.markers else None
+        # A text of its own loses the space that SentencePiece puts first, unless a constraint has counted that.
+        before = [] if asks_for_reply and not constraint else token_ids
+        for sample in range(params.n):
+            thinking = Thinking(loaded.markers, last_marker, params, bool(constraint)) if loaded.markers else None
+            text = TextStream(loaded.tokenizer, before, params.stop)
+            requests.append(Request(job, sample, text, constraint.matcher() if constraint else None, thinking))
     return requests

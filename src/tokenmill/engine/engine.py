@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import os
 import threading
+import time
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -11,15 +13,21 @@ import torch
 
 from ..decoding import Sampler
 from ..decoding.sampler import Shape as SamplerShape
+from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
 from ..kernels.replay import Recording
+from ..structured_output import wait_for_masks
 from .drafting import Speculator
 from .request import Request
 from .runner import Feed, Runner
 from .scheduler import Scheduler, Span
+from .signals import DeferredSignals
 
 Guesses: TypeAlias = "dict[Request, array[int]]"  # in the order of the spans
 _NO_GUESSES = array("i")
+# A step waits for masks for up to this share of its own time. A request whose mask is later sits out the next step.
+_MASK_GRACE = 0.5
+_LONE_MASK_SECONDS = 0.002  # the wait when no other request is there to be kept waiting
 
 
 class Status(NamedTuple):
@@ -49,7 +57,10 @@ class Engine:
         self.scheduler, self._runner, self._sampler = scheduler, runner, sampler
         self.ranks = runner.room.ranks
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
-        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()  # held through a step, and never waited for
+        self._unlocked = threading.Condition()
+        self._awaiting_masks: list[Request] = []
         self._arrived: collections.deque[Request] = collections.deque()
         self._abandoned: collections.deque[Request] = collections.deque()
 
@@ -68,11 +79,14 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self._arrived or self._abandoned or self.scheduler.waiting or self.scheduler.running)
+        """Whether a step would do nothing: there is no request, or each waits for its reader."""
+        if self._arrived or self._abandoned or self._awaiting_masks:
+            return False
+        return all(group.paused for group in list(self.scheduler.groups))
 
     def status(self) -> Status:
         scheduler, pool = self.scheduler, self.scheduler.pool
-        waiting = len(scheduler.waiting) + len(self._arrived)
+        waiting = scheduler.waiting + len(self._arrived)
         pages = pool.capacity - pool.free, pool.capacity
         spread = self.ranks and self.ranks.spread
         experts = (spread.moves, spread.worst_imbalance()) if spread else (0, 1.0)
@@ -85,43 +99,101 @@ class Engine:
             self.ranks.crew.check()
 
     def add(self, requests: Sequence[Request]) -> None:
+        self._check_process()
         self._arrived += requests
 
     def abandon(self, requests: Sequence[Request]) -> None:
         """The garbage collector may call this, by closing a stream, in the middle of a step."""
-        self._abandoned += [request for request in requests if not request.finished]
-        if self._lock.acquire(blocking=False):
-            try:
-                self._take_news()
-            finally:
-                self._lock.release()
+        unfinished = [request for request in requests if not request.finished]
+        if not unfinished or os.getpid() != self._pid:
+            return
+        with DeferredSignals():
+            self._abandoned += unfinished
+            if self._lock.acquire(blocking=False):
+                self._unlock()
+
+    def _check_process(self) -> None:
+        """A forked child has its own copy of the cache, so it may go on with an engine that was at rest."""
+        if os.getpid() == self._pid:
+            return
+        if self.ranks or is_gpu(self._runner.room.device):
+            raise RuntimeError("an LLM on a GPU or on several ranks cannot be used in a forked process")
+        if self._lock.locked() or self._arrived or self.scheduler.groups:
+            raise RuntimeError("this LLM was generating when the process was forked; make a new one in the child")
+        self._pid = os.getpid()
+        self._unlocked = threading.Condition()
 
     def _take_news(self) -> None:
-        abandoned = len(self._abandoned)  # these have surely arrived
+        abandoned = len(self._abandoned)  # these have surely arrived, if they ever will
         while self._arrived:
             self.scheduler.add(self._arrived[0])
             self._arrived.popleft()
         for _ in range(abandoned):
-            self.scheduler.remove(self._abandoned.popleft())
+            request = self._abandoned.popleft()
+            request.close()
+            self.scheduler.remove(request)
+
+    def _unlock(self) -> None:
+        try:
+            self._take_news()
+        finally:
+            with self._unlocked:
+                self._lock.release()
+                self._unlocked.notify_all()
 
     def step(self) -> None:
-        with self._lock, runtime.configured(**self._settings):
-            self._take_news()
+        """Runs a step or, if another thread is running one, waits for that to end.
+
+        Ctrl-C takes effect when the step has ended. A second one also interrupts the model's forward pass.
+        """
+        self._check_process()
+        with DeferredSignals() as signals:
+            with self._unlocked:
+                if not self._lock.acquire(blocking=False):
+                    self._unlocked.wait()
+                    return
             try:
-                if spans := self.scheduler.schedule():
-                    self._advance(spans)
+                with runtime.configured(**self._settings):
+                    self._step(signals)
             except BaseException:
-                for request in [request for request in self.scheduler.running if request.finished]:
-                    self.scheduler.remove(request)
+                self._remove_finished(self.scheduler.running)
                 self.scheduler.start_over()
                 raise
+            finally:
+                self._unlock()
 
-    def _advance(self, spans: list[Span[Request]]) -> None:
+    def _step(self, signals: DeferredSignals) -> None:
+        self._take_news()
+        self._remove_finished(self._take_masks(self._awaiting_masks, 0))
+        if spans := self.scheduler.schedule():
+            self._advance(spans, signals)
+        else:
+            self._remove_finished(self._take_masks(self._awaiting_masks, _LONE_MASK_SECONDS))
+
+    def _remove_finished(self, requests: Sequence[Request]) -> None:
+        for request in [request for request in requests if request.finished]:
+            self.scheduler.remove(request)
+
+    def _take_masks(self, requests: Sequence[Request], seconds: float) -> list[Request]:
+        """Waits up to `seconds` for the masks that these requests have asked for. Returns those that got theirs."""
+        if not self._awaiting_masks:
+            return []
+        matchers = {request: request.matcher for request in requests if request.matcher and request.mask_asked}
+        wait_for_masks(matchers.values(), seconds)
+        served = [request for request, matcher in matchers.items() if matcher.ready]
+        for request in served:
+            request.take_mask()
+        self._awaiting_masks = [request for request in self._awaiting_masks if request.mask_asked]
+        return served
+
+    def _advance(self, spans: list[Span[Request]], signals: DeferredSignals) -> None:
+        began = time.perf_counter()
         drafts = self._speculator.draft(spans) if self._speculator else {}
         guesses = {request: draft.tokens for request, draft in drafts.items() if draft.tokens}
         widened = [self.scheduler.widen(s, len(guesses[s.sequence])) if s.sequence in guesses else s for s in spans]
-        ready, hidden = self._run(spans, guesses)
-        self._sample(ready, guesses)
+        ready, hidden = self._run(spans, guesses, signals)
+        grace = _MASK_GRACE * (time.perf_counter() - began)
+        self._sample(ready, guesses, max(grace, _LONE_MASK_SECONDS) if len(self.scheduler.groups) == 1 else grace)
 
         # The last token of a sequence that has grown is not in the cache yet.
         settled = [
@@ -137,7 +209,9 @@ class Engine:
             if request.finished:
                 self.scheduler.remove(request)
 
-    def _run(self, spans: list[Span[Request]], guesses: Guesses) -> tuple[list[Request], Sequence[torch.Tensor]]:
+    def _run(
+        self, spans: list[Span[Request]], guesses: Guesses, signals: DeferredSignals
+    ) -> tuple[list[Request], Sequence[torch.Tensor]]:
         """Runs the model and scores prompts. Returns who draws a token and, if drafters want them, hidden states.
 
         The logits have a row for each request that draws, and then those after each one's guesses.
@@ -158,7 +232,8 @@ class Engine:
             row += len(feed.tokens)
 
         whole, wanted = self._speculator and self._speculator.wants_hidden, [row for row, _, _ in scored]
-        hidden = self._runner.run(feeds, [*ready.values(), *guessed], range(row) if whole else wanted)
+        with signals.interruptible():
+            hidden = self._runner.run(feeds, [*ready.values(), *guessed], range(row) if whole else wanted)
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]
             for (_, request, _), score in zip(
@@ -167,7 +242,7 @@ class Engine:
                 request.job.prompt_scores.append(score)
         return list(ready), hidden.split_with_sizes([len(feed.tokens) for feed in feeds]) if whole else ()
 
-    def _sample(self, requests: list[Request], guesses: Guesses) -> None:
+    def _sample(self, requests: list[Request], guesses: Guesses, mask_seconds: float) -> None:
         """Draws a token for each request, and then another for as long as it drew what was guessed.
 
         Each draw sees the request as the last one left it, so penalties, grammars and stops need not know of guesses.
@@ -177,14 +252,17 @@ class Engine:
         sources: list[int] = []
         for request, tokens in guesses.items():
             request.drafted, self._drafted = request.drafted + len(tokens), self._drafted + len(tokens)
+        deadline = time.perf_counter() + mask_seconds
         for depth in itertools.count():
             if not requests:
                 return
-            drawn, requests = zip(requests, self._sampler(requests, sources), strict=True), []
-            for request, (token, score) in drawn:
+            confirmed = []
+            for request, (token, score) in zip(requests, self._sampler(requests, sources), strict=True):
                 right = token in guesses.get(request, _NO_GUESSES)[depth : depth + 1]
                 request.confirmed, self._confirmed = request.confirmed + right, self._confirmed + right
                 request.accept(token, score)
-                if right and not request.finished:
-                    requests.append(request)
+                self._awaiting_masks += [request] * bool(request.mask_asked)
+                confirmed += [request] * right
+            self._take_masks(requests, deadline - time.perf_counter())
+            requests = [request for request in confirmed if not request.finished and not request.mask_asked]
             sources = [rows[request] + depth for request in requests]

@@ -1,6 +1,7 @@
 """The Python interface: checks what the user gives, and drives the engine."""
 
 import collections
+import contextlib
 import numbers
 import os
 import sys
@@ -9,15 +10,17 @@ from typing import Any, cast
 
 from ..chat.encoder import Message
 from ..decoding import SamplingParams, Speculation
-from .admission import make_requests
+from . import admission
 from .options import REBALANCE_TOKENS, Options
 from .outputs import Chunk, Completion
-from .request import Request
+from .request import Request, RequestGroup
 from .setup import start
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_DEFAULT_PARAMS = SamplingParams()
 
 
 def _as_batch(prompts: Any) -> list[Any]:
@@ -109,49 +112,58 @@ class LLM:
 
     def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
         """The assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to each of several."""
-        return self._complete([self._loaded.chat.encode(one) for one in _as_batch(messages) or [[]]], params)
+        return self._complete([self._encode_chat(one) for one in _as_batch(messages) or [[]]], params)
 
     def stream(
         self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], params: Params = None
     ) -> Generator[Chunk, None, None]:
         """Yields a `Chunk` for each token of each prompt or conversation. Closing the generator cancels the rest."""
         encoded = [
-            self._loaded.chat.encode(one)
+            self._encode_chat(one)
             if isinstance(one, Sequence) and one and isinstance(one[0], Mapping)
             else self._encode(one)
             for one in _as_batch(prompts)
         ]
         return self._run(encoded, params)
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode_chat(self, messages: Any) -> admission.Prompt:
+        token_ids = self._loaded.chat.encode(messages, max_tokens=self.max_context)
+        return admission.Prompt(token_ids, _DEFAULT_PARAMS, asks_for_reply=True)
+
+    def _encode(self, prompt: Any) -> admission.Prompt:
         if isinstance(prompt, str):
-            return self._loaded.tokenizer.encode(prompt)
+            return admission.Prompt(self._loaded.tokenizer.encode(prompt, max_tokens=self.max_context), _DEFAULT_PARAMS)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if (
             not isinstance(ids, Sequence)
             or isinstance(ids, bytes)
-            or not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in ids)
+            or not all(kind is not bool and issubclass(kind, numbers.Integral) for kind in set(map(type, ids)))
         ):
             raise TypeError("a prompt must be a string or a list of integer token ids; for messages, use `chat`")
-        return [int(token) for token in ids]
+        return admission.Prompt(list(map(int, ids)), _DEFAULT_PARAMS)
 
-    def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        done = [chunk.completion for chunk in self._run(prompts, params) if chunk.completion]
+    def _complete(self, prompts: list[admission.Prompt], params: Params) -> list[Completion]:
+        with contextlib.closing(self._run(prompts, params)) as chunks:
+            done = [chunk.completion for chunk in chunks if chunk.completion]
         return sorted(done, key=lambda completion: (completion.prompt_index, completion.sample_index))
 
-    def _run(self, prompts: list[list[int]], params: Params) -> Generator[Chunk, None, None]:
+    def _run(self, prompts: list[admission.Prompt], params: Params) -> Generator[Chunk, None, None]:
         """Not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
         each = (
-            params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(prompts)
+            params if isinstance(params, Sequence) else [_DEFAULT_PARAMS if params is None else params] * len(prompts)
         )
         if not all(isinstance(one, SamplingParams) for one in each):
             raise TypeError("params must be SamplingParams, or a list with one for each prompt")
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         outbox: collections.deque[Chunk] = collections.deque()
-        return self._chunks(make_requests(self._loaded, prompts, each, outbox.append), outbox)
+        group = RequestGroup(outbox.append)
+        prompts = [prompt._replace(params=own) for prompt, own in zip(prompts, each, strict=True)]
+        return self._chunks(admission.make_requests(self._loaded, prompts, group), group, outbox)
 
-    def _chunks(self, requests: list[Request], outbox: collections.deque[Chunk]) -> Generator[Chunk, None, None]:
+    def _chunks(
+        self, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
+    ) -> Generator[Chunk, None, None]:
         engine, unfinished = self._loaded.engine, len(requests)
         try:
             engine.add(requests)
@@ -159,6 +171,7 @@ class LLM:
                 while not outbox:
                     engine.step()
                 chunk = outbox.popleft()
+                group.read += 1
                 if chunk._error:
                     raise chunk._error
                 unfinished -= chunk.completion is not None

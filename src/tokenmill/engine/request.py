@@ -1,17 +1,39 @@
 """One sample's progress."""
 
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from ..decoding import Matcher, SamplingParams, Score, TextStream, Thinking
+from .. import limits
+from ..decoding import LogitBias, SamplingParams, Score, TextStream, Thinking
+from ..structured_output import Matcher
 from .outputs import Chunk, Completion, FinishReason
-from .scheduler import Sequence
+from .sequence import Group, Sequence
 
+_STALLED_SECONDS = 0.05  # of waiting for one mask
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the samples of one seed: far from any gap between seeds that people choose
 
 
-@dataclass(frozen=True)
+class RequestGroup(Group):
+    """All samples of one call or HTTP request. Their reader counts the chunks that it has dealt with in `read`."""
+
+    def __init__(self, deliver: Callable[[Chunk], None], client: Hashable = None) -> None:
+        super().__init__(client)
+        self.read = 0
+        self._delivered = 0
+        self._deliver = deliver
+
+    @property
+    def paused(self) -> bool:
+        return self._delivered - self.read >= limits.UNREAD_CHUNKS
+
+    def deliver(self, chunk: Chunk) -> None:
+        self._delivered += 1
+        self._deliver(chunk)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """What the samples of one prompt have in common."""
 
@@ -20,8 +42,9 @@ class Job:
     params: SamplingParams
     max_tokens: int
     stop_ids: frozenset[int]
-    root: int
-    deliver: Callable[[Chunk], None]
+    logit_bias: LogitBias | None
+    cache_salt: Hashable
+    group: RequestGroup
     prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them
 
 
@@ -29,16 +52,27 @@ class Request(Sequence):
     def __init__(
         self, job: Job, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
     ) -> None:
-        super().__init__(job.prompt, job.root)
+        super().__init__(job.prompt, job.cache_salt, job.group, job.max_tokens)
         self.job, self.params, self.prompt_length = job, job.params, len(job.prompt)
         self.stop_ids, self.matcher, self.thinking = job.stop_ids, matcher, thinking
+        self.logit_bias = job.logit_bias
         self.drafted = self.confirmed = 0  # guesses that were tried, and that were right
         seed = secrets.randbits(64) if self.params.seed is None else int(self.params.seed) + sample * _SEED_STRIDE
         self.seed = (seed + 2**63) % 2**64 - 2**63
         self.finished = False
+        self.mask_asked: float | None = None  # when it gave its last token to its constraint, until that answers
         self._sample, self._text = sample, text
         self._pieces: list[str] = []
-        self._scores: list[Score] = []
+        self._scores: list[Score] = []  # if it asks for them
+
+    @property
+    def blocked(self) -> bool:
+        return self.mask_asked is not None or self.group.paused
+
+    @property
+    def stalled(self) -> bool:
+        overdue = self.mask_asked is not None and time.monotonic() - self.mask_asked > _STALLED_SECONDS
+        return overdue or self.group.paused
 
     def unscored(self, start: int, stop: int) -> range:
         """The positions among these whose logits are still needed to score the prompt token after them."""
@@ -48,7 +82,8 @@ class Request(Sequence):
 
     def must_wait(self) -> bool:
         """The first sample scores the prompt for all."""
-        return self._sample > 0 and self.params.prompt_logprobs and len(self.job.prompt_scores) < self.prompt_length - 1
+        unscored = self.params.prompt_logprobs and len(self.job.prompt_scores) < self.prompt_length - 1
+        return (self._sample > 0 and unscored) or super().must_wait()
 
     def reusable(self) -> int:
         unscored = self.unscored(0, self.prompt_length)
@@ -57,21 +92,48 @@ class Request(Sequence):
     @property
     def remaining(self) -> int:
         """Tokens that it may still generate."""
-        return self.job.max_tokens - len(self._scores)
+        return self.max_length - len(self.tokens)
 
     def accept(self, token: int, score: Score) -> None:
+        """Under a constraint, the token is delivered only by `take_mask`, since it may turn out to be the last."""
         reasons = self.thinking is not None and self.thinking.advance(token)
-        try:
-            complete = not reasons and self.matcher is not None and self.matcher.advance(token)
-        except ValueError as error:
-            self.fail(error)
-            return
         self.tokens.append(token)
-        self._scores.append(score)
-        count, ends = len(self._scores), token in self.stop_ids
-        last = ends or complete or count == self.job.max_tokens
-        text = self._text.add(None if ends else token, last=last, may_stop=count > self.params.min_tokens)
+        if self.params.logprobs:
+            self._scores.append(score)
+        if reasons or self.matcher is None:
+            self._deliver_token(complete=False)
+            return
+        try:
+            self.matcher.advance(token)
+            self.mask_asked = time.monotonic()
+        except (OSError, ValueError) as error:  # its process could not be started
+            self.fail(error)
+
+    def take_mask(self) -> None:
+        """Goes on, once its matcher is ready."""
+        assert self.matcher is not None
+        self.mask_asked = None
+        try:
+            complete = self.matcher.take_answer()
+        except ValueError as error:
+            self.fail(error.with_traceback(None))  # whose frames would keep the constraint's process alive
+        else:
+            self._deliver_token(complete)
+
+    def _deliver_token(self, complete: bool) -> None:
+        token = self.tokens[-1]
+        ends = token in self.stop_ids
+        last = ends or complete or not self.remaining
+        may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
+        text = self._text.add(None if ends else token, last=last, may_stop=may_stop)
         self._emit(text, [token], "stop" if ends or complete or self._text.stopped else "length" if last else None)
+
+    def close(self) -> None:
+        """Marks it as finished. A constraint's process ends with the last of its matchers."""
+        if self.matcher:
+            self.matcher.close()
+        self.finished = True
+        self.matcher = self.mask_asked = None
 
     def end_without_output(self) -> None:
         self._emit("", [], "length")
@@ -87,8 +149,9 @@ class Request(Sequence):
         chunk.prompt_logprobs, chunk.prompt_top_logprobs = (None, None) if self._pieces else self._prompt_scores()
         self._pieces.append(text)
         chunk.completion = self._completion(reason) if reason else None
-        self.finished = reason is not None or error is not None
-        self.job.deliver(chunk)
+        if reason or error:
+            self.close()
+        self.job.group.deliver(chunk)
 
     def _listed(self, scores: list[Score], asked: bool) -> tuple[list[float] | None, list[dict[int, float]] | None]:
         if not asked:

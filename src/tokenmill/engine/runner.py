@@ -15,7 +15,7 @@ from ..decoding import Score, best_tokens
 from ..formats.memory import large_zeros
 from ..kernels.backends import wait_for
 from ..models import Model
-from . import scheduler
+from . import sequence as scheduled
 from .cost import StepCost
 from .worker import Room, Shape, Worker
 
@@ -25,7 +25,7 @@ _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
 class Feed(NamedTuple):
     """Tokens that go into a sequence's cache from position `start` on."""
 
-    sequence: scheduler.Sequence
+    sequence: scheduled.Sequence
     start: int
     tokens: "array[int]"
 
@@ -79,7 +79,7 @@ class Runner(Worker):
     def compile(self) -> collections.Counter[str]:
         if self.model.recordable:
             return super().compile()
-        trial = scheduler.Sequence([0])
+        trial = scheduled.Sequence([0])
         trial.pages.append(0)
         self.run([Feed(trial, 0, trial.tokens)], [0])
         return collections.Counter()
@@ -90,7 +90,7 @@ class Runner(Worker):
 
     def _plan_recent(self, feeds: Sequence[Feed]) -> None:
         host = self._host
-        self._recent.keep_only([(feed.sequence, feed.start) for feed in feeds])
+        self._recent.keep_only(lambda sequence: sequence.computed if sequence.pages else None)
         for index, feed in enumerate(feeds):
             window = self._recent.extend(feed.sequence, feed.start, feed.stop)
             rows = slice(*host.query_starts[index : index + 2])

@@ -1,7 +1,8 @@
-"""Decides which tokens each step computes. There are no tensors here.
+"""Decides which tokens each step computes: continuous batching with chunked prefill. There are no tensors here.
 
-A sequence is a list of tokens of which some are computed. Each step lets sequences catch up, oldest first, within one
-budget of tokens. Prefill, chunked prefill, decode and recomputing after preemption are all that one case.
+Each step lets sequences catch up with their tokens, within one budget. Those that are one token behind always do, and
+the others share the rest by the rules in `fairness`. Prefill, decode and recomputing after preemption are all that one
+case.
 
 A page is published as soon as it is scheduled to be filled: a step writes all its keys before it reads any, so the
 sequences that follow in the same step can share it. That is how the samples of one prompt come to compute it once.
@@ -9,39 +10,18 @@ sequences that follow in the same step can share it. That is how the samples of 
 
 import collections
 from array import array
-from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from ..cache import PAGE_SIZE, PagePool
-
-
-class Sequence:
-    def __init__(self, tokens: Iterable[int], root: int = 0) -> None:
-        self.tokens = array("i", tokens)
-        self.computed = 0  # tokens whose keys and values are in the cache
-        self.pages = array("i")
-        self.prefixes = [root]  # the pool's names for no page, for its first page, for its first two, and so on
-        self.slot = 0  # of its recurrent state, if the model has one
-        self.found: int | None = None  # tokens that were in the cache when it first ran
-
-    def reusable(self) -> int:
-        """How many tokens may come from the cache. The last must be computed, for its logits."""
-        return len(self.tokens) - 1
-
-    def must_wait(self) -> bool:
-        """For a sequence ahead of it."""
-        return False
-
-    def next_page(self) -> tuple[int, bytes]:
-        """What the pool knows the first page without a name by."""
-        start = (len(self.prefixes) - 1) * PAGE_SIZE
-        return self.prefixes[-1], self.tokens[start : start + PAGE_SIZE].tobytes()
-
-    def pages_short(self) -> int:
-        return -(-len(self.tokens) // PAGE_SIZE) - len(self.pages)
-
+from . import fairness
+from .sequence import Group, Sequence, Share
 
 S = TypeVar("S", bound=Sequence)
+
+# Steps before a request tries again to displace another: after finding none, and after displacing some in vain.
+_CLAIM_PAUSE = 8
+_FUTILE_CLAIM_PAUSE = 256
 
 
 class Span(NamedTuple, Generic[S]):
@@ -53,35 +33,141 @@ class Span(NamedTuple, Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """No sequence may be longer than the whole pool. Then the oldest can always run, and all finish."""
+    """No sequence may be longer than the whole pool. Then one can always run, and all finish."""
 
     def __init__(self, pool: PagePool, step_tokens: int, max_sequences: int) -> None:
         self.pool = pool
-        self.waiting: collections.deque[S] = collections.deque()
-        self.running: list[S] = []
+        self.groups: dict[Group, None] = {}  # that have unfinished sequences, oldest first
+        self.running: list[S] = []  # in order of admission
+        self.waiting = 0
         self.preemptions = 0
-        self._step_tokens, self._max_sequences = step_tokens, max_sequences
+        self._step_tokens = step_tokens
+        self._places = min(max_sequences, step_tokens)
+        self._clients: dict[Hashable, Share] = {}
+        self._step = 0
+        self._decoding: dict[S, None] = {}  # in this step
+        self._prefills: dict[S, Span[S]] = {}
+        self._short_of_pages: S | None = None  # the last that this step could not admit for that reason
+        self._starved: S | None = None  # of the oldest request, if that cannot start for lack of pages
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        group = sequence.group
+        if group not in self.groups:
+            self.groups[group] = None
+            group.client_share = self._clients.setdefault(group.client, Share())
+            group.last_prefill = self._step
+        is_twin = bool(group.waiting) and next(reversed(group.waiting)).tokens == sequence.tokens
+        group.enqueue(sequence, len(sequence.tokens) % PAGE_SIZE if is_twin else self._uncached(sequence))
+        group.prompt_tokens += len(sequence.tokens)
+        group.unfinished += 1
+        group.client_share.unfinished += 1
+        self.waiting += 1
+
+    def _uncached(self, sequence: S) -> int:
+        prefix, pages = sequence.prefixes[0], 0
+        while known := self.pool.find(prefix, sequence.page_tokens(pages)):
+            prefix, pages = known.name, pages + 1
+        return len(sequence.tokens) - min(pages * PAGE_SIZE, sequence.reusable())
 
     def remove(self, sequence: S) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self._release(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        group = sequence.group
+        if sequence in group.waiting:
+            group.dequeue(sequence)
+            self.waiting -= 1
+        elif sequence.pages:
+            self._stop(sequence)
+        else:
+            return
+        group.unfinished -= 1
+        group.client_share.unfinished -= 1
+        if not group.unfinished:
+            del self.groups[group]
+        if not group.client_share.unfinished:
+            del self._clients[group.client]
+        if sequence is self._starved:
+            self._starved = None
 
     def schedule(self) -> list[Span[S]]:
-        spans: list[Span[S]] = []
-        budget = self._step_tokens
-        while budget and (len(spans) < len(self.running) or self._admit()):
-            sequence = self.running[len(spans)]
-            if not self._find_pages(sequence):
-                break
-            spans.append(self._span(sequence, min(len(sequence.tokens), sequence.computed + budget)))
-            budget -= spans[-1].stop - spans[-1].start
-        return spans
+        """Returns the next step's spans. There are none if all that is unfinished is blocked."""
+        self._step += 1
+        for sequence in list(self.running):
+            if sequence.pages and not sequence.blocked:
+                self._find_pages(sequence)
+        behind: dict[Group, list[S]] = collections.defaultdict(list)
+        for sequence in self.running:
+            if sequence.blocked:
+                continue
+            if len(sequence.tokens) - sequence.computed == 1:
+                self._decoding[sequence] = None
+            else:
+                behind[sequence.group].append(sequence)
+        try:
+            if behind or self.waiting:
+                self._schedule_prefills(behind)
+            decodes = [self._span(sequence, len(sequence.tokens)) for sequence in self._decoding]
+            return [*decodes, *self._prefills.values()]
+        finally:
+            self._decoding, self._prefills, self._short_of_pages = {}, {}, None
+
+    def _backlogs(self, behind: dict[Group, list[S]]) -> dict[Group, int]:
+        """Returns the tokens left to compute, for each request that may get some of them into this step."""
+        has_place = len(self.running) < self._places
+        if not (behind or self._decoding) and any(sequence.stalled for sequence in self.running):
+            for group in self.groups:
+                group.next_claim = 0  # or steps would go by in which nothing runs
+        return {
+            group: group.waiting_tokens + sum(len(own.tokens) - own.computed for own in behind.get(group, ()))
+            for group in self.groups
+            if group in behind or (group.waiting and (has_place or group.next_claim <= self._step) and not group.paused)
+        }
+
+    def _schedule_prefills(self, behind: dict[Group, list[S]]) -> None:
+        if not (backlogs := self._backlogs(behind)):
+            return
+        sizes = {own.group: max(own.group.prompt_tokens, len(own.tokens)) for own in self._decoding}
+        oldest = next(iter(backlogs))
+        spent = 0
+        for group in fairness.prefill_order(backlogs, self._step):
+            smallest = min((size for other, size in sizes.items() if other is not group), default=self._step_tokens)
+            allowance = fairness.prefill_allowance(smallest, self._step_tokens)
+            for sequence in self._candidates(group, behind.get(group, []), is_oldest=group is oldest):
+                budget = min(self._step_tokens - len(self._decoding) - spent, allowance)
+                span = self._span(sequence, min(len(sequence.tokens), sequence.computed + budget))
+                self._prefills[sequence] = span
+                group.last_prefill = self._step
+                sizes[group] = max(group.prompt_tokens, len(sequence.tokens))
+                spent += span.stop - span.start
+                allowance -= span.stop - span.start
+                if span.stop - span.start == budget:
+                    if span.stop < len(sequence.tokens) or len(self._decoding) + spent == self._step_tokens:
+                        return
+                    break
+
+    def _candidates(self, group: Group, behind: list[S], *, is_oldest: bool) -> Iterator[S]:
+        """Yields the request's running sequences that are behind, and then admits its waiting ones, one by one."""
+        yield from (sequence for sequence in behind if sequence.pages)
+        while group.waiting:
+            sequence = cast(S, next(iter(group.waiting)))
+            if sequence.must_wait() or not self._may_pass(sequence):
+                return
+            admitted = self._admit(sequence)
+            if sequence is self._starved and admitted:
+                self._starved = None
+            elif is_oldest and sequence is self._short_of_pages and not group.running:
+                self._starved = sequence
+            if not admitted:
+                return
+            yield sequence
+
+    def _may_pass(self, sequence: S) -> bool:
+        """Only a much shorter sequence overtakes one that waits for pages, and not if its like are what holds them."""
+        if self._short_of_pages and not fairness.is_much_shorter(sequence, self._short_of_pages):
+            return False
+        starved = self._starved
+        if starved is None or starved.group is sequence.group or starved.blocked:
+            return True
+        waits_for_others = any(not fairness.is_much_shorter(other, starved) for other in self.running)
+        return waits_for_others and fairness.is_much_shorter(sequence, starved)
 
     def reserve(self, sequence: S, count: int) -> int:
         """Finds room for up to `count` positions past its tokens, in pages that are free. Returns how many."""
@@ -106,7 +192,7 @@ class Scheduler(Generic[S]):
     def start_over(self) -> None:
         """After a step that did not end: the pages that it was to fill are published, and hold nothing."""
         while self.running:
-            self._preempt_youngest()
+            self._preempt(self.running[-1])
         self.pool.forget()
 
     def _span(self, sequence: S, stop: int) -> Span[S]:
@@ -117,10 +203,28 @@ class Scheduler(Generic[S]):
         for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:
             sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self._max_sequences or self.waiting[0].must_wait():
-            return False
-        sequence = self.waiting[0]
+    def _admit(self, sequence: S) -> bool:
+        """Finds it a place and pages, if need be from requests that hold more than their share."""
+        group, preemptions = sequence.group, self.preemptions
+        while len(self.running) == self._places or not self._start(sequence):
+            lacks_room = len(self.running) == self._places or sequence is self._short_of_pages
+            if not lacks_room or group.next_claim > self._step:
+                return False
+            if (victim := self._victim_for(sequence)) is None:
+                group.next_claim = self._step + (
+                    _FUTILE_CLAIM_PAUSE if self.preemptions > preemptions else _CLAIM_PAUSE
+                )
+                return False
+            self._preempt(victim)
+            self._short_of_pages = None
+        return True
+
+    def _victim_for(self, sequence: S) -> S | None:
+        unscheduled = (other for other in reversed(self.running) if other not in self._prefills)
+        victims = (other for other in unscheduled if fairness.may_displace(sequence, other))
+        return max(victims, key=fairness.preemption_rank, default=None)
+
+    def _start(self, sequence: S) -> bool:
         while len(sequence.pages) < sequence.reusable() // PAGE_SIZE and (
             known := self.pool.share(*sequence.next_page())
         ):
@@ -131,27 +235,43 @@ class Scheduler(Generic[S]):
             return False
         sequence.computed = len(sequence.pages) * PAGE_SIZE
         sequence.found = sequence.computed if sequence.found is None else sequence.found
-        self.running.append(self.waiting.popleft())
+        sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
+        sequence.group.dequeue(sequence)
+        sequence.group.running += 1
+        sequence.group.client_share.running += 1
+        self.waiting -= 1
+        self.running.append(sequence)
         return True
 
     def _can_start(self, sequence: S) -> bool:
         """It holds the pages that it shares."""
-        return sequence.pages_short() <= self.pool.free
+        fits = sequence.pages_short() <= self.pool.free
+        if not fits:
+            self._short_of_pages = sequence
+        return fits
 
-    def _find_pages(self, sequence: S) -> bool:
-        """Preempts the youngest sequences until there is room. False if that came to `sequence` itself."""
+    def _find_pages(self, sequence: S) -> None:
+        """Preempts sequences until there is room for this one to grow, or until that has come to itself."""
         while sequence.pages_short() > self.pool.free:
-            if self._preempt_youngest() is sequence:
-                return False
+            self._preempt(victim := max(reversed(self.running), key=fairness.preemption_rank))
+            if victim is sequence:
+                return
         sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
-        return True
 
-    def _preempt_youngest(self) -> S:
-        youngest = self.running.pop()
-        self._release(youngest)
-        self.waiting.appendleft(youngest)
+    def _preempt(self, sequence: S) -> None:
+        """Its full pages stay in the prefix cache, so it computes again only those that others take meanwhile."""
+        left = len(sequence.tokens) - sequence.computed // PAGE_SIZE * PAGE_SIZE
+        self._stop(sequence)
+        sequence.group.enqueue(sequence, left, first=True)
+        self.waiting += 1
         self.preemptions += 1
-        return youngest
+
+    def _stop(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._decoding.pop(sequence, None)
+        sequence.group.running -= 1
+        sequence.group.client_share.running -= 1
+        self._release(sequence)
 
     def _release(self, sequence: S) -> None:
         self.pool.give_back(sequence.pages)

@@ -4,6 +4,8 @@ A sequence resumes only where a snapshot of that state was kept. Steps pause to 
 are likely to go on from: where a prompt leaves those before it, and at the end of its last full page.
 """
 
+from collections.abc import Hashable
+
 from ..cache import PAGE_SIZE, PagePool, SlotPool
 from .scheduler import S, Scheduler, Span
 
@@ -14,7 +16,7 @@ class SnapshotScheduler(Scheduler[S]):
         self._slots = slots
         self._pauses: dict[S, set[int]] = {}  # of each sequence that has a slot
         self._backups: dict[S, int] = {}  # of the state before a widened span
-        self._awaited: set[int] = set()  # prefixes that will have a snapshot after this step
+        self._awaited: set[Hashable] = set()  # prefixes that will have a snapshot after this step
 
     def schedule(self) -> list[Span[S]]:
         self._awaited.clear()

@@ -55,7 +55,7 @@ class Worker:
 
     def __init__(self, model: Model, precision: Precision, room: Room, state_slots: int) -> None:
         self.model, self.room = model, room
-        self._recent = RecentPages(precision.recent, room.step_tokens, room.sequences)
+        self._recent: RecentPages[Any] = RecentPages(precision.recent, room.step_tokens, room.sequences)
         self._caches: list[Memory] = [
             state.allocate(room.pages, precision, self._recent.pool.capacity, room.device)
             if isinstance(state, PagedState)

@@ -1,23 +1,21 @@
 """/v1/chat/completions."""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..chat.reasoning import Place, ReasoningParser
+from ..chat.tool_grammar import Function, optional_calls, required_calls
 from ..chat.tool_parser import CallParser, CallPiece
 from ..decoding import SamplingParams
-from ..decoding.params import constraint_of
-from ..engine import Chunk
+from ..engine import Chunk, Completion
 from ..engine.setup import Loaded
+from ..structured_output import Grammar
 from .conversation import encode_conversation
 from .errors import invalid
 from .logprobs import chat_layout, scored
-from .reply import Format
-from .sampling import constraint_for, settings_of
-from .schemas import ChatBody, Function, Object, Tool
-from .tool_grammar import optional_calls, required_calls
+from .reply import Format, Output
+from .sampling import grammar_for, settings_of
+from .schemas import ChatBody, Object, Tool
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:
@@ -27,7 +25,7 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     chosen = {tool.function.name for tool in body.chosen_tools}
     if chosen - functions.keys() or (body.tool_mode == "required" and not chosen):
         raise invalid("tool_choice", "tool_choice asks for a tool that is not in tools")
-    return [function for name, function in functions.items() if name in chosen]
+    return [Function(name, one.parameters, one.strict) for name, one in functions.items() if name in chosen]
 
 
 def _call(piece: CallPiece) -> Object:
@@ -45,36 +43,36 @@ class ChatFormat(Format):
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         self._tokenizer = loaded.tokenizer
-        functions, constraint = _callable_functions(body), constraint_for(body)
+        functions, constraint = _callable_functions(body), grammar_for(body)
         bare_names = set() if constraint and body.tool_mode == "auto" else {function.name for function in functions}
         self._parsers = [CallParser(bare_names, body.parallel_tool_calls) for _ in range(body.n) if functions]
         self._begun: set[int] = set()
         self.params = SamplingParams(
             **settings_of(body, default_max_tokens=None),
-            **(self._with_calls(constraint, functions, body) if functions else constraint),
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
         )
-        self.prompts = [encode_conversation(body, loaded.chat)]
+        self.grammar = self._with_calls(constraint, functions, body) if functions else constraint
+        self.prompts = [encode_conversation(body, loaded.chat, loaded.context)]
+        self.asks_for_reply = body.add_generation_prompt
         place: Place = "after"
         if markers := loaded.markers:
             last = markers.last_in(self.prompts[0])
             place = "before" if last is None else "inside" if last == markers.opening else "after"
-            if constraint_of(self.params) and self.params.thinking_budget is None:  # a budget lets it think first
+            if self.grammar and self.params.thinking_budget is None:  # a budget lets it think first
                 self.params = replace(self.params, thinking_budget=loaded.context)
         self._reasoning = [ReasoningParser(place) for _ in range(body.n)]
 
-    def _with_calls(self, constraint: dict[str, Any], functions: list[Function], body: ChatBody) -> dict[str, Any]:
+    def _with_calls(self, constraint: Grammar | None, functions: list[Function], body: ChatBody) -> Grammar | None:
         """A response format is for the answer, so it has nothing to govern where a call is required."""
-        if constraint.keys() - {"json_schema"}:
+        if constraint and not constraint.schemas:
             raise invalid("tools", "tools cannot be combined with a regex, a choice or a grammar")
         if body.tool_mode == "required":
-            several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-            return {"grammar": required_calls(functions, several)}
+            return required_calls(functions, body.parallel_tool_calls and not isinstance(body.tool_choice, Tool))
         if constraint or len(functions) < len(body.tools) or any(function.strict for function in functions):
-            answer, markers = constraint.get("json_schema"), self._tokenizer.marker_ids
-            return {"grammar": optional_calls(functions, body.parallel_tool_calls, answer, markers)}
-        return {}
+            [answer] = constraint.schemas.values() if constraint else [None]
+            return optional_calls(functions, body.parallel_tool_calls, answer, self._tokenizer.marker_ids)
+        return None
 
     def events(self, index: int, chunk: Chunk) -> list[Object]:
         def choice(delta: Object, logprobs: Object | None = None, reason: str | None = None) -> Object:
@@ -82,37 +80,36 @@ class ChatFormat(Format):
 
         choices = [] if index in self._begun else [choice({"role": "assistant", "content": ""})]
         self._begun.add(index)
-        reasoning, text, pieces = self._parse(index, [chunk])
+        reasoning, text, pieces = self._parse(index, chunk)
         delta: Object = reasoning | ({"content": text} if text else {})
         if pieces:
             delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in pieces]
-        if (logprobs := self._logprobs([chunk])) or delta:
+        if (logprobs := self._logprobs(chunk)) or delta:
             choices.append(choice(delta, logprobs))
         if chunk.completion:
             choices.append(choice({}, reason=self._finish_reason(index, chunk)))
         return choices
 
-    def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
-        reasoning, text, calls = self._parse(index, chunks)
+    def whole(self, index: int, completion: Completion) -> Object:
+        reasoning, text, calls = self._parse(index, completion)
         message: Object = {"role": "assistant", "content": text, "refusal": None} | reasoning
         if calls:
             message |= {"content": text or None, "tool_calls": [_call(call) for call in calls]}
-        reason = self._finish_reason(index, chunks[-1])
-        return {"index": index, "message": message, "logprobs": self._logprobs(chunks), "finish_reason": reason}
+        reason = self._finish_reason(index, completion)
+        return {"index": index, "message": message, "logprobs": self._logprobs(completion), "finish_reason": reason}
 
-    def _parse(self, index: int, chunks: Sequence[Chunk]) -> tuple[Object, str, list[CallPiece]]:
+    def _parse(self, index: int, output: Output) -> tuple[Object, str, list[CallPiece]]:
         """Reasoning comes under both of the names that clients read it by."""
-        last = bool(chunks[-1].completion)
-        reasoning, text = self._reasoning[index].feed("".join(chunks), last=last)
+        last = output.finish_reason is not None
+        reasoning, text = self._reasoning[index].feed(output.text, last=last)
         text, calls = self._parsers[index].feed(text, last=last) if self._parsers else (text, [])
         return dict.fromkeys(("reasoning_content", "reasoning"), reasoning) if reasoning else {}, text, calls
 
-    def _finish_reason(self, index: int, last: Chunk) -> str | None:
+    def _finish_reason(self, index: int, last: Output) -> str | None:
         called = self._parsers and self._parsers[index].calls
         return "tool_calls" if called and last.finish_reason == "stop" else last.finish_reason
 
-    def _logprobs(self, chunks: Sequence[Chunk]) -> Object | None:
+    def _logprobs(self, output: Output) -> Object | None:
         if not self.params.logprobs:
             return None
-        rows = (row for chunk in chunks for row in scored(chunk.token_ids, chunk.logprobs, chunk.top_logprobs))
-        return chat_layout(self._tokenizer, rows)
+        return chat_layout(self._tokenizer, scored(output.token_ids, output.logprobs, output.top_logprobs))

@@ -1,13 +1,15 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
+from .. import limits
 from ..decoding import SamplingParams
-from ..engine import Chunk
+from ..engine import Chunk, Completion
 from ..engine.setup import Loaded
 from .logprobs import Scored, completion_layout, scored
-from .reply import Format
-from .sampling import constraint_for, settings_of
+from .reply import Format, Output
+from .sampling import grammar_for, settings_of
 from .schemas import CompletionBody, Object
 from .tokens import text_of
 
@@ -19,53 +21,59 @@ def _characters(raw: bytes) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
+def _encode(prompt: str | list[int], add_special_tokens: bool, loaded: Loaded) -> list[int]:
+    if isinstance(prompt, str):
+        return loaded.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, max_tokens=loaded.context)
+    if len(prompt) > loaded.context:
+        raise limits.PromptTooLong(len(prompt), loaded.context)
+    return prompt
+
+
 class CompletionFormat(Format):
     id_prefix, whole_object, event_object, prompt_field = "cmpl", "text_completion", "text_completion", "prompt"
 
     def __init__(self, body: CompletionBody, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
+        self.grammar = grammar_for(body)
         self.params = SamplingParams(
             **settings_of(body, _DEFAULT_MAX_TOKENS),
-            **constraint_for(body),
             logprobs=body.logprobs is not None,
             prompt_logprobs=body.logprobs is not None and body.echo,
             top_logprobs=body.logprobs or 0,
         )
-        self.prompts = [
-            loaded.tokenizer.encode(one, add_special_tokens=body.add_special_tokens) if isinstance(one, str) else one
-            for one in body.prompts
-        ]
+        self.prompts = [_encode(one, body.add_special_tokens, loaded) for one in body.prompts]
         self._echoes = [one if isinstance(one, str) else text_of(one, loaded) for one in body.prompts if body.echo]
         self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
 
     def events(self, index: int, chunk: Chunk) -> list[Object]:
-        choice = self.whole(index, [chunk])
+        choice = self._choice(index, chunk)
         return [choice] if choice["text"] or choice["logprobs"] or choice["finish_reason"] else []
 
-    def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
-        first = chunks[0]
+    def whole(self, index: int, completion: Completion) -> Object:
+        return self._choice(index, completion)
+
+    def _choice(self, index: int, output: Output) -> Object:
         echoing = bool(self._echoes) and index not in self._offsets
-        echo = self._echoes[first.prompt_index] if echoing else ""
+        echo = self._echoes[output.prompt_index] if echoing else ""
         self._offsets.setdefault(index, len(echo))
         logprobs = None
         if self.params.logprobs:
-            prompt = self.prompts[first.prompt_index]
-            given = scored(prompt, first.prompt_logprobs, first.prompt_top_logprobs) if echoing else []
-            new = [row for chunk in chunks for row in scored(chunk.token_ids, chunk.logprobs, chunk.top_logprobs)]
-            offsets = self._offsets_in(echo, given) + [self._advance(index, row.token) for row in new]
+            prompt = self.prompts[output.prompt_index]
+            given = scored(prompt, output.prompt_logprobs, output.prompt_top_logprobs) if echoing else []
+            new = scored(output.token_ids, output.logprobs, output.top_logprobs)
+            offsets = itertools.chain(self._offsets_in(echo, given), (self._advance(index, row.token) for row in new))
             logprobs = completion_layout(self._tokenizer, given + new, offsets)
-        text = echo + "".join(chunks)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": chunks[-1].finish_reason}
+        text = echo + output.text
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
-    def _offsets_in(self, text: str, rows: list[Scored]) -> list[int]:
+    def _offsets_in(self, text: str, rows: Sequence[Scored]) -> Iterator[int]:
         """Tokenisers add what the text does not hold, such as BOS or a first space. That takes no room."""
-        raw, offsets, position, characters = text.encode(), [], 0, 0
+        raw, position, characters = text.encode(), 0, 0
         for row in rows:
-            offsets.append(characters)
+            yield characters
             piece = self._tokenizer.token_bytes(row.token)
             found = next(form for form in (piece, piece.removeprefix(b" "), b"") if raw.startswith(form, position))
             position, characters = position + len(found), characters + _characters(found)
-        return offsets
 
     def _advance(self, index: int, token: int) -> int:
         offset = self._offsets[index]

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from .. import limits
 from ..chat import ChatEncoder
 from .errors import invalid
 from .schemas import Conversation, FunctionCall, Message, Object, ToolCall
@@ -10,14 +11,30 @@ from .schemas import Conversation, FunctionCall, Message, Object, ToolCall
 _ROLES = {"developer": "system", "function": "tool"}
 
 
-def encode_conversation(body: Conversation, encoder: ChatEncoder) -> list[int]:
+def encode_conversation(body: Conversation, encoder: ChatEncoder, max_tokens: int) -> list[int]:
+    _check_arguments(body.messages)
     messages = [_for_template(index, message) for index, message in enumerate(body.messages)]
     tools = [
         {"type": "function", "function": tool.function.model_dump(include={"name", "description", "parameters"})}
         for tool in body.tools
     ]
-    variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
-    return encoder.encode(messages, tools, variables)
+    variables: Object = {"add_generation_prompt": body.add_generation_prompt}
+    if body.reasoning_effort == "none":
+        variables |= {"enable_thinking": False, "thinking": False}  # as Qwen's and DeepSeek's templates name it
+    elif body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    return encoder.encode(messages, tools, variables | body.chat_template_kwargs, max_tokens=max_tokens)
+
+
+def _calls(message: Message) -> list[ToolCall]:
+    return [ToolCall(function=message.function_call)] if message.function_call else message.tool_calls
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """Arguments are JSON inside strings, which the check of the body does not look into."""
+    given = (call.function.arguments for message in messages for call in _calls(message))
+    if sum(text.count("[") + text.count("{") for text in given if isinstance(text, str)) > limits.JSON_NODES:
+        raise invalid("messages", f"the calls' arguments have more than {limits.JSON_NODES} objects and arrays")
 
 
 def _for_template(index: int, message: Message) -> Object:
@@ -28,7 +45,7 @@ def _for_template(index: int, message: Message) -> Object:
     text = "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
     turn: Object = {"role": _ROLES.get(message.role, message.role), "content": text}
     turn |= message.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
-    if calls := [ToolCall(function=message.function_call)] if message.function_call else message.tool_calls:
+    if calls := _calls(message):
         turn["tool_calls"] = [
             {
                 "id": call.id,

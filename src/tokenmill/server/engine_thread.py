@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+import weakref
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 
 from ..engine import Chunk
 from ..engine.engine import Engine
-from ..engine.request import Request
+from ..engine.request import Request, RequestGroup
 from ..parallel import RanksLost
 from .errors import ApiError, invalid
 from .metrics import Metrics
@@ -21,13 +23,22 @@ def _dead(cause: BaseException | None = None) -> ApiError:
     return ApiError(503, str(cause) if isinstance(cause, RanksLost) else "the engine has stopped", code="engine_dead")
 
 
+_Outbox = list[tuple["weakref.ref[Generation]", Chunk]]
+
+
+def _post(outbox: _Outbox, generation: "weakref.ref[Generation]", chunk: Chunk) -> None:
+    outbox.append((generation, chunk))
+
+
 class Generation:
     """The sequences of one HTTP request, as the event loop sees them."""
 
-    def __init__(self, sequences: int, metrics: Metrics) -> None:
-        self.unfinished = sequences
+    def __init__(self, client: Hashable, outbox: _Outbox, wake_engine: Callable[[], None], metrics: Metrics) -> None:
+        self.group = RequestGroup(functools.partial(_post, outbox, weakref.ref(self)), client)
+        self.unfinished = 0
         self.requests: list[Request] = []
-        self.error: ApiError | None = None
+        self._error: ApiError | None = None
+        self._wake_engine = wake_engine
         self._metrics = metrics
         self._inbox: list[Chunk] = []
         self._news = asyncio.Event()
@@ -47,18 +58,20 @@ class Generation:
             self._news.set()
 
     def fail(self, error: ApiError) -> None:
-        self.error = self.error or error
+        self._error = self._error or error
         self._news.set()
 
     async def batches(self) -> AsyncIterator[list[Chunk]]:
-        """Yields all that has come since it last did, so a reader that falls behind catches up in one write."""
+        """Yields all that has come since it last did. The engine pauses the request while too much of it is unread."""
         while self.unfinished or self._inbox:
             await self._news.wait()
             self._news.clear()
-            if self.error:
-                raise self.error
+            if self._error:
+                raise self._error
             batch, self._inbox = self._inbox, []
             yield batch
+            self.group.read += len(batch)
+            self._wake_engine()
 
     def _measure(self, chunk: Chunk, now: float) -> None:
         if not self._first_token:
@@ -71,11 +84,11 @@ class Generation:
 class EngineThread:
     """Its methods are for the event loop, except those that say otherwise."""
 
-    def __init__(self, engine: Engine, capacity: int, stuck_seconds: float) -> None:
+    def __init__(self, engine: Engine, stuck_seconds: float) -> None:
         self.metrics = Metrics(engine)
-        self._engine, self._capacity, self._stuck_seconds = engine, capacity, stuck_seconds
+        self._engine, self._stuck_seconds = engine, stuck_seconds
         self._generations: set[Generation] = set()
-        self._outbox: list[tuple[Generation, Chunk]] = []
+        self._outbox: _Outbox = []
         self._work = threading.Event()
         self._step_began: float | None = None
         self._stopped = True
@@ -104,37 +117,26 @@ class EngineThread:
             raise ApiError(503, f"the engine has been in one step for {seconds:.0f} s", code="engine_stuck")
 
     @contextlib.contextmanager
-    def reserve(self, sequences: int) -> Iterator[Generation]:
-        """Holds places in the queue. Whatever is unfinished at the end of the block is cancelled."""
-        self.check_health()
-        if sequences > self._capacity:
-            raise invalid("n", f"the request has {sequences} sequences, but the server takes {self._capacity} at most")
-        if sequences + sum(other.unfinished for other in self._generations) > self._capacity:
-            raise ApiError(429, "the queue is full", code="rate_limit_exceeded", headers={"Retry-After": "1"})
-        generation = Generation(sequences, self.metrics)
+    def generation(self, client: Hashable) -> Iterator[Generation]:
+        """Whatever is unfinished at the end of the block is cancelled."""
+        generation = Generation(client, self._outbox, self._work.set, self.metrics)
         self._generations.add(generation)
         try:
             yield generation
         finally:
             self._generations.remove(generation)
-            if generation.requests and generation.unfinished:
+            if generation.unfinished:
                 self.metrics.ended.labels("cancelled").inc(generation.unfinished)
                 self._engine.abandon(generation.requests)
                 self._work.set()
-            generation.requests = []  # they refer back to it, and a cycle would keep their memory
-
-    def delivery_to(self, generation: Generation) -> Callable[[Chunk], None]:
-        """For the engine to call during a step."""
-        return lambda chunk: self._outbox.append((generation, chunk))
 
     def submit(self, generation: Generation, requests: list[Request]) -> None:
-        if generation.error:
-            raise generation.error
         generation.requests = requests
+        generation.unfinished = len(requests)
         self._engine.add(requests)
         self._work.set()
 
-    def fail_all(self, error: ApiError) -> None:
+    def _fail_all(self, error: ApiError) -> None:
         for generation in self._generations:
             generation.fail(error)
 
@@ -150,16 +152,16 @@ class EngineThread:
                 self._engine.step()
                 self._step_began = None
                 if self._outbox:
-                    loop.call_soon_threadsafe(self._hand_out, self._outbox)
-                    self._outbox = []
+                    loop.call_soon_threadsafe(self._hand_out, list(self._outbox))
+                    self._outbox.clear()
         except BaseException as error:
             self._stopped = True
             _log.exception("The engine has stopped")
-            loop.call_soon_threadsafe(self.fail_all, _dead(error))
+            loop.call_soon_threadsafe(self._fail_all, _dead(error))
 
-    def _hand_out(self, chunks: list[tuple[Generation, Chunk]]) -> None:
+    def _hand_out(self, chunks: _Outbox) -> None:
         now = time.monotonic()
         self.metrics.generated_tokens.inc(sum(len(chunk.token_ids) for _, chunk in chunks))
-        for generation, chunk in chunks:
-            if generation in self._generations:
+        for reference, chunk in chunks:
+            if (generation := reference()) and generation in self._generations:
                 generation.receive(chunk, now)

@@ -1,12 +1,11 @@
 """Failures, in the form that OpenAI's clients read."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import JSONResponse
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LONGEST_MESSAGE = 2000  # messages may quote the request
 
 
@@ -37,12 +36,3 @@ def invalid(param: str | None, message: str, code: str | None = None) -> ApiErro
 
 def hung_up() -> ApiError:
     return ApiError(499, "the client has hung up")  # nginx's status for this; only the metrics see it
-
-
-@contextlib.contextmanager
-def blaming_the_request() -> Iterator[None]:
-    """The engine and the tokenizer refuse bad input with these two classes."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise invalid(None, str(error)) from None

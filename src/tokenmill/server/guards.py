@@ -1,55 +1,71 @@
-"""What a request must pass before any route sees it. Plain ASGI, so that streams go through at no cost."""
+"""Who may use the server, and who a request is from. Plain ASGI, so that streams go through at no cost."""
 
+import hashlib
 import hmac
+import ipaddress
+import json
+import re
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
+from .settings import Settings
 
-_OPEN_PATHS = ("/health", "/v1/health", "/metrics")  # probes and scrapers carry no key
+_HEALTH_PATHS = ("/health", "/v1/health")
+_KEYLESS_PATHS = (*_HEALTH_PATHS, "/metrics")  # probes and scrapers carry no key
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+def _bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def client_of(scope: Scope) -> bytes:
+    """Returns what stands for the request's bearer token and address together."""
+    address = scope["client"][0] if scope.get("client") else ""
+    return hashlib.sha256(json.dumps([_bearer_token(Headers(scope=scope)), address]).encode()).digest()
+
+
+def _is_own_name(host: str) -> bool:
+    """Whether no other site can have pointed this name at the server, as DNS rebinding does."""
+    try:
+        ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return True
+
+
+class Guard:
+    """Requires a key, if there is one. Where none is shown, it keeps out the pages that a user's browser has open."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, loopback: bool) -> None:
+        """A server that is not on `loopback` is reached under names that it cannot know, so it checks only origins."""
+        self._app = app
+        self._settings = settings
+        self._loopback = loopback
+        self._keys = [key.strip().encode() for key in settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
-            await self._app(scope, receive, send)
-            return
-        error = ApiError(
-            401, "the API key is missing or wrong", code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
-        )
-        await error.response()(scope, receive, send)
+        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)
-
-
-class LimitBody:
-    """Makes the reading of a body fail as soon as it is known to be too large, by its header or by counting."""
-
-    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
-        self._app, self._max_bytes = app, max_bytes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        declared, received = int(Headers(scope=scope).get("content-length", 0)), 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            self._check(declared)
-            message = await receive()
-            received += len(message.get("body", b""))
-            self._check(received)
-            return message
-
-        await self._app(scope, receive_within_limit, send)
-
-    def _check(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise ApiError(413, f"the body is larger than {self._max_bytes} bytes", code="request_too_large")
+    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+        token = _bearer_token(headers).encode("latin-1")
+        if path in _HEALTH_PATHS or any(hmac.compare_digest(token, key) for key in self._keys):
+            return None
+        if self._keys and path not in _KEYLESS_PATHS:
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return ApiError(401, "the API key is missing or wrong", code="invalid_api_key", headers=challenge)
+        authority = headers.get("host", "localhost").lower()
+        host = re.sub(r":\d*$", "", authority)
+        known_host = _is_own_name(host) or not {host, "*"}.isdisjoint(self._settings.allowed_hosts)
+        if self._loopback and not known_host:
+            message = f"the host {host!r} is not allowed; to allow it, start the server with --allow-host"
+            return ApiError(403, message, code="host_not_allowed")
+        origin = headers.get("origin", "").lower()
+        same_origin = known_host and origin in (f"http://{authority}", f"https://{authority}")
+        if origin and not same_origin and {origin, "*"}.isdisjoint(self._settings.allowed_origins):
+            message = f"the origin {origin!r} is not allowed; to allow it, start the server with --allow-origin"
+            return ApiError(403, message, code="origin_not_allowed")
+        return None

@@ -1,6 +1,6 @@
 """Log-probabilities, in the two layouts of OpenAI's API."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..checkpoints import Tokenizer
@@ -42,14 +42,14 @@ def chat_layout(tokenizer: Tokenizer, rows: Iterable[Scored]) -> Object:
         raw = list(tokenizer.token_bytes(token))
         return {"token": token_label(tokenizer, token), "logprob": _finite(logprob), "bytes": raw}
 
-    content = [
+    content = (
         entry(row.token, row.logprob) | {"top_logprobs": [entry(*other) for other in row.alternatives.items()]}
         for row in rows
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
-def completion_layout(tokenizer: Tokenizer, rows: Sequence[Scored], offsets: list[int]) -> Object:
+def completion_layout(tokenizer: Tokenizer, rows: Sequence[Scored], offsets: Iterator[int]) -> Object:
     def best(row: Scored) -> dict[str, float]:
         """The chosen token is always among them. Of tokens with the same text, the likeliest stands."""
         by_label: dict[str, float] = {}
@@ -58,8 +58,8 @@ def completion_layout(tokenizer: Tokenizer, rows: Sequence[Scored], offsets: lis
         return by_label
 
     return {
-        "tokens": [token_label(tokenizer, row.token) for row in rows],
-        "token_logprobs": [None if row.logprob is None else _finite(row.logprob) for row in rows],
-        "top_logprobs": [None if row.logprob is None else best(row) for row in rows],
+        "tokens": (token_label(tokenizer, row.token) for row in rows),
+        "token_logprobs": (None if row.logprob is None else _finite(row.logprob) for row in rows),
+        "top_logprobs": (None if row.logprob is None else best(row) for row in rows),
         "text_offset": offsets,
     }

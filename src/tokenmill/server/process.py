@@ -1,22 +1,30 @@
 """The server's life: bind, get ready, serve, drain."""
 
 import asyncio
+import contextlib
 import gc
+import ipaddress
 import math
+import resource
 import signal
 import socket
 import sys
 
 import uvicorn
 
+from .. import limits
 from ..engine.setup import Loaded
 from .app import create_app
+from .connection import BoundedConnection
 from .engine_thread import EngineThread
 from .errors import ApiError
+from .exchange import Exchanges
 from .settings import Settings
+from .waiting_room import WaitingRoom
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so none is closed just as it is reused
 _FAREWELL_SECONDS = 2  # to tell the requests that outlast the drain
+# A step takes the GIL back after each of its kernels, and by default waits 5 ms each time for a thread that parses.
+_SWITCH_SECONDS = 0.0002
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -34,36 +42,49 @@ def bind(host: str, port: int) -> socket.socket:
 class _DrainingServer(uvicorn.Server):
     """Uvicorn waits for requests in progress, then cuts them off. This ends them with a readable error."""
 
-    def __init__(self, config: uvicorn.Config, engine: EngineThread, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, exchanges: Exchanges, drain_seconds: float) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._exchanges, self._drain_seconds = exchanges, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         error = ApiError(503, "the server is shutting down", code="shutting_down")
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._engine.fail_all, error)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._exchanges.fail_all, error)
         await super().shutdown(sockets)
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1024 is below the queue's size, and each connection and each constraint takes one."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS has a lower ceiling than the one that it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def run(loaded: Loaded, settings: Settings, listener: socket.socket) -> None:
     """Serves until SIGTERM or SIGINT."""
     loaded.engine.compile_all()
-    engine = EngineThread(loaded.engine, settings.capacity, settings.stuck_seconds)
+    engine = EngineThread(loaded.engine, settings.stuck_seconds)
+    room = WaitingRoom(settings.max_sequences, settings.max_queue)
+    exchanges = Exchanges(room, settings.max_body_bytes, engine.metrics)
+    host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        create_app(loaded, settings, engine),
+        create_app(loaded, settings, engine, exchanges, loopback=ipaddress.ip_address(host).is_loopback),
+        http=BoundedConnection,
+        h11_max_incomplete_event_size=limits.HEADER_BYTES,
         log_level="warning",
         access_log=False,
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=limits.HEADER_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _FAREWELL_SECONDS,
     )
-    server = _DrainingServer(config, engine, settings.drain_seconds)
+    server = _DrainingServer(config, exchanges, settings.drain_seconds)
     # Uvicorn raises the signal again after the drain. With a handler in place, that is a clean exit.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     gc.freeze()  # or each full collection walks all of torch and Numba, and every stream stutters
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    _allow_many_files()
 
     listener.listen(config.backlog)
-    host, port = listener.getsockname()[:2]
     host = f"[{host}]" if ":" in host else host
     print(f"Serving {settings.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
     server.run([listener])

@@ -1,35 +1,31 @@
-"""What the two generating routes share: the life of a request, and the envelope of its answer."""
+"""What the two generating routes share: the checks of a request, and the envelope of its answer."""
 
 import abc
-import asyncio
-import json
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar, TypeAlias
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
+from .. import limits
 from ..decoding import SamplingParams
-from ..engine import Chunk
-from ..engine.admission import make_requests
-from ..engine.request import Request
+from ..engine import Chunk, Completion
+from ..engine.admission import Prompt, make_requests
 from ..engine.setup import Loaded
+from ..structured_output import Grammar
 from .engine_thread import EngineThread, Generation
-from .errors import ApiError, blaming_the_request, hung_up, invalid
+from .errors import invalid
+from .exchange import Exchange
 from .schemas import GenerationBody, Object
 
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds events back
-]
+Output: TypeAlias = Chunk | Completion
 
 
 class Format(abc.ABC):
-    """How one route reads a request and words its choices. Making one tokenises, so it is done off the event loop."""
+    """How one route reads a request and words its choices. Making one tokenises, so it is done off the event loop.
+
+    The long lists in a choice are iterators, which `json_pieces` draws on only as fast as the client reads.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -38,84 +34,98 @@ class Format(abc.ABC):
 
     prompts: list[list[int]]
     params: SamplingParams
+    grammar: Grammar | None
+    asks_for_reply = False
+
+    @abc.abstractmethod
+    def __init__(self, body: GenerationBody, loaded: Loaded) -> None: ...
 
     @abc.abstractmethod
     def events(self, index: int, chunk: Chunk) -> list[Object]:
-        """The choice in each event that this chunk causes."""
+        """Returns the choice in each event that this chunk causes."""
 
     @abc.abstractmethod
-    def whole(self, index: int, chunks: Sequence[Chunk]) -> Object:
-        """The choice that all of a sequence's chunks make."""
+    def whole(self, index: int, completion: Completion) -> Object:
+        """Returns the choice of an answer that is not streamed."""
 
 
-class Reply(Response):
+def _within_reply_limit(params: SamplingParams, prompts: Sequence[list[int]], context: int) -> SamplingParams:
+    """Refuses settings that ask for too large a reply. Output that has no limit of its own gets that one."""
+    echoed = sum(map(len, prompts)) * params.prompt_logprobs
+    most = (limits.REPLY_VALUES // (params.n * (1 + params.top_logprobs)) - echoed) // len(prompts)
+    room = context - min(map(len, prompts))
+    if min(room, room if params.max_tokens is None else params.max_tokens) <= most:
+        return params
+    if params.max_tokens is None and most > 0:
+        return replace(params, max_tokens=most)
+    message = f"the reply could hold more than {limits.REPLY_VALUES} tokens and alternatives; ask for fewer of either"
+    raise invalid("n" if params.n > 1 else "max_tokens", message, "reply_too_large")
+
+
+class Reply:
     """Sends nothing until the request has passed every check, so a refusal has its own status even in a stream."""
 
-    def __init__(
-        self, body: GenerationBody, read: Callable[[], Format], loaded: Loaded, engine: EngineThread, model_name: str
-    ) -> None:
-        super().__init__()
-        self._body, self._read, self._loaded, self._engine, self._model_name = body, read, loaded, engine, model_name
-        self._generated = self._cached = self._reasoned = 0
+    def __init__(self, exchange: Exchange, body: GenerationBody, loaded: Loaded, model_name: str) -> None:
+        self._exchange = exchange
+        self._body = body
+        self._loaded = loaded
+        self._model_name = model_name
+        self._prompt_tokens = self._generated = self._cached = self._reasoned = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.reserve(self._body.sequences) as generation:
-            watcher = asyncio.create_task(_fail_on_hangup(receive, generation))
+    async def send(self, kind: type[Format], engine: EngineThread) -> None:
+        exchange = self._exchange
+        engine.check_health()
+        exchange.take_places(self._body.sequences)
+        with engine.generation(exchange.client) as generation:
             try:
-                form, requests = await asyncio.to_thread(self._admit, generation)
-                self._engine.submit(generation, requests)
-                if self._body.stream:
-                    await self._stream(form, generation, send)
-                else:
-                    chunks = [chunk async for batch in generation.batches() for chunk in batch]
-                    whole = await asyncio.to_thread(self._whole, form, chunks)
-                    await Response(whole, media_type="application/json")(scope, receive, send)
-            finally:
-                watcher.cancel()
+                form, prompts = await exchange.compute(lambda: self._read(kind))
+                salt = exchange.client, self._body.cache_salt
+                requests = await exchange.compute(
+                    lambda: make_requests(self._loaded, prompts, generation.group, salt, lambda: exchange.ended),
+                    waits=True,
+                )
+            except limits.PromptTooLong as error:
+                raise invalid(kind.prompt_field, str(error), "context_length_exceeded") from None
+            engine.submit(generation, requests)
+            await (self._stream if self._body.stream else self._whole)(form, generation)
 
-    def _admit(self, generation: Generation) -> tuple[Format, list[Request]]:
-        with blaming_the_request():
-            form, context = self._read(), self._loaded.context
-            longest = max(map(len, form.prompts))
-            if longest + (form.params.max_tokens != 0) > context:
-                message = f"the model's maximum context length is {context} tokens, and the prompt has {longest}"
-                raise invalid(form.prompt_field, message, "context_length_exceeded")
-            each = [form.params] * len(form.prompts)
-            return form, make_requests(self._loaded, form.prompts, each, self._engine.delivery_to(generation))
+    def _read(self, kind: type[Format]) -> tuple[Format, list[Prompt]]:
+        form = kind(self._body, self._loaded)
+        self._prompt_tokens = sum(map(len, form.prompts))
+        if self._prompt_tokens * form.params.n > limits.PROMPT_TOKENS:  # each sequence has a copy of its prompt
+            raise ValueError(f"the request's sequences have more than {limits.PROMPT_TOKENS} prompt tokens in all")
+        params = _within_reply_limit(form.params, form.prompts, self._loaded.context)
+        return form, [Prompt(ids, params, form.grammar, form.asks_for_reply) for ids in form.prompts]
 
-    def _whole(self, form: Format, chunks: list[Chunk]) -> str:
-        sequences: list[list[Chunk]] = [[] for _ in range(self._body.sequences)]
-        for chunk in chunks:
-            self._count(chunk)
-            sequences[self._index(chunk)].append(chunk)
-        choices = [form.whole(index, own) for index, own in enumerate(sequences)]
-        return _to_json(self._envelope(form, form.whole_object) | {"choices": choices, "usage": self._usage(form)})
+    async def _whole(self, form: Format, generation: Generation) -> None:
+        completions = {}
+        async for batch in generation.batches():
+            for chunk in batch:
+                self._count(chunk)
+                if chunk.completion:
+                    completions[self._index(chunk)] = chunk.completion
+        choices = (form.whole(index, completions.pop(index)) for index in sorted(completions))
+        answer = self._envelope(form, form.whole_object) | {"choices": choices, "usage": self._usage()}
+        await self._exchange.send_json(answer)
 
-    async def _stream(self, form: Format, generation: Generation, send: Send) -> None:
-        async def write(events: list[Object], *, last: bool = False) -> None:
-            text = "".join(f"data: {_to_json(event)}\n\n" for event in events) + ("data: [DONE]\n\n" if last else "")
-            if text:
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
-
-        envelope, options = self._envelope(form, form.event_object), self._body.stream_options
+    async def _stream(self, form: Format, generation: Generation) -> None:
+        envelope = self._envelope(form, form.event_object)
+        options = self._body.stream_options
         if options.include_usage:
             envelope["usage"] = None
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            async for batch in generation.batches():
-                events = []
-                for chunk in batch:
-                    self._count(chunk)
-                    if options.continuous_usage_stats:
-                        envelope["usage"] = self._usage(form)
-                    events += [envelope | {"choices": [choice]} for choice in form.events(self._index(chunk), chunk)]
-                await write(events)
-        except ApiError as error:
-            self._engine.metrics.errors.labels(error.status).inc()
-            await write([error.body()], last=True)
-        else:
-            totals = envelope | {"choices": [], "usage": self._usage(form)}
-            await write([totals] if options.include_usage else [], last=True)
+
+        def events(batch: list[Chunk]) -> Iterator[Object]:
+            for chunk in batch:
+                self._count(chunk)
+                if options.continuous_usage_stats:
+                    envelope["usage"] = self._usage()
+                yield from (envelope | {"choices": [choice]} for choice in form.events(self._index(chunk), chunk))
+
+        await self._exchange.start_stream()
+        async for batch in generation.batches():
+            await self._exchange.send_events(events(batch))
+        totals = envelope | {"choices": [], "usage": self._usage()}
+        await self._exchange.send_events([totals] if options.include_usage else [], last=True)
 
     def _index(self, chunk: Chunk) -> int:
         return chunk.prompt_index * self._body.n + chunk.sample_index
@@ -130,19 +140,12 @@ class Reply(Response):
         identity = f"{form.id_prefix}-{secrets.token_hex(12)}"
         return {"id": identity, "object": kind, "created": int(time.time()), "model": self._model_name}
 
-    def _usage(self, form: Format) -> Object:
+    def _usage(self) -> Object:
         """A prompt counts once, however many samples share it."""
-        prompt_tokens = sum(map(len, form.prompts))
         return {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,
-            "total_tokens": prompt_tokens + self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
             "completion_tokens_details": {"reasoning_tokens": self._reasoned},
         }
-
-
-async def _fail_on_hangup(receive: Receive, generation: Generation) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    generation.fail(hung_up())

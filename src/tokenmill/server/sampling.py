@@ -1,11 +1,10 @@
-"""From a request's fields to the settings of `SamplingParams`."""
+"""From a request's fields to the settings of `SamplingParams`, and to a constraint."""
 
 from typing import Any
 
-from llguidance.gbnf_to_lark import any_to_lark
-
+from ..structured_output import Grammar, JsonSchema
 from .errors import invalid
-from .schemas import GenerationBody, Object, ResponseFormat
+from .schemas import GenerationBody, ResponseFormat
 from .unsupported import refuse_unsupported
 
 _ANY_OBJECT = {"type": "object"}
@@ -28,40 +27,28 @@ def settings_of(body: GenerationBody, default_max_tokens: int | None) -> dict[st
     }
 
 
-def constraint_for(body: GenerationBody) -> dict[str, Any]:
-    """The one setting that constrains the output, or none."""
+def grammar_for(body: GenerationBody) -> Grammar | None:
+    """Returns the one constraint on the output, in whichever spelling, or None."""
     outputs = body.structured_outputs
     refuse_unsupported(outputs.model_extra or {})
-    spellings = [
-        ("json_schema", _schema_of(body.response_format)),
-        ("json_schema", body.guided_json),
-        ("json_schema", outputs.json_schema),
-        ("json_schema", _ANY_OBJECT if outputs.json_object else None),
-        ("regex", body.guided_regex),
-        ("regex", outputs.regex),
-        ("choice", body.guided_choice),
-        ("choice", outputs.choice),
-        ("grammar", _as_lark(body.guided_grammar)),
-        ("grammar", _as_lark(outputs.grammar)),
+    plain = body.guided_json, outputs.json_schema, _ANY_OBJECT if outputs.json_object else None
+    schemas = [_schema_of(body.response_format), *(JsonSchema(one) for one in plain if one is not None)]
+    given = [
+        *(Grammar.of_schema(schema) for schema in schemas if schema),
+        *(Grammar(label="regex", regex=one) for one in (body.guided_regex, outputs.regex) if one is not None),
+        *(Grammar(label="choice", choice=one) for one in (body.guided_choice, outputs.choice) if one is not None),
+        *(Grammar(label="grammar", rules=one) for one in (body.guided_grammar, outputs.grammar) if one),
     ]
-    given = [(name, value) for name, value in spellings if value is not None]
     if len(given) > 1:
         raise invalid("response_format", "only one JSON format, regex, choice or grammar may be given")
-    return dict(given)
+    return given[0] if given else None
 
 
-def _schema_of(form: ResponseFormat) -> Object | None:
+def _schema_of(form: ResponseFormat) -> JsonSchema | None:
     schema = form.json_schema.definition if form.json_schema else form.definition
     if form.type == "json_object":
-        return schema or _ANY_OBJECT
-    if (schema is None) != (form.type == "text"):
+        schema = schema or _ANY_OBJECT
+    elif (schema is None) != (form.type == "text"):
         raise invalid("response_format", "the type json_schema needs json_schema.schema, and the type text takes none")
-    return schema
-
-
-def _as_lark(grammar: str | None) -> str | None:
-    """The other servers take GBNF."""
-    try:
-        return str(any_to_lark(grammar)) if grammar else None
-    except Exception as error:  # the converter raises no narrower class
-        raise invalid("grammar", f"the grammar is neither Lark nor GBNF: {error}") from None
+    strict = form.json_schema is None or form.json_schema.strict
+    return None if schema is None else JsonSchema(schema, "response_format", strict)

@@ -5,9 +5,21 @@ Ranges that `SamplingParams` checks are not repeated here.
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, StrictInt, ValidationError, model_validator
+import pydantic_core
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
+from .. import limits
 from .errors import invalid
+from .json_text import check_json_size
 from .unsupported import refuse_unsupported
 
 T = TypeVar("T")
@@ -15,10 +27,20 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Ids = Items[StrictInt]
 Object = dict[str, Any]
-Schema = Object | Json[Object]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
-Stop = Annotated[str, Field(max_length=1024)]  # every step searches for these, on everyone's time
+Alternatives = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+Stop = Annotated[str, Field(max_length=limits.STOP_STRING_CHARACTERS)]
+Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=limits.CHOICES)]
+
+
+def _parse_if_text(schema: Any) -> Any:
+    if not isinstance(schema, str):
+        return schema
+    check_json_size(schema.encode())
+    return pydantic_core.from_json(schema)
+
+
+Schema = Annotated[Object, BeforeValidator(_parse_if_text)]
 
 
 class Part(BaseModel):
@@ -37,6 +59,7 @@ class Body(Part):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        check_json_size(raw)
         try:
             body = cls.model_validate_json(raw)
         except ValidationError as error:
@@ -50,6 +73,7 @@ class Body(Part):
 
 class NamedSchema(Part):
     definition: Object = Field(alias="schema")
+    strict: bool = True  # so that only a request that says so has part of its schema left out
 
 
 class ResponseFormat(Part):
@@ -62,7 +86,7 @@ class StructuredOutputs(Part):
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] | None = None
+    choice: Choices | None = None
     grammar: str | None = None
 
 
@@ -74,7 +98,7 @@ class StreamOptions(Part):
 class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(1, ge=1, le=limits.SAMPLES)
     best_of: int | None = None
     max_tokens: int | None = Field(
         None, ge=-1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
@@ -89,11 +113,14 @@ class GenerationBody(Body):
     )
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=limits.LOGIT_BIASES, fail_fast=True
+    )
     seed: int | None = None
-    stop: Stop | Annotated[Items[Stop], Field(max_length=64)] = []
-    stop_token_ids: Ids = Field([], max_length=1024)
+    stop: Stop | Annotated[Items[Stop], Field(max_length=limits.STOP_STRINGS)] = []
+    stop_token_ids: Ids = Field([], max_length=limits.STOP_TOKEN_IDS)
     ignore_eos: bool = False
+    cache_salt: str = Field("", max_length=limits.CACHE_SALT_CHARACTERS)
     thinking_budget: int | None = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "reasoning_max_tokens")
     )
@@ -101,7 +128,7 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
     guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
+    guided_choice: Choices | None = None
     guided_grammar: str | None = Field(None, validation_alias=AliasChoices("guided_grammar", "grammar"))
 
     @property
@@ -173,14 +200,15 @@ class ToolSubset(Part):
 
 
 class Conversation(Body):
-    messages: Items[Message] = []
-    tools: Items[Tool] = []
+    messages: Items[Message] = Field([], max_length=limits.MESSAGES)
+    tools: Items[Tool] = Field([], max_length=limits.TOOLS)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: Object = {}
 
 
 class ChatBody(Conversation, GenerationBody):
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False

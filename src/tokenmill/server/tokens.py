@@ -1,8 +1,10 @@
 """/tokenize and /detokenize. An answer holds the fields of both vLLM's and llama-server's."""
 
+from .. import limits
+from ..engine.admission import check_token_ids
 from ..engine.setup import Loaded
 from .conversation import encode_conversation
-from .errors import blaming_the_request, invalid
+from .errors import invalid
 from .logprobs import token_label
 from .schemas import DetokenizeBody, Object, TokenizeBody
 
@@ -12,27 +14,31 @@ def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
     if (text is None) == (not body.messages):
         raise invalid("prompt", "give one of prompt, content and messages")
     special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-    with blaming_the_request():
+    most = max(loaded.context, limits.TOKENIZE_TOKENS)
+    try:
         if text is None:
-            ids = encode_conversation(body, loaded.chat)
+            ids = encode_conversation(body, loaded.chat, most)
         else:
-            ids = tokenizer.encode(text, add_special_tokens=special)
+            ids = tokenizer.encode(text, add_special_tokens=special, max_tokens=most)
+    except limits.PromptTooLong:
+        raise invalid("prompt", f"the text has more than {most} tokens") from None
     return {
-        "tokens": [{"id": i, "piece": _piece(tokenizer.token_bytes(i))} for i in ids] if body.with_pieces else ids,
-        "token_strs": [token_label(tokenizer, token) for token in ids] if body.return_token_strs else None,
+        "tokens": ({"id": i, "piece": _piece(tokenizer.token_bytes(i))} for i in ids) if body.with_pieces else ids,
+        "token_strs": (token_label(tokenizer, token) for token in ids) if body.return_token_strs else None,
         "count": len(ids),
         "max_model_len": loaded.context,
     }
 
 
 def detokenize(body: DetokenizeBody, loaded: Loaded) -> Object:
+    if len(body.tokens) > (most := max(loaded.context, limits.TOKENIZE_TOKENS)):
+        raise invalid("tokens", f"there are more than {most} tokens")
     text = text_of(body.tokens, loaded)
     return {"prompt": text, "content": text}
 
 
 def text_of(ids: list[int], loaded: Loaded) -> str:
-    if strays := [token for token in ids if not 0 <= token < loaded.vocabulary]:
-        raise invalid(None, f"there is no token id {strays[0]}: ids run from 0 to {loaded.vocabulary - 1}")
+    check_token_ids("the request", ids, loaded.vocabulary)
     return loaded.tokenizer.decode(ids, keep_special=True)
 
 

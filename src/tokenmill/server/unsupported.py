@@ -13,12 +13,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "functions": [[]],
     "modalities": [["text"]],
     "moderation": [],
-    "prediction": [],
-    "reasoning_effort": ["none"],
-    "service_tier": ["auto", "default"],
-    "store": [False],
     "suffix": [""],
-    "verbosity": ["medium"],
     "web_search_options": [],
     # Honoured by one route, and so found here only by the others
     "add_special_tokens": [False],
@@ -29,7 +24,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     # vLLM
     "allowed_token_ids": [],
     "bad_words": [[]],
-    "cache_salt": [],
     "chat_template": [],
     "continue_final_message": [False],
     "documents": [[]],
@@ -37,7 +31,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
     "logits_processors": [[]],
-    "priority": [0],
     "prompt_embeds": [],
     "prompt_logprobs": [],
     "return_token_ids": [False],
@@ -48,7 +41,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
     # Inside vLLM's structured_outputs
     "disable_additional_properties": [False],
-    "disable_any_whitespace": [False],
     "whitespace_pattern": [],
     # llama-server
     "dry_multiplier": [0],
