@@ -41,11 +41,11 @@ def batch(step, rank=0, ranks=1):
 
 
 class ClickModel(nn.Module):
-    def __init__(self, optimizer=None, group=None):
+    def __init__(self, group=None):
         super().__init__()
         options = {"admission": embedding.Admission(2, default_value=0), "steps_to_live": 1000, "group": group}
-        self.users = embedding.HashEmbedding(DIM, optimizer, **options)
-        self.items = embedding.HashEmbedding(DIM, optimizer, padding_key=NO_ITEM, **options)
+        self.users = embedding.HashEmbedding(DIM, embedding.Adam(lr=0.02), **options)
+        self.items = embedding.HashEmbedding(DIM, embedding.Adam(lr=0.02), padding_key=NO_ITEM, **options)
         self.countries = embedding.MappedEmbedding(50, DIM, group=group)
         self.head = nn.Sequential(nn.Linear(4 * DIM, 32), nn.ReLU(), nn.Linear(32, 1))
 
@@ -60,25 +60,36 @@ def main(folder, steps):
         dist.init_process_group("gloo")
         group, rank, ranks = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
-    model = ClickModel(embedding.Adam(lr=0.02), group)
+    model = ClickModel(group)
     trained = nn.parallel.DistributedDataParallel(model) if group else model
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # the hash tables update themselves
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # at its step, the hash tables take one of their own
+    scaler = torch.amp.GradScaler("cpu")
 
     for step in range(1, steps + 1):
         features, clicked = batch(step, rank, ranks)
         optimizer.zero_grad()
-        nn.functional.binary_cross_entropy_with_logits(trained(*features), clicked).backward()
-        optimizer.step()
+        with torch.autocast("cpu", torch.float16):
+            loss = nn.functional.binary_cross_entropy_with_logits(trained(*features), clicked)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
         if step % 20 == 0 or step == steps:
             embedding.export(model, folder, incremental=step > 20)
 
+    features, clicked = batch(0)
+    with torch.no_grad():
+        expected = model.eval()(*features)  # on all ranks, since each holds a share of the keys
     if rank == 0:
         served = ClickModel().eval()
-        served.load_state_dict(model.state_dict())
+        served.head.load_state_dict(model.head.state_dict())
         embedding.load(served, folder)
-        features, clicked = batch(0)
-        loss = nn.functional.binary_cross_entropy_with_logits(served(*features), clicked)
+        predicted = served(*features)
+        assert torch.equal(predicted, expected)
+        loss = nn.functional.binary_cross_entropy_with_logits(predicted, clicked)
         print(f"{served.users.count()} users and {served.items.count()} items; loss {loss:.3f}, where chance is 0.693")
+        print("The export serves the same predictions as the trained model.")
     if group:
         dist.barrier()
         dist.destroy_process_group()

@@ -23,10 +23,9 @@ def python(*arguments, **options):
 
 
 def test_the_click_model_learns(tmp_path):
-    assert (
-        float(re.search(r"loss ([\d.]+)", python(ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45))[1])
-        < 0.62
-    )
+    output = python(ROOT / "examples" / "click_model.py", tmp_path, "--steps", 45)
+    assert float(re.search(r"loss ([\d.]+)", output)[1]) < 0.62
+    assert "the same predictions" in output
 
 
 @pytest.mark.exhaustive
@@ -43,4 +42,5 @@ def test_the_benchmark_has_its_peer():
     from tokenmill.bench.embedding import measure
 
     report = measure(1000, 8, 64, 1.0, torch.get_num_threads(), 1, True)
-    assert [result["table"] for result in report["results"]][:2] == ["tokenmill Adam", "nn.Embedding + SparseAdam"]
+    names = [result["table"] for result in report["results"]]
+    assert names[:3] == ["tokenmill Adam", "nn.Embedding + SparseAdam", "tokenmill + SparseAdam"]

@@ -141,7 +141,7 @@ def test_evaluation_changes_nothing():
     table = e.HashEmbedding(2, e.SGD(1.0), initializer=e.Constant(5))
     assert train(table, 7, 7) == [5, 5]
     out = table.eval()(keys(7, 8))
-    assert (out.tolist(), out.requires_grad, table.count(), table.step) == ([[3, 3], [1, 1]], False, 1, 1)
+    assert (out.tolist(), out.requires_grad, table.count(), table.step) == ([[3, 3], [0, 0]], False, 1, 1)
     assert e.HashEmbedding(1, missing_value=-2)(keys(7)).item() == -2
 
 
@@ -176,8 +176,18 @@ def test_a_failed_backward_pass_leaves_nothing_and_a_frozen_table_stays():
     with pytest.raises(ZeroDivisionError):
         (first * table(keys(7, 7))).sum().backward()
     assert train(table, 7) == [0]
-    assert not table._pending
+    assert table.items()[1].tolist() == [[-1]]
     assert (table.requires_grad_(False)(keys(8, 8)).requires_grad, table.count()) == (False, 1)
+
+
+def test_a_key_evicted_before_its_update_passes_no_gradient_to_another():
+    table = e.HashEmbedding(1, e.SGD(1.0), initializer=e.Constant(0))
+    out = table(keys(1))
+    table._store.step += 5
+    table.evict(1)
+    table.assign(keys(2), torch.ones(1, 1))
+    out.sum().backward()
+    assert [x.tolist() for x in table.items()] == [[2], [[1]]]
 
 
 def test_frozen_keys_live_as_long_as_others():
@@ -197,7 +207,7 @@ def test_admission_by_key():
 def test_fillers_and_frozen_keys_are_never_updated():
     table = e.HashEmbedding(1, e.SGD(1.0), initializer=e.Constant(5), padding_key=-1, completion_key=9, frozen_keys=[0])
     train(table, -1, 9, 0, 3)
-    assert train(table, -1, 9, 0, 3) == [5, 5, 5, 4]
+    assert train(table, -1, 9, 0, 3) == [0, 5, 5, 4]
     assert table.bags(keys([-1, 9, 0, 3])).item() == 4
 
 
@@ -306,7 +316,6 @@ def _table(**options):
         (lambda: _table().assign(keys(1, 1), torch.ones(2, 2)), ValueError, "differ"),
         (lambda: _table().assign(keys(1), torch.ones(1, 3)), ValueError, "rows"),
         (lambda: setattr(_table(), "optimizer", e.Adam()), ValueError, "state"),
-        (lambda: copy.deepcopy(_table()), TypeError, "save and load"),
     ],
 )
 def test_bad_input_is_named(call, error, name):

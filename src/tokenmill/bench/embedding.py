@@ -32,6 +32,21 @@ def _ours(keys: int, gradient: torch.Tensor) -> tuple[Step, dict[str, Any]]:
     return lambda ids: table(ids * _SPREAD).backward(gradient), growth
 
 
+def _held(keys: int, gradient: torch.Tensor) -> Step:
+    """The loop of `nn.Embedding`, with the table swapped: it follows the torch optimiser that holds it."""
+    table = HashEmbedding(gradient.shape[1])
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    for ids in torch.arange(keys).split(len(gradient)):
+        table(ids * _SPREAD)
+
+    def step(ids: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        table(ids * _SPREAD).backward(gradient)
+        optimizer.step()
+
+    return step
+
+
 def _sparse_adam(keys: int, gradient: torch.Tensor) -> Step:
     table = torch.nn.Embedding(keys, gradient.shape[1], sparse=True)
     optimizer = torch.optim.SparseAdam(table.parameters())
@@ -65,6 +80,7 @@ def measure(
         steps = {"tokenmill Adam": ours}
         if peers:
             steps["nn.Embedding + SparseAdam"] = _sparse_adam(keys, gradient)
+            steps["tokenmill + SparseAdam"] = _held(keys, gradient)
         if peers and importlib.util.find_spec("fbgemm_gpu"):
             steps["FBGEMM Adagrad"] = _fbgemm(keys, gradient)
     shares, by_popularity = (

@@ -3,8 +3,9 @@
 from ._initializers import Constant, TruncatedNormal, Uniform
 from ._mapped import MappedEmbedding
 from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, RMSProp
+from ._options import Admission
 from ._saving import export, load, save
-from ._table import Admission, HashEmbedding
+from ._table import HashEmbedding
 
 __all__ = [
     "FTRL",

@@ -9,6 +9,7 @@ import torch
 from ..formats.memory import fresh
 from ..kernels.cpu.rows import rows_of
 from ..kernels.cpu.tables import index, vectors
+from ._eager import eager
 
 _SALT = secrets.randbits(63)
 
@@ -64,6 +65,7 @@ class Expand(torch.autograd.Function):
         return read_rows(table, batch.inverse, context.width).view(*shape, context.width).detach()
 
     @staticmethod
+    @eager
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return context.batch.sum(gradient.reshape(-1, context.width).contiguous()), None, None
 
@@ -80,6 +82,7 @@ class PoolBags(torch.autograd.Function):
         return sum_runs(table, batch.inverse, starts, weights)
 
     @staticmethod
+    @eager
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (table, weights), batch, gradient = context.saved_tensors, context.batch, gradient.contiguous()
         bags, for_table, for_weights = np.repeat(np.arange(len(gradient)), np.diff(context.starts)), None, None

@@ -1,21 +1,27 @@
 """What a table puts into files, and how it takes that back. docs/embedding.md describes the tensors."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
 from ..kernels.cpu.tables.index import CHANGED, EXPORTED, PINNED, USED
 from ._batch import distinct
+from ._following import FOLLOWED
 from ._mapped import MappedEmbedding
-from ._store import Store
-from ._table import HashEmbedding
+from ._options import LookupOptions
+from ._store import Layout, Store
 
-Table: TypeAlias = HashEmbedding | MappedEmbedding
+if TYPE_CHECKING:
+    from ._table import HashEmbedding
+
+Table: TypeAlias = "HashEmbedding | MappedEmbedding"
 Tensors: TypeAlias = Mapping[str, np.ndarray]
 Extent: TypeAlias = Literal["checkpoint", "export", "increment"]
 
+_VERSION_1_OPTIONS = LookupOptions(missing_value=1.0)  # that version stores none, and its keys without a row read as 1
 FILE_BYTES = 64 << 20  # a file is held in memory while it is written or read
 _SPELLINGS = {"keys": "I64", "deleted": "I64", "waiting": "I64", "rows": "F32", "notes": "I64", "waiting_notes": "I64"}
 _NOTES = "count", "step", "flags"
@@ -24,14 +30,30 @@ _NOTES = "count", "step", "flags"
 def describe(table: Table, extent: Extent) -> dict[str, Any]:
     if isinstance(table, MappedEmbedding):
         return {"kind": "mapped", "dim": table.dim, "capacity": table.capacity}
-    facts = {"kind": "hash", "dim": table.dim, "step": table.step, "ranks": table._link.ranks if table._link else 1}
+    return describe_hash(table, extent)
+
+
+def describe_hash(table: "HashEmbedding", extent: Extent) -> dict[str, Any]:
+    store = table._store
+    facts = {
+        "kind": "hash",
+        "dim": table.dim,
+        "step": table.step,
+        "ranks": table._link.ranks if table._link else 1,
+        "lookup": dataclasses.asdict(table._options),
+    }
     if extent != "checkpoint":
         return facts
-    state = table.optimizer._state if table.optimizer else "none"
-    return facts | {"state": state, "slots": table._store.slots, "last_export": table._store.last_export}
+    followed = {"steps": table._trainer.follower.steps, "first_slot": store.layout.first_slot}
+    return facts | {
+        "state": store.layout.state,
+        "slots": store.slots,
+        "last_export": store.last_export,
+        "followed": followed if store.layout.state.startswith(FOLLOWED) else None,
+    }
 
 
-def _notes(records: np.ndarray) -> np.ndarray:
+def notes_of(records: np.ndarray) -> np.ndarray:
     return np.stack([records["count"], records["step"], records["flags"] & (CHANGED | EXPORTED)], 1)
 
 
@@ -48,7 +70,7 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
             deleted.append(waiting["key"][waiting["flags"] & EXPORTED != 0])  # they expired, and have not come back yet
         tensors = {"keys": held["key"], "rows": store.read(held["row"], with_slots=whole).numpy()}
         if whole and len(records):
-            yield tensors | {"notes": _notes(held), "waiting": waiting["key"], "waiting_notes": _notes(waiting)}
+            yield tensors | {"notes": notes_of(held), "waiting": waiting["key"], "waiting_notes": notes_of(waiting)}
         elif len(held):
             yield tensors
     deleted += store.deleted  # only now, since `records` may add to them
@@ -63,21 +85,19 @@ def mark_exported(store: Store, identity: str, parts: int) -> None:
 
 def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:
     ours = describe(table, "checkpoint")
-    trains = isinstance(table, HashEmbedding) and table.optimizer is not None
+    trains = not isinstance(table, MappedEmbedding) and table.optimizer is not None
     for fact in ("kind", "dim", "capacity", *["state", "slots"] * (trains and "state" in facts)):
         if facts.get(fact) != ours.get(fact):
             what = "optimiser state" if fact == "state" else fact
             raise ValueError(
                 f"the table {name!r} is stored with the {what} {facts.get(fact)}, but here it has {ours.get(fact)}"
             )
-    if ours["kind"] == "hash" and not (type(facts["step"]) is int and 0 <= facts["step"] < 2**62):
-        raise ValueError(f"the table {name!r} is stored with the step {facts['step']!r}")
 
 
 def check_file(origin: str, handle: Any, facts: Mapping[str, Any]) -> None:
     """Proves all that `restore` relies on."""
     names, shapes = set(handle.keys()), {}
-    whole = {"keys", "rows", *["notes", "waiting", "waiting_notes"] * ("state" in facts)}
+    whole = {"keys", "rows", *["notes", "waiting", "waiting_notes"] * ("state" in facts and facts["kind"] == "hash")}
     if names != whole and (names != {"deleted"} or facts["kind"] == "mapped"):
         raise ValueError(f"{origin} holds the tensors {sorted(names)}, not {sorted(whole)}")
     for name in names:
@@ -103,7 +123,7 @@ def _set_notes(store: Store, found: np.ndarray, notes: np.ndarray) -> None:
     entries["flags"][found] = notes[:, 2] & (CHANGED | EXPORTED) | USED
 
 
-def _restore_file(table: HashEmbedding, tensors: Tensors, is_checkpoint: bool) -> None:
+def _restore_file(table: "HashEmbedding", tensors: Tensors, is_checkpoint: bool) -> None:
     store = table._store
     if "deleted" in tensors:
         keys = tensors["deleted"][table._owns(tensors["deleted"])]
@@ -126,6 +146,33 @@ def _restore_file(table: HashEmbedding, tensors: Tensors, is_checkpoint: bool) -
     store.rows.release(rows[rows >= 0])
 
 
+def _finish_restoring(table: "HashEmbedding", facts: Mapping[str, Any]) -> None:
+    table._set_options(LookupOptions(**facts["lookup"]) if facts.get("lookup") else _VERSION_1_OPTIONS)
+    table._trainer.proxy.stamp(table.step)
+    table._was_filled = True
+    table._only_shard = None
+
+
+def restore_checkpoint(table: "HashEmbedding", files: Iterable[Tensors], facts: Mapping[str, Any]) -> None:
+    """Adds a checkpoint's keys to the table, and takes its clock."""
+    store = table._store
+    store.move_clock(facts["step"])
+    for tensors in files:
+        _restore_file(table, tensors, is_checkpoint=True)
+        del tensors  # before the next is read
+    store.last_export = facts["last_export"] and tuple(facts["last_export"])
+    _finish_restoring(table, facts)
+    store.modified = True
+
+
+def _follow_checkpoint(table: "HashEmbedding", facts: Mapping[str, Any]) -> None:
+    """A table without an optimiser makes room for a torch optimiser's state, and for no other."""
+    followed = facts.get("followed")
+    layout = Layout(facts["state"], facts["slots"], followed["first_slot"]) if followed else Layout()
+    table._store.restart_slots(layout)
+    table._trainer.follower.restored(followed["steps"] if followed else 0)
+
+
 def restore(
     table: Table,
     files: Iterable[Tensors],
@@ -137,24 +184,26 @@ def restore(
     """anew: the files start with the manifest's first part, and not with an increment to what the table holds."""
     if isinstance(table, MappedEmbedding):
         for tensors in files:
-            table.set_extra_state(torch.from_numpy(tensors["keys"]))
             table.weight.detach().copy_(torch.from_numpy(tensors["rows"]))
+            table.set_extra_state(torch.from_numpy(tensors["keys"]))
         return
-    store, is_checkpoint = table._store, manifest["kind"] == "checkpoint"
+    store = table._store
     if anew:
-        if clear:
+        if clear or table._only_shard:
             store.clear()
         store.set_flags(CHANGED, EXPORTED)  # the keys that stay belong to no export
-        store.deleted, store.last_export = [], None
+        store.deleted = []
+        store.last_export = None
         store.has_others = bool((store.directory.entries["flags"] & (USED | PINNED) == USED).any())
-    if is_checkpoint:
-        store.move_clock(facts["step"])
+    if manifest["kind"] == "checkpoint":
+        if table.optimizer is None:
+            _follow_checkpoint(table, facts)
+        restore_checkpoint(table, files, facts)
+        return
     for tensors in files:
-        _restore_file(table, tensors, is_checkpoint)
+        _restore_file(table, tensors, is_checkpoint=False)
         del tensors  # before the next is read
-    if is_checkpoint:
-        store.last_export = facts["last_export"] and tuple(facts["last_export"])
-    else:
-        store.deleted, store.last_export = [], (manifest["identity"], len(manifest["parts"]))
-    table._keep_default()
-    store.modified = is_checkpoint
+    store.deleted = []
+    store.last_export = manifest["identity"], len(manifest["parts"])
+    _finish_restoring(table, facts)
+    store.modified = False

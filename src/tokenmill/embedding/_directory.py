@@ -20,6 +20,10 @@ class Directory:
     """Until one is removed, entries are numbered in order of arrival."""
 
     def __init__(self, keys: np.ndarray | None = None) -> None:
+        self.replace(keys)
+
+    def replace(self, keys: np.ndarray | None) -> None:
+        """Forgets all entries, and adds `keys`."""
         self._pool, self._salt = Pool(index.ENTRY_WORDS, np.int64), secrets.randbits(63)
         self.size = 0
         self._rebuild(0)
@@ -27,8 +31,8 @@ class Directory:
             self.find_or_add(keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the same keys under the same numbers, if none was ever removed."""
-        return Directory, (self.entries["key"].copy(),)
+        """A copy has the same entries under the same numbers, and builds its own buckets at its first search."""
+        return Directory, (), {"_pool": self._pool, "size": self.size, "_stale": True}
 
     @property
     def entries(self) -> np.ndarray:

@@ -14,11 +14,15 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import torch
 from safetensors import SafetensorError, safe_open
 
 from ..files import flush, write_new
+from . import _manifest
 
-MANIFEST, FORMAT, VERSION = "embedding.json", "tokenmill.embedding", 1
+MANIFEST = "embedding.json"
+FORMAT = "tokenmill.embedding"
+VERSION = 2
 _OUR_FILE = re.compile(r"embedding-[0-9a-f]{16}\.(safetensors|partial)")
 
 
@@ -34,18 +38,27 @@ def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray]) -> dict[str, 
     return {"name": _add_file(folder, "safetensors", contents).name, "sha256": hashlib.sha256(contents).hexdigest()}
 
 
-def open_tensors(folder: Path, entry: Mapping[str, Any]) -> Any:
-    """Checks the file, and returns a handle that stays valid if a later export removes it."""
-    if not _OUR_FILE.fullmatch(entry["name"]):
-        raise ValueError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of this format")
-    file = folder / entry["name"]
-    with file.open("rb") as stream:
-        if hashlib.file_digest(stream, "sha256").hexdigest() != entry["sha256"]:
-            raise ValueError(f"{file} is damaged: its checksum is not the one in {MANIFEST}")
-    try:
-        return safe_open(file, "np")
-    except SafetensorError as error:
-        raise ValueError(f"{file} is damaged: {error}") from None
+class DataFile:
+    """A mapped file, which stays readable if a later export removes it. Opening reads no data, so it is quick."""
+
+    def __init__(self, folder: Path, entry: Mapping[str, Any]) -> None:
+        if not _OUR_FILE.fullmatch(entry["name"]):
+            raise ValueError(f"{folder / MANIFEST} names {entry['name']!r}, which is no file of this format")
+        self.path = folder / entry["name"]
+        self._sha256 = entry["sha256"]
+        size = self.path.stat().st_size
+        try:
+            self.handle: Any = safe_open(self.path, "np")
+            # Unlike Python's mmap, this keeps no descriptor open, and an export may have thousands of files.
+            self._bytes = torch.from_file(str(self.path), shared=False, size=size, dtype=torch.uint8, device="cpu")
+        except (SafetensorError, RuntimeError, OSError) as error:
+            self.path.open("rb").close()  # raises the right error if it has just gone, or may not be read
+            raise ValueError(f"{self.path} is damaged: {error}") from None
+
+    def verify(self) -> None:
+        if hashlib.sha256(self._bytes.numpy().data).hexdigest() != self._sha256:
+            raise ValueError(f"{self.path} is damaged: its checksum is not the one in {MANIFEST}")
+        del self._bytes
 
 
 def read_tensors(handle: Any) -> dict[str, np.ndarray]:
@@ -80,12 +93,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"there is no {file}")
     try:
         manifest = json.loads(file.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{file} is not a manifest of {FORMAT}")
-    if manifest.get("version") != VERSION:
-        raise ValueError(f"{file} has version {manifest.get('version')!r}, but this tokenmill reads only {VERSION}")
+    if manifest.get("version") not in (1, VERSION):
+        raise ValueError(f"{file} has version {manifest.get('version')!r}, but this tokenmill reads 1 and {VERSION}")
     if manifest.get("sha256") != _checksum(manifest):
         raise ValueError(f"{file} is damaged: its checksum does not match")
+    _manifest.validate(
+        file, _manifest.Checkpoint if manifest.get("kind") == "checkpoint" else _manifest.Export, manifest
+    )
     return manifest

@@ -1,4 +1,7 @@
-"""Lazy optimisers: a step changes only the rows that were looked up. Below, w is a row and g its gradient."""
+"""A table's own optimisers. They are lazy: a step changes only the rows that were looked up.
+
+Below, w is a row and g its gradient.
+"""
 
 import abc
 from dataclasses import dataclass
@@ -7,6 +10,7 @@ from typing import ClassVar
 from ..kernels.cpu.tables.update import Rule
 from ..ops._checks import number
 from ._checks import share
+from ._store import Layout
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,12 @@ class Optimizer(abc.ABC):
         """For the table's step number `step`, counted from 1. Checks the fields, too."""
 
     @property
-    def _first_slot(self) -> float:
-        return getattr(self, "initial_accumulator", 0.0)
+    def _layout(self) -> Layout:
+        return Layout(state=self._state, slots=self._slots, first_slot=getattr(self, "initial_accumulator", 0.0))
 
     def __post_init__(self) -> None:
         number("lr", self.lr, 0)
-        number("initial_accumulator", self._first_slot, 0)
+        number("initial_accumulator", self._layout.first_slot, 0)
         self._rule(1)
 
 

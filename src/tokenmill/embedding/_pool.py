@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,18 @@ class Pool:
         self.used = 0  # rows that have ever been handed out
         self._released: list[np.ndarray] = []
         self._adopt(self._mapping_for(1024))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"rows": self.array[: self.used], "released": self._released}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rows = state["rows"]
+        self._width = rows.shape[1]
+        self._dtype = rows.dtype
+        self.used = len(rows)
+        self._released = state["released"]
+        self._adopt(self._mapping_for(max(self.used, 1024)))
+        self.array[: self.used] = rows
 
     def _mapping_for(self, rows: int) -> mmap.mmap:
         return huge_mapping(rows * self._width * self._dtype.itemsize, _UNRESERVED)
@@ -47,6 +60,14 @@ class Pool:
         finally:  # after Ctrl-C, too: the old memory has holes by now
             move_the_rest()
             self._adopt(new)
+
+    def with_width(self, width: int, kept: int) -> "Pool":
+        """Returns a pool with the same rows handed out, and with the first `kept` values of each."""
+        pool = Pool(width, self._dtype.type)
+        pool.take(self.used)
+        pool.array[: self.used, :kept] = self.array[: self.used, :kept]
+        pool._released = list(self._released)
+        return pool
 
     def take(self, count: int) -> np.ndarray:
         parts = []

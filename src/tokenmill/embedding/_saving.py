@@ -15,9 +15,12 @@ from ._contents import Extent, Table
 from ._mapped import MappedEmbedding
 from ._table import HashEmbedding
 
+_ATTEMPTS = 100  # to open a folder's files before a writer replaces them
+
 
 class _Tables(NamedTuple):
     by_name: dict[str, Table]
+    paths: dict[str, str]  # by name: the name with the `module` of each DistributedDataParallel in it
     link: Link | None
 
     @property
@@ -32,22 +35,41 @@ class _Tables(NamedTuple):
         return self.link.all_succeeding() if self.link else contextlib.nullcontext()
 
 
+def _plain_name(path: str) -> str:
+    """Returns a module's name without the parts that `torch.compile` and activation checkpointing add."""
+    return ".".join(part for part in path.split(".") if part not in ("", "_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def _find_tables(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, Table]]:
+    if isinstance(module, HashEmbedding | MappedEmbedding):
+        yield _plain_name(path), module
+    is_wrapper = isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+    for name, child in module.named_children():
+        yield from _find_tables(child, path if is_wrapper else f"{path}.{name}")
+
+
 @contextlib.contextmanager
-def _tables_in(model: torch.nn.Module) -> Iterator[_Tables]:
+def _tables_in(model: torch.nn.Module, prefix: str = "") -> Iterator[_Tables]:
     """Other threads' lookups wait meanwhile."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    found = {name: part for name, part in model.named_modules() if isinstance(part, HashEmbedding | MappedEmbedding)}
-    if not found:
+    names: dict[Table, str] = {}
+    for name, table in _find_tables(model, prefix):
+        names.setdefault(table, name)  # a table that is shared goes by its first name
+    if not names:
         raise ValueError("the model holds no HashEmbedding or MappedEmbedding")
-    links = {table._group: table._link for table in found.values() if table._link}
+    links = {table._link._group: table._link for table in names if table._link}
     if len(links) > 1:
         raise ValueError("the model's tables have different process groups; give each part of it a folder of its own")
-    tables = _Tables(found, next(iter(links.values()), None))
+    paths = {module: path for path, module in model.named_modules()}
+    tables = _Tables(
+        by_name={name: table for table, name in names.items()},
+        paths={name: _plain_name(f"{prefix}.{paths[table]}") for table, name in names.items()},
+        link=next(iter(links.values()), None),
+    )
     with contextlib.ExitStack() as locks:
         for table in tables.hashed.values():
-            locks.enter_context(table._lock)
+            locks.enter_context(table._store.lock)
         yield tables
 
 
@@ -55,9 +77,13 @@ def _is_sharded(table: Table) -> bool:
     return isinstance(table, HashEmbedding) and table._link is not None
 
 
-def _check_names(folder: Path, tables: _Tables, part: Mapping[str, Any]) -> None:
-    if set(part) != set(tables.by_name):
-        raise ValueError(f"{folder} holds the tables {sorted(part)}, but the model has {sorted(tables.by_name)}")
+def _stored_facts(folder: Path, tables: _Tables, part: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the facts of each of the model's tables. Version 1 has names with the parts that wrappers add."""
+    stored = {_plain_name(name): facts for name, facts in part.items()}
+    found = {name: stored.get(name, stored.get(path)) for name, path in tables.paths.items()}
+    if None in found.values():
+        raise ValueError(f"{folder} holds the tables {sorted(stored)}, but the model has {sorted(tables.by_name)}")
+    return found
 
 
 def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
@@ -65,7 +91,8 @@ def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
     kind = "checkpoint" if extent == "checkpoint" else "export"
     if extent == "increment":
         manifest = _files.read_manifest(folder)
-        _check_names(folder, tables, manifest["parts"][0])
+        if len(_stored_facts(folder, tables, manifest["parts"][0])) < len(manifest["parts"][0]):
+            raise ValueError(f"{folder} holds the tables {sorted(manifest['parts'][0])}, and an increment needs all")
         for name, table in tables.hashed.items():
             if table._store.last_export != (manifest["identity"], len(manifest["parts"])):
                 raise ValueError(f"{folder} does not end with the last export of the table {name!r}; export it in full")
@@ -90,6 +117,10 @@ def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
 def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent) -> None:
     folder = Path(path).expanduser()
     with _tables_in(model) as tables:
+        for table in tables.hashed.values():
+            table._check_contents()
+            if extent == "checkpoint":
+                table._trainer.follower.settle()
         with tables.all_succeeding():
             manifest = _continued(folder, tables, extent)
         with tables.all_succeeding():
@@ -127,23 +158,23 @@ def save(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def export(model: torch.nn.Module, path: str | os.PathLike[str], *, incremental: bool = False) -> None:
-    """As `save`, but writes only the admitted keys and their rows.
+    """As `save`, but writes only what lookups need: the admitted keys, their rows, the fillers and the default.
 
     incremental: adds to the tables' last export, which `path` must hold, the rows changed and the keys deleted since.
     """
     _write(model, path, "increment" if incremental else "export")
 
 
-def _opened(folder: Path, name: str, table: Table, facts: Mapping[str, Any]) -> list[Any]:
-    """The checked files that may hold this rank's keys, those of deletions first."""
+def _opened(folder: Path, name: str, table: Table, facts: Mapping[str, Any]) -> list[_files.DataFile]:
+    """Returns the files that may hold this rank's keys, those of deletions first."""
     _contents.check_facts(name, table, facts)
     link = table._link if _is_sharded(table) else None
-    handles = []
-    for entry in facts["files"]:
-        if link is None or facts["ranks"] != link.ranks or entry["rank"] == link.rank:
-            handles.append(_files.open_tensors(folder, entry))
-            _contents.check_file(str(folder / entry["name"]), handles[-1], facts)
-    return sorted(handles, key=lambda handle: handle.keys() != ["deleted"])
+    files = [
+        _files.DataFile(folder, entry)
+        for entry in facts["files"]
+        if link is None or facts["ranks"] != link.ranks or entry["rank"] == link.rank
+    ]
+    return sorted(files, key=lambda file: file.handle.keys() != ["deleted"])
 
 
 def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
@@ -155,25 +186,60 @@ def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
     return parts if known and not (table._store.modified or (clear and table._store.has_others)) else 0
 
 
-def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool = False) -> None:
+class _Plan(NamedTuple):
+    """What one table is to read."""
+
+    table: Table
+    files: list[tuple[_files.DataFile, Mapping[str, Any]]]  # each with the facts of its part
+    facts: Mapping[str, Any]  # of the last part
+    anew: bool
+
+
+def _planned(folder: Path, tables: _Tables, manifest: Mapping[str, Any], clear: bool) -> list[_Plan] | None:
+    """Opens all files, or returns None if a writer has replaced them since the manifest was read."""
+    parts = [_stored_facts(folder, tables, part) for part in manifest["parts"]]
+    plans = []
+    try:
+        for name, table in tables.by_name.items():
+            held = _parts_held(table, manifest, clear)
+            files = [(file, part[name]) for part in parts[held:] for file in _opened(folder, name, table, part[name])]
+            plans.append(_Plan(table=table, files=files, facts=parts[-1][name], anew=held == 0))
+    except FileNotFoundError:
+        if _files.read_manifest(folder) == manifest:
+            raise
+        return None
+    return plans
+
+
+def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool | None = None, prefix: str = "") -> None:
     """Reads a checkpoint, or an export with its increments, that any number of ranks has written.
 
-    Stored keys overwrite those in the tables, and the others stay unless `clear`. Of an export that was loaded before,
-    only the new increments are read. Everything is checked first, so an error leaves the tables as they were.
+    The folder must hold the model's tables, and may hold others. Of an export that was loaded before, only the new
+    increments are read. Everything is checked first, so an error leaves the tables as they were.
+
+    clear: whether keys that are not stored go. By default they do for a checkpoint, and stay for an export.
+    prefix: the name that `model` had inside the module that was saved, if it was only a part of it.
     """
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
     folder = Path(path).expanduser()
-    with _tables_in(model) as tables:
+    with _tables_in(model, prefix) as tables:
+        for _ in range(_ATTEMPTS):
+            with tables.all_succeeding():
+                manifest = _files.read_manifest(folder)
+                clears = manifest["kind"] == "checkpoint" if clear is None else clear
+                plans = _planned(folder, tables, manifest, clears)
+            opened = None if plans is None else manifest["sha256"]
+            alike = tables.link is None or len(set(tables.link.compare(opened))) == 1
+            if plans is not None and alike:
+                break
+        else:
+            raise ValueError(f"{folder} changed during each of {_ATTEMPTS} attempts to open it, or differs by rank")
         with tables.all_succeeding():
-            manifest, plans = _files.read_manifest(folder), []
-            try:
-                parts = manifest["parts"]
-                for part in parts:
-                    _check_names(folder, tables, part)
-                for name, table in tables.by_name.items():
-                    held = _parts_held(table, manifest, clear)
-                    files = [handle for part in parts[held:] for handle in _opened(folder, name, table, part[name])]
-                    plans.append((table, files, parts[-1][name], held == 0))
-            except (KeyError, IndexError, TypeError, AttributeError) as error:
-                raise ValueError(f"{folder / _files.MANIFEST} is malformed: {error!r}") from None
-        for table, files, facts, anew in plans:
-            _contents.restore(table, map(_files.read_tensors, files), manifest, facts, anew, clear)
+            for plan in plans:
+                for file, facts in plan.files:
+                    file.verify()
+                    _contents.check_file(str(file.path), file.handle, facts)
+        for plan in plans:
+            contents = (_files.read_tensors(file.handle) for file, _ in plan.files)
+            _contents.restore(plan.table, contents, manifest, plan.facts, plan.anew, clears)

@@ -1,5 +1,7 @@
 """Sends keys to the ranks that own them."""
 
+from typing import Any, NoReturn, Self
+
 import numpy as np
 import torch
 
@@ -11,6 +13,29 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
     """Stored files depend on this: the top half of key * 2^64 / the golden ratio, scaled to the number of ranks."""
     spread = keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
     return (spread * np.uint64(ranks) >> np.uint64(32)).astype(np.int32)
+
+
+class TableLink(Link):
+    """The process group of a table, which the table's copies share."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a table with a process group cannot be pickled; use tokenmill.embedding.save and load")
+
+
+def link_over(group: Any) -> Link | None:
+    return None if group is None else TableLink.over("group", group)
+
+
+def is_own(keys: np.ndarray, link: Link | None) -> np.ndarray:
+    """Returns whether this rank holds each of the keys."""
+    return owners(keys, link.ranks) == link.rank if link else np.ones(len(keys), bool)
+
+
+def place_of(link: Link | None) -> dict[str, int]:
+    return {"rank": link.rank if link else 0, "ranks": link.ranks if link else 1}
 
 
 class Delivery:

@@ -1,7 +1,8 @@
 """The keys and rows that one rank holds of a table. Every method takes keys that all differ."""
 
+import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,26 +27,81 @@ def initialize(
     vectors.initialize_rows.launch(index.tasks_for(len(keys)), birth)
 
 
+class Layout(NamedTuple):
+    """The optimiser state that follows each row."""
+
+    state: str = "none"  # names what the slots hold, in checkpoints
+    slots: int = 0  # values of state for each value of a row
+    first_slot: float = 0.0  # what the first slot starts at; the others start at 0
+
+
+class Step(NamedTuple):
+    """One update of a table."""
+
+    rule: update.Rule
+    layout: Layout
+    scale: float = 1.0  # multiplies the gradient
+    dense: bool = False  # rows without a gradient take the step too, with a gradient of zero
+
+
 class Store:
-    """A key that is not admitted yet has an entry and no row.
+    """A key that is not admitted yet has an entry and no row. Callers hold `lock`.
 
     For increments, an entry is CHANGED if its row differs from the last export's, and EXPORTED if that holds its key.
     """
 
     def __init__(
-        self, width: int, slots: int, first_slot: float, initializer: Initializer, admission: int, lifetime: int | None
+        self, width: int, layout: Layout, initializer: Initializer, admission: int, lifetime: int | None
     ) -> None:
-        self.width, self.slots, self.first_slot, self.initializer = width, slots, first_slot, initializer
-        self.admission, self.lifetime = admission, lifetime
+        self.width = width
+        self.layout = layout
+        self.initializer = initializer
+        self.admission = admission
+        self.lifetime = lifetime
+        self.padding_key: int | None = None  # its row starts as zeros
+        self.lock = threading.RLock()
         self.clear()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
+    @property
+    def slots(self) -> int:
+        return self.layout.slots
+
     def clear(self) -> None:
-        self.directory, self.rows = Directory(), Pool(self.width * (1 + self.slots), np.float32)
+        self.directory = Directory()
+        self.rows = Pool(self.width * (1 + self.slots), np.float32)
         self.step = 0
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None  # keys that training looked up, and their entries
         self.deleted: list[np.ndarray] = []  # exported keys that have no entry any more
         self.last_export: tuple[str, int] | None = None  # its identity, and how many parts it has
         self.modified = False  # since then
         self.has_others = False  # keys that were here before that export was loaded
+
+    def restart_slots(self, layout: Layout) -> None:
+        """Gives every row new optimiser state."""
+        if layout.slots != self.slots:
+            self.rows = self.rows.with_width(self.width * (1 + layout.slots), kept=self.width)
+        self.layout = layout
+        slots = self.rows.array[: self.rows.used, self.width :]
+        slots[:, : self.width] = layout.first_slot
+        slots[:, self.width :] = 0
+
+    def read_slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns copies of (the admitted keys [n] in rising order, their slots [n, slots * width])."""
+        records = self.sorted_records()
+        records = records[records["row"] >= 0]
+        return records["key"].copy(), self.rows.array[records["row"], self.width :]
+
+    def write_slots(self, keys: np.ndarray, slots: np.ndarray) -> None:
+        """Keys without a row are skipped."""
+        for first in range(0, len(keys), AT_ONCE):
+            rows = self.look_up(keys[first : first + AT_ONCE], None)
+            self.rows.array[rows[rows >= 0], self.width :] = slots[first : first + AT_ONCE][rows >= 0]
 
     def _visit(self, found: np.ndarray, occurrences: np.ndarray | None = None, updating: bool = False) -> np.ndarray:
         rows, released = np.empty((2, len(found)), np.int64)
@@ -62,7 +118,9 @@ class Store:
         self, keys: np.ndarray, found: np.ndarray, rows: np.ndarray, values: np.ndarray | None = None
     ) -> None:
         if values is None or values.shape[1] < self.rows.array.shape[1]:
-            initialize(self.rows.tensor, self.width, keys, rows, self.initializer, self.first_slot)
+            initialize(self.rows.tensor, self.width, keys, rows, self.initializer, self.layout.first_slot)
+            if self.padding_key is not None:
+                self.rows.array[rows[keys == self.padding_key], : self.width] = 0
         if values is not None:
             self.rows.array[rows, : values.shape[1]] = values
         self.directory.entries["flags"][found] |= CHANGED
@@ -73,6 +131,7 @@ class Store:
         if occurrences is None:
             return self._visit(self.directory.find(keys))
         self.modified, found = True, self.directory.find_or_add(keys, self.step)
+        self._latest = keys, found
         rows = self._visit(found, occurrences)
         if len(admitted := np.flatnonzero(rows == index.NEEDS_ROW)):
             rows[admitted] = new = self.rows.take(len(admitted))
@@ -84,18 +143,40 @@ class Store:
             self.rows.tensor, rows.astype(np.int64, copy=False), self.width * (1 + self.slots * with_slots), missing
         )
 
-    def update(
-        self, keys: np.ndarray, gradients: torch.Tensor, scale: float, rule: update.Rule, frozen: np.ndarray
-    ) -> None:
-        """One step. Keys without a row are skipped."""
-        self.modified, found = True, self._visit(self.directory.find(keys), updating=True)
-        rows = torch.from_numpy(np.where(np.isin(keys, frozen), -1, found) if len(frozen) else found)
-        sizes = self.width, self.slots, len(keys)
-        work = update.Update(rows_of(self.rows.tensor), *sizes, rows, rows_of(gradients), scale, rule)
-        update.update_rows.launch(index.tasks_for(len(keys)), work)
+    def update(self, keys: np.ndarray, gradients: torch.Tensor, step: Step, frozen: np.ndarray) -> None:
+        """Takes one step with `gradients` [keys, width]. Frozen keys, and keys without a row, are skipped."""
+        self.modified = True
+        found = self._latest[1] if self._latest and self._latest[0] is keys else self.directory.find(keys)
+        rows = self._visit(found, updating=True)
+        self._update_rows(np.where(np.isin(keys, frozen), -1, rows) if len(frozen) else rows, gradients, step)
+        if step.dense:
+            self._update_others(np.append(found, self.directory.find(frozen)), step)
         self.step += 1
         if self.lifetime is not None and self.step % self.lifetime == 0:
             self.sweep()
+
+    def _update_rows(self, rows: np.ndarray, gradients: torch.Tensor, step: Step) -> None:
+        work = update.Update(
+            table=rows_of(self.rows.tensor),
+            width=self.width,
+            slots=step.layout.slots,
+            size=len(rows),
+            rows=torch.from_numpy(rows),
+            gradients=rows_of(gradients),
+            scale=step.scale,
+            rule=step.rule,
+        )
+        update.update_rows.launch(index.tasks_for(len(rows)), work)
+
+    def _update_others(self, skipped: np.ndarray, step: Step) -> None:
+        """Steps all entries but `skipped` with a gradient of zero. That does not keep their keys alive."""
+        entries = self.directory.entries
+        idle = (entries["flags"] & index.USED != 0) & (entries["row"] >= 0)
+        idle[skipped[skipped >= 0]] = False
+        np.bitwise_or(entries["flags"], CHANGED, out=entries["flags"], where=idle)
+        rows = entries["row"][idle].astype(np.int64)
+        zeros = torch.from_numpy(np.zeros(self.width, np.float32))
+        self._update_rows(rows, zeros.expand(len(rows), -1), step)
 
     def assign(self, keys: np.ndarray, values: np.ndarray | None) -> np.ndarray:
         """Admits the keys, and returns their entries. Whatever `values` leave of their rows starts anew."""
@@ -118,6 +199,7 @@ class Store:
         records = self.directory.entries[found]
         if len(exported := records["key"][records["flags"] & EXPORTED != 0]):
             self.deleted.append(exported)
+        self._latest = None
         self.directory.remove(found)
         self.rows.release(records["row"][records["row"] >= 0].astype(np.int64))
         self.modified |= len(found) > 0
@@ -140,6 +222,11 @@ class Store:
         """Sweeps, and then gives copies of all entries."""
         self.sweep()
         return (self.directory.entries[found] for found in self.directory.in_use(at_once))
+
+    def sorted_records(self) -> np.ndarray:
+        """Sweeps, and then returns copies of all entries in rising order of key."""
+        records = np.concatenate([self.directory.entries[:0], *self.records()])
+        return records[records["key"].argsort()]
 
     def move_clock(self, step: int) -> None:
         """Keys keep their age."""

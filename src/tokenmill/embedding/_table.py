@@ -1,93 +1,83 @@
 """The table that a model holds."""
 
-import functools
-import threading
-import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from torch.autograd import Variable
 
-from ..ops._checks import FLOATS, check, check_choice, number
-from ..parallel import Link
+from ..ops._checks import FLOATS, check, check_choice
+from . import _holding, _state_dict
 from ._batch import Distinct, Expand, PoolBags, distinct
 from ._checks import INT64, flat_keys, integer, of_kind
+from ._eager import eager
 from ._initializers import Initializer, Uniform
+from ._module import TableModule, refuse_tracing
 from ._optimizers import Optimizer
-from ._shards import Delivery, owners
-from ._store import Store
+from ._options import Admission, LookupOptions
+from ._proxy import ProxyParameter
+from ._shards import Delivery, is_own, link_over
+from ._store import Layout, Store
+from ._training import Lookup, Trainer, backward_pass
 
-
-@dataclass(frozen=True)
-class Admission:
-    """A key gets a row once it has occurred `count` times in training; repeats within a batch each count.
-
-    Until then it reads as the row of `default_key`, or as `default_value`, and its gradients are dropped. Give one.
-    """
-
-    count: int
-    default_key: int | None = None
-    default_value: float | None = None
-
-    def __post_init__(self) -> None:
-        integer("count", self.count, range(2**62))
-        if (self.default_key is None) == (self.default_value is None):
-            raise ValueError("give exactly one of default_key and default_value")
-        if self.default_key is None:
-            number("default_value", self.default_value)
-        else:
-            integer("default_key", self.default_key, INT64)
-
-
-class _Lookup(NamedTuple):
-    """What the rank that owns some keys remembers of a lookup."""
-
-    keys: np.ndarray
-    without_row: np.ndarray
-    delivery: Delivery | None
-
-
-class _Gradients(list[tuple[_Lookup, torch.Tensor]]):
-    """Of one backward pass. Only its callback holds them, so they go with a pass that fails."""
-
-
-def _backward_pass() -> int:
-    """Its number, or -1 outside one."""
-    return torch._C._current_graph_task_id()
+# What becomes of a lookup's gradient. A table that cannot learn refuses it, unless it has been given rows to serve.
+_Fate = Literal["collected", "dropped", "refused"]
 
 
 class _Trained(torch.autograd.Function):
-    """Hands the gradient of looked-up vectors to their table."""
+    """Hands the gradient of looked-up vectors to their table. Autograd itself gives the proxy only zeros."""
 
     @staticmethod
-    def forward(context: Any, anchor: torch.Tensor, table: "HashEmbedding", batch: Distinct) -> torch.Tensor:
-        repeated = _backward_pass() >= 0  # by activation checkpointing, after the keys have been counted
-        vectors, context.lookup = table._vectors(batch.keys, None if repeated else np.diff(batch.starts))
-        context.table = table
+    def forward(
+        context: Any, proxy: torch.Tensor, table: "HashEmbedding", batch: Distinct, fate: _Fate
+    ) -> torch.Tensor:
+        recomputed = backward_pass() >= 0  # by activation checkpointing, after the keys have been counted
+        adds = fate == "collected" and table.training and not recomputed
+        vectors, lookup = table._vectors(batch.keys, np.diff(batch.starts) if adds else None)
+        context.lookup = lookup._replace(in_evaluation=not table.training)
+        context.trainer = table._trainer
+        context.fate = fate
+        context.outer_pass = table._trainer.note_recomputation() if recomputed else lambda: None
         return vectors
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
-        context.table._collect(context.lookup, gradient.detach().contiguous())
-        return None, None, None
+    @eager
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        if context.fate == "refused":
+            raise RuntimeError(
+                "this HashEmbedding has no rows and no optimiser. Give it one of its own, or give its parameters to a "
+                "torch optimiser before the first lookup"
+            )
+        if context.fate == "collected":
+            try:  # torch raises here if torch.autograd.grad is to return the leaf's gradient
+                torch._C._will_engine_execute_node(context.next_functions[0][0])
+            except RuntimeError:
+                raise RuntimeError(
+                    "torch.autograd.grad cannot return the gradient of a HashEmbedding. Leave its proxy_weight out of "
+                    "the inputs, or call backward and read proxy_weight.grad"
+                ) from None
+        parts = (context.outer_pass() or context.trainer.current_pass()).parts
+        if context.fate == "collected":
+            parts.append((context.lookup, gradient.detach().contiguous()))
+        return torch.zeros_like(context.trainer.proxy.parameter), None, None, None
 
 
-class HashEmbedding(torch.nn.Module):
-    """Float32 rows of `dim` values for any int64 keys, in host memory. It has no parameters, and no `state_dict`.
+class HashEmbedding(TableModule):
+    """Float32 rows of `dim` values for any int64 keys, in host memory. In `train()` mode a lookup adds the new keys.
 
-    In `train()` mode a lookup adds the keys that are new, and each backward pass is one step of `optimizer` on the rows
-    that it reached. In `eval()` mode, or without an optimizer, nothing changes.
+    Its one parameter, `proxy_weight`, stands for the rows. If a torch optimiser holds that, the table trains as
+    `nn.Embedding` does: gradients gather in `proxy_weight.grad`, and the rows move when that optimiser steps.
+    Otherwise each backward pass is one step of the table's own `optimizer`.
 
-    missing_value: what a key without a row reads as; 1 by default. With `admission`, its default applies instead.
-    padding_key, completion_key: fillers, which are never updated and are left out of bags. Otherwise they are ordinary.
+    optimizer: the table's own. Without one, it takes the very steps of the torch optimiser that holds it.
+    missing_value: what a key without a row reads as; 0 by default. With `admission`, its default applies instead.
+    padding_key, completion_key: fillers, which are never updated and are left out of bags. Padding starts as zeros.
     frozen_keys: further keys that are never updated.
     steps_to_live: a key is forgotten once more than so many steps have passed since training last met it.
     group: a `torch.distributed` process group that takes CPU tensors. Each of its ranks then holds a share of the keys,
         and all must make the same lookups and backward passes, with keys of their own.
     average_gradients: whether the ranks' gradients are averaged, as by `DistributedDataParallel`, or summed.
+    persistent: whether a `state_dict` holds a copy of the table. Without it, only `save` stores the table.
     """
 
     def __init__(
@@ -104,6 +94,7 @@ class HashEmbedding(torch.nn.Module):
         steps_to_live: int | None = None,
         group: Any = None,
         average_gradients: bool = True,
+        persistent: bool = True,
     ) -> None:
         super().__init__()
         of_kind("initializer", initializer, Initializer, "Uniform()")
@@ -113,26 +104,36 @@ class HashEmbedding(torch.nn.Module):
             of_kind("admission", admission, Admission, "Admission(3, default_value=0)")
             if missing_value is not None:
                 raise ValueError("missing_value does not combine with admission, which has a default of its own")
-            missing_value = admission.default_value
-        self._missing = 1.0 if missing_value is None else number("missing_value", missing_value)
-        self._default_key, self._optimizer = admission.default_key if admission else None, optimizer
-        fillers = {"padding_key": padding_key, "completion_key": completion_key}
-        self._fillers = np.array(
-            [integer(name, key, INT64) for name, key in fillers.items() if key is not None], np.int64
+        self._given = LookupOptions(
+            missing_value=admission.default_value if admission else missing_value,
+            default_key=admission.default_key if admission else None,
+            padding_key=padding_key,
+            completion_key=completion_key,
         )
-        self._frozen = np.array(
-            [*self._fillers, *(integer("frozen_keys", key, INT64) for key in frozen_keys)], np.int64
-        )
-        self._group, self._link = group, None if group is None else Link.over("group", group)
-        self._scale = 1 / self._link.ranks if self._link and average_gradients else 1.0
-        slots, first_slot = (optimizer._slots, optimizer._first_slot) if optimizer else (0, 0.0)
-        lifetime = None if steps_to_live is None else integer("steps_to_live", steps_to_live)
+        self._frozen_keys = np.array([integer("frozen_keys", key, INT64) for key in frozen_keys], np.int64)
+        self._link = link_over(group)
         self._store = Store(
-            integer("dim", dim), slots, first_slot, initializer, int(admission.count) if admission else 0, lifetime
+            width=integer("dim", dim),
+            layout=optimizer._layout if optimizer else Layout(),
+            initializer=initializer,
+            admission=int(admission.count) if admission else 0,
+            lifetime=None if steps_to_live is None else integer("steps_to_live", steps_to_live),
         )
-        self._lock, self._pending = threading.RLock(), weakref.WeakValueDictionary[int, _Gradients]()
-        self._learns = True
-        self._keep_default()
+        self._trainer = Trainer(self._store, optimizer, self._link, average=average_gradients, persistent=persistent)
+        self.proxy_weight = self._trainer.proxy.parameter
+        self._was_filled = False  # by `assign` or by loading
+        self._only_shard: tuple[int, int] | None = None  # (rank, ranks) of a state_dict that left out some of its keys
+        self._set_options(LookupOptions())
+        _holding.register(self._trainer)
+
+    def _set_options(self, stored: LookupOptions) -> None:
+        self._options = self._given.completed_by(stored)
+        self._fillers = self._options.fillers
+        self._trainer.frozen = np.union1d(self._fillers, self._frozen_keys)
+        self._store.padding_key = self._options.padding_key
+        default_key = self._options.default_key
+        if default_key is not None and self._owns(np.array([default_key], np.int64))[0]:
+            self._store.pin(default_key)
 
     @property
     def dim(self) -> int:
@@ -145,26 +146,27 @@ class HashEmbedding(torch.nn.Module):
 
     @property
     def optimizer(self) -> Optimizer | None:
-        """Assign one with the same kind of state to change its settings, such as the learning rate."""
-        return self._optimizer
+        """Assign one with the same kind of state to change its settings. The table then follows no scheduler."""
+        return self._trainer.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         of_kind("optimizer", optimizer, Optimizer, "Adam()")
-        if self._optimizer is None or optimizer._state != self._optimizer._state:
-            raise ValueError(f"the table holds the state of {self._optimizer}, so it cannot take {optimizer}")
-        self._optimizer, self._store.first_slot = optimizer, optimizer._first_slot
+        if self.optimizer is None or optimizer._state != self.optimizer._state:
+            raise ValueError(f"the table holds the state of {self.optimizer}, so it cannot take {optimizer}")
+        self._trainer.optimizer = optimizer
+        self._trainer.scheduled_by_hand = True
+        self._store.layout = optimizer._layout
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freezes the table in any mode. A parent module's call does not reach here, since it looks for parameters."""
-        self._learns = requires_grad
-        return self
-
+    @eager
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
-        """[..., dim] on the device of `keys` [...], which are int64 or int32."""
+        """Returns [..., dim] in the module's dtype, on the device of `keys` [...], which are int64 or int32."""
+        refuse_tracing()
         batch = distinct(flat_keys("keys", keys))
-        return Expand.apply(self._look_up(batch), batch, keys.shape).to(keys.device)  # type: ignore[no-any-return, no-untyped-call]
+        vectors: torch.Tensor = Expand.apply(self._look_up(batch), batch, keys.shape)  # type: ignore[no-untyped-call]
+        return vectors.to(keys.device, self.proxy_weight.dtype)
 
+    @eager
     def bags(
         self,
         keys: torch.Tensor,
@@ -178,10 +180,11 @@ class HashEmbedding(torch.nn.Module):
         keys: [bags, length] or, with `offsets` [bags] that say where each bag starts, [any].
         weights: in the shape of `keys`, for a sum. They may need gradients.
         """
+        refuse_tracing()
         flat, starts = flat_keys("keys", keys), _bag_starts(keys, offsets)
         check_choice("mode", mode, ["sum", "mean"])
         if weights is not None:
-            check("weights", weights, FLOATS, keys.shape)
+            check("weights", weights, [*FLOATS, torch.float64], keys.shape)
             if mode != "sum":
                 raise ValueError("weights need mode='sum'")
             weights = weights.to("cpu", torch.float32).contiguous().view(-1)
@@ -193,98 +196,164 @@ class HashEmbedding(torch.nn.Module):
             shares = torch.from_numpy((counted / sizes.repeat(np.diff(starts))).astype(np.float32))
             weights = shares if weights is None else weights * shares
         batch = distinct(flat)
-        return PoolBags.apply(self._look_up(batch), weights, batch, starts).to(keys.device)  # type: ignore[no-any-return, no-untyped-call]
+        pooled: torch.Tensor = PoolBags.apply(self._look_up(batch), weights, batch, starts)  # type: ignore[no-untyped-call]
+        return pooled.to(keys.device, self.proxy_weight.dtype)
 
     def _look_up(self, batch: Distinct) -> torch.Tensor:
-        if not (self.training and self._learns) or self._optimizer is None:
+        if (fate := self._fate()) is None:
             return self._vectors(batch.keys, None)[0]
-        anchor = torch.empty(0, device="cpu", requires_grad=True)  # so that autograd comes by
-        return _Trained.apply(anchor, self, batch)  # type: ignore[no-any-return, no-untyped-call]
+        return _Trained.apply(self.proxy_weight, self, batch, fate)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, _Lookup]:
-        """For keys that all differ. With `counts`, they are added and counted."""
+    def _fate(self) -> _Fate | None:
+        """Returns None if autograd need not come by."""
+        if not self.proxy_weight.requires_grad:
+            return None
+        has_gradient = torch.is_grad_enabled()
+        follows = self.optimizer is None and self._trainer.is_held
+        learns = (self.training or has_gradient) if follows else (self.training and self.optimizer is not None)
+        if learns or (self.training and has_gradient):
+            self._check_proxy()
+        if learns:
+            self._check_processes(self.proxy_weight)
+            return "collected"
+        if has_gradient and self.training and not self._was_filled and not self.step:
+            return "refused"
+        return "dropped" if has_gradient and self._reducer() is not None else None  # it waits for every parameter
+
+    def _check_proxy(self) -> None:
+        proxy = self.proxy_weight
+        if proxy is not self._trainer.proxy.parameter or not isinstance(proxy, ProxyParameter):
+            raise RuntimeError(
+                "the proxy_weight of a HashEmbedding was replaced, as by FSDP, DataParallel or functional_call, so "
+                "the table cannot train. Have FSDP ignore that parameter, and shard the table with its own group"
+            )
+        if proxy._post_accumulate_grad_hooks:
+            raise RuntimeError(
+                "a HashEmbedding has its gradient only at the end of a backward pass, which is too late for "
+                "register_post_accumulate_grad_hook"
+            )
+
+    def _check_contents(self) -> None:
+        """Refuses to read a table whose rows are not what the user takes them for."""
+        if self._only_shard:
+            raise RuntimeError(
+                "this HashEmbedding was loaded from the state_dict of rank {} of {}, which holds only that rank's "
+                "keys. Load each rank's own, or use tokenmill.embedding.save and load".format(*self._only_shard)
+            )
+        self._trainer.proxy.check_stamp()
+
+    def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, Lookup]:
+        """Returns a row for each of `keys`, which all differ. With `counts`, they are added and counted."""
         delivery = Delivery(self._link, keys) if self._link else None
-        own = keys
         if delivery:
-            own, counts = delivery.arrived.keys, None if counts is None else delivery.add_counts(counts)
-        default = None if self._default_key is None else self._default_row(self._default_key)
-        with self._lock:
-            rows = self._store.look_up(own, counts)
-            vectors = self._store.read(rows, self._missing)
-        if default is not None:
+            keys = delivery.arrived.keys
+            counts = None if counts is None else delivery.add_counts(counts)
+        with self._store.lock:
+            self._check_contents()
+            options = self._options
+            rows = self._store.look_up(keys, counts)
+            vectors = self._store.read(rows, options.missing_value or 0.0)
+            if options.default_key is not None:
+                default = self._store.read(self._store.look_up(np.array([options.default_key], np.int64), None))
+        if options.default_key is not None:
+            if self._link:  # it is zero on all ranks but its owner
+                self._link.sum(default)
             vectors.numpy()[rows < 0] = default.numpy()
-        return (delivery.answer(vectors) if delivery else vectors), _Lookup(own, rows < 0, delivery)
-
-    def _default_row(self, key: int) -> torch.Tensor:
-        with self._lock:
-            row = self._store.read(self._store.look_up(np.array([key], np.int64), None))
-        if self._link:  # it is zero on all ranks but its owner
-            self._link.sum(row)
-        return row
+        return (delivery.answer(vectors) if delivery else vectors), Lookup(keys, rows < 0, delivery)
 
     def _owns(self, keys: np.ndarray) -> np.ndarray:
-        return owners(keys, self._link.ranks) == self._link.rank if self._link else np.ones(len(keys), bool)
+        return is_own(keys, self._link)
 
-    def _keep_default(self) -> None:
-        if self._default_key is not None and self._owns(np.array([self._default_key], np.int64))[0]:
-            self._store.pin(self._default_key)
+    @eager
+    def _join_pass(self) -> None:
+        if self.proxy_weight.requires_grad:
+            self._trainer.current_pass()
 
-    def _collect(self, lookup: _Lookup, gradient: torch.Tensor) -> None:
-        """A table that a model uses twice still takes one step, at the end of the backward pass."""
-        if (gradients := self._pending.get(_backward_pass())) is None:
-            self._pending[_backward_pass()] = gradients = _Gradients()
-            Variable._execution_engine.queue_callback(functools.partial(self._update, gradients))
-        gradients.append((lookup, gradient))
-
-    def _update(self, gradients: _Gradients) -> None:
-        parts = [lookup.delivery.add_rows(rows) if lookup.delivery else rows for lookup, rows in gradients]
-        for (lookup, _), part in zip(gradients, parts, strict=True):
-            part.numpy()[lookup.without_row] = 0  # a later lookup may have admitted these
-        keys, rows = gradients[0][0].keys, parts[0]
-        if len(parts) > 1:
-            batch = distinct(np.concatenate([lookup.keys for lookup, _ in gradients]))
-            keys, rows = batch.keys, batch.sum(torch.cat(parts))
-        with self._lock:
-            assert self._optimizer is not None
-            self._store.update(keys, rows, self._scale, self._optimizer._rule(self.step + 1), self._frozen)
-
+    @eager
     def evict(self, steps_to_live: int) -> int:
         """Forgets the keys that training has not met for more than so many steps. Returns how many rows went here."""
-        with self._lock:
+        with self._store.lock:
             self._store.sweep()
             return self._store.evict(integer("steps_to_live", steps_to_live))
 
+    @eager
     def assign(self, keys: torch.Tensor, rows: torch.Tensor) -> None:
         """Sets the `rows` [keys, dim] of different `keys`, with new optimiser state. A rank takes only its own."""
         flat = flat_keys("keys", keys)
         check("rows", rows, FLOATS, (*keys.shape, self.dim))
         if len(distinct(flat).keys) < len(flat):
             raise ValueError("keys must all differ")
-        with self._lock:
+        with self._store.lock:
+            self._was_filled = True
             own = self._owns(flat)
             self._store.assign(flat[own], rows.float().numpy(force=True).reshape(-1, self.dim)[own])
 
-    def _admitted(self) -> np.ndarray:
-        parts = [records[records["row"] >= 0] for records in self._store.records()]
-        return np.concatenate([self._store.directory.entries[:0], *parts])
-
+    @eager
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of (the admitted keys that this rank holds, in rising order; their rows)."""
-        with self._lock:
-            records = self._admitted()
-            order = records["key"].argsort()
-            return torch.from_numpy(records["key"][order]), self._store.read(records["row"][order])
+        with self._store.lock:
+            self._check_contents()
+            records = self._store.sorted_records()
+            records = records[records["row"] >= 0]
+            return torch.from_numpy(records["key"].copy()), self._store.read(records["row"])
 
+    @eager
     def count(self) -> int:
         """Of the admitted keys that this rank holds. It goes through them all."""
-        with self._lock:
+        with self._store.lock:
             return sum(int((records["row"] >= 0).sum()) for records in self._store.records())
 
     def extra_repr(self) -> str:
-        return f"{self.dim}, {self._optimizer}"
+        return f"{self.dim}, {self.optimizer}"
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a HashEmbedding cannot be copied or pickled; use tokenmill.embedding.save and load")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _holding.register(self._trainer)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """The proxy takes a new dtype or device, and lookups follow its dtype. The rows stay float32 on the host."""
+
+        def conversion() -> torch.nn.Parameter:
+            super(HashEmbedding, self)._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            return self.proxy_weight
+
+        with self._store.lock:
+            self._trainer.proxy.convert(conversion)
+        _holding.register(self._trainer)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._trainer.persistent:
+            with self._store.lock:
+                self._check_contents()
+                super()._save_to_state_dict(destination, prefix, keep_vars)
+                destination.update({prefix + name: x for name, x in _state_dict.entries_of(self).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        ours = [prefix + name for name in (*_state_dict.NAMES, "proxy_weight")] if self._trainer.persistent else []
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in ours]
+        missing = [key for key in ours if key not in state_dict]
+        missing_keys += missing
+        if self.proxy_weight.is_meta and local_metadata.get("assign_to_params_buffers"):
+            self.to_empty(device="cpu")
+        if len(missing) == len(ours):
+            return
+        try:
+            if lacking := [key for key in missing if key != prefix + "proxy_weight"]:
+                raise ValueError(f"it lacks {lacking}")
+            with self._store.lock:
+                _state_dict.restore(self, {name: state_dict[prefix + name] for name in _state_dict.NAMES})
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"While loading the HashEmbedding {prefix.removesuffix('.')!r}: {error}")
 
 
 def _bag_starts(keys: torch.Tensor, offsets: torch.Tensor | None) -> np.ndarray:

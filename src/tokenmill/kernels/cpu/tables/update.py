@@ -15,6 +15,7 @@ from ..simd import (
     inline,
     load_part,
     log,
+    maximum,
     prefetch,
     sqrt,
     store_part,
@@ -23,6 +24,7 @@ from ..simd import (
 from .index import own_keys
 
 _AHEAD = 4  # rows
+_NEGLIGIBLE = 1e-35
 
 
 class Rule(NamedTuple):
@@ -40,6 +42,8 @@ class Rule(NamedTuple):
     by_root: bool = False  # the power is 1/2
     l1: float = 0.0
     twice_l2: float = 0.0
+    weight_decay: float = 0.0  # this multiple of the row is added to its gradient
+    flushes: bool = False  # slots that decay for many steps become 0, and not denormal, which is many times slower
 
 
 class Update(NamedTuple):
@@ -71,23 +75,47 @@ def _ftrl(rule: Rule, w: Vec, g: Vec, squares: Vec, z: Vec) -> tuple[Vec, Vec, V
 
 
 @inline
-def _stepped(rule: Rule, w: Vec, g: Vec, first: Vec, second: Vec) -> tuple[Vec, Vec, Vec]:
+def _flushed(slot: Vec) -> Vec:
+    return where(absolute(slot) < _NEGLIGIBLE, 0.0, slot)
+
+
+@inline
+def _stepped(rule: Rule, w: Vec, g: Vec, first: Vec, second: Vec, third: Vec) -> tuple[Vec, Vec, Vec, Vec]:
+    if rule.weight_decay != 0.0:
+        g = g + w * rule.weight_decay
     if rule.name == "sgd":
         w = w - g * rule.rate
+    elif rule.name == "momentum":  # the second pair of shares mixes the buffer and the gradient, for Nesterov's form
+        first = first * rule.first_keep + g * rule.first_new
+        w = w - (first * rule.second_keep + g * rule.second_new) * rule.rate
     elif rule.name == "adagrad":
         first = first + g * g
-        w = w - where(first == 0.0, 0.0, g * rule.rate / sqrt(first))
+        w = w - where(first == 0.0, 0.0, g * rule.rate / (sqrt(first) + rule.eps))
     elif rule.name == "adam":
         first = first * rule.first_keep + g * rule.first_new
         second = second * rule.second_keep + g * g * rule.second_new
         w = w * rule.shrink - first * rule.rate / (sqrt(second) + rule.eps)
+    elif rule.name == "amsgrad":
+        first = first * rule.first_keep + g * rule.first_new
+        second = second * rule.second_keep + g * g * rule.second_new
+        third = maximum(third, second)
+        w = w * rule.shrink - first * rule.rate / (sqrt(third) + rule.eps)
     elif rule.name == "rmsprop":
         first = first * rule.first_keep + g * g * rule.first_new
         second = second * rule.second_keep + g * rule.rate / sqrt(first + rule.eps)
         w = w - second
+    elif rule.name == "torch_rmsprop":  # eps is outside the root, and the rate outside the momentum buffer
+        first = first * rule.first_keep + g * g * rule.first_new
+        second = second * rule.second_keep + g / (sqrt(first) + rule.eps)
+        w = w - second * rule.rate
+    elif rule.name == "centered_rmsprop":
+        first = first * rule.first_keep + g * g * rule.first_new
+        third = third * rule.first_keep + g * rule.first_new
+        second = second * rule.second_keep + g / (sqrt(maximum(first - third * third, 0.0)) + rule.eps)
+        w = w - second * rule.rate
     else:
         w, first, second = _ftrl(rule, w, g, first, second)
-    return w, first, second
+    return w, first, second, third
 
 
 @Kernel
@@ -103,9 +131,16 @@ def update_rows(a: Update, task: int, scratch: Ptr) -> None:
             w, g = load_part(at, WIDTH, left), load_part(row_at(a.gradients, i) + j, WIDTH, left) * a.scale
             first = load_part(at + a.width, WIDTH, left) if a.slots > 0 else g
             second = load_part(at + 2 * a.width, WIDTH, left) if a.slots > 1 else g
-            w, first, second = _stepped(a.rule, w, g, first, second)
+            third = load_part(at + 3 * a.width, WIDTH, left) if a.slots > 2 else g
+            w, first, second, third = _stepped(a.rule, w, g, first, second, third)
+            if a.rule.flushes:
+                first = _flushed(first)
+                second = _flushed(second)
+                third = _flushed(third)
             store_part(at, w, left)
             if a.slots > 0:
                 store_part(at + a.width, first, left)
             if a.slots > 1:
                 store_part(at + 2 * a.width, second, left)
+            if a.slots > 2:
+                store_part(at + 3 * a.width, third, left)
