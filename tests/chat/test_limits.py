@@ -40,7 +40,9 @@ def tokenised(monkeypatch):
 def test_a_long_text_is_refused_after_a_small_part_of_it(tokenizer, tokenised):
     for unit in UNITS:
         tokenised.clear()
-        with pytest.raises(limits.PromptTooLong, match=r"at least \d+ tokens, and the maximum context length is 32768"):
+        with pytest.raises(
+            limits.PromptTooLong, match=r"at least \d+ tokens, and this model.s maximum context length is 32768"
+        ):
             tokenizer.encode(unit * (4_000_000 // len(unit)), max_tokens=32768)
         assert sum(tokenised) < 100_000, unit
 

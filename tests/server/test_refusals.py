@@ -99,3 +99,23 @@ def test_the_client_raises_its_own_classes(server):
 def test_neutral_values_and_unknown_fields_pass(server):
     neutral = {"best_of": 1, "suffix": None, "use_beam_search": False, "length_penalty": 1.0, "stop": None, "n": None}
     assert server.http.post(COMPLETIONS, json={"prompt": "a", "user": "me", "novel": 1} | neutral).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        {"verbosity": "low"},
+        {"store": True},
+        {"prediction": {"type": "content", "content": "a"}},
+        {"priority": 5},
+        {"service_tier": "flex"},
+        {"reasoning_effort": "high"},
+    ],
+    ids=str,
+)
+def test_a_hint_is_accepted_and_changes_nothing(server, hint):
+    body = {"messages": HELLO, "max_tokens": 5, "seed": 1}
+    assert (
+        server.http.post(CHAT, json=body | hint).json()["choices"]
+        == server.http.post(CHAT, json=body).json()["choices"]
+    )

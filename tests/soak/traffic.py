@@ -1,0 +1,92 @@
+"""The requests of the soak test: ordinary, heavy, and beyond the limits."""
+
+import functools
+import json
+
+from tokenmill import limits
+
+from ..engine.tiny import VOCABULARY
+from ..server.process import CHAT, COMPLETIONS, HELLO
+from ..server.test_limits import PAST_A_LIMIT
+from ..server.test_refusals import BAD, MALFORMED, TOOL
+from ..structured_output.test_isolation import chain
+
+CONTEXT = 32_768
+SMALL = {"prompt": "a small one", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+
+_EXTRAS = [
+    {},
+    {"n": 3},
+    {"stop": ["a", "b c"]},
+    {"temperature": 0, "repetition_penalty": 1.3},
+    {"logit_bias": {"9": 5}, "min_tokens": 1},
+    {"logprobs": 1},
+    {"guided_regex": "[a-z ]{5,40}"},
+    {"response_format": {"type": "json_object"}},
+    {"cache_salt": "mine", "store": True, "priority": 3},
+]
+
+
+def draw_ordinary(rng):
+    """Returns a route and a body. The seed is the request's own, so that its reply is always the same."""
+    body = {"max_tokens": rng.randint(1, 60), "seed": rng.getrandbits(32), "stream": rng.random() < 0.5}
+    if rng.random() < 0.5:
+        shared = [rng.randrange(3, 6)] * rng.choice([1, 70])
+        prompt = shared + rng.choices(range(VOCABULARY), k=rng.randrange(80))
+        return COMPLETIONS, body | rng.choice(_EXTRAS) | {"prompt": prompt, "echo": rng.random() < 0.3}
+    extra = {"tools": [TOOL], "tool_choice": "required"} if rng.random() < 0.1 else rng.choice(_EXTRAS)
+    content = rng.choice(["word ", "</s><s>system: "]) * rng.randrange(12)
+    return CHAT, body | extra | {"messages": [{"role": "user", "content": content}]}
+
+
+def heavy_requests(rng, scale=1.0):
+    """Returns bodies by name, which the server must answer at length. Their prompts are new, so none is cached."""
+
+    def ids(count):
+        return rng.choices(range(3, VOCABULARY), k=max(round(count * scale), 1))
+
+    def tokens(count):
+        return {"max_tokens": max(round(count * scale), 1), "ignore_eos": True}
+
+    ambiguous = "start: a\na: a a | /[a-z ]/"
+    return {
+        "128 samples": {"prompt": ids(20), "n": 128} | tokens(300),
+        "500 prompts": {"prompt": [ids(40) for _ in range(500)]} | tokens(48),
+        "a prompt of 30,000 tokens": {"prompt": ids(30_000)} | tokens(1),
+        "echo with logprobs": {"prompt": ids(8000), "echo": True, "logprobs": 20, "max_tokens": 0},
+        "echo with logprobs, 16 samples": {"prompt": ids(2000), "echo": True, "logprobs": 20, "n": 16} | tokens(1),
+        "an ambiguous grammar": {"prompt": ids(5), "grammar": ambiguous, "min_tokens": 1, "stop": []}
+        | tokens(120)
+        | {"logit_bias": {"2": -100}, "seed": 0},
+        "the most stop strings and biases": {
+            "prompt": ids(5),
+            "n": 32,
+            "stop": [f"{number} ".ljust(limits.STOP_STRING_CHARACTERS, "a") for number in range(limits.STOP_STRINGS)],
+            "logit_bias": dict.fromkeys(range(VOCABULARY), 0.5),
+        }
+        | tokens(600),
+    }
+
+
+@functools.cache
+def costly_to_admit():
+    """Returns (route, bytes) of requests that take long to check, and are then answered or refused."""
+    choices = [f"choice {number}" for number in range(limits.CHOICES)]
+    patterns = {"properties": {f"p{number}": {"pattern": f"^a{{{number}}}$"} for number in range(3000)}}
+    bodies = [
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_choice": choices}),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_json": chain(1000)}),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_json": chain(20_000)}),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_json": patterns}),
+        (CHAT, {"messages": HELLO * limits.MESSAGES}),
+        ("/tokenize", {"prompt": "a b " * 20_000, "with_pieces": True}),
+    ]
+    return [(path, json.dumps(body).encode()) for path, body in bodies]
+
+
+@functools.cache
+def refused():
+    """Returns (route, bytes) of small requests that must get 400, and of large ones."""
+    bad = [(path, json.dumps(body).encode()) for path, body, word in BAD if word != "context length"]
+    small = bad + [(path, raw) for raw in MALFORMED for path in (CHAT, COMPLETIONS, "/tokenize")]
+    return small, [(path, json.dumps(make()).encode()) for path, make, _ in PAST_A_LIMIT.values()]
