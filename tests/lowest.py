@@ -20,7 +20,7 @@ from packaging.version import Version
 ROOT = Path(__file__).parents[1]
 PINS = ROOT / "constraints-lowest.txt"
 NOT_LOWERED = {"numba", "torch"}
-TESTS = ["server", "chat", "decoding", "checkpoints", "embedding", "gguf", "quantized"]
+TESTS = ["server", "chat", "structured_output", "checkpoints", "embedding", "gguf", "quantized"]
 TESTS += [f"engine/test_{name}.py" for name in ("cli", "cli_streams", "llm", "loading", "serving", "text", "thinking")]
 
 
