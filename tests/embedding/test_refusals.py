@@ -52,6 +52,24 @@ def gradients_reduced_by_hand(model):
     torch.distributed.all_reduce(model.table.proxy_weight.grad.data)
 
 
+def noise_in_gradients(model):
+    optimizer = _adam(model)
+    loss_of(model, 0).backward()
+    for parameter in model.parameters():
+        parameter.grad += torch.randn_like(parameter.grad)
+    optimizer.step()
+
+
+def optimizer_made_late(model):
+    loss_of(model, 0).backward()
+    _adam(model).step()
+
+
+def state_of_a_following_table(model):
+    train(other := ours(), optimizer := _adam(other))
+    _adam(model).load_state_dict(optimizer.state_dict())
+
+
 def hogwild(model):
     model.share_memory()
     with mock.patch("os.getpid", return_value=-1):
@@ -105,6 +123,10 @@ def state_of_a_dense_table(model):
         (gradient_asked_for, None, RuntimeError, "autograd.grad"),
         (gradients_added_by_hand, None, RuntimeError, "different keys"),
         (gradients_reduced_by_hand, None, RuntimeError, "give it a group"),
+        (noise_in_gradients, None, RuntimeError, "noise"),
+        (optimizer_made_late, None, RuntimeError, "Make the optimiser first"),
+        (lambda model: train(model.eval(), _adam(model)), e.SGD(), RuntimeError, r"Call train\(\)"),
+        (state_of_a_following_table, e.Adam(), ValueError, "no optimiser of its own"),
         (hogwild, e.SGD(), RuntimeError, "shared memory"),
         (step_inside_backward, None, RuntimeError, "post_accumulate"),
         (replaced_parameters, e.SGD(), RuntimeError, "FSDP"),
@@ -130,6 +152,16 @@ def test_training_goes_on_after_a_refused_step():
     with pytest.raises(FloatingPointError):
         optimizer.step()
     assert torch.equal(train(model, optimizer).results()[0], train(twin, _adam(twin)).results()[0])
+
+
+def test_lookups_that_no_step_follows_raise_nothing():
+    model = ours()
+    loss_of(model, 0)  # before the optimiser is made
+    train(model, _adam(model))
+    optimizer = _adam(model := ours(e.SGD()))
+    assert not model.eval().table(KEYS).requires_grad
+    loss_of(model.train(), 0, with_table=False).backward()
+    optimizer.step()
 
 
 def test_a_table_with_neither_rows_nor_an_optimiser_says_so():
@@ -201,7 +233,8 @@ def test_ranks_do_not_learn_apart(table):
 def test_a_table_that_does_not_learn_needs_no_group(own):
     def loop(group):
         model = ours(own)
-        model.table.train(own is None)
+        if own:
+            model.table.eval()
         optimizer = _adam(model if own else model.head)
         return train(DistributedDataParallel(model, process_group=group), optimizer).module.table
 

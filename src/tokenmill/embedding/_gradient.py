@@ -47,10 +47,11 @@ class RowGradient(torch.Tensor):
     zero_at: int | None = None  # its version, if the backward pass itself gave only zeros
 
     @staticmethod
-    def of(gradient: Gradient, is_local: bool) -> "RowGradient":
+    def of(gradient: Gradient, is_local: bool, stands_for_dense: bool) -> "RowGradient":
+        """If it `stands_for_dense`, a last row of zeros stands for all other keys, and shows what befalls them."""
         rows = gradient.rows
-        if not len(rows):  # an empty tensor has no maximum norm
-            rows = rows.new_zeros(1, rows.shape[1])
+        if stands_for_dense or not len(rows):  # an empty tensor has no maximum norm
+            rows = torch.from_numpy(np.concatenate([rows.numpy(), np.zeros((1, rows.shape[1]), np.float32)]))
         grad = RowGradient._tagged(rows, gradient.keys, is_local)
         if _is_zero(rows):
             grad.zero_at = grad._version
@@ -68,11 +69,17 @@ class RowGradient(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             rows = self.detach()
             version = self._version
-        if rows.shape != (max(len(self.row_keys), 1), dim):
+        count = len(self.row_keys)
+        if rows.shape not in ((count, dim), (count + 1, dim)):
             raise RuntimeError(f"the gradient of a HashEmbedding was given another shape, {list(rows.shape)}")
+        if len(rows) > count and (rows[count].abs() > 0).any():
+            raise RuntimeError(
+                "something was added to the gradient of a HashEmbedding, such as noise, and that does not reach the "
+                "rows of other keys. Skip its proxy_weight"
+            )
         if version != self.zero_at and _is_zero(rows):
             return Gradient.empty(dim)
-        return Gradient(self.row_keys, rows[: len(self.row_keys)].to("cpu", torch.float32).contiguous())
+        return Gradient(self.row_keys, rows[:count].to("cpu", torch.float32).contiguous())
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()

@@ -61,6 +61,7 @@ class _Hooks:
     """The hooks of one optimiser."""
 
     def __init__(self, optimizer: Optimizer) -> None:
+        self.takes_sparse = isinstance(optimizer, torch.optim.SparseAdam)
         self._taken_off: list[tuple[Trainer, torch.Tensor]] = []
         self._loading: list[tuple[Trainer, SavedSlots]] = []
         self._handle = optimizer.register_step_pre_hook(self._before_step)
@@ -143,6 +144,8 @@ class _Hooks:
         for number, _, trainer in _held(optimizer):
             state = states.get(labels[number], {})
             if trainer.optimizer is not None:
+                if "table" in state:
+                    raise ValueError("the optimiser's state_dict is for a HashEmbedding with no optimiser of its own")
                 continue
             if "table" in state:
                 self._loading.append((trainer, _saved_slots(state, trainer)))

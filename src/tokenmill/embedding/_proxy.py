@@ -120,9 +120,9 @@ class Proxy:
     def put_back(self, grad: torch.Tensor | None) -> None:
         self.parameter.grad = grad
 
-    def show(self, gradient: Gradient) -> None:
+    def show(self, gradient: Gradient, stands_for_dense: bool) -> None:
         has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        self.parameter.grad = RowGradient.of(gradient, is_local=has_peers and not self._sharded)
+        self.parameter.grad = RowGradient.of(gradient, has_peers and not self._sharded, stands_for_dense)
 
     def gradient(self) -> Gradient | None:
         if isinstance(grad := self.parameter.grad, RowGradient):

@@ -121,6 +121,7 @@ class HashEmbedding(TableModule):
         )
         self._trainer = Trainer(self._store, optimizer, self._link, average=average_gradients, persistent=persistent)
         self.proxy_weight = self._trainer.proxy.parameter
+        self._told_to_evaluate = False  # by its own `eval`, which is a way to freeze it
         self._was_filled = False  # by `assign` or by loading
         self._only_shard: tuple[int, int] | None = None  # (rank, ranks) of a state_dict that left out some of its keys
         self._set_options(LookupOptions())
@@ -157,6 +158,18 @@ class HashEmbedding(TableModule):
         self._trainer.optimizer = optimizer
         self._trainer.scheduled_by_hand = True
         self._store.layout = optimizer._layout
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._told_to_evaluate = False
+            self._trainer.passed_over = None
+        return super().train(mode)
+
+    def eval(self) -> Self:
+        """A parent's `eval` does not come here, but calls `train(False)`."""
+        self._told_to_evaluate = True
+        self._trainer.passed_over = None
+        return super().eval()
 
     @eager
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
@@ -215,7 +228,12 @@ class HashEmbedding(TableModule):
             self._check_proxy()
         if learns:
             self._check_processes(self.proxy_weight)
+            self._trainer.passed_over = None
             return "collected"
+        if has_gradient and self.training:
+            self._trainer.passed_over = "it was looked up before any optimiser held it. Make the optimiser first"
+        elif has_gradient and self._trainer.is_held and not self._told_to_evaluate:
+            self._trainer.passed_over = "its model is in eval() mode. Call train(), or freeze it by requires_grad_"
         if has_gradient and self.training and not self._was_filled and not self.step:
             return "refused"
         return "dropped" if has_gradient and self._reducer() is not None else None  # it waits for every parameter

@@ -47,6 +47,8 @@ class Lookup(NamedTuple):
 class Holder(Protocol):
     """The hooks of a torch optimiser that holds a table."""
 
+    takes_sparse: bool  # it is meant for the gradients of nn.Embedding(sparse=True)
+
     def run_last(self) -> None: ...
 
 
@@ -95,9 +97,10 @@ class Trainer:
         self._passes = weakref.WeakValueDictionary[int, Pass]()  # by number
         self._recomputing = weakref.WeakValueDictionary[int, Pass]()  # by thread
         self._lacks_rows = False
+        self.passed_over: str | None = None  # why the latest lookup was kept from autograd, if the user may not know
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = "is_held", "holders", "_passes", "_recomputing", "_lacks_rows"
+        passing = "is_held", "holders", "_passes", "_recomputing", "_lacks_rows", "passed_over"
         return {name: value for name, value in vars(self).items() if name not in passing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -164,7 +167,8 @@ class Trainer:
         with self.store.lock:
             earlier = self.proxy.gradient()
             adds = earlier is not None and len(earlier.keys) > 0
-            self.proxy.show(Gradient.sum([earlier, gradient]) if earlier and adds else gradient)
+            is_lazy = self.optimizer is not None or all(holder.takes_sparse for holder in self.holders)
+            self.proxy.show(Gradient.sum([earlier, gradient]) if earlier and adds else gradient, not is_lazy)
             self._lacks_rows = (adds and self._lacks_rows) or any(self._is_lost(part) for part, _ in current.parts)
 
     def _is_lost(self, lookup: Lookup) -> bool:
@@ -199,6 +203,8 @@ class Trainer:
         with self.store.lock:
             self.proxy.check_copies()
             if (gradient := self.proxy.gradient()) is None:
+                if self.passed_over and self.proxy.parameter.requires_grad:
+                    raise RuntimeError(f"a HashEmbedding has no gradient for this step, since {self.passed_over}")
                 return None
             if backward_pass() >= 0:
                 raise RuntimeError("an optimiser that holds a HashEmbedding cannot step inside a backward pass")
