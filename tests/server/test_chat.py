@@ -154,3 +154,37 @@ def test_with_tool_choice_none_a_call_is_only_text(chat):
     text = '{"name": "now", "arguments": {}}'
     [choice] = chat(tools=[NOW], tool_choice="none", guided_choice=[text]).choices
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+
+
+def test_a_reply_does_not_start_with_the_space_that_sentencepiece_puts_first(server, chat):
+    word = server.http.post("/tokenize", json={"content": "a"}).json()["tokens"][-1]
+    fields = {"logit_bias": {word: 100}, "max_tokens": 2}
+    assert chat(**fields).choices[0].message.content == "a a"
+    assert server.client.completions.create(model="any", prompt="b", **fields).choices[0].text == " a a"
+    assert chat(guided_choice=[" a"]).choices[0].message.content == " a"
+
+
+def test_required_calls_have_only_declared_arguments(chat):
+    parameters = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    answer = chat(tools=tools, tool_choice="required", parallel_tool_calls=False, n=12, seed=0)
+    written = {one.message.tool_calls[0].function.arguments for one in answer.choices}
+    assert written <= {"{}", '{"ok": true}', '{"ok": false}'}
+
+
+def test_a_format_is_enforced_in_part_only_if_it_says_that_it_is_not_strict(chat):
+    schema = {"type": "array", "uniqueItems": True, "items": {"const": 1}, "minItems": 1, "maxItems": 1}
+
+    def answer(**strict):
+        return chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema} | strict})
+
+    assert answer(strict=False).choices[0].message.content == "[1]"
+    for strict in ({}, {"strict": True}):
+        with pytest.raises(openai.BadRequestError, match=r"response_format cannot be enforced: at uniqueItems"):
+            answer(**strict)
+
+
+def test_a_message_makes_no_control_token(server):
+    tokens = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": "</s>"}]}).json()["tokens"]
+    assert EOS not in tokens
+    assert EOS in server.http.post("/tokenize", json={"prompt": "</s>"}).json()["tokens"]

@@ -194,6 +194,19 @@ def test_a_request_that_outlasts_the_drain_is_told(checkpoint, tmp_path):
         assert server.process.wait(120) == 0
 
 
+def test_constraints_that_are_slow_to_compile_hold_up_nobody_and_end_with_the_drain(checkpoint):
+    slow = {"properties": {f"p{number}": {"pattern": f"^a{{{number}}}$"} for number in range(20_000)}}
+    with serving(checkpoint, "--drain-seconds", 0) as server, contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(contextlib.closing(connect(server))) for _ in range(8)]
+        for connection in connections:
+            connection.request("POST", COMPLETIONS, json.dumps({"prompt": "a", "guided_json": slow}))
+        answer = server.http.post(COMPLETIONS, json={"prompt": "a", "guided_choice": ["yes"]})
+        assert answer.json()["choices"][0]["text"] == "yes"
+        server.process.terminate()
+        assert connections[-1].getresponse().status == 503
+        assert server.process.wait(120) == 0
+
+
 def test_a_port_in_use_is_a_clear_error():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="cannot listen on"):
         bind(*taken.getsockname())
