@@ -24,6 +24,7 @@ from .scheme import Scheme, choice
 
 _INPUTS = {"w4a8": (torch.int8, 127.0), "w4afp8": (torch.float8_e4m3fn, 448.0)}
 _FORMAT = WeightFormat(torch.float32, 4, "row")
+_LEAST_STEP = 1e-30  # so that its reciprocal, times the rotation's factor, is still a float32
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "up_gate_proj": ["gate_proj", "up_proj"]}
 _EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.weight")
 
@@ -76,8 +77,8 @@ class FastDeploy(Scheme):
         if down and width % self._block:
             raise files.fault(f"{module}.quant_weight", f"has {width} inputs, but hadamard_block_size is {self._block}")
         step = float(read_scales(files, f"{module}.activation_scale", ())) / self._top
-        if step <= 0:
-            raise files.fault(f"{module}.activation_scale", "is not positive")
+        if step < _LEAST_STEP:
+            raise files.fault(f"{module}.activation_scale", "is not positive, or too small to divide by")
         scales = read_scales(files, f"{module}.weight_scale", (outputs,))[own, None].float() * (step / 7)
         matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :width] ^ 8, scales)
         smooth = torch.full((width,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
