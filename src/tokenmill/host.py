@@ -1,5 +1,6 @@
 """What this process may really use of the machine: cores and memory, within affinity and container limits."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_M_ARENA_MAX = -8  # in glibc's malloc.h
 
 
 def _read(file: Path) -> str:
@@ -99,6 +101,12 @@ def free_address_space(root: Path = _ROOT) -> int | None:
         info = root / "proc/meminfo"
         rooms.append(_kilobytes(info, "CommitLimit") - _kilobytes(info, "Committed_AS"))
     return max(min(rooms), 0) if rooms else None
+
+
+def spare_address_space() -> None:
+    """Where address space is limited, keeps glibc from reserving 64 MB of it for each new thread's heap."""
+    if free_address_space() is not None and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def processor_name() -> str:

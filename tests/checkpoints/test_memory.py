@@ -108,7 +108,7 @@ import re, resource, sys, tokenmill
 from tokenmill import LLM, SamplingParams
 used = 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
 resource.setrlimit(resource.RLIMIT_AS, (used + 10**9, resource.RLIM_INFINITY))
-[out] = LLM(sys.argv[1], threads=1).generate("a", SamplingParams(max_tokens=5, ignore_eos=True))
+[out] = LLM(sys.argv[1], threads=16).generate("a", SamplingParams(max_tokens=5, ignore_eos=True))
 print(len(out.token_ids))
 try:
     LLM(sys.argv[1], threads=1, max_sequences=65536)

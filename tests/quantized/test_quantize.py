@@ -136,7 +136,9 @@ def test_smoothing_is_left_to_the_norm(dense, tmp_path, uncompiled):
 
 def test_other_tensors_are_carried_over_into_shards(source, tmp_path, uncompiled, monkeypatch):
     extra = {"model.layers.2.eh_proj.weight": torch.randn(8, 16).bfloat16(), "model.mtp_steps": torch.arange(3)}
+    extra["vision_tower.larger_than_a_shard"] = torch.randn(301, 200)
     edit_tensors(source, lambda tensors: tensors.update(extra))
+    monkeypatch.setattr("tokenmill.checkpoints.safetensors._PIECE_BYTES", 70_000)
     (source / "chat_template.jinja").write_text("{{ messages }}")
     monkeypatch.setattr(output, "SHARD_BYTES", 200_000)
     quantize(source, folder := tmp_path / "out", Recipe("q8_0"), HELD_OUT)

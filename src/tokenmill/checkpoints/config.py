@@ -90,7 +90,7 @@ class Config:
             if isinstance(value, dict):
                 self.section(key).check_counts()
             elif type(value) in (int, float) and limits.limit_for(key) < limits.COUNT:
-                self._whole(key, _REQUIRED, True, "")
+                self._whole(key, _REQUIRED, -math.inf < value, "a number")
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
         value: Any = self.values.get(key)

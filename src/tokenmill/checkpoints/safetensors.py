@@ -3,10 +3,11 @@
 The library of that name maps a whole file, which fails for one that is larger than memory or than `ulimit -v`.
 """
 
+import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -24,7 +25,7 @@ _DTYPES = {
     **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64},
 }
 _MOST_DIMENSIONS = 16
-_COMPARED_AT_ONCE = 1 << 24  # bytes
+_PIECE_BYTES = 1 << 24
 _BODY = ("embed_tokens.", "layers.", "norm.")  # a model that was saved without its head has these at the top
 
 # Old checkpoints store RoPE's tables and causal masks, which follow from the config. Quantised ones may store scales
@@ -122,13 +123,25 @@ def inventory_of(entries: Mapping[str, Entry]) -> list[TensorInfo]:
     ]
 
 
-def _same_tensor(one: Entry, other: Entry) -> bool:
-    def piece(entry: Entry, at: int) -> torch.Tensor:
-        return entry.file.read(entry.name, entry.start + at, [min(entry.nbytes - at, _COMPARED_AT_ONCE)], torch.uint8)
+def _pieces(entry: Entry) -> Iterator[torch.Tensor]:
+    for at in range(0, entry.nbytes, _PIECE_BYTES):
+        yield entry.file.read(entry.name, entry.start + at, [min(entry.nbytes - at, _PIECE_BYTES)], torch.uint8)
 
-    if (one.dtype, one.shape, one.nbytes) != (other.dtype, other.shape, other.nbytes):
-        return False
-    return all(torch.equal(piece(one, at), piece(other, at)) for at in range(0, one.nbytes, _COMPARED_AT_ONCE))
+
+def _same_tensor(one: Entry, other: Entry) -> bool:
+    alike = (one.dtype, one.shape, one.nbytes) == (other.dtype, other.shape, other.nbytes)
+    return alike and all(map(torch.equal, _pieces(one), _pieces(other)))
+
+
+def copy_alone(name: str, entry: Entry, target: Path) -> None:
+    """Writes a file with one tensor, a piece at a time, so that the tensor may be of any size and type."""
+    spelt = next((spelt for spelt, dtype in _DTYPES.items() if dtype == entry.dtype), entry.dtype)
+    header = json.dumps({name: {"dtype": spelt, "shape": entry.shape, "data_offsets": [0, entry.nbytes]}}).encode()
+    header += b" " * (-len(header) % 8)
+    with target.open("xb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for piece in _pieces(entry):
+            stream.write(piece.numpy().data)
 
 
 class SafeTensors(Tensors):

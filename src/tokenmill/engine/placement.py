@@ -54,18 +54,16 @@ def room_for_weights(device: torch.device, local_ranks: int) -> int:
 
 
 @contextlib.contextmanager
-def explaining_exhaustion(name: str) -> Iterator[None]:
-    """Where an allocation is refused, mmap raises OSError and torch RuntimeError. Both become a MemoryError."""
+def explaining_exhaustion(name: str, advice: str) -> Iterator[None]:
+    """Turns the OSError or RuntimeError of an allocation that was refused into a MemoryError."""
     try:
         yield
     except (OSError, RuntimeError) as error:
-        if os.strerror(errno.ENOMEM) not in str(error) and not isinstance(error, torch.OutOfMemoryError):
+        signs = os.strerror(errno.ENOMEM), "can't start new thread"
+        if not (any(sign in str(error) for sign in signs) or isinstance(error, torch.OutOfMemoryError)):
             raise
         limited = "" if free_address_space() is None else " in the address space that this process may use (ulimit -v)"
-        raise MemoryError(
-            f"{name} and its buffers do not fit in memory{limited}; lower max_context, cache_tokens, step_tokens or "
-            "max_sequences, or set quant"
-        ) from error
+        raise MemoryError(f"{name} and its buffers do not fit in memory{limited}; {advice}") from error
 
 
 def choose_types(device: torch.device, kv_cache: str, config: Config) -> tuple[Placement, Precision]:

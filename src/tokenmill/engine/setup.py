@@ -14,7 +14,7 @@ from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
 from ..formats.memory import release_freed
-from ..host import usable_cores
+from ..host import spare_address_space, usable_cores
 from ..kernels.backends import is_gpu
 from ..kernels.cpu import runtime
 from ..layers import Loader, Placement
@@ -124,7 +124,8 @@ def _drafting_networks(
 
 def start(name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch | None = None) -> Loaded:
     """On any rank but the first, this serves the first until that ends, and then ends the process."""
-    with contextlib.ExitStack() as on_failure, explaining_exhaustion(str(name)):
+    advice = "lower max_context, cache_tokens, step_tokens, max_sequences or threads, or set quant"
+    with contextlib.ExitStack() as on_failure, explaining_exhaustion(str(name), advice):
         loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), on_failure)
         on_failure.pop_all()
     if (ranks := loaded.engine.ranks) and ranks.crew.rank:
@@ -138,6 +139,7 @@ def _start(
 ) -> Loaded:
     threads = int(options.threads or max(usable_cores() // launch.local_ranks, 1))
     progress = progress and not launch.rank
+    spare_address_space()
     device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
     main = _open(name, options, device, launch, progress)

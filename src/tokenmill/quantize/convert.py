@@ -14,6 +14,7 @@ import torch
 from ..checkpoints import Checkpoint, Tokenizer
 from ..checkpoints.quantized.native import METHOD, VERSION, encoded
 from ..checkpoints.safetensors import SafeTensors
+from ..engine.placement import explaining_exhaustion
 from ..files import new_folder
 from ..formats import CodedMatrix
 from ..host import attainable_memory, free_address_space
@@ -123,7 +124,7 @@ def quantize(
     name: str | os.PathLike[str], output: Path, recipe: Recipe, evaluation: str, progress: bool = False
 ) -> Outcome:
     """Writes the model `name` into the new folder `output`, and compares the two on the start of `evaluation`."""
-    with new_folder(output) as folder:
+    with new_folder(output) as folder, explaining_exhaustion(str(name), "lower --calibration-tokens"):
         checkpoint = Checkpoint(name, progress)
         model, tokenizer = _model_for(checkpoint, recipe), checkpoint.tokenizer()
         calibration = _calibration_sequences(tokenizer, recipe, model.context)
@@ -156,7 +157,7 @@ def quantize(
 
         with stage(f"Writing {output}", progress):
             for kept in sorted(source.entries.keys() - replaced):
-                shards.add({kept: source.peek(kept)})
+                shards.copy(source, kept)
             shards.finish()
             copy_companions(checkpoint.folder, folder)
             tokens = sum(map(len, calibration))

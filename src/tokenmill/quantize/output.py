@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from ..checkpoints.layout import COMPANIONS, INDEX_SUFFIX, SUFFIX
 from ..checkpoints.quantized.native import STEM
+from ..checkpoints.safetensors import SafeTensors, copy_alone
 
 SHARD_BYTES = 512 << 20  # a shard is held in memory until it is written
 
@@ -43,6 +44,16 @@ class Shards:
         self._pending |= tensors
         self._pending_bytes += size
         self.total_bytes += size
+
+    def copy(self, source: SafeTensors, name: str) -> None:
+        """Adds a tensor as it is stored. One that would fill a shard never comes into memory whole."""
+        entry = source.entry(name)
+        if entry.nbytes <= SHARD_BYTES and isinstance(entry.dtype, torch.dtype):
+            self.add({name: source.peek(name)})
+            return
+        copy_alone(name, entry, self._folder / str(len(self._written)))
+        self._written.append([name])
+        self.total_bytes += entry.nbytes
 
     def _write(self) -> None:
         file = self._folder / str(len(self._written))
