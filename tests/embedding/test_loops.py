@@ -544,3 +544,31 @@ def test_a_moving_average_of_a_mapped_table_knows_later_keys():
     assert torch.equal(snapshot(keys), snapshot.weight[[4, 4]])
     nn.Sequential(table).requires_grad_(False)(torch.tensor([80]))
     assert table.get_extra_state().tolist() == [50, 60, 70]
+
+
+def _by_loading(table):
+    twin = e.MappedEmbedding(table.capacity, table.dim)
+    twin.load_state_dict(table.state_dict())
+    return twin
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _by_loading])
+def test_a_moving_average_keeps_the_mapping_of_its_original(duplicate, training):
+    table = e.MappedEmbedding(9, 2)
+    start = copy.deepcopy(table.state_dict())
+    average = duplicate(table).train(training)
+    snapshot = duplicate(table).eval()
+    optimizer = optim.SGD(table.parameters(), 1.0)
+    for keys in ([1, 2], [3], [4, 5]):
+        if keys == [4, 5]:
+            table.load_state_dict(start)
+        table(torch.tensor(keys)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            average.weight.lerp_(table.weight, 0.5)
+            average(torch.tensor([99]))
+        assert torch.equal(average.get_extra_state(), table.get_extra_state())
+    assert not len(snapshot.get_extra_state())
+    average.train()(torch.tensor([99]))  # with gradients, it learns by itself
+    assert average.get_extra_state().tolist() == [4, 5, 99]

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tokenmill import embedding as e
 
 from ..parallel.threads import on_ranks
-from .twins import KEYS, START, batch, loss_of, ours, theirs, train
+from .twins import KEYS, START, assert_alike, batch, loss_of, ours, theirs, train
 
 
 def _adam(model):
@@ -168,6 +168,41 @@ def test_a_table_with_neither_rows_nor_an_optimiser_says_so():
     with pytest.raises(RuntimeError, match="no rows and no optimiser"):
         loss_of(ours(filled=False), 0).backward()
     assert not ours().table(KEYS).requires_grad  # one with rows serves them
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("direction", [torch.clone, torch.sign])
+def test_an_update_written_by_hand_is_refused(direction, training, dtype):
+    def step(model):
+        loss = loss_of(model.to(dtype).train(training), 0)
+        model.zero_grad()
+        loss.backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.data -= 0.1 * direction(parameter.grad)
+        return model
+
+    with pytest.raises(RuntimeError, match="hand-written"):
+        step(step(ours()))
+    frozen = ours()
+    frozen.table.requires_grad_(False)
+    step(step(frozen))
+
+
+def test_a_serving_table_leaves_the_rest_of_the_model_to_train():
+    def loop(model):
+        optimizer = _adam(model.head)
+        for number in range(3):
+            optimizer.zero_grad()
+            loss_of(model, number).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        return train(model, _adam(model.requires_grad_()))
+
+    twin = theirs()
+    twin.table.requires_grad_(False)
+    assert_alike(loop(ours()), loop(twin))
 
 
 def test_any_torch_optimiser_can_hold_a_table_with_its_own():

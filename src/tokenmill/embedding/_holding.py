@@ -52,6 +52,7 @@ def _connect(optimizer: Optimizer) -> None:
         if optimizer not in _hooks:
             _hooks[optimizer] = _Hooks(optimizer)
         trainer.is_held = True
+        trainer.proxy.set_serving(False)
         trainer.holders.add(_hooks[optimizer])
         if trainer.optimizer and (rate := group.get("initial_lr", group.get("lr"))) is not None:
             group.setdefault(FIRST_LR, float(rate))
@@ -193,7 +194,8 @@ def _observe(owner: type, name: str, observer: Callable[[Any, Any], None]) -> No
 def _got_parameters(optimizer: Optimizer, result: None) -> None:
     if hasattr(optimizer, "param_groups") and hasattr(optimizer, "_optimizer_step_pre_hooks"):
         _optimizers[id(optimizer)] = optimizer
-        _connect(optimizer)
+        if _trainers:  # else each new group would cost a program without tables a pass over all parameters
+            _connect(optimizer)
 
 
 @eager

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._batch import distinct
 from ._checks import flat_keys, integer, of_kind
@@ -21,6 +22,11 @@ class _Original(NamedTuple):
 
     directory: Directory  # it goes on growing
     weight: torch.Tensor  # as it was at the time
+    is_averaged: bool = False  # the copy's weight has changed without training
+
+
+# The table that each mapping in a `state_dict` came from, so that loading one makes a copy just as `deepcopy` does.
+_sources = WeakTensorKeyDictionary()
 
 
 class MappedEmbedding(TableModule):
@@ -54,15 +60,16 @@ class MappedEmbedding(TableModule):
     def _rows(self, keys: torch.Tensor) -> torch.Tensor:
         refuse_tracing()
         flat = flat_keys("keys", keys)
-        if self.training and self.weight.requires_grad:
+        self._follow_original()
+        # `update_bn` and teachers run an average in train() mode, where its own keys would take the original's rows.
+        only_reads = self._original is not None and self._original.is_averaged and not torch.is_grad_enabled()
+        if self.training and self.weight.requires_grad and not only_reads:
             self._check_processes(self.weight)
-            self._follow_original()
             self._original = None  # it learns by itself from here on
             new = torch.from_numpy(distinct(flat[self._directory.find(flat) < 0]).keys)
             if self._link:
                 new = self._link.gather(new, self._link.gather(torch.tensor([len(new)], device="cpu")).tolist())
             self._directory.find_or_add(distinct(new.numpy()).keys, room=self.capacity - self._directory.size)
-        self._follow_original()
         rows = torch.from_numpy(self._directory.find(flat) % (self.capacity + 1))
         return rows.view(keys.shape).to(self.weight.device)
 
@@ -79,16 +86,21 @@ class MappedEmbedding(TableModule):
 
     def _follow_original(self) -> None:
         """A copy whose weight changes without training is a moving average, and needs the keys that came since."""
-        if (original := self._original) is None or original.directory.size <= self._directory.size:
+        if (original := self._original) is None:
             return
-        if not torch.equal(self.weight, original.weight.to(self.weight)):
-            self._directory.replace(original.directory.entries["key"].copy())
-            self._original = original._replace(weight=self.weight.detach().clone())
+        keys = original.directory.entries["key"]
+        is_current = np.array_equal(keys, self._directory.entries["key"])
+        if (is_current and original.is_averaged) or torch.equal(self.weight, original.weight.to(self.weight)):
+            return
+        self._directory.replace(keys.copy())
+        self._original = original._replace(weight=self.weight.detach().clone(), is_averaged=True)
 
     def get_extra_state(self) -> torch.Tensor:
         """Returns the key of each row that has one."""
         self._follow_original()
-        return torch.from_numpy(self._directory.entries["key"].copy())
+        keys = torch.from_numpy(self._directory.entries["key"].copy())
+        _sources[keys] = self._directory
+        return keys
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         keys = flat_keys("the mapping", state)
@@ -96,7 +108,9 @@ class MappedEmbedding(TableModule):
             raise ValueError(f"the mapping must hold at most {self.capacity} keys that all differ")
         self._directory.replace(keys)
         original = self._original
-        if original and np.array_equal(keys, original.directory.entries["key"][: len(keys)]):
+        if (source := _sources.get(state, self._directory)) is not self._directory:
+            self._original = _Original(directory=source, weight=self.weight.detach().clone())
+        elif original and np.array_equal(keys, original.directory.entries["key"][: len(keys)]):
             self._original = original._replace(weight=self.weight.detach().clone())
         else:
             self._original = None

@@ -4,7 +4,8 @@ Its `grad` is the table's real gradient, float32 [keys, dim] on the host. Autogr
 optimisers need a `grad` in the parameter's own shape, so the gradient is taken off while they run.
 
 Its value is a stamp that changes with each step. Code that averages or overwrites parameters would miss the rows, and
-gives itself away by changing the stamp.
+gives itself away by changing the stamp. So does an update written by hand, since a table that serves its rows shows a
+gradient that is too small to count in a norm, but moves the stamp's last value away from zero.
 """
 
 import copy
@@ -20,11 +21,14 @@ from ._gradient import Gradient, RowGradient
 
 _MARK = 2.75  # the stamp's first value, which an average of stamps keeps
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+_FAINT = 1e-15  # its square is still a normal float32
 _GRAD: Any = torch.Tensor.grad
 
 
 class ProxyParameter(torch.nn.Parameter):
     """Its `grad` may be assigned a table's gradient, as `parameter.grad /= 2` does."""
+
+    is_serving = False  # its rows were looked up where nn.Embedding would get a gradient, and no optimiser trains them
 
     @property
     @eager
@@ -33,6 +37,8 @@ class ProxyParameter(torch.nn.Parameter):
         # Dynamo gives its fake copy of a parameter a fake gradient, which torch refuses in another shape.
         if grad is not None and torch._guards.CompileContext.try_get() is not None:
             return torch.zeros_like(self)
+        if grad is None and self.is_serving and self.requires_grad:
+            return torch.full_like(self, max(_FAINT, torch.finfo(self.dtype).tiny))
         return grad
 
     @grad.setter
@@ -55,7 +61,7 @@ class Proxy:
         self._sharded = sharded
         with torch.inference_mode(False):
             # It has two dimensions, as nn.Embedding's weight does, since loops choose weight decay by that.
-            self.parameter: torch.nn.Parameter = ProxyParameter(torch.empty(1, 2, dtype=torch.float32))
+            self.parameter: torch.nn.Parameter = ProxyParameter(torch.empty(1, 3, dtype=torch.float32))
         self._is_copy = False
         self._copies = weakref.WeakSet[Proxy]()
         self.stamp(0)
@@ -76,7 +82,7 @@ class Proxy:
 
     def stamp(self, step: int) -> None:
         self._step = step
-        values = torch.tensor([_MARK, step * _GOLDEN_RATIO % 1], dtype=self.parameter.dtype, device="cpu")
+        values = torch.tensor([_MARK, step * _GOLDEN_RATIO % 1, 0], dtype=self.parameter.dtype, device="cpu")
         self._stamp = values.tolist()
         self.parameter.data.copy_(values)
 
@@ -86,6 +92,12 @@ class Proxy:
     def check_stamp(self) -> None:
         if (values := self._values()) == self._stamp:
             return
+        if getattr(self.parameter, "is_serving", False):
+            raise RuntimeError(
+                "something wrote to the proxy_weight of a HashEmbedding that has no optimiser, as a hand-written "
+                "update or a moving average does, and that does not reach its rows. Give the table an optimiser, "
+                "or freeze it with requires_grad_(False) and skip that parameter"
+            )
         if self._step == 0 and not self._is_copy and not math.isclose(values[0], _MARK, rel_tol=0.02):
             self.stamp(0)  # a model that initialises all its parameters; rows start from the table's initializer
             return
@@ -93,6 +105,10 @@ class Proxy:
             "something wrote to the proxy_weight of a HashEmbedding, as a moving average of parameters does, and that "
             "does not reach its rows. Skip that parameter, and copy rows with load_state_dict or assign"
         )
+
+    def set_serving(self, is_serving: bool) -> None:
+        if isinstance(self.parameter, ProxyParameter):
+            self.parameter.is_serving = is_serving
 
     def check_copies(self) -> None:
         """Finds a moving average in a copy of the model at the next step, and not only when training is over."""
@@ -113,7 +129,7 @@ class Proxy:
             self.put_back(grad)
 
     def take_off(self) -> torch.Tensor | None:
-        grad = self.parameter.grad
+        grad: torch.Tensor | None = _GRAD.__get__(self.parameter)
         self.parameter.grad = None
         return grad
 

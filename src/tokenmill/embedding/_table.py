@@ -234,8 +234,11 @@ class HashEmbedding(TableModule):
             self._trainer.passed_over = "it was looked up before any optimiser held it. Make the optimiser first"
         elif has_gradient and self._trainer.is_held and not self._told_to_evaluate:
             self._trainer.passed_over = "its model is in eval() mode. Call train(), or freeze it by requires_grad_"
-        if has_gradient and self.training and not self._was_filled and not self.step:
+        has_rows = self._was_filled or self.step > 0
+        if has_gradient and self.training and not has_rows:
             return "refused"
+        if has_gradient and has_rows and self.optimizer is None:
+            self._trainer.proxy.set_serving(True)
         return "dropped" if has_gradient and self._reducer() is not None else None  # it waits for every parameter
 
     def _check_proxy(self) -> None:
