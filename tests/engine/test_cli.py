@@ -99,7 +99,7 @@ def test_bench_reports_every_workload_beside_transformers(tmp_path):
         (["generate", "hi", "--model", "./no/such/folder"], "no folder"),
         (["generate", "hi", "--model", "{model}", "--quant", "q3"], "quant must be"),
         (["generate", "hi", "--model", "{model}", "--top-p", "7"], "top_p must be"),
-        (["generate", "word " * 400, "--model", "{model}"], "no room in the context"),
+        (["generate", "word " * 400, "--model", "{model}"], "prompt is too long"),
         (["generate", "--model", "{model}"], "give a prompt"),
         (["generate", "hi", "--max-tokens", "many"], "--max-tokens"),
         (["bench", "model", "--model", "{model}", "--llama-cpp", "{model}"], "llama-bench is missing"),
