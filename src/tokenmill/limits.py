@@ -10,6 +10,7 @@ BODY_BYTES_PER_PLACE = 256 << 10  # a body takes places in the queue by its size
 JSON_DEPTH = 128
 JSON_NODES = 262_144  # objects, arrays and strings, with keys
 JSON_ITEMS = 1_500_000  # of all arrays and objects, so with token ids
+STDIN_BYTES = 64 << 20  # of a command's prompt: over ten million tokens
 
 # Fields
 MESSAGES = 16_384  # in a conversation

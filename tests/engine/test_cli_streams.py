@@ -149,7 +149,7 @@ def test_each_piped_line_is_a_message(heard, pipe, kind):
 @pytest.mark.parametrize("arguments", [["generate", "hi"], ["chat"]], ids=["generate", "chat"])
 @pytest.mark.parametrize(("content", "message"), [(b"caf\xe9\n", "neither UTF-8 nor UTF-16"), (b"a" * 99, "limit")])
 def test_bad_standard_input_is_refused(heard, pipe, monkeypatch, arguments, content, message):
-    monkeypatch.setattr(stdin, "MAX_BYTES", 98)
+    monkeypatch.setattr("tokenmill.limits.STDIN_BYTES", 98)
     send(pipe, content)
     with pytest.raises(ValueError, match=f"standard input .*{message}"):
         command(*arguments)

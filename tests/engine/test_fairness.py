@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cache import PAGE_SIZE, PagePool
+from tokenmill.cache import PAGE_SIZE, PagePool, SlotPool
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Group, Sequence
+from tokenmill.engine.snapshots import SnapshotScheduler
 
 _distinct = itertools.count(1)
 
@@ -76,6 +77,7 @@ def test_a_small_request_is_not_held_up_by_a_heavy_one(heavy, pages, client):
     simulation.run(6)
     for _ in range(3):
         assert simulation.steps_until_done(simulation.send(prompt=40, client=client)) <= 5
+        simulation.step()
     assert large.unfinished
     simulation.steps_until_done(large)
 
@@ -137,6 +139,21 @@ def test_a_flood_of_small_requests_starves_no_large_one(pages):
         simulation.send(prompt=64, output=3)
         simulation.step()
     assert not large.unfinished
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("shape", [{"prompt": 3000}, {"output": 400}], ids=str)
+def test_a_request_that_small_ones_displace_again_and_again_still_ends(shape, recurrent):
+    simulation = Simulation(max_sequences=4)
+    if recurrent:  # whose state is lost with its place
+        simulation.scheduler = SnapshotScheduler(PagePool(10_000, 10_000), SlotPool(4, 4), 512, 4)
+    large = simulation.send(**shape)
+    for _ in range(600):
+        while len(simulation.scheduler.groups) < 7:
+            simulation.send(prompt=40, output=8)
+        simulation.step()
+    assert not large.unfinished
+    assert simulation.scheduler.preemptions < 12
 
 
 def test_a_request_that_is_not_read_gives_way_and_goes_on_later():

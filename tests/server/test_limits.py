@@ -48,6 +48,7 @@ PAST_A_LIMIT = {
     "depth": (COMPLETIONS, lambda: completing(label=nested(limits.JSON_DEPTH)), "128 deep"),
     "schema as text": (COMPLETIONS, lambda: completing(guided_json=json.dumps({"a": [[]] * 300_000})), "262144"),
     "arguments": (CHAT, lambda: {"messages": [*HELLO, call_with(json.dumps([[]] * 300_000))]}, "262144"),
+    "argument items": (CHAT, lambda: {"messages": [*HELLO, call_with(json.dumps([1] * 1_900_000))]}, "1500000"),
     "messages": (CHAT, lambda: {"messages": HELLO * (limits.MESSAGES + 1)}, "16384"),
     "tools": (CHAT, lambda: {"messages": HELLO, "tools": [{"function": {"name": "f"}}] * 1025}, "1024"),
     "choices": (COMPLETIONS, lambda: completing(guided_choice=list(map(str, range(100_000)))), "65536"),

@@ -39,11 +39,12 @@ def test_a_page_of_another_site_is_refused_by_naming_the_option(server, route, h
     ("settings", "loopback", "headers", "status"),
     [
         ({}, True, {"host": "localhost:8000", "origin": "http://localhost:8000"}, None),
+        ({}, True, {"host": "host.docker.internal:8000"}, None),
         ({}, True, {"host": "[::1]:8000"}, None),
-        ({}, False, {"host": "llm.internal"}, None),
+        ({}, False, {"host": "llm.example"}, None),
         ({}, False, {"host": "example.com", "origin": "http://example.com"}, 403),  # DNS rebinding
-        ({"allowed_hosts": ["LLM.internal"]}, True, {"host": "llm.internal", "origin": "https://llm.internal"}, None),
-        ({"allowed_hosts": ["*"]}, True, {"host": "llm.internal"}, None),
+        ({"allowed_hosts": ["LLM.example"]}, True, {"host": "llm.example", "origin": "https://llm.example"}, None),
+        ({"allowed_hosts": ["*"]}, True, {"host": "llm.example"}, None),
         ({"allowed_origins": ["*"]}, True, {"origin": "app://obsidian.md"}, None),
         (
             {"api_keys": ["a", "b"]},

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -102,7 +103,7 @@ def test_many_alternatives_in_a_grammar(llm):
 
 
 def test_an_added_token_is_text_and_a_token_past_the_model_is_spelt(llm):
-    for text in ("<b>yes</b>", "<surplus29>", "</s>"):
+    for text in ("<b>yes</b>", "<surplus29>", "</s>", "a\x7f"):
         assert llm.generate("a", SamplingParams(choice=[text], seed=0))[0].text == text
 
 
@@ -143,3 +144,14 @@ def test_more_constraints_than_processes_are_kept_for(llm, monkeypatch):
     stream = llm.stream(["a"] * 12, [SamplingParams(choice=[word]) for word in words])
     wait_until(lambda: len(live_children(llm._loaded.grammars)) <= 2)
     assert sorted(chunk.completion.text for chunk in stream if chunk.completion) == sorted(words)
+
+
+def test_waiting_for_a_grammar_to_compile_again_admits_no_more_such_requests(llm, monkeypatch):
+    monkeypatch.setattr(matcher, "_KEPT_PROCESSES", 0)
+    monkeypatch.setattr("tokenmill.engine.request._STALLED_SECONDS", 0)
+    monkeypatch.setattr(llm._loaded.engine.scheduler, "_places", 2)
+    before = llm._loaded.engine.status().preemptions
+    streams = [llm.stream("a", SamplingParams(choice=[f"word {number}"])) for number in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map("".join, streams)) == [f"word {number}" for number in range(6)]
+    assert llm._loaded.engine.status().preemptions == before

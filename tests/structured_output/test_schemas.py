@@ -1,7 +1,9 @@
 """Schemas as libraries write them: what each allows and forbids, and what is said of one that cannot be enforced."""
 
+import enum
 import json
 import pathlib
+import uuid
 from typing import Annotated, Literal
 
 import pydantic
@@ -14,6 +16,11 @@ from tokenmill.structured_output import Grammar, JsonSchema
 from .judging import judge
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+
+
+class Pier(enum.StrEnum):
+    NORTH = "north"
+    SOUTH = "south"
 
 
 class Boat(pydantic.BaseModel):
@@ -60,6 +67,10 @@ def check(grammars, tokenizer):
         ({"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER}, [{"a": 1}], [{"a": "b"}]),
         ({"propertyNames": {"enum": ["a"]}, "additionalProperties": INTEGER}, [{"a": 1}], [{"b": 1}, {"a": ""}]),
         ({"propertyNames": STRING | {"pattern": "^a+$"}}, [{"aa": 1}], [{"b": 1}]),
+        (of_type(dict[Pier, int]), [{"north": 1}], [{"west": 1}]),
+        (of_type(dict[uuid.UUID, int]), [{str(uuid.UUID(int=5)): 1}], [{"west": 1}]),
+        ({"anyOf": [{"not": {}}, STRING]}, ["a"], [1]),
+        ({"enum": [2**60]}, [2**60], [2**60 + 1]),
         (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [0, 2**62 + 1, -(2**62)], [2**63, -(2**63) - 1]),
         (INTEGER | {"minimum": 0, "maximum": 2**64 - 1}, [0, 2**62], [-1, 2**64]),
         (INTEGER | {"minimum": 0, "maximum": 2**53 + 3}, [2**53], [2**53 + 4]),
@@ -94,8 +105,13 @@ BASE = {"$defs": {"base": having(a=INTEGER)}}
         ({"anyOf": [having(a=INTEGER), having(b=INTEGER)]}, [{"a": 1}, {"b": 1}], [{"z": 1}]),
         (having(a=INTEGER, b=INTEGER) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}], [{}]),
         (having(next={"$ref": "#"}), [{"next": {"next": {}}}], [{"next": {"z": 1}}]),
+        (
+            BASE | having(x={"$ref": "#/$defs/base"}, y={"allOf": [{"$ref": "#/$defs/base"}, having(b=INTEGER)]}),
+            [{"x": {"a": 1}, "y": {"a": 1, "b": 2}}],
+            [{"x": {"b": 1}}, {"y": {"z": 1}}],
+        ),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_arguments_are_closed_unless_their_schema_opens_them(check, schema, allowed, forbidden):
     check(JsonSchema(schema, closed=True), allowed, forbidden)
@@ -107,6 +123,11 @@ UNENFORCEABLE = [
     (INTEGER | {"not": {"const": 3}}, "not", 4, "a"),
     ({"oneOf": [INTEGER, INTEGER | {"minimum": 5}]}, "oneOf", 1, "a"),
     (INTEGER | {"const": 2**53 + 1}, "const", 2**53 + 1, "a"),
+    ({"type": "array", "enum": [[2**60 + 1]]}, "enum", [2**60 + 1], "a"),
+    ({"oneOf": [having(a=STRING) | {"required": ["a"]}, having(b=STRING)]}, "oneOf", {"b": ""}, "a"),
+    (having(a=INTEGER, b=INTEGER, c=INTEGER) | {"minProperties": 2}, "Properties", {"a": 1, "b": 2}, {"a": ""}),
+    ({"type": "array", "items": None}, "schema", [1], "a"),
+    (INTEGER | {"$ref": "#/$defs/absent"}, "absent", 1, "a"),
 ]
 
 

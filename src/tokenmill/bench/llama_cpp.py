@@ -15,7 +15,7 @@ def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | Non
     """What llama.cpp will run: our own GGUF file, or else the one in `folder` that is most like our weights."""
     precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
     file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
-    for needed in (folder / "build" / "bin" / "llama-bench", file):
+    for needed in (folder / "build" / "bin" / "llama-bench", *([] if gguf else [file])):  # LLM fetches a GGUF model
         if not needed.is_file():
             raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
     return file

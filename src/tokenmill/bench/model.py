@@ -26,7 +26,7 @@ def reference_text() -> str:
 
 
 class Peers(NamedTuple):
-    transformers: bool | None = None  # None includes it if it is installed and the model is no GGUF file
+    transformers: bool | None = None  # None includes it if it is installed and the model is float safetensors
     ctranslate2: bool = False
     llama_cpp: Path | None = None  # its folder
 
@@ -35,11 +35,13 @@ def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _check_peers(peers: Peers, gguf: Path | None, device: str) -> None:
+def _check_peers(peers: Peers, checkpoint: Checkpoint, device: str) -> None:
     for package, wanted in (("transformers", peers.transformers), ("ctranslate2", peers.ctranslate2)):
         if wanted and not (_is_installed(package) and _is_installed("transformers")):
             raise ValueError(f"--{package} needs the packages of tokenmill's extra [bench]")
-        if wanted and gguf:
+        if wanted and checkpoint.quantization:
+            raise ValueError(f"--{package} needs a checkpoint of floats, but {checkpoint.name} is quantised")
+        if wanted and checkpoint.gguf_file:
             raise ValueError(f"--{package} needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
     if (peers.llama_cpp or peers.ctranslate2) and device.startswith("cuda"):
         raise ValueError("--llama-cpp and --ctranslate2 are compared only on the CPU")
@@ -90,8 +92,9 @@ def measure(
 ) -> dict[str, Any]:
     """Our cache and llama.cpp's are 16-bit. The peak of memory is reported if no peer shares the process."""
     chosen = [workload_named(name) for name in dict.fromkeys(workloads or WORKLOADS)]
-    gguf = Checkpoint(model, progress=True).gguf_file
-    _check_peers(peers, gguf, device)
+    checkpoint = Checkpoint(model, progress=True)
+    gguf = checkpoint.gguf_file
+    _check_peers(peers, checkpoint, device)
     peer_file = llama_cpp_file(peers.llama_cpp, model, quant, gguf) if peers.llama_cpp else None
     llm = LLM(model, quant=quant, threads=threads, device=device, prefix_cache=False, progress=True)
     threads, where = llm._loaded.threads, llm._loaded.device
@@ -100,10 +103,10 @@ def measure(
     if peers.llama_cpp and peer_file:
         streamed = llm._loaded.streamed_bytes / llm._loaded.weight_bytes
         contenders.append(LlamaCpp(peers.llama_cpp, peer_file, threads, streamed))
-    if peers.transformers is not False and _is_installed("transformers") and not gguf:
-        contenders.append(Transformers(model, threads, where))
+    if peers.transformers is not False and _is_installed("transformers") and not (gguf or checkpoint.quantization):
+        contenders.append(Transformers(checkpoint.local_name, threads, where))
     if peers.ctranslate2:
-        contenders.append(CTranslate2(model, threads))
+        contenders.append(CTranslate2(checkpoint.local_name, threads))
     alone = all(isinstance(peer, LlamaCpp) for peer in contenders[1:])
 
     on_cpu, results, peaks = where.type == "cpu", [], {}

@@ -12,10 +12,10 @@ import tty
 from collections.abc import Generator, Iterator
 from typing import Any, cast
 
+from .. import limits
 from ..files import decode_text, encoding_of
 from ..terminal import unfiltered
 
-MAX_BYTES = 64 << 20  # of a prompt or a line: over ten million tokens
 WAIT_SECONDS = 10  # for the first byte, if the prompt is an argument
 
 
@@ -45,12 +45,12 @@ def _buffer() -> io.BufferedReader:
 
 
 def _check_size(size: int, what: str) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{what} is longer than the limit of {MAX_BYTES >> 20} MiB")
+    if size > limits.STDIN_BYTES:
+        raise ValueError(f"{what} is longer than the limit of {limits.STDIN_BYTES >> 20} MiB")
 
 
 def read_all() -> str:
-    content = b"" if sys.stdin is None else _buffer().read(MAX_BYTES + 1)
+    content = b"" if sys.stdin is None else _buffer().read(limits.STDIN_BYTES + 1)
     _check_size(len(content), "standard input")
     return decode_text(content, "standard input")
 
@@ -61,7 +61,7 @@ def piped_messages() -> Generator[str, None, None]:
         return
     lines = io.TextIOWrapper(_buffer(), encoding_of(_buffer().peek(2)), newline="\n")
     try:
-        while line := lines.readline(MAX_BYTES + 1):
+        while line := lines.readline(limits.STDIN_BYTES + 1):
             _check_size(len(line), "a line of standard input")
             yield line.strip()
     except UnicodeDecodeError as error:

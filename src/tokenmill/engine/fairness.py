@@ -7,6 +7,7 @@ from .sequence import Group, Sequence, Share
 
 _MUCH = 8  # so many times the size makes one request much larger than another
 _USUAL_OUTPUT = 256  # tokens
+_LEAST_PROGRESS = 64  # tokens, between one displacement of a sequence and the next
 
 
 def prefill_order(backlogs: Mapping[Group, int], step: int) -> list[Group]:
@@ -38,6 +39,17 @@ def preemption_rank(sequence: Sequence) -> tuple[bool, int, int]:
     return sequence.stalled, sequence.group.client_share.running, sequence.group.running
 
 
+def protection(resumed: Sequence) -> int:
+    """Returns how far a sequence that resumes must come before it is displaced for its size again.
+
+    It gains as much as it has lost, which with recurrent layers can be all. So it ends, however many short ones come.
+    """
+    if not resumed.preempted_at:
+        return 0
+    lost = resumed.preempted_at - resumed.computed
+    return min(resumed.preempted_at + max(lost, _LEAST_PROGRESS), len(resumed.tokens) + _LEAST_PROGRESS)
+
+
 def _holds_too_much(share: Share, rival: Share) -> bool:
     return share.running >= rival.running + 2 and share.unfinished > rival.unfinished
 
@@ -47,12 +59,16 @@ def may_displace(waiting: Sequence, running: Sequence) -> bool:
     ours, theirs = waiting.group, running.group
     if ours is theirs:
         return False
-    if running.stalled or _holds_too_much(theirs.client_share, ours.client_share):
+    if theirs.paused or (running.stalled and waiting.is_prepared):
+        return True
+    if _holds_too_much(theirs.client_share, ours.client_share):
         return True
     if ours.client != theirs.client and ours.client_share.running >= theirs.client_share.running:
         return False
     if _holds_too_much(theirs, ours):
         return True
+    if running.computed < running.protected_until:
+        return False
     will_be_larger = running.max_length >= _MUCH * waiting.max_length
     is_larger = len(running.tokens) >= _MUCH * (len(waiting.tokens) + _USUAL_OUTPUT)
     return not ours.running and (will_be_larger or is_larger)

@@ -9,6 +9,8 @@ import time
 import warnings
 from typing import Any
 
+from ..terminal import protect_terminal
+
 
 def _end_with_parent(folder: str) -> None:
     """The pipe closes when rank 0 ends, however it does."""
@@ -28,6 +30,7 @@ def _follow(model: str, options: dict[str, Any], rank: int, ranks: int, folder: 
 
 
 if __name__ == "__main__":
+    protect_terminal()
     try:
         _follow(**json.loads(sys.stdin.readline()))
     except (ValueError, OSError, MemoryError) as error:

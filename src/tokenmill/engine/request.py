@@ -74,6 +74,10 @@ class Request(Sequence):
         overdue = self.mask_asked is not None and time.monotonic() - self.mask_asked > _STALLED_SECONDS
         return overdue or self.group.paused
 
+    @property
+    def is_prepared(self) -> bool:
+        return self.matcher is None or self.matcher.has_process
+
     def unscored(self, start: int, stop: int) -> range:
         """The positions among these whose logits are still needed to score the prompt token after them."""
         if not self.params.prompt_logprobs or self._sample:

@@ -19,9 +19,9 @@ from .sequence import Group, Sequence, Share
 
 S = TypeVar("S", bound=Sequence)
 
-# Steps before a request tries again to displace another: after finding none, and after displacing some in vain.
-_CLAIM_PAUSE = 8
-_FUTILE_CLAIM_PAUSE = 256
+# After a request has found nothing to displace, it waits so long that about this many try in a step.
+_CLAIMS_PER_STEP = 16
+_FUTILE_CLAIM_PAUSE = 256  # steps, after it has displaced some sequences and still found no room
 
 
 class Span(NamedTuple, Generic[S]):
@@ -211,8 +211,9 @@ class Scheduler(Generic[S]):
             if not lacks_room or group.next_claim > self._step:
                 return False
             if (victim := self._victim_for(sequence)) is None:
+                futile = self.preemptions > preemptions
                 group.next_claim = self._step + (
-                    _FUTILE_CLAIM_PAUSE if self.preemptions > preemptions else _CLAIM_PAUSE
+                    _FUTILE_CLAIM_PAUSE if futile else len(self.groups) // _CLAIMS_PER_STEP
                 )
                 return False
             self._preempt(victim)
@@ -235,6 +236,7 @@ class Scheduler(Generic[S]):
             return False
         sequence.computed = len(sequence.pages) * PAGE_SIZE
         sequence.found = sequence.computed if sequence.found is None else sequence.found
+        sequence.protected_until = fairness.protection(sequence)
         sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
         sequence.group.dequeue(sequence)
         sequence.group.running += 1
@@ -261,6 +263,7 @@ class Scheduler(Generic[S]):
     def _preempt(self, sequence: S) -> None:
         """Its full pages stay in the prefix cache, so it computes again only those that others take meanwhile."""
         left = len(sequence.tokens) - sequence.computed // PAGE_SIZE * PAGE_SIZE
+        sequence.preempted_at = max(sequence.preempted_at, sequence.computed)
         self._stop(sequence)
         sequence.group.enqueue(sequence, left, first=True)
         self.waiting += 1

@@ -57,6 +57,8 @@ class Sequence:
         self.prefixes = [cache_salt]  # the pool's names for no page, for its first page, for its first two, and so on
         self.slot = 0  # of its recurrent state, if the model has one
         self.found: int | None = None  # tokens that were in the cache when it first ran
+        self.preempted_at = 0  # the most that it had computed before a preemption
+        self.protected_until = 0  # it is not displaced for its size before it has computed so many
 
     @property
     def blocked(self) -> bool:
@@ -67,6 +69,11 @@ class Sequence:
     def stalled(self) -> bool:
         """Whether it may be blocked for long, so that any other request may have its place."""
         return self.group.paused
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether it can run at once, and would not itself stall in a place that it was given."""
+        return True
 
     def reusable(self) -> int:
         """How many tokens may come from the cache. The last must be computed, for its logits."""

@@ -6,6 +6,7 @@ from typing import Any
 from .. import limits
 from ..chat import ChatEncoder
 from .errors import invalid
+from .json_text import check_json_size
 from .schemas import Conversation, FunctionCall, Message, Object, ToolCall
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -33,8 +34,11 @@ def _calls(message: Message) -> list[ToolCall]:
 def _check_arguments(messages: list[Message]) -> None:
     """Arguments are JSON inside strings, which the check of the body does not look into."""
     given = (call.function.arguments for message in messages for call in _calls(message))
-    if sum(text.count("[") + text.count("{") for text in given if isinstance(text, str)) > limits.JSON_NODES:
+    text = "".join(arguments for arguments in given if isinstance(arguments, str))
+    if text.count("[") + text.count("{") > limits.JSON_NODES:
         raise invalid("messages", f"the calls' arguments have more than {limits.JSON_NODES} objects and arrays")
+    if text.count(",") >= limits.JSON_ITEMS:
+        raise invalid("messages", f"the calls' arguments have more than {limits.JSON_ITEMS} items")
 
 
 def _for_template(index: int, message: Message) -> Object:
@@ -58,10 +62,11 @@ def _for_template(index: int, message: Message) -> Object:
 
 
 def _arguments(call: FunctionCall) -> Any:
-    """Templates want an object. A call that was cut short stays text, so that the conversation can go on."""
+    """Templates want an object. A call that is cut short or too deep stays text, so that the conversation can go on."""
     if not isinstance(call.arguments, str):
         return call.arguments
     try:
+        check_json_size(call.arguments.encode())
         return json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
+    except ValueError:
         return call.arguments

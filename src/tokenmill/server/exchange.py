@@ -128,8 +128,8 @@ class Exchange(Response):
 
     async def compute(self, work: Callable[[], T], *, waits: bool = False) -> T:
         """Runs `work` on a thread, among bodies of like size. Work that mostly `waits` has a thread to itself."""
-        threads = self._all.room.threads if waits else self._all.room.threads_for(self._body_bytes)
-        return await asyncio.get_running_loop().run_in_executor(threads, _blaming_the_request, work)
+        size = 0 if waits else self._body_bytes
+        return await self._all.room.run(lambda: _blaming_the_request(work), self.client, size)
 
     async def send_json(self, value: Any) -> None:
         await self._write_pieces(json_pieces(value), last=True)

@@ -32,7 +32,7 @@ def _is_own_name(host: str) -> bool:
     try:
         ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
     except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+        return host == "localhost" or host.endswith((".localhost", ".internal"))  # which no public DNS serves
     return True
 
 

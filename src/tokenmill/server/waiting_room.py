@@ -1,9 +1,15 @@
 """Which requests the server takes on, and the threads that prepare them."""
 
+import asyncio
 import collections
-from concurrent.futures import Executor, ThreadPoolExecutor
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from .errors import ApiError, invalid
+
+T = TypeVar("T")
 
 # Bodies from these sizes on are prepared one at a time, each class on a thread of its own. So however many large ones
 # come, they take two threads and bounded memory, and a smaller one never waits for them.
@@ -21,11 +27,18 @@ class WaitingRoom:
         self._capacity = max_sequences + max_queue
         self._held: collections.Counter[bytes] = collections.Counter()
         self._total = 0
-        self.threads = ThreadPoolExecutor(2 * self._capacity, "request")  # they are started as they are needed
+        self._threads = ThreadPoolExecutor(2 * self._capacity, "request")  # they are started as they are needed
         self._lanes = {size: ThreadPoolExecutor(1, "large-request") for size in _LARGE_BODIES}
+        self._turns: weakref.WeakValueDictionary[tuple[bytes, int], asyncio.Lock] = weakref.WeakValueDictionary()
 
-    def threads_for(self, body_bytes: int) -> Executor:
-        return next((lane for size, lane in self._lanes.items() if body_bytes >= size), self.threads)
+    async def run(self, work: Callable[[], T], client: bytes, body_bytes: int) -> T:
+        """Runs `work` on a thread. One of a client's large bodies at a time queues with those of other clients."""
+        loop = asyncio.get_running_loop()
+        size = next((size for size in _LARGE_BODIES if body_bytes >= size), None)
+        if size is None:
+            return await loop.run_in_executor(self._threads, work)
+        async with self._turns.setdefault((client, size), asyncio.Lock()):
+            return await loop.run_in_executor(self._lanes[size], work)
 
     def check_sequences(self, sequences: int) -> None:
         if sequences > self._capacity:

@@ -61,9 +61,8 @@ def first_line(message: str) -> str:
 
 def _schema_problem(schema: dict[str, Any]) -> str:
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
-    lenient = schema.get("x-guidance", {}).get("lenient")
-    if not messages or (lenient and not failed):
+    _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_PARSER_LIMITS)
+    if not messages:
         return ""
     lines = [line.strip() for line in messages[0].splitlines()]
     return first_line(next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), lines[0]))
@@ -74,6 +73,7 @@ def _source(grammar: Grammar) -> str:
         return LLMatcher.grammar_from_regex(grammar.regex)
     if grammar.choice is not None:  # as one terminal, which the lexer matches at a cost that does not grow
         options = " | ".join(json.dumps(text, ensure_ascii=False) for text in grammar.choice)
+        options = options.replace("\x7f", "\\u007f")  # the one control character that JSON leaves as it is
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     try:
         rules = [any_to_lark(grammar.rules or "")]
@@ -91,7 +91,6 @@ def compile_grammar(grammar: Grammar, tokenizer: LLTokenizer) -> tuple[LLMatcher
     """Returns a matcher at the start of the grammar, and its first mask. Raises ValueError with the cause."""
     matcher = LLMatcher(tokenizer, _source(grammar), log_level=0, limits=_PARSER_LIMITS)
     mask = matcher.compute_bitmask()
-    warnings = [] if grammar.schemas else matcher.get_grammar_warnings()  # each schema has been judged by itself
-    if problem := matcher.get_error() or next(iter(warnings), ""):
+    if problem := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
         raise ValueError(first_line(problem) if grammar.schemas else problem.strip()[:_LONGEST_MESSAGE])
     return matcher, mask

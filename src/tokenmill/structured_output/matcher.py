@@ -88,6 +88,10 @@ class Constraint:
         self._numbers = itertools.count(1)
 
     @property
+    def has_process(self) -> bool:
+        return self._process is not None
+
+    @property
     def process(self) -> _Process:
         self._process = self._process or self._start()
         return self._process
@@ -108,6 +112,11 @@ class Matcher:
     def advance(self, token: int) -> None:
         self._process = self._constraint.process
         self._process.send(Message(Kind.ADVANCE, self._number, token))
+
+    @property
+    def has_process(self) -> bool:
+        """Without one, its first `advance` has the grammar compiled again."""
+        return self._constraint.has_process
 
     @property
     def ready(self) -> bool:
@@ -138,6 +147,14 @@ def wait_for_masks(matchers: Collection[Matcher], seconds: float) -> None:
             return
 
 
+class _ClientLanes:
+    """One of a client's slow grammars at a time queues with those of other clients."""
+
+    def __init__(self) -> None:
+        self.quick = threading.Semaphore(_QUICK_AT_ONCE)
+        self.slow = threading.Semaphore()
+
+
 @contextlib.contextmanager
 def _taking_a_turn(lane: threading.Semaphore, cancelled: Callable[[], bool]) -> Iterator[None]:
     while not lane.acquire(timeout=_POLL_SECONDS):
@@ -160,7 +177,7 @@ class GrammarCompiler:
         self._owner = os.getpid()
         self._server: ForkServer | None = None
         self._starting = threading.Lock()
-        self._quick_lanes: weakref.WeakValueDictionary[Hashable, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._lanes: weakref.WeakValueDictionary[Hashable, _ClientLanes] = weakref.WeakValueDictionary()
         self._slow_lane = threading.Semaphore()
         self._processes: weakref.WeakSet[_Process] = weakref.WeakSet()
 
@@ -172,11 +189,11 @@ class GrammarCompiler:
             self._reset()
         encoded = grammar.to_bytes()
         with self._starting:
-            quick_lane = self._quick_lanes.setdefault(client, threading.Semaphore(_QUICK_AT_ONCE))
-        with _taking_a_turn(quick_lane, cancelled):
+            lanes = self._lanes.setdefault(client, _ClientLanes())
+        with _taking_a_turn(lanes.quick, cancelled):
             process, answer = self._attempt(encoded, _QUICK_SECONDS, cancelled)
         if answer is None:
-            with _taking_a_turn(self._slow_lane, cancelled):
+            with _taking_a_turn(lanes.slow, cancelled), _taking_a_turn(self._slow_lane, cancelled):
                 process, answer = self._attempt(encoded, limits.CONSTRAINT_SECONDS, cancelled)
         if answer is None or answer.kind == Kind.ERROR:
             del process  # or the traceback keeps it alive

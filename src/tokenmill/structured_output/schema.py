@@ -3,6 +3,7 @@
 Under `strict`, a rewrite may narrow what the schema allows, but never widens it.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ASKING_NOTHING: dict[str, list[Any]] = {
     "uniqueItems": [False],
-    "propertyNames": [True, {}, {"type": "string"}],
+    "propertyNames": [True, {}],
     "unevaluatedProperties": [True, {}],
     "unevaluatedItems": [True, {}],
     "dependentRequired": [{}],
@@ -28,6 +29,10 @@ _ASKING_NOTHING: dict[str, list[Any]] = {
 _EXACT = 2**53  # float64 holds every integer up to this
 _LARGEST = math.nextafter(2**63, 0)  # llguidance reads a bound as float64, and then as int64
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_ABOUT_STRINGS = ("type", "title", "description")  # these say nothing more of a key
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+_OF_THE_DOCUMENT = ("$defs", "definitions", "$schema", "x-guidance")
+_MOST_REMOVALS = 256
 _OPENERS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 
 
@@ -38,6 +43,9 @@ def _drop_labels(node: Node) -> None:
     for keyword, neutral in _ASKING_NOTHING.items():
         if keyword in node and node[keyword] in neutral:
             del node[keyword]
+    if node.get("not") in ({}, True):  # as zod writes `undefined`
+        del node["not"]
+        node["allOf"] = [False]
 
 
 def _narrow_bounds(node: Node) -> None:
@@ -52,9 +60,14 @@ def _narrow_bounds(node: Node) -> None:
             node[keyword] = int(nearest) * outwards  # it parses a float's digits less exactly
 
 
-def _spell_out_property_names(node: Node) -> None:
-    """zod writes a record's keys as `propertyNames`."""
-    names = {key: value for key, value in member(node, "propertyNames", dict).items() if key != "type"}
+def _spell_out_property_names(node: Node, root: Node) -> None:
+    """zod and pydantic write the keys of a record as `propertyNames`."""
+    given = member(node, "propertyNames", dict)
+    names = {key: value for key, value in (referred(given, root) or given).items() if key not in _ABOUT_STRINGS}
+    if names == {"format": "uuid"}:
+        names = {"pattern": _UUID}
+    elif given and names.keys() <= {"format"} and names.get("format") not in _FORMATS:
+        del node["propertyNames"]
     if "properties" in node or "patternProperties" in node:
         return
     values = node.get("additionalProperties", True)
@@ -117,6 +130,9 @@ def _close_objects(root: Node) -> None:
         if parts > 1 or not applied(node, root):
             families[id(node)] = _family(node, root)
     parts_of_others = {id(part) for family in families.values() for part in family[1:]}
+    for node in nodes:  # a definition that stays open is closed wherever it is used by itself
+        if id(referred(node, root)) in parts_of_others:
+            families.setdefault(id(node), _family(node, root))
     for key, family in families.items():
         if key in parts_of_others or any(
             part.get(opener, False) is not False for part in family for opener in _OPENERS
@@ -137,18 +153,29 @@ def _fault(path: Sequence[str | int], problem: str) -> ValueError:
     return ValueError(f"at {'.'.join(map(str, path)) or 'the root'}: {problem}"[:500])
 
 
+def _is_exact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_exact, value.values() if isinstance(value, dict) else value))
+    return type(value) is not int or (abs(value) <= _LARGEST and float(value) == value)
+
+
 def _check_constants(path: Sequence[str | int], node: Node, strict: bool) -> None:
     """llguidance would write the nearest float64 in the place of a large integer."""
-    for keyword, values in (("const", [node.get("const")]), ("enum", member(node, "enum", list))):
-        if any(type(value) is int and abs(value) > _EXACT for value in values):
+    for keyword in ("const", "enum"):
+        if not _is_exact(node.get(keyword)):
             if strict:
                 raise _fault([*path, keyword], "an integer beyond 2^53 cannot be held exactly")
             del node[keyword]
 
 
 def _check_keywords(root: Node, strict: bool, problem: Problem) -> None:
-    """Tries each keyword by itself. One that fails is an error under `strict`, and is otherwise removed."""
+    """Tries each keyword by itself. One that fails is an error under `strict`, and is otherwise removed.
+
+    Without `strict`, the arms of a `oneOf` need not be shown to exclude each other.
+    """
     for path, node in walk(root):
+        if not strict and "oneOf" in node and "anyOf" not in node:
+            node["anyOf"] = node.pop("oneOf")
         for keyword in [keyword for keyword in node if keyword not in STRUCTURE and keyword != "x-guidance"]:
             if cause := problem({"anyOf": [{keyword: node[keyword]}, {"type": "null"}]}):
                 if strict:
@@ -156,15 +183,24 @@ def _check_keywords(root: Node, strict: bool, problem: Problem) -> None:
                 del node[keyword]
 
 
-def _innermost_fault(root: Node, problem: Problem) -> ValueError:
-    """Follows the subschemas that fail by themselves, for a fault that no single keyword has."""
-    shared = {key: root[key] for key in ("$defs", "definitions", "$schema", "x-guidance") if key in root}
-    path: tuple[str | int, ...] = ()
-    node = root
-    while failing := next((pair for pair in children(node) if problem(pair[1] | shared)), None):
-        path += failing[0]
-        node = failing[1]
-    return _fault(path, problem(node | shared))
+def _remove_faults(root: Node, strict: bool, problem: Problem) -> None:
+    """Deals with faults that no single keyword has, in the innermost subschema that fails by itself."""
+    shared = {key: root[key] for key in _OF_THE_DOCUMENT if key in root}
+    for removals in itertools.count():
+        if not problem(root):
+            return
+        path: tuple[str | int, ...] = ()
+        node = root
+        while failing := next((pair for pair in children(node) if problem(pair[1] | shared)), None):
+            path += failing[0]
+            node = failing[1]
+        if strict or removals == _MOST_REMOVALS:
+            raise _fault(path, problem(node | shared))
+        own = [keyword for keyword in node if keyword not in _OF_THE_DOCUMENT]
+        least_first = sorted(own, key=lambda word: (word == "type", word in STRUCTURE))
+        cures = (word for word in least_first if not problem({key: node[key] for key in own if key != word} | shared))
+        for keyword in list(itertools.islice(cures, 1)) or own:
+            del node[keyword]
 
 
 def enforceable(schema: JsonSchema, problem: Problem) -> Node:
@@ -174,15 +210,13 @@ def enforceable(schema: JsonSchema, problem: Problem) -> Node:
     for path, node in walk(root):
         _drop_labels(node)
         _narrow_bounds(node)
-        _spell_out_property_names(node)
+        _spell_out_property_names(node, root)
         _require_tags(node, root)
         _check_constants(path, node, schema.strict)
-    if schema.closed:
-        _close_objects(root)
-    if not problem(root):
-        return root
-    _check_keywords(root, schema.strict, problem)
-    root["x-guidance"]["lenient"] = not schema.strict
     if problem(root):
-        raise _innermost_fault(root, problem)
+        _check_keywords(root, schema.strict, problem)
+        _remove_faults(root, schema.strict, problem)
+    if schema.closed:  # last, or it would make arms of a oneOf that overlap seem not to
+        _close_objects(root)
+        _remove_faults(root, schema.strict, problem)
     return root
