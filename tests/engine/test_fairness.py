@@ -113,6 +113,14 @@ def test_equal_requests_are_served_in_order_with_no_work_lost(shape, clients):
     assert simulation.sizes[0] == 512 or shape.get("n")
 
 
+def test_requests_of_like_sizes_fill_their_steps():
+    simulation = Simulation()
+    for prompt in range(60, 200, 5):
+        simulation.send(prompt=prompt, output=40)
+    simulation.run(6)
+    assert simulation.sizes == [512] * 6
+
+
 def test_long_prompts_that_arrive_together_compute_their_common_prefix_once():
     simulation = Simulation()
     small = simulation.send(output=30)

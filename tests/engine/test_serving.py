@@ -95,6 +95,11 @@ def test_samples_differ_repeat_and_share_the_prompt(tiny, computed, prefix_cache
     assert llm.generate(prompt, SAMPLED)[0].cached_tokens == 96 * prefix_cache
 
 
+def test_a_prompt_that_is_scored_with_alternatives_goes_in_smaller_steps(llm, computed):
+    llm.generate(random_ids(200, 108), SamplingParams(max_tokens=0, prompt_logprobs=True, top_logprobs=20))
+    assert computed == [86, 86, 28]
+
+
 def test_an_interrupted_step_leaves_no_empty_page_to_be_found(tiny, llm, monkeypatch):
     prompt, other = random_ids(70, 107), LLM(tiny)
     with monkeypatch.context() as patch:

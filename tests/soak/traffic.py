@@ -5,7 +5,7 @@ import json
 
 from tokenmill import limits
 
-from ..engine.tiny import VOCABULARY
+from ..engine.tiny import EOS, VOCABULARY
 from ..server.process import CHAT, COMPLETIONS, HELLO
 from ..server.test_limits import PAST_A_LIMIT
 from ..server.test_refusals import BAD, MALFORMED, TOOL
@@ -55,9 +55,7 @@ def heavy_requests(rng, scale=1.0):
         "a prompt of 30,000 tokens": {"prompt": ids(30_000)} | tokens(1),
         "echo with logprobs": {"prompt": ids(8000), "echo": True, "logprobs": 20, "max_tokens": 0},
         "echo with logprobs, 16 samples": {"prompt": ids(2000), "echo": True, "logprobs": 20, "n": 16} | tokens(1),
-        "an ambiguous grammar": {"prompt": ids(5), "grammar": ambiguous, "min_tokens": 1, "stop": []}
-        | tokens(120)
-        | {"logit_bias": {"2": -100}, "seed": 0},
+        "an ambiguous grammar": {"prompt": ids(5), "grammar": ambiguous, "logit_bias": {EOS: -100}} | tokens(250),
         "the most stop strings and biases": {
             "prompt": ids(5),
             "n": 32,

@@ -22,11 +22,13 @@ def prefill_order(backlogs: Mapping[Group, int], step: int) -> list[Group]:
     return sorted(backlogs, key=lambda group: (group is not overdue, backlogs[group] * rivals[group.client]))
 
 
-def prefill_allowance(smallest_other: int, step_tokens: int) -> int:
+def prefill_allowance(group: Group, smallest_other: int, step_tokens: int) -> int:
     """Returns how many prompt tokens a request may put into a step that it shares with a request of the given size.
 
-    The others wait for all of a step, so a long prompt goes in small chunks while a short request is beside it.
+    The others wait for all of a step, so a prompt goes in small chunks while a much smaller request is beside it.
     """
+    if group.prompt_tokens < _MUCH * smallest_other:
+        return step_tokens
     return max(smallest_other, step_tokens // _MUCH, 1)
 
 

@@ -11,6 +11,7 @@ from ..structured_output import Matcher
 from .outputs import Chunk, Completion, FinishReason
 from .sequence import Group, Sequence
 
+_ALTERNATIVES_PER_TOKEN = 4  # finding so many of the best tokens is charged as much as computing a position
 _STALLED_SECONDS = 0.05  # of waiting for one mask
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the samples of one seed: far from any gap between seeds that people choose
 
@@ -77,6 +78,11 @@ class Request(Sequence):
     @property
     def is_prepared(self) -> bool:
         return self.matcher is None or self.matcher.has_process
+
+    @property
+    def token_cost(self) -> int:
+        is_scoring = bool(self.unscored(self.computed, self.prompt_length))
+        return 1 + is_scoring * self.params.top_logprobs // _ALTERNATIVES_PER_TOKEN
 
     def unscored(self, start: int, stop: int) -> range:
         """The positions among these whose logits are still needed to score the prompt token after them."""

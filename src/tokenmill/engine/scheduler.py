@@ -129,16 +129,18 @@ class Scheduler(Generic[S]):
         spent = 0
         for group in fairness.prefill_order(backlogs, self._step):
             smallest = min((size for other, size in sizes.items() if other is not group), default=self._step_tokens)
-            allowance = fairness.prefill_allowance(smallest, self._step_tokens)
+            allowance = fairness.prefill_allowance(group, smallest, self._step_tokens)
             for sequence in self._candidates(group, behind.get(group, []), is_oldest=group is oldest):
                 budget = min(self._step_tokens - len(self._decoding) - spent, allowance)
-                span = self._span(sequence, min(len(sequence.tokens), sequence.computed + budget))
+                affordable = -(-budget // sequence.token_cost)
+                span = self._span(sequence, min(len(sequence.tokens), sequence.computed + affordable))
+                cost = min((span.stop - span.start) * sequence.token_cost, budget)
                 self._prefills[sequence] = span
                 group.last_prefill = self._step
                 sizes[group] = max(group.prompt_tokens, len(sequence.tokens))
-                spent += span.stop - span.start
-                allowance -= span.stop - span.start
-                if span.stop - span.start == budget:
+                spent += cost
+                allowance -= cost
+                if cost == budget:
                     if span.stop < len(sequence.tokens) or len(self._decoding) + spent == self._step_tokens:
                         return
                     break

@@ -75,6 +75,11 @@ class Sequence:
         """Whether it can run at once, and would not itself stall in a place that it was given."""
         return True
 
+    @property
+    def token_cost(self) -> int:
+        """How much of a step's budget each of its prompt tokens takes."""
+        return 1
+
     def reusable(self) -> int:
         """How many tokens may come from the cache. The last must be computed, for its logits."""
         return len(self.tokens) - 1
