@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tokenmill.kernels.cpu import runtime
+from tokenmill import runtime
 
 from .kernels.lowerings import NATIVE, PORTABLE
 

@@ -6,13 +6,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tokenmill import runtime
 from tokenmill.bench.chart import draw
 from tokenmill.bench.model import Peers, measure
 from tokenmill.bench.workloads import Workload, workload_named
 from tokenmill.formats import PANEL, SPAN
-from tokenmill.kernels.cpu import runtime
 from tokenmill.kernels.cpu.limits import count_byte_products
-from tokenmill.kernels.cpu.product.tiles import byte_tile
+from tokenmill.kernels.cpu.matmul.tiles import byte_tile
 
 from ..engine.tiny import edit_json, write_model
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tokenmill import embedding as e
+from tokenmill import runtime
 from tokenmill.embedding import _pool
-from tokenmill.kernels.cpu import runtime
 
 EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1, 2**32, -(2**32)]
 KEYS = torch.tensor(sorted([*EXTREMES, *(7919 * n**5 for n in range(2, 45))]))

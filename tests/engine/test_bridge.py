@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.checkpoints import Checkpoint
-from tokenmill.models.bridge import weights
-from tokenmill.models.bridge.architecture import describe
+from tokenmill.models.transformers_backend import weights
+from tokenmill.models.transformers_backend.architecture import describe
 
 from .tiny import (
     BOS,

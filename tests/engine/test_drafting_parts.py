@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tokenmill.decoding.lookup import LONGEST_MATCH, Lookup
 from tokenmill.engine.cost import Line, StepCost
-from tokenmill.engine.drafting.draft import Kind, Odds, Pace
+from tokenmill.engine.drafting.draft import AcceptanceRate, DraftBudget, Kind
 
 
 def matched(text, place):
@@ -43,7 +43,7 @@ def test_step_cost_finds_the_line_despite_an_outlier():
 
 
 def length_of_draft(sequences, odds, seconds=0):
-    pace = Pace(sequences, Line(9, 1), measured=True)
+    pace = DraftBudget(sequences, Line(9, 1), measured=True)
     return next(length for length in range(99) if not pace.take(odds ** (length + 1), 1, seconds))
 
 
@@ -53,11 +53,11 @@ def test_drafts_shorten_with_the_odds_the_load_and_the_drafter_s_time():
 
 
 def test_odds_follow_the_record_and_recover_from_a_bad_one():
-    kind, common = Kind("any", 0.7), Odds(0.995)
-    own = Odds(0.97, common)
+    kind, common = Kind("any", 0.7), AcceptanceRate(0.995)
+    own = AcceptanceRate(0.97, common)
     for _ in range(40):
         own.learn(kind, False)
-    assert own.of(kind) < Odds(0.97, common).of(kind) < 0.1
+    assert own.of(kind) < AcceptanceRate(0.97, common).of(kind) < 0.1
     for _ in range(500):
         own.learn(kind, None)
     assert own.of(kind) > 0.3

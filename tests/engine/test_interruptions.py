@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from tokenmill import LLM, SamplingParams, limits
-from tokenmill.engine.runner import Runner
+from tokenmill.engine.runner import ModelRunner
 
 from .tiny import random_ids
 
@@ -67,7 +67,7 @@ def test_ctrl_c_at_any_moment_loses_no_page_and_no_text_of_another_stream(tiny):
 
 @pytest.mark.parametrize(("signals", "forward_ends"), [(1, True), (2, False)])
 def test_only_a_second_ctrl_c_interrupts_the_forward_pass(tiny, llm, monkeypatch, signals, forward_ends):
-    interrupted, run, ended = LLM(tiny, threads=1), Runner.run, []
+    interrupted, run, ended = LLM(tiny, threads=1), ModelRunner.run, []
 
     def signalled(*arguments):
         for _ in range(signals):
@@ -76,7 +76,7 @@ def test_only_a_second_ctrl_c_interrupts_the_forward_pass(tiny, llm, monkeypatch
         return run(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", signalled)
+        patch.setattr(ModelRunner, "run", signalled)
         with pytest.raises(KeyboardInterrupt):
             interrupted.generate(random_ids(40), PARAMS)
     assert bool(ended) == forward_ends

@@ -6,10 +6,9 @@ import pytest
 import torch
 import transformers
 
-from tokenmill import LLM, SamplingParams, ops
+from tokenmill import LLM, SamplingParams, ops, runtime
 from tokenmill.bench.model import reference_text
-from tokenmill.kernels.cpu import runtime
-from tokenmill.kernels.cpu.simd.target import runnable_targets
+from tokenmill.runtime.isa import runnable_targets
 
 from .tiny import SMOL, edit_json, oracle, oracle_scores, random_ids, scores, write_model
 

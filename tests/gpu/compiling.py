@@ -18,8 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tokenmill import ops
-from tokenmill.kernels.backends import forced, setting, trusted
 from tokenmill.kernels.triton.runtime import Hardware, devices
+from tokenmill.runtime.devices import forced, setting, trusted
 
 from ..ops.cases import BF16, CASES, F32, Draw
 

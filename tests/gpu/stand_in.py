@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
 from tokenmill.engine import setup
-from tokenmill.kernels.backends import forced, setting
+from tokenmill.runtime.devices import forced, setting
 
 REAL = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")

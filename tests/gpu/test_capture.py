@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tokenmill import LLM, ops
 from tokenmill.engine.worker import Shape
-from tokenmill.kernels.backends import setting, trusted
+from tokenmill.runtime.devices import setting, trusted
 
 from ..engine.families import FAMILIES
 from ..engine.test_mtp import write_with_head

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tokenmill.kernels.graphs import Capturer
+from tokenmill.runtime.graphs import Capturer
 
 
 def test_two_engines_capture_in_turn():

@@ -7,9 +7,9 @@ import torch
 
 from tokenmill import ops
 from tokenmill.bench.operators import BENCHMARKS, gpu, measure
-from tokenmill.kernels.graphs import Capturer
 from tokenmill.kernels.triton.runtime import Hardware, views
 from tokenmill.ops._reorder import reorder
+from tokenmill.runtime.graphs import Capturer
 
 from ..ops.cases import F32, Draw
 from ..ops.cases.products import FORMATS, make_weight

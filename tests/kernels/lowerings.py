@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.kernels.cpu.simd.target import TARGETS, default_target
+from tokenmill.runtime.isa import TARGETS, default_target
 
 NATIVE = default_target()
 PORTABLE = TARGETS["portable"]

@@ -4,7 +4,7 @@ import pytest
 
 from tokenmill import host
 from tokenmill.bench.machine import resident_bytes
-from tokenmill.formats.memory import release_freed
+from tokenmill.runtime.memory import release_freed
 
 GB = 1 << 30
 V1, V2 = "4:cpu,cpuacct:/pod/box\n3:memory:/pod/box\n1:name=systemd:/", "0::/pod/box"

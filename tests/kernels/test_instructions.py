@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tokenmill import ops
+from tokenmill import ops, runtime
 from tokenmill.formats import QUANTIZATIONS, PackedWeight
-from tokenmill.kernels.cpu import compiler, runtime
-from tokenmill.kernels.cpu.runtime import team
-from tokenmill.kernels.cpu.runtime.arguments import layout_of
+from tokenmill.kernels.cpu import compiler, jit
+from tokenmill.kernels.cpu.jit import team
+from tokenmill.kernels.cpu.jit.arguments import layout_of
 from tokenmill.kernels.cpu.simd import I32, U32, bitcast, dot
 from tokenmill.kernels.cpu.simd.record import Layout
-from tokenmill.kernels.cpu.simd.target import TARGETS
+from tokenmill.runtime.isa import TARGETS
 
 from ..ops.cases import BF16, CASES, F16, F32, Draw
 from ..tiers import mostly_exhaustive
@@ -38,7 +38,7 @@ def launches(case, dtype, target, monkeypatch):
     """The distinct (body, layout) that a case would launch."""
     call, seen = case.build(Draw(4), dtype), {}
     with monkeypatch.context() as patch, runtime.configured(target=target, fixed_threads=2):
-        patch.setattr(runtime.Kernel, "launch", lambda k, _, a, *rest: seen.setdefault((k.body, layout_of(a))))
+        patch.setattr(jit.Kernel, "launch", lambda k, _, a, *rest: seen.setdefault((k.body, layout_of(a))))
         getattr(ops, case.operator)(**call)
     assert seen
     return list(seen)

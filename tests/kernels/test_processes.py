@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import tokenmill
-from tokenmill.kernels.cpu.runtime import cache
+from tokenmill.kernels.cpu.jit import cache
 
 _PRELUDE = """
 import os, signal, sys, torch
 from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import runtime
 """
 # Prints the result of one kernel, and whether the compiler was needed.
 _RELU = """

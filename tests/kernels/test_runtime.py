@@ -8,12 +8,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tokenmill import ops
-from tokenmill.formats.memory import large_zeros
-from tokenmill.kernels.cpu import runtime
-from tokenmill.kernels.cpu.runtime import team
+from tokenmill import ops, runtime
+from tokenmill.kernels.cpu import jit
+from tokenmill.kernels.cpu.jit import team
 from tokenmill.kernels.cpu.simd import Buffer, atomic_add
-from tokenmill.kernels.cpu.simd.target import default_target
+from tokenmill.runtime.isa import default_target
+from tokenmill.runtime.memory import large_zeros
 
 from ..ops.cases import CASES, F32, Draw
 from ..ops.test_against_reference import assert_agree
@@ -25,10 +25,10 @@ class _Counts(NamedTuple):
     by_claim: Buffer
 
 
-@runtime.Kernel
+@jit.Kernel
 def count(a, task, scratch):
     atomic_add(a.by_task + task, 1)
-    atomic_add(a.by_claim + runtime.claim(a), 1)
+    atomic_add(a.by_claim + jit.claim(a), 1)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tokenmill.kernels.cpu import simd
-from tokenmill.kernels.cpu.runtime import Kernel
+from tokenmill.kernels.cpu.jit import Kernel
 from tokenmill.kernels.cpu.simd import Buffer, load_part, primitive, store_part
 
 FP8 = torch.float8_e4m3fn

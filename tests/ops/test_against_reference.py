@@ -3,8 +3,7 @@ import inspect
 import pytest
 import torch
 
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
 
 from ..kernels.lowerings import NATIVE, NEON_TILES, PORTABLE, WIDE_TILES
 from .cases import BF16, CASES, DTYPES, F16, F32, Draw

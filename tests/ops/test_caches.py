@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
+from tokenmill.kernels.cpu import jit
 
 from ..tiers import mostly_exhaustive
 from .cases import F8, paged
@@ -150,7 +150,7 @@ def test_attention_memory_grows_with_the_length_and_not_its_square(monkeypatch):
         def note(kernel, tasks, problem, scratch_bytes):
             sizes.append(scratch_bytes + problem.split_partials.nbytes)
 
-        monkeypatch.setattr(runtime.Kernel, "launch", note)
+        monkeypatch.setattr(jit.Kernel, "launch", note)
         with runtime.configured(fixed_threads=2):
             ops.attention(x, x, x)
         return max(sizes)

@@ -5,9 +5,8 @@ import itertools
 import pytest
 import torch
 
-from tokenmill import ops
+from tokenmill import ops, runtime
 from tokenmill.formats import QUANTIZATIONS, PackedWeight
-from tokenmill.kernels.cpu import runtime
 
 from ..tiers import mostly_exhaustive
 from .cases import BF16, F16, paged

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
 
 
 def layer(quant=None, count=6, width=40, inner=50):

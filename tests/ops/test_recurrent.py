@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
 
 from .cases import Case
 from .cases import recurrent as recurrent_cases

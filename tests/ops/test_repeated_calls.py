@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill.kernels.cpu import jit
 
 from .cases import CASES, F32, Draw
 from .test_against_reference import assert_agree
@@ -31,7 +31,7 @@ def test_the_shortcut_lays_out_no_launch_and_keeps_no_tensor(monkeypatch):
     weights = [torch.randn(3, 8, 8) for _ in range(2)]
     x, (shares, experts) = torch.randn(2, 8), ops.route(torch.randn(2, 3), 2)
     first, *_ = [ops.fused_moe(x, shares, experts, *weights) for _ in range(REPEATS)]
-    monkeypatch.setattr(runtime.Kernel, "launch", None)
+    monkeypatch.setattr(jit.Kernel, "launch", None)
     torch.testing.assert_close(ops.fused_moe(x.flip(0), shares.flip(0), experts.flip(0), *weights), first.flip(0))
     storage = weakref.ref(weights[0].untyped_storage())
     del weights

@@ -5,8 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
 
 from ..tiers import mostly_exhaustive
 from .cases import paged

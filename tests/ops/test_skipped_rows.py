@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tokenmill.compat.torch_mlu_ops as tmo
-from tokenmill import ops
-from tokenmill.kernels.cpu import runtime
+from tokenmill import ops, runtime
+from tokenmill.kernels.cpu import jit
 
 from .test_repeated_calls import REPEATS
 
@@ -59,8 +59,8 @@ def test_a_row_that_is_set_twice_is_set_by_one_thread(monkeypatch):
     source = torch.arange(64.0)[:, None].repeat(1, 4096)
     target = torch.zeros(64, 4096)
     threads = []
-    run = runtime.team.run
-    monkeypatch.setattr(runtime.team, "run", lambda program, count: run(program, threads.append(count) or count))
+    run = jit.team.run
+    monkeypatch.setattr(jit.team, "run", lambda program, count: run(program, threads.append(count) or count))
     with runtime.configured(fixed_threads=2):
         for indices in [*[torch.arange(64)] * REPEATS, torch.zeros(64, dtype=torch.int64)]:
             ops.set_rows(target, source, indices)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tokenmill import ops
-from tokenmill.kernels.backends import forced, setting
-from tokenmill.kernels.cpu import runtime
+from tokenmill.kernels.cpu import jit
+from tokenmill.runtime.devices import forced, setting
 
 from .cases import BF16, CASES, DTYPES, F8, F16, F32, Draw
 
@@ -52,7 +52,7 @@ def assert_launches_a_kernel(case):
         call = case.build(Draw(4), F32)
     # With a backend forced, a call that other tests have repeated takes no shortcut past `launch`.
     with (
-        mock.patch.object(runtime.Kernel, "launch", side_effect=Launched),
+        mock.patch.object(jit.Kernel, "launch", side_effect=Launched),
         setting(forced, "cpu"),
         pytest.raises(Launched),
     ):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tokenmill import LLM, SamplingParams, Speculation
 from tokenmill.parallel import balance
-from tokenmill.parallel.link import even_cuts
+from tokenmill.parallel.communicator import even_cuts
 
 from ..engine.families import FAMILIES, write_family
 from ..engine.test_mtp import write_with_head

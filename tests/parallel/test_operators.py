@@ -5,7 +5,7 @@ import torch
 
 import tokenmill.compat.torch_mlu_ops as tmo
 from tokenmill import ops
-from tokenmill.parallel import Link, Shard, nearby
+from tokenmill.parallel import Communicator, Shard, shared_memory
 
 from .threads import on_ranks
 
@@ -26,14 +26,18 @@ def assert_all_close(results, expected, atol=2e-5):
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_a_sum_is_taken_in_order_of_rank(ranks, in_memory, tmp_path, monkeypatch):
-    monkeypatch.setattr(nearby, "TRAY_BYTES", 1 << 16)
+    monkeypatch.setattr(shared_memory, "TRAY_BYTES", 1 << 16)
     batches = [torch.randn(ranks, size) for size in (0, 1, 7, 12_000, 50_000, *[3] * 30)]
 
     def summed(group):
-        link = Link(group)
-        link = nearby.NearbyLink(group, link.finish, tuple, tmp_path) if in_memory else link
+        communicator = Communicator(group)
+        communicator = (
+            shared_memory.SharedMemoryCommunicator(group, communicator.finish, tuple, tmp_path)
+            if in_memory
+            else communicator
+        )
         for x in (own := [terms[group.rank()].clone() for terms in batches]):
-            link.sum(x)
+            communicator.sum(x)
         return own
 
     assert_all_close(on_ranks(ranks, summed), [sum(terms) for terms in batches], atol=0)

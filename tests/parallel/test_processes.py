@@ -33,7 +33,7 @@ def is_gone(pid):
 
 
 def ranks_of(llm):
-    return [child.pid for child in llm._loaded.engine.ranks.crew.launch.children]
+    return [child.pid for child in llm._loaded.engine.ranks.coordinator.launch.children]
 
 
 @pytest.mark.exhaustive

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from tokenmill import LLM
 from tokenmill.engine import ranks as engine_ranks
-from tokenmill.engine.options import Options
+from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.setup import start
-from tokenmill.parallel import Launch, Link, crew
+from tokenmill.parallel import Communicator, Launch, coordinator
 
 
 def _group(store, rank, ranks):
@@ -37,7 +37,7 @@ def on_ranks(ranks, function):
 
 def _follow(model, options, rank, ranks, folder):
     with contextlib.suppress(SystemExit, ValueError):
-        start(model, Options.from_json(options), False, Launch(rank, ranks, rank, ranks, folder))
+        start(model, EngineConfig.from_json(options), False, Launch(rank, ranks, rank, ranks, folder))
 
 
 @contextlib.contextmanager
@@ -49,14 +49,14 @@ def split_llm(folder, **options):
         threads[-1].start()
 
     def kept(*arguments):
-        crews.append(made := crew.Crew(*arguments))
+        crews.append(made := coordinator.GroupCoordinator(*arguments))
         return made
 
     only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit))
     with (
         mock.patch.object(Launch, "_start", begin),
-        mock.patch.multiple(engine_ranks, os=only_the_thread, Crew=kept),
-        mock.patch.object(crew, "_GLANCE", timedelta(seconds=0.02)),
+        mock.patch.multiple(engine_ranks, os=only_the_thread, GroupCoordinator=kept),
+        mock.patch.object(coordinator, "_GLANCE", timedelta(seconds=0.02)),
     ):
         llm = LLM(folder, **options)
         try:
@@ -66,5 +66,5 @@ def split_llm(folder, **options):
             for thread in threads:
                 thread.join(60)
             # A group cannot be freed while it waits for an order, which a process does not live to see.
-            if not (leader := llm._loaded.engine.ranks.crew).failure:
-                Link(leader.control._group).broadcast(torch.zeros(8, dtype=torch.int64))
+            if not (leader := llm._loaded.engine.ranks.coordinator).failure:
+                Communicator(leader.control._group).broadcast(torch.zeros(8, dtype=torch.int64))

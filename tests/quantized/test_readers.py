@@ -77,7 +77,7 @@ def test_partial_fp8_blocks_survive_fusing(dense, tmp_path):
     assert load_file(folder / "model.safetensors")[f"{names[0]}.weight_scale_inv"].shape == (5, 2)
     loader = Loader(Checkpoint(folder).tensors(), None, lambda name: None)
     picked = torch.randperm(576)[:100]
-    fused = loader.project_from(160, [Part(names[0], 576), Part(names[1], 576, picked)], bias=False)
+    fused = loader.merged_column_parallel(160, [Part(names[0], 576), Part(names[1], 576, picked)], bias=False)
     gate, up = (load_file(twin / "model.safetensors")[f"{name}.weight"] for name in names)
     assert torch.equal(fused.weight.dequantize(), torch.cat([gate, up[picked]]))
 

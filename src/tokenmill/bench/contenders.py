@@ -12,7 +12,7 @@ import torch
 
 from ..decoding import SamplingParams
 from ..engine import LLM
-from ..kernels.backends import wait_for
+from ..runtime.devices import wait_for
 from .workloads import Workload
 
 
@@ -26,7 +26,7 @@ class Tokenmill:
 
     def speed(self, workload: Workload) -> float:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
-        prompts = workload.prompts(self._llm._loaded.vocabulary)
+        prompts = workload.prompts(self._llm._loaded.vocab_size)
         start = time.perf_counter()
         return workload.speed(start, [time.perf_counter() for _ in self._llm.stream(prompts, params)])
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..embedding import Adam, HashEmbedding
-from ..formats.memory import CPU
 from ..host import usable_cores
 from ..progress import stage
+from ..runtime.memory import CPU
 from .machine import describe_device, resident_bytes
 
 Step = Callable[[torch.Tensor], None]  # takes ids from 0 to the number of keys

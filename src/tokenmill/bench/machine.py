@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..formats.memory import CPU, large_zeros
+from .. import runtime
 from ..host import processor_name
-from ..kernels.backends import is_gpu, wait_for
-from ..kernels.cpu import runtime
 from ..kernels.cpu.limits import count_byte_products, partial_sums
+from ..runtime.devices import is_gpu, wait_for
+from ..runtime.memory import CPU, large_zeros
 
 
 def _best_seconds(call: Callable[[], object], passes: int, device: torch.device = CPU) -> float:

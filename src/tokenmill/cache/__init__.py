@@ -2,6 +2,7 @@
 
 from typing import TypeAlias
 
+from .batch import ForwardBatch
 from .kv import PAGE_SIZE, PRECISIONS, FullKV, KVPages, LatentKV, PagedState, Precision
 from .pool import PagePool, new_root
 from .recent import RecentPages
@@ -13,6 +14,7 @@ Memory: TypeAlias = KVPages | StateSlots  # holds it
 __all__ = [
     "PAGE_SIZE",
     "PRECISIONS",
+    "ForwardBatch",
     "FullKV",
     "KVPages",
     "LatentKV",

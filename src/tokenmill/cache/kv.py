@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Cache, QuantizedTensor
-from ..formats.memory import CPU, large_zeros
-from ..kernels.backends import is_gpu
+from ..runtime.devices import is_gpu
+from ..runtime.memory import CPU, large_zeros
 
 PAGE_SIZE = 16
 _INT4_GROUP = 32

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats.memory import CPU, large_zeros
+from ..runtime.memory import CPU, large_zeros
 
 
 class StateSlots(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from ..formats.memory import fresh
+from ..runtime.memory import fresh
 
 _CHUNK = 1 << 19  # bytes that are read and then checked while they are still in the processor's cache
 

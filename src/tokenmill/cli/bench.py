@@ -101,7 +101,7 @@ def ops_command(
 
     from ..bench.machine import describe_limits
     from ..bench.operators.measure import mean_ratio, measure
-    from ..engine.options import check_device
+    from ..engine.config import check_device
     from ..engine.placement import find_device
 
     if as_csv and as_json:

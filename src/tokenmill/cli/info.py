@@ -20,10 +20,10 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show the processor, the instruction set, the threads and the kernels chosen."""
-    from ..kernels.cpu.product.tiles import byte_tile, float_tile
-    from ..kernels.cpu.runtime import settings
-    from ..kernels.cpu.runtime.cache import cache_folder
-    from ..kernels.cpu.simd.target import runnable_targets
+    from ..kernels.cpu.jit.cache import cache_folder
+    from ..kernels.cpu.matmul.tiles import byte_tile, float_tile
+    from ..runtime import settings
+    from ..runtime.isa import runnable_targets
 
     if model is None and (quant, kv_cache, threads, device) != (None, "auto", None, "auto"):
         raise ValueError("--quant, --kv-cache, --threads and --device need --model")

@@ -34,11 +34,11 @@ def quantize(
     import torch
 
     from .. import quantize as quantizer
+    from .. import runtime
     from ..bench.model import reference_text
     from ..decoding.params import check_number
     from ..host import usable_cores
-    from ..kernels.cpu import runtime
-    from ..kernels.cpu.runtime.settings import MAX_THREADS
+    from ..runtime.settings import MAX_THREADS
 
     check_number("threads", threads, 1, MAX_THREADS, whole=True)
     samples = read_text(calibration.expanduser()) if calibration else None

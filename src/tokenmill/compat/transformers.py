@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import ops
-from ..models.bridge.interface import check_options, uses_interface, with_sinks
+from ..models.transformers_backend.interface import check_options, uses_interface, with_sinks
 
 # isort: split
 # The import above says what to install if these are missing.

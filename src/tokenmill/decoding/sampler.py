@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..formats.memory import large_zeros
-from ..kernels.mailbox import Mailbox
-from ..kernels.replay import Replayer
+from ..runtime.buffers import StaticBuffer
+from ..runtime.memory import large_zeros
+from ..runtime.replay import Replayer
 from ..structured_output import Matcher
 from .grammar import forbidden_tokens
 from .params import SamplingParams
@@ -78,10 +78,10 @@ class Sampler:
     def __init__(self, logits: torch.Tensor, rows: int, context: int) -> None:
         """`logits` [any, vocabulary] is where each step leaves them. A call takes up to `rows` requests."""
         device = logits.device
-        self._logits, self._steered = logits, Mailbox((rows, logits.shape[1]), logits.dtype, device)
-        self._floats = Mailbox((6, rows), torch.float32, device)
-        self._integers = Mailbox((5, rows), torch.int64, device)
-        self._history = Mailbox((rows, context), torch.int32, device)
+        self._logits, self._steered = logits, StaticBuffer((rows, logits.shape[1]), logits.dtype, device)
+        self._floats = StaticBuffer((6, rows), torch.float32, device)
+        self._integers = StaticBuffer((5, rows), torch.int64, device)
+        self._history = StaticBuffer((rows, context), torch.int32, device)
         self._tokens, self._logprobs = (large_zeros((rows,), dtype, device) for dtype in (torch.int32, torch.float32))
         self._settings = *self._floats.tensor, *self._integers.tensor
         self.replayer: Replayer[Shape, None] = Replayer(device)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..formats.memory import fresh
 from ..kernels.cpu.rows import rows_of
 from ..kernels.cpu.tables import index, vectors
+from ..runtime.memory import fresh
 from ._eager import eager
 
 _SALT = secrets.randbits(63)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..formats.memory import large_zeros
 from ..kernels.cpu.tables import index
+from ..runtime.memory import large_zeros
 from ._pool import Pool
 
 _ENTRY = np.dtype([("key", "i8"), ("count", "i8"), ("step", "i8"), ("row", "i4"), ("flags", "i4")])

@@ -125,7 +125,7 @@ class _Hooks:
                 continue
             with trainer.store.lock:
                 saved = trainer.follower.saved(with_slots=trainer.persistent)
-            state["table"] = saved.layout._asdict() | place_of(trainer.link) | {"steps": saved.steps}
+            state["table"] = saved.layout._asdict() | place_of(trainer.communicator) | {"steps": saved.steps}
             state["step"] = torch.tensor(float(saved.steps), device="cpu")
             if saved.keys is not None:
                 state["table_keys"] = torch.from_numpy(saved.keys)
@@ -167,7 +167,7 @@ class _Hooks:
 def _saved_slots(state: dict[str, Any], trainer: Trainer) -> SavedSlots:
     facts = state["table"]
     layout = Layout(*(facts[name] for name in Layout._fields))
-    has_own_keys = facts["ranks"] == 1 or place_of(trainer.link).items() <= facts.items()
+    has_own_keys = facts["ranks"] == 1 or place_of(trainer.communicator).items() <= facts.items()
     if "table_keys" not in state or not has_own_keys:
         return SavedSlots(layout=layout, steps=facts["steps"], keys=None, slots=None)
     keys = flat_keys("table_keys", state["table_keys"])

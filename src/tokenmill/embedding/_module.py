@@ -9,12 +9,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 
-from ..parallel import Link
+from ..parallel import Communicator
 from ._eager import eager
 
 
 class TableModule(torch.nn.Module):
-    _link: Link | None
+    _link: Communicator | None
     _process: int | None = None  # that made it
 
     def __init__(self) -> None:

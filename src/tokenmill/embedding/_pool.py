@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..formats.memory import huge_mapping
+from ..runtime.memory import huge_mapping
 
 _PIECE = 8 << 20  # bytes that are copied and then given back at a time
 _UNRESERVED = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE: room that is not touched costs nothing

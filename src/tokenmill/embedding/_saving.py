@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..parallel import Link
+from ..parallel import Communicator
 from . import _contents, _files
 from ._contents import Extent, Table
 from ._mapped import MappedEmbedding
@@ -21,18 +21,18 @@ _ATTEMPTS = 100  # to open a folder's files before a writer replaces them
 class _Tables(NamedTuple):
     by_name: dict[str, Table]
     paths: dict[str, str]  # by name: the name with the `module` of each DistributedDataParallel in it
-    link: Link | None
+    communicator: Communicator | None
 
     @property
     def rank(self) -> int:
-        return self.link.rank if self.link else 0
+        return self.communicator.rank if self.communicator else 0
 
     @property
     def hashed(self) -> dict[str, HashEmbedding]:
         return {name: table for name, table in self.by_name.items() if isinstance(table, HashEmbedding)}
 
     def all_succeeding(self) -> contextlib.AbstractContextManager[None]:
-        return self.link.all_succeeding() if self.link else contextlib.nullcontext()
+        return self.communicator.all_succeeding() if self.communicator else contextlib.nullcontext()
 
 
 def _plain_name(path: str) -> str:
@@ -65,7 +65,7 @@ def _tables_in(model: torch.nn.Module, prefix: str = "") -> Iterator[_Tables]:
     tables = _Tables(
         by_name={name: table for table, name in names.items()},
         paths={name: _plain_name(f"{prefix}.{paths[table]}") for table, name in names.items()},
-        link=next(iter(links.values()), None),
+        communicator=next(iter(links.values()), None),
     )
     with contextlib.ExitStack() as locks:
         for table in tables.hashed.values():
@@ -133,7 +133,9 @@ def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent)
                 if tables.rank == 0 or _is_sharded(table)
             }
         own = manifest["identity"], written
-        identities, everyones = zip(*(tables.link.compare(own) if tables.link else [own]), strict=True)
+        identities, everyones = zip(
+            *(tables.communicator.all_gather_object(own) if tables.communicator else [own]), strict=True
+        )
         part = {
             name: _contents.describe(table, extent)
             | {"files": [file for one in everyones for file in one.get(name, [])]}
@@ -168,11 +170,11 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str], *, incremental:
 def _opened(folder: Path, name: str, table: Table, facts: Mapping[str, Any]) -> list[_files.DataFile]:
     """Returns the files that may hold this rank's keys, those of deletions first."""
     _contents.check_facts(name, table, facts)
-    link = table._link if _is_sharded(table) else None
+    communicator = table._link if _is_sharded(table) else None
     files = [
         _files.DataFile(folder, entry)
         for entry in facts["files"]
-        if link is None or facts["ranks"] != link.ranks or entry["rank"] == link.rank
+        if communicator is None or facts["ranks"] != communicator.ranks or entry["rank"] == communicator.rank
     ]
     return sorted(files, key=lambda file: file.handle.keys() != ["deleted"])
 
@@ -230,7 +232,7 @@ def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool | 
                 clears = manifest["kind"] == "checkpoint" if clear is None else clear
                 plans = _planned(folder, tables, manifest, clears)
             opened = None if plans is None else manifest["sha256"]
-            alike = tables.link is None or len(set(tables.link.compare(opened))) == 1
+            alike = tables.communicator is None or len(set(tables.communicator.all_gather_object(opened))) == 1
             if plans is not None and alike:
                 break
         else:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
-from ..parallel import Link
+from ..parallel import Communicator
 from ._batch import distinct, read_rows
 
 
@@ -15,7 +15,7 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
     return (spread * np.uint64(ranks) >> np.uint64(32)).astype(np.int32)
 
 
-class TableLink(Link):
+class TableLink(Communicator):
     """The process group of a table, which the table's copies share."""
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -25,27 +25,27 @@ class TableLink(Link):
         raise TypeError("a table with a process group cannot be pickled; use tokenmill.embedding.save and load")
 
 
-def link_over(group: Any) -> Link | None:
+def link_over(group: Any) -> Communicator | None:
     return None if group is None else TableLink.over("group", group)
 
 
-def is_own(keys: np.ndarray, link: Link | None) -> np.ndarray:
+def is_own(keys: np.ndarray, communicator: Communicator | None) -> np.ndarray:
     """Returns whether this rank holds each of the keys."""
-    return owners(keys, link.ranks) == link.rank if link else np.ones(len(keys), bool)
+    return owners(keys, communicator.ranks) == communicator.rank if communicator else np.ones(len(keys), bool)
 
 
-def place_of(link: Link | None) -> dict[str, int]:
-    return {"rank": link.rank if link else 0, "ranks": link.ranks if link else 1}
+def place_of(communicator: Communicator | None) -> dict[str, int]:
+    return {"rank": communicator.rank if communicator else 0, "ranks": communicator.ranks if communicator else 1}
 
 
 class Delivery:
     """Making one is a collective. `arrived` is then all that the ranks have sent to this one."""
 
-    def __init__(self, link: Link, keys: np.ndarray) -> None:
-        owner = owners(keys, link.ranks)
-        self._link, self._order = link, owner.astype(np.uint16).argsort(kind="stable")
-        sent, ones = torch.from_numpy(np.bincount(owner, minlength=link.ranks)), [1] * link.ranks
-        self._sent, self._received = sent.tolist(), link.exchange(sent, ones, ones).tolist()
+    def __init__(self, communicator: Communicator, keys: np.ndarray) -> None:
+        owner = owners(keys, communicator.ranks)
+        self._link, self._order = communicator, owner.astype(np.uint16).argsort(kind="stable")
+        sent, ones = torch.from_numpy(np.bincount(owner, minlength=communicator.ranks)), [1] * communicator.ranks
+        self._sent, self._received = sent.tolist(), communicator.exchange(sent, ones, ones).tolist()
         self.arrived = distinct(self._forward(torch.from_numpy(keys[self._order])).numpy())
 
     def _forward(self, ordered: torch.Tensor) -> torch.Tensor:

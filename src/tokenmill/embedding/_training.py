@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.autograd import Variable
 
-from ..parallel import Link
+from ..parallel import Communicator
 from ._eager import eager
 from ._following import Follower, Group
 from ._gradient import Gradient
@@ -78,17 +78,23 @@ class Pass:
 
 class Trainer:
     def __init__(
-        self, store: Store, optimizer: Optimizer | None, link: Link | None, *, average: bool, persistent: bool
+        self,
+        store: Store,
+        optimizer: Optimizer | None,
+        communicator: Communicator | None,
+        *,
+        average: bool,
+        persistent: bool,
     ) -> None:
         self.store = store
         self.optimizer = optimizer
-        self.link = link
-        self.proxy = Proxy(store.width, sharded=link is not None)
+        self.communicator = communicator
+        self.proxy = Proxy(store.width, sharded=communicator is not None)
         self.follower = Follower(store)
         self.frozen = np.empty(0, np.int64)
         self.scheduled_by_hand = False  # the user assigns the table's optimiser, so no scheduler is followed on top
         self.persistent = persistent
-        self._scale = 1 / link.ranks if link and average else 1.0
+        self._scale = 1 / communicator.ranks if communicator and average else 1.0
         self._start()
 
     def _start(self) -> None:
@@ -154,16 +160,16 @@ class Trainer:
         """Runs the hooks of `proxy_weight.register_hook`, which autograd has shown only zeros."""
         for hook in list((self.proxy.parameter._backward_hooks or {}).values()):
             if (rows := hook(gradient.rows)) is not None:
-                if self.link or rows.shape != gradient.rows.shape:
+                if self.communicator or rows.shape != gradient.rows.shape:
                     raise RuntimeError("a hook may not replace a sharded HashEmbedding's gradient, nor reshape any")
                 gradient = Gradient(gradient.keys, rows.to("cpu", torch.float32).contiguous())
         return gradient
 
     def _accumulate(self, gradient: Gradient, current: Pass) -> None:
-        if self.link:  # each rank gets the whole gradient, so that all clip alike and skip the same steps
-            counts = self.link.gather(torch.tensor([len(gradient.keys)], device="cpu")).tolist()
-            keys = self.link.gather(torch.from_numpy(gradient.keys), counts).numpy()
-            gradient = Gradient(keys, self.link.gather(gradient.rows.mul_(self._scale), counts))
+        if self.communicator:  # each rank gets the whole gradient, so that all clip alike and skip the same steps
+            counts = self.communicator.gather(torch.tensor([len(gradient.keys)], device="cpu")).tolist()
+            keys = self.communicator.gather(torch.from_numpy(gradient.keys), counts).numpy()
+            gradient = Gradient(keys, self.communicator.gather(gradient.rows.mul_(self._scale), counts))
         with self.store.lock:
             earlier = self.proxy.gradient()
             adds = earlier is not None and len(earlier.keys) > 0
@@ -185,8 +191,8 @@ class Trainer:
                 "Give the optimiser the table's parameters too"
             )
         faults = torch.tensor([not gradient.is_finite()], dtype=torch.int64, device="cpu")
-        if self.link:
-            self.link.sum(faults)
+        if self.communicator:
+            self.communicator.sum(faults)
         _refuse_unless(not faults.item())
         with self.store.lock:
             self._update(gradient, self._own_step(self.optimizer)._replace(scale=self._scale))
@@ -238,8 +244,8 @@ class Trainer:
         return None if isinstance(own, FTRL) and not rate else dataclasses.replace(own, lr=rate)
 
     def _take_step(self, gradient: Gradient, step: Step) -> None:
-        if self.link:
-            own = is_own(gradient.keys, self.link)
+        if self.communicator:
+            own = is_own(gradient.keys, self.communicator)
             gradient = Gradient(gradient.keys[own], torch.from_numpy(gradient.rows.numpy()[own]))
         with self.store.lock:
             self._update(gradient, step)

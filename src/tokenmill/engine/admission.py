@@ -8,7 +8,7 @@ from ..decoding import LogitBias, SamplingParams, TextStream, Thinking, grammar_
 from ..decoding.params import with_defaults
 from ..limits import PromptTooLong
 from ..structured_output import Constraint, Grammar
-from .request import Job, Request, RequestGroup
+from .request import ParentRequest, Request, RequestGroup
 from .setup import Loaded
 
 
@@ -40,15 +40,15 @@ def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
     room = loaded.context - len(prompt.token_ids)
     if room < (prompt.params.max_tokens != 0):
         raise PromptTooLong(len(prompt.token_ids), loaded.context)
-    check_token_ids(f"prompt {index}", prompt.token_ids, loaded.vocabulary)
+    check_token_ids(f"prompt {index}", prompt.token_ids, loaded.vocab_size)
     if prompt.params.min_tokens > room:
         raise ValueError(f"min_tokens is {prompt.params.min_tokens}, but prompt {index} leaves room for only {room}")
 
 
 def _settings(loaded: Loaded, prompt: Prompt, client: Hashable, cancelled: Callable[[], bool]) -> _Settings:
     params = prompt.params
-    check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocabulary)
-    check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocabulary)
+    check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocab_size)
+    check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocab_size)
     if params.thinking_budget is not None and loaded.markers is None:
         raise ValueError("thinking_budget needs a model with the tokens <think> and </think>")
     grammar = prompt.grammar or grammar_of(params)
@@ -79,7 +79,7 @@ def make_requests(
     for index, (token_ids, given, grammar, asks_for_reply) in enumerate(prompts):
         params, stop_ids, logit_bias, constraint = settings[id(given), id(grammar)]
         room = loaded.context - len(token_ids)
-        job = Job(
+        job = ParentRequest(
             index=index,
             prompt=token_ids,
             params=params,

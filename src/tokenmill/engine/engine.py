@@ -11,16 +11,16 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from .. import runtime
 from ..decoding import Sampler
 from ..decoding.sampler import Shape as SamplerShape
-from ..kernels.backends import is_gpu
-from ..kernels.cpu import runtime
-from ..kernels.replay import Recording
+from ..runtime.devices import is_gpu
+from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .drafting import Speculator
 from .request import Request
-from .runner import Feed, Runner
-from .scheduler import Scheduler, Span
+from .runner import Feed, ModelRunner
+from .scheduler import ScheduledTokens, Scheduler
 from .signals import DeferredSignals
 
 Guesses: TypeAlias = "dict[Request, array[int]]"  # in the order of the spans
@@ -48,7 +48,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler[Request],
-        runner: Runner,
+        runner: ModelRunner,
         sampler: Sampler,
         speculator: Speculator | None,
         threads: int,
@@ -96,7 +96,7 @@ class Engine:
     def check_ranks(self) -> None:
         """Raises `RanksLost` if one has died, even while the engine is idle."""
         if self.ranks:
-            self.ranks.crew.check()
+            self.ranks.coordinator.check()
 
     def add(self, requests: Sequence[Request]) -> None:
         self._check_process()
@@ -186,7 +186,7 @@ class Engine:
         self._awaiting_masks = [request for request in self._awaiting_masks if request.mask_asked]
         return served
 
-    def _advance(self, spans: list[Span[Request]], signals: DeferredSignals) -> None:
+    def _advance(self, spans: list[ScheduledTokens[Request]], signals: DeferredSignals) -> None:
         began = time.perf_counter()
         drafts = self._speculator.draft(spans) if self._speculator else {}
         guesses = {request: draft.tokens for request, draft in drafts.items() if draft.tokens}
@@ -197,7 +197,7 @@ class Engine:
 
         # The last token of a sequence that has grown is not in the cache yet.
         settled = [
-            Span(request, start, max(stop, len(request.tokens) - 1) if request in guesses else stop)
+            ScheduledTokens(request, start, max(stop, len(request.tokens) - 1) if request in guesses else stop)
             for request, start, stop in spans
         ]
         if self._speculator:
@@ -210,7 +210,7 @@ class Engine:
                 self.scheduler.remove(request)
 
     def _run(
-        self, spans: list[Span[Request]], guesses: Guesses, signals: DeferredSignals
+        self, spans: list[ScheduledTokens[Request]], guesses: Guesses, signals: DeferredSignals
     ) -> tuple[list[Request], Sequence[torch.Tensor]]:
         """Runs the model and scores prompts. Returns who draws a token and, if drafters want them, hidden states.
 

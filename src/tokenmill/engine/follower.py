@@ -22,11 +22,11 @@ def _end_with_parent(folder: str) -> None:
 def _follow(model: str, options: dict[str, Any], rank: int, ranks: int, folder: str) -> None:
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     from ..parallel import Launch
-    from .options import Options
+    from .config import EngineConfig
     from .setup import start
 
     warnings.simplefilter("ignore")  # rank 0 gives the same ones
-    start(model, Options.from_json(options), False, Launch(rank, ranks, rank, ranks, folder))
+    start(model, EngineConfig.from_json(options), False, Launch(rank, ranks, rank, ranks, folder))
 
 
 if __name__ == "__main__":

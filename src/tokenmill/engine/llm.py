@@ -11,7 +11,7 @@ from typing import Any, cast
 from ..chat.encoder import Message
 from ..decoding import SamplingParams, Speculation
 from . import admission
-from .options import REBALANCE_TOKENS, Options
+from .config import REBALANCE_TOKENS, EngineConfig
 from .outputs import Chunk, Completion
 from .request import Request, RequestGroup
 from .setup import start
@@ -79,7 +79,7 @@ class LLM:
         rebalance_tokens: int | None = REBALANCE_TOKENS,
         progress: bool | None = None,
     ) -> None:
-        options = Options(
+        options = EngineConfig(
             quant,
             kv_cache,
             threads,

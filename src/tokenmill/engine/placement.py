@@ -9,10 +9,11 @@ import torch
 
 from ..cache import PRECISIONS, Precision
 from ..checkpoints import Config
-from ..formats.memory import CPU
 from ..host import attainable_memory, available_memory, free_address_space
-from ..kernels.backends import is_gpu, triton_kernels
+from ..kernels import triton_kernels
 from ..layers import Placement
+from ..runtime.devices import is_gpu
+from ..runtime.memory import CPU
 
 _NAMED_TYPES = ("f16", "bf16", "f32")
 

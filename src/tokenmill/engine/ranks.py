@@ -12,19 +12,18 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from .. import __version__
-from ..kernels.backends import is_gpu
-from ..kernels.cpu import runtime
+from .. import __version__, runtime
 from ..layers import MoESpec, Placement
 from ..models import Decoder, Model
-from ..parallel import Crew, Launch, RanksLost, Shard, Spread
-from .options import Options
+from ..parallel import ExpertParallelism, GroupCoordinator, Launch, RanksLost, Shard
+from ..runtime.devices import is_gpu
+from .config import EngineConfig
 
 _ORDER_LENGTH = 8
 _OWN_CHOICE = ("threads", "device")  # options that may differ between ranks
 
 
-def check_split(model: Model, name: str, options: Options, *, is_draft: bool = False) -> None:
+def check_split(model: Model, name: str, options: EngineConfig, *, is_draft: bool = False) -> None:
     """From the config alone."""
     if options.ranks == 1:
         return
@@ -32,7 +31,7 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
     specs, ranks = [spec for layer in model.specs for spec in layer], options.ranks
     if options.tensor_parallel > 1:
-        for count, what in [(model.vocabulary, "tokens"), *(spec.divisible for spec in specs)]:
+        for count, what in [(model.vocab_size, "tokens"), *(spec.divisible for spec in specs)]:
             if count < ranks:
                 raise ValueError(f"tensor_parallel is {ranks}, but {name} has only {count} {what}")
     if options.expert_parallel == 1:
@@ -49,26 +48,26 @@ def check_split(model: Model, name: str, options: Options, *, is_draft: bool = F
 
 
 class Ranks:
-    def __init__(self, launch: Launch, name: str, options: Options, device: torch.device, config: object) -> None:
+    def __init__(self, launch: Launch, name: str, options: EngineConfig, device: torch.device, config: object) -> None:
         """Returns once all have met. The ranks that this starts end with it."""
         try:
             store = launch.meet(f"{__package__}.follower", {"model": name, "options": options.to_json()})
-            self.crew = crew = Crew(launch, store, device)
+            self.coordinator = coordinator = GroupCoordinator(launch, store, device)
         except BaseException:
             launch.stop_children()
             raise
-        self.link, self._workers = crew.link, list[Callable[[Sequence[int]], None]]()
+        self.communicator, self._workers = coordinator.communicator, list[Callable[[Sequence[int]], None]]()
         self._numbers = itertools.count()
-        self.dismiss = weakref.finalize(self, crew.dismiss)
+        self.dismiss = weakref.finalize(self, coordinator.dismiss)
         self.can_record = not (is_gpu(device) and options.expert_parallel > 1)  # the host reads the routing
         self._options, self.spread = options, None
         if options.expert_parallel > 1:
-            self.spread = Spread(self.link, options.redundant_experts, options.rebalance_tokens)
+            self.spread = ExpertParallelism(self.communicator, options.redundant_experts, options.rebalance_tokens)
         # Ranks route tokens each for itself, so they must round alike.
         facts = {name: value for name, value in options.to_json().items() if name not in _OWN_CHOICE}
         facts |= {"tokenmill's version": __version__, "config.json": config, "the kind of device": device.type}
         facts["the instruction set (see TOKENMILL_ISA)"] = is_gpu(device) or runtime.settings().target.name
-        first, *others = crew.control.compare(facts)
+        first, *others = coordinator.control.all_gather_object(facts)
         for rank, theirs in enumerate(others, 1):
             if differing := [fact for fact in first if theirs.get(fact) != first[fact]]:
                 self.dismiss()
@@ -76,26 +75,26 @@ class Ranks:
 
     def place(self, placement: Placement) -> Placement:
         whole = self._options.tensor_parallel == 1
-        shard = placement.shard if whole else Shard(self.link.rank, self.link.ranks, self.link)
+        shard = placement.shard if whole else Shard(self.communicator.rank, self.communicator.ranks, self.communicator)
         return placement._replace(shard=shard, spread=self.spread)
 
     def enrol(self, obey: Callable[[Sequence[int]], None]) -> int:
         """Returns the worker's number, which is the same on all ranks."""
-        if self.crew.rank:  # rank 0 keeps none, since a cycle would delay the others' end
+        if self.coordinator.rank:  # rank 0 keeps none, since a cycle would delay the others' end
             self._workers.append(obey)
         return next(self._numbers)
 
     @contextlib.contextmanager
     def carrying_out(self, *order: int) -> Iterator[None]:
-        with self.crew.in_step():
-            if self.crew.rank == 0:
-                self.crew.control.broadcast(torch.tensor([*order, *[0] * _ORDER_LENGTH][:_ORDER_LENGTH]))
+        with self.coordinator.in_step():
+            if self.coordinator.rank == 0:
+                self.coordinator.control.broadcast(torch.tensor([*order, *[0] * _ORDER_LENGTH][:_ORDER_LENGTH]))
             yield
 
     def share(self, arrays: Sequence[np.ndarray]) -> None:
         """Overwrites int32 arrays with rank 0's, in one message."""
         message = np.concatenate([array.ravel() for array in arrays])
-        self.crew.control.broadcast(torch.from_numpy(message))
+        self.coordinator.control.broadcast(torch.from_numpy(message))
         for array, values in zip(arrays, np.split(message, np.cumsum([a.size for a in arrays])), strict=False):
             array[...] = values.reshape(array.shape)
 
@@ -103,15 +102,17 @@ class Ranks:
         """Obeys until rank 0 ends, and then ends the process. Gloo would wait for an order that never comes."""
         try:
             while True:
-                self.crew.control.broadcast(order := torch.zeros(_ORDER_LENGTH, dtype=torch.int64))
+                self.coordinator.control.broadcast(order := torch.zeros(_ORDER_LENGTH, dtype=torch.int64))
                 worker, *rest = order.tolist()
                 self._workers[worker](rest)
         except RanksLost as error:
-            if not self.crew.dismissed and self.crew.launch.folder is None:  # one that we started leaves that to rank 0
-                print(f"Error on rank {self.crew.rank}: {error}", file=sys.stderr)
+            if (
+                not self.coordinator.dismissed and self.coordinator.launch.folder is None
+            ):  # one that we started leaves that to rank 0
+                print(f"Error on rank {self.coordinator.rank}: {error}", file=sys.stderr)
         except BaseException:
             traceback.print_exc()
         finally:
             sys.stdout.flush()
             sys.stderr.flush()
-            os._exit(0 if self.crew.dismissed else 1)
+            os._exit(0 if self.coordinator.dismissed else 1)

@@ -35,7 +35,7 @@ class RequestGroup(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ParentRequest:
     """What the samples of one prompt have in common."""
 
     index: int
@@ -51,7 +51,7 @@ class Job:
 
 class Request(Sequence):
     def __init__(
-        self, job: Job, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
+        self, job: ParentRequest, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
     ) -> None:
         super().__init__(job.prompt, job.cache_salt, job.group, job.max_tokens)
         self.job, self.params, self.prompt_length = job, job.params, len(job.prompt)

@@ -12,12 +12,12 @@ import torch
 from .. import ops
 from ..cache import PAGE_SIZE, Precision, SlotPool
 from ..decoding import Score, best_tokens
-from ..formats.memory import large_zeros
-from ..kernels.backends import wait_for
 from ..models import Model
+from ..runtime.devices import wait_for
+from ..runtime.memory import large_zeros
 from . import sequence as scheduled
 from .cost import StepCost
-from .worker import Room, Shape, Worker
+from .worker import RunnerLimits, Shape, Worker
 
 _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
 
@@ -38,11 +38,11 @@ def _slots(pages: Sequence[int], positions: range) -> list[int]:
     return [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
 
 
-class Runner(Worker):
-    def __init__(self, model: Model, precision: Precision, room: Room, slots: SlotPool | None = None) -> None:
+class ModelRunner(Worker):
+    def __init__(self, model: Model, precision: Precision, room: RunnerLimits, slots: SlotPool | None = None) -> None:
         self._slots, self._mixed = slots or SlotPool(0, 0), precision.recent > 0
         super().__init__(model, precision, room, self._slots.capacity)
-        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocabulary), torch.float32, room.device)
+        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, room.device)
         self.cost = StepCost()
         self.timed = False  # whether steps report to `cost`, for which the host must wait for a GPU
 

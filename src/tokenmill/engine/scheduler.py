@@ -24,7 +24,7 @@ _CLAIMS_PER_STEP = 16
 _FUTILE_CLAIM_PAUSE = 256  # steps, after it has displaced some sequences and still found no room
 
 
-class Span(NamedTuple, Generic[S]):
+class ScheduledTokens(NamedTuple, Generic[S]):
     """The positions of a sequence that one step computes."""
 
     sequence: S
@@ -46,7 +46,7 @@ class Scheduler(Generic[S]):
         self._clients: dict[Hashable, Share] = {}
         self._step = 0
         self._decoding: dict[S, None] = {}  # in this step
-        self._prefills: dict[S, Span[S]] = {}
+        self._prefills: dict[S, ScheduledTokens[S]] = {}
         self._short_of_pages: S | None = None  # the last that this step could not admit for that reason
         self._starved: S | None = None  # of the oldest request, if that cannot start for lack of pages
 
@@ -87,7 +87,7 @@ class Scheduler(Generic[S]):
         if sequence is self._starved:
             self._starved = None
 
-    def schedule(self) -> list[Span[S]]:
+    def schedule(self) -> list[ScheduledTokens[S]]:
         """Returns the next step's spans. There are none if all that is unfinished is blocked."""
         self._step += 1
         for sequence in list(self.running):
@@ -178,11 +178,11 @@ class Scheduler(Generic[S]):
         sequence.pages.extend(self.pool.take() for _ in range(min(wanted, self.pool.free)))
         return min(count, len(sequence.pages) * PAGE_SIZE - length)
 
-    def widen(self, span: Span[S], count: int) -> Span[S]:
+    def widen(self, span: ScheduledTokens[S], count: int) -> ScheduledTokens[S]:
         """Adds reserved positions, which may turn out to hold the wrong tokens."""
-        return Span(span.sequence, span.start, span.stop + count)
+        return ScheduledTokens(span.sequence, span.start, span.stop + count)
 
-    def settle(self, span: Span[S], valid: int) -> None:
+    def settle(self, span: ScheduledTokens[S], valid: int) -> None:
         """After a step. The span's positions from `valid` on are taken back."""
         sequence = span.sequence
         sequence.computed = valid
@@ -197,9 +197,9 @@ class Scheduler(Generic[S]):
             self._preempt(self.running[-1])
         self.pool.forget()
 
-    def _span(self, sequence: S, stop: int) -> Span[S]:
+    def _span(self, sequence: S, stop: int) -> ScheduledTokens[S]:
         self._publish(sequence, stop)
-        return Span(sequence, sequence.computed, stop)
+        return ScheduledTokens(sequence, sequence.computed, stop)
 
     def _publish(self, sequence: S, stop: int) -> None:
         for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:

@@ -9,26 +9,26 @@ from typing import NamedTuple
 
 import torch
 
+from .. import runtime
 from ..chat import ChatEncoder
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
-from ..formats.memory import release_freed
 from ..host import spare_address_space, usable_cores
-from ..kernels.backends import is_gpu
-from ..kernels.cpu import runtime
 from ..layers import Loader, Placement
 from ..models import Model, model_for
 from ..models.footprint import Split, check_fit
 from ..models.unused import check_unused
 from ..parallel import Launch
 from ..progress import on_demand, stage
+from ..runtime.devices import is_gpu
+from ..runtime.memory import release_freed
+from .config import EngineConfig
 from .drafting import Speculator, check_can_draft, check_same_vocabulary, drafters_for, head_of
 from .engine import Engine
-from .options import Options
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .ranks import Ranks, check_split
-from .runner import Runner
+from .runner import ModelRunner
 from .sizing import size_for
 
 
@@ -42,7 +42,7 @@ class Loaded:
     defaults: SamplingParams
     eos_ids: frozenset[int]
     markers: Markers | None
-    vocabulary: int
+    vocab_size: int
     context: int
     device: torch.device
     threads: int
@@ -83,19 +83,19 @@ def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placemen
 def _check_unread(model: Model, name: str, tensors: Tensors, ranks: Ranks | None) -> None:
     unread = [tensor for tensor in tensors.unread() if not model.ignores(tensor)]
     if ranks:
-        unread = sorted(set(unread).intersection(*ranks.crew.control.compare(unread)))
+        unread = sorted(set(unread).intersection(*ranks.coordinator.control.all_gather_object(unread)))
     check_unused(name, unread, model.owns)
 
 
 def _check_fit(
-    networks: Sequence[tuple[Checkpoint, Model | None]], options: Options, device: torch.device, launch: Launch
+    networks: Sequence[tuple[Checkpoint, Model | None]], options: EngineConfig, device: torch.device, launch: Launch
 ) -> None:
     split = Split(dense=options.tensor_parallel, experts=options.ranks)
     check_fit(networks, room_for_weights(device, launch.local_ranks), options.quant, split)
 
 
 def _open(
-    name: str | os.PathLike[str], options: Options, device: torch.device, launch: Launch, progress: bool
+    name: str | os.PathLike[str], options: EngineConfig, device: torch.device, launch: Launch, progress: bool
 ) -> _Network:
     checkpoint = Checkpoint(name, progress)
     if checkpoint.gguf_file:  # asking for its settings downloads it
@@ -107,7 +107,7 @@ def _open(
 
 
 def _drafting_networks(
-    main: _Network, tokenizer: Tokenizer, options: Options, device: torch.device, launch: Launch, progress: bool
+    main: _Network, tokenizer: Tokenizer, options: EngineConfig, device: torch.device, launch: Launch, progress: bool
 ) -> list[_Network]:
     settings = options.speculate
     if settings and settings.model is not None:
@@ -122,20 +122,24 @@ def _drafting_networks(
     return []
 
 
-def start(name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch | None = None) -> Loaded:
+def start(name: str | os.PathLike[str], options: EngineConfig, progress: bool, launch: Launch | None = None) -> Loaded:
     """On any rank but the first, this serves the first until that ends, and then ends the process."""
     advice = "lower max_context, cache_tokens, step_tokens, max_sequences or threads, or set quant"
     with contextlib.ExitStack() as on_failure, explaining_exhaustion(str(name), advice):
         loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), on_failure)
         on_failure.pop_all()
-    if (ranks := loaded.engine.ranks) and ranks.crew.rank:
+    if (ranks := loaded.engine.ranks) and ranks.coordinator.rank:
         with runtime.configured(fixed_threads=loaded.threads):
             ranks.follow()
     return loaded
 
 
 def _start(
-    name: str | os.PathLike[str], options: Options, progress: bool, launch: Launch, on_failure: contextlib.ExitStack
+    name: str | os.PathLike[str],
+    options: EngineConfig,
+    progress: bool,
+    launch: Launch,
+    on_failure: contextlib.ExitStack,
 ) -> Loaded:
     threads = int(options.threads or max(usable_cores() // launch.local_ranks, 1))
     progress = progress and not launch.rank
@@ -164,7 +168,7 @@ def _start(
             ranks = Ranks(launch, checkpoint.local_name, options, device, checkpoint.config.values)
         on_failure.callback(ranks.dismiss)
         placement = ranks.place(placement)
-    together = ranks.crew.control.all_succeeding() if ranks else contextlib.nullcontext()
+    together = ranks.coordinator.control.all_succeeding() if ranks else contextlib.nullcontext()
     with runtime.configured(fixed_threads=threads), together:
         loaders = [_load(*source, options.quant, placement, progress) for source in sources]
     for source in sources:
@@ -175,7 +179,7 @@ def _start(
     )
     for network in networks:
         network.set_context(min(room.context, network.max_context))
-    runner, speculator = Runner(model, precision, room, slots), None
+    runner, speculator = ModelRunner(model, precision, room, slots), None
     with (
         on_demand(f"Compiling kernels for {target} (once)", progress) as report,
         runtime.configured(on_compile=report, fixed_threads=threads),
@@ -192,12 +196,12 @@ def _start(
         engine,
         tokenizer,
         ChatEncoder(tokenizer),
-        Grammars(tokenizer, model.vocabulary, eos_ids),
+        Grammars(tokenizer, model.vocab_size, eos_ids),
         options.prefix_cache,
         defaults,
         eos_ids,
         Markers.of(tokenizer, eos_ids),
-        model.vocabulary,
+        model.vocab_size,
         room.context,
         device,
         threads,

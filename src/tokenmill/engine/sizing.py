@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool, State
-from .options import Options
+from .config import EngineConfig
 from .placement import free_memory
 from .ranks import Ranks
 from .request import Request
 from .scheduler import Scheduler
 from .snapshots import SnapshotScheduler
-from .worker import Room
+from .worker import RunnerLimits
 
 _IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
 _STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
@@ -20,12 +20,12 @@ _STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
 
 class Sizes(NamedTuple):
     scheduler: Scheduler[Request]
-    room: Room
+    room: RunnerLimits
     slots: SlotPool | None
     bytes_per_token: int
 
 
-def _pool(options: Options, context: int, bytes_per_token: int, free: int) -> PagePool:
+def _pool(options: EngineConfig, context: int, bytes_per_token: int, free: int) -> PagePool:
     fitting = free // max(bytes_per_token, 1)
     if options.cache_tokens is None:
         idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
@@ -38,7 +38,7 @@ def _pool(options: Options, context: int, bytes_per_token: int, free: int) -> Pa
 
 
 def size_for(
-    states: Sequence[State], options: Options, context: int, device: torch.device, ranks: Ranks | None
+    states: Sequence[State], options: EngineConfig, context: int, device: torch.device, ranks: Ranks | None
 ) -> Sizes:
     """All ranks have the same page numbers, so the one with the least room decides."""
     precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
@@ -46,8 +46,10 @@ def size_for(
     bytes_per_slot = sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState))
     free = free_memory(device)
     if ranks:
-        free //= ranks.crew.launch.local_ranks if device.type == "cpu" else 1
-        frees, *needs = zip(*ranks.crew.control.compare([free, bytes_per_token, bytes_per_slot]), strict=True)
+        free //= ranks.coordinator.launch.local_ranks if device.type == "cpu" else 1
+        frees, *needs = zip(
+            *ranks.coordinator.control.all_gather_object([free, bytes_per_token, bytes_per_slot]), strict=True
+        )
         free, (bytes_per_token, bytes_per_slot) = min(frees), map(max, needs)
     pool, slots = _pool(options, context, bytes_per_token, free), None
     scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
@@ -57,5 +59,7 @@ def size_for(
         slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
         scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)
     sampled = max(step_tokens, sequences) if options.speculate else sequences
-    room = Room(pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device, ranks)
+    room = RunnerLimits(
+        pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device, ranks
+    )
     return Sizes(scheduler, room, slots, bytes_per_token)

@@ -7,7 +7,7 @@ are likely to go on from: where a prompt leaves those before it, and at the end 
 from collections.abc import Hashable
 
 from ..cache import PAGE_SIZE, PagePool, SlotPool
-from .scheduler import S, Scheduler, Span
+from .scheduler import S, ScheduledTokens, Scheduler
 
 
 class SnapshotScheduler(Scheduler[S]):
@@ -18,15 +18,15 @@ class SnapshotScheduler(Scheduler[S]):
         self._backups: dict[S, int] = {}  # of the state before a widened span
         self._awaited: set[Hashable] = set()  # prefixes that will have a snapshot after this step
 
-    def schedule(self) -> list[Span[S]]:
+    def schedule(self) -> list[ScheduledTokens[S]]:
         self._awaited.clear()
         return super().schedule()
 
-    def widen(self, span: Span[S], count: int) -> Span[S]:
+    def widen(self, span: ScheduledTokens[S], count: int) -> ScheduledTokens[S]:
         self._backups[span.sequence] = self._slots.duplicate(span.sequence.slot)
         return super().widen(span, count)
 
-    def settle(self, span: Span[S], valid: int) -> None:
+    def settle(self, span: ScheduledTokens[S], valid: int) -> None:
         """State that has seen a wrong token gives way to its backup. The next step repeats the right ones."""
         sequence = span.sequence
         if (spare := self._backups.pop(sequence, None)) is not None:
@@ -41,7 +41,7 @@ class SnapshotScheduler(Scheduler[S]):
         super().start_over()
         self._slots.forget()
 
-    def _span(self, sequence: S, stop: int) -> Span[S]:
+    def _span(self, sequence: S, stop: int) -> ScheduledTokens[S]:
         pauses = self._pauses[sequence]
         span = super()._span(sequence, min([stop, *(pause for pause in pauses if pause > sequence.computed)]))
         if span.stop in pauses:

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, Memory, PagedState, Precision, RecentPages, StateSlots
-from ..formats import BatchPlan
-from ..formats.memory import large_zeros
-from ..kernels.mailbox import Mailbox
-from ..kernels.replay import Replayer
+from ..cache import PAGE_SIZE, ForwardBatch, Memory, PagedState, Precision, RecentPages, StateSlots
 from ..models import Model, MTPHead
+from ..runtime.buffers import StaticBuffer
+from ..runtime.memory import large_zeros
+from ..runtime.replay import Replayer
 from .ranks import Ranks
 
 _FEW_TOKENS = 64  # steps up to this size recur even if they are not all decoding
@@ -22,7 +21,7 @@ _BY_TOKEN = ("tokens", "positions", "slots", "recent_slots")
 _STEP, _LOGITS = range(2)
 
 
-class Room(NamedTuple):
+class RunnerLimits(NamedTuple):
     """What a worker is sized for, and where it runs."""
 
     pages: int
@@ -53,7 +52,7 @@ class Worker:
     On rank 0, `execute` and `project` first order the other ranks' workers to do the same.
     """
 
-    def __init__(self, model: Model, precision: Precision, room: Room, state_slots: int) -> None:
+    def __init__(self, model: Model, precision: Precision, room: RunnerLimits, state_slots: int) -> None:
         self.model, self.room = model, room
         self._recent: RecentPages[Any] = RecentPages(precision.recent, room.step_tokens, room.sequences)
         self._caches: list[Memory] = [
@@ -66,11 +65,11 @@ class Worker:
         widths = {"page_table": (-(-room.context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
         most = Shape(room.step_tokens, room.sequences, room.sampled, room.sampled + room.step_tokens)
         self._mailboxes = {
-            name: Mailbox((most.length_of(name), *widths.get(name, ())), torch.int32, room.device)
-            for name in BatchPlan._fields
+            name: StaticBuffer((most.length_of(name), *widths.get(name, ())), torch.int32, room.device)
+            for name in ForwardBatch._fields
         }
-        self._host: Any = BatchPlan(*(box.array for box in self._mailboxes.values()))  # type: ignore[arg-type]
-        self.logits = large_zeros((room.sampled, model.vocabulary), torch.float32, room.device)
+        self._host: Any = ForwardBatch(*(box.array for box in self._mailboxes.values()))  # type: ignore[arg-type]
+        self.logits = large_zeros((room.sampled, model.vocab_size), torch.float32, room.device)
         self.replayer: Replayer[Shape, torch.Tensor] = Replayer(room.device)
         self._records = model.recordable and (room.ranks is None or room.ranks.can_record)
         self._number = room.ranks.enrol(self.obey) if room.ranks else 0
@@ -82,7 +81,7 @@ class Worker:
         return collections.Counter()
 
     def step(self, shape: Shape) -> torch.Tensor:
-        plan = BatchPlan(*(box.tensor[: shape.length_of(name)] for name, box in self._mailboxes.items()))
+        plan = ForwardBatch(*(box.tensor[: shape.length_of(name)] for name, box in self._mailboxes.items()))
         hidden = self.model.hidden(plan, self._caches)
         self.model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
         return hidden[shape.sampled :]
@@ -101,7 +100,7 @@ class Worker:
             if ranks:
                 ranks.share([copies, *(self._mailboxes[name].corner(*sizes) for name, sizes in extents.items())])
                 if isinstance(self.model, MTPHead):
-                    ranks.link.broadcast(self.model.inputs[: shape.tokens])
+                    ranks.communicator.broadcast(self.model.inputs[: shape.tokens])
             for name, sizes in extents.items():
                 self._mailboxes[name].send(*sizes)
             for source, target in copies.tolist():
@@ -115,7 +114,7 @@ class Worker:
         """The logits of rank 0's `hidden` states, in its `out`."""
         with self._together(_LOGITS, *hidden.shape) as ranks:
             if ranks:
-                ranks.link.broadcast(hidden := hidden.contiguous())
+                ranks.communicator.broadcast(hidden := hidden.contiguous())
             return self.model.logits(hidden, out)
 
     def obey(self, order: Sequence[int]) -> None:
@@ -124,4 +123,4 @@ class Worker:
             self.execute(Shape(*shape), longest, np.empty((copies, 2), np.int32))
         else:
             hidden = self.logits.new_empty(order[1], order[2])
-            self.project(hidden, self.logits.new_empty(order[1], self.model.vocabulary))
+            self.project(hidden, self.logits.new_empty(order[1], self.model.vocab_size))

@@ -3,7 +3,6 @@
 from .activations import SPAN, Group, QuantizedRows
 from .coded import CodedMatrix, Stored
 from .options import Destination, Epilogue, Norm, Rotation, Routing, Scoring, Sequences
-from .plan import BatchPlan
 from .quantized import Cache, QuantizedTensor
 from .weights import PANEL, QUANTIZATIONS, Matrix, PackedExperts, PackedWeight, WeightFormat
 
@@ -11,7 +10,6 @@ __all__ = [
     "PANEL",
     "QUANTIZATIONS",
     "SPAN",
-    "BatchPlan",
     "Cache",
     "CodedMatrix",
     "Destination",

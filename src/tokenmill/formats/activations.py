@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from .memory import round_up
+from ..runtime.memory import round_up
 
 SPAN = 32  # quantised rows, of weights or activations, are padded with zeros to a multiple of this
 Group: TypeAlias = int | Literal["row"]  # how many consecutive values share a scale

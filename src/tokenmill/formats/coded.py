@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import torch
 
+from ..runtime.memory import CPU
 from .activations import SPAN, grouping
-from .memory import CPU
 from .weights import PackedWeight, WeightFormat
 
 _SMALLEST_GROUP = 16

@@ -22,8 +22,8 @@ from typing import TypeAlias
 import torch
 from torch.nn.functional import pad
 
+from ..runtime.memory import large_zeros, round_up
 from .activations import SPAN, Group, grouping, is_group
-from .memory import large_zeros, round_up
 from .quantized import QuantizedTensor
 
 PANEL = 16

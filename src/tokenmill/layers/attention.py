@@ -5,18 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from .. import ops
-from ..cache import FullKV, KVPages
-from ..formats import BatchPlan
+from ..cache import ForwardBatch, FullKV, KVPages
 from .linear import Rows
 from .loader import Loader, Part
 from .norm import NormSpec
-from .paged import Turning, attend
+from .paged import QKRope, attend
 from .rotary import QueryScales, Rotary
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    width: int
+    hidden_size: int
     heads: int
     kv: FullKV
     rotary: Rotary | None
@@ -41,36 +40,36 @@ class AttentionSpec:
 
 class Attention:
     def __init__(self, loader: Loader, prefix: str, spec: AttentionSpec) -> None:
-        kv, inner = spec.kv, spec.heads * spec.kv.size
+        kv, intermediate_size = spec.kv, spec.heads * spec.kv.size
         heads, kv_heads = loader.shard.of_heads(spec.heads, kv.heads)
         q_rows, kv_rows = (slice(own.start * kv.size, own.stop * kv.size) for own in (heads, kv_heads))
-        queries = [Part(f"{prefix}.q_proj", inner, q_rows)]
+        queries = [Part(f"{prefix}.q_proj", intermediate_size, q_rows)]
         if spec.gated:
-            halves = torch.arange(2 * inner).view(-1, 2, kv.size).unbind(1)
-            queries = [Part(f"{prefix}.q_proj", 2 * inner, half.flatten()[q_rows]) for half in halves]
+            halves = torch.arange(2 * intermediate_size).view(-1, 2, kv.size).unbind(1)
+            queries = [Part(f"{prefix}.q_proj", 2 * intermediate_size, half.flatten()[q_rows]) for half in halves]
         others = [Part(f"{prefix}.{name}_proj", kv.heads * kv.size, kv_rows) for name in "kv"]
-        self.qkv = loader.project_from(spec.width, queries + others, spec.qkv_bias)
-        self.out = loader.project_back(f"{prefix}.o_proj", (spec.width, inner), q_rows, spec.out_bias)
+        self.qkv = loader.merged_column_parallel(spec.hidden_size, queries + others, spec.qkv_bias)
+        self.out = loader.row_parallel(f"{prefix}.o_proj", (spec.hidden_size, intermediate_size), q_rows, spec.out_bias)
         self.state, self.group = FullKV(len(kv_heads), kv.size), self.qkv.group
         self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2
         self._spec, self._turning = spec, _turning(loader, prefix, spec)
 
-    def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         spec = self._spec
         q, *gate, k, v = self.qkv(x).view(x.shape[0], -1, self.state.size).split_with_sizes(self._head_counts, 1)
         if spec.query_scales:
-            spec.query_scales.apply(q.flatten(1), plan.positions)
+            spec.query_scales.apply(q.flatten(1), batch.positions)
         scoring = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
-        mixed = attend(q, k, v, plan, cache, self._turning, **scoring).flatten(1)
+        mixed = attend(q, k, v, batch, cache, self._turning, **scoring).flatten(1)
         if gate:
             ops.activate(gate[0].flatten(1), "sigmoid", times=mixed, out=mixed)
         return self.out(mixed, residual=residual, scale=spec.out_scale)
 
 
-def _turning(loader: Loader, prefix: str, spec: AttentionSpec) -> Turning | None:
+def _turning(loader: Loader, prefix: str, spec: AttentionSpec) -> QKRope | None:
     if (rotary := spec.rotary) is None:
         return None
     if spec.head_norm is None:
-        return Turning(rotary, spec.late_norm, spec.late_norm, spec.late_norm is not None)
+        return QKRope(rotary, spec.late_norm, spec.late_norm, spec.late_norm is not None)
     q, k = (spec.head_norm.load(loader, f"{prefix}.{name}_norm", spec.kv.size) for name in "qk")
-    return Turning(rotary, ops.Norm(q.weight, eps=q.eps), ops.Norm(k.weight, eps=k.eps))
+    return QKRope(rotary, ops.Norm(q.weight, eps=q.eps), ops.Norm(k.weight, eps=k.eps))

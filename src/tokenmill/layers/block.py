@@ -6,8 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import ops
-from ..cache import Memory, State
-from ..formats import BatchPlan
+from ..cache import ForwardBatch, Memory, State
 from .linear import Feed, as_type
 from .loader import Loader
 from .norm import RMSNorm
@@ -21,7 +20,7 @@ class Mixer(Protocol):
     @property
     def state(self) -> State: ...
 
-    def __call__(self, x: Any, plan: BatchPlan, cache: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
+    def __call__(self, x: Any, batch: ForwardBatch, cache: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
 
 
 class FeedForward(Protocol):
@@ -62,10 +61,10 @@ class Block:
     after_mlp: RMSNorm | None = None
 
     def __call__(
-        self, x: torch.Tensor, plan: BatchPlan, cache: Memory, rows: torch.Tensor | None = None
+        self, x: torch.Tensor, batch: ForwardBatch, cache: Memory, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Float32 [tokens, width], or only its `rows`."""
-        inner = self.mixer(self.mixer_norm.feed(x, self.mixer.group), plan, cache, None if self.after_mixer else x)
+        inner = self.mixer(self.mixer_norm.feed(x, self.mixer.group), batch, cache, None if self.after_mixer else x)
         x = added(self.after_mixer(inner), x) if self.after_mixer else inner
         if rows is not None:
             x = ops.embedding(rows, x)

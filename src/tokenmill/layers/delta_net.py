@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..cache import RecurrentState, StateSlots
-from ..formats import BatchPlan
+from ..cache import ForwardBatch, RecurrentState, StateSlots
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
@@ -15,7 +14,7 @@ from .norm import NormSpec
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
-    width: int
+    hidden_size: int
     key_heads: int
     key_size: int
     heads: int
@@ -53,21 +52,23 @@ class DeltaNet:
         rows = Part(
             f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]])
         )
-        self.qkvz = loader.project_from(spec.width, [rows], False)
+        self.qkvz = loader.merged_column_parallel(spec.hidden_size, [rows], False)
         name, order = f"{prefix}.in_proj_ba.weight", _by_part(key_heads, own, [repeats, repeats])
-        self.gates = Linear(loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.width))[order], None))
+        self.gates = Linear(
+            loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.hidden_size))[order], None)
+        )
         taps = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0]
         parts = taps.split_with_sizes([key_heads * size for size in sizes])
         self.taps = torch.cat([part[shard.of(key_heads, size)] for part, size in zip(parts, sizes, strict=True)])
         self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)[own_heads]
         self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()[own_heads]
         self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.value_size)
-        shape, columns = (spec.width, key_heads * sizes[2]), shard.of(key_heads, sizes[2])
-        self.out = loader.project_back(f"{prefix}.out_proj", shape, columns, False)
+        shape, columns = (spec.hidden_size, key_heads * sizes[2]), shard.of(key_heads, sizes[2])
+        self.out = loader.row_parallel(f"{prefix}.out_proj", shape, columns, False)
 
-    def __call__(self, x: Rows, plan: BatchPlan, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
         spec, tokens = self._spec, x.shape[0]
-        where: dict[str, Any] = {"starts": plan.query_starts, "slots": plan.state_slots, "fresh": plan.fresh}
+        where: dict[str, Any] = {"starts": batch.query_starts, "slots": batch.state_slots, "fresh": batch.fresh}
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
         qkv = ops.causal_conv(
             qkv, self.taps, activation=spec.activation, state=cache.inputs, state_out=cache.inputs, **where

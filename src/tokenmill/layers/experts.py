@@ -20,14 +20,17 @@ _STACKED = [("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight
 class ExpertSizes:
     count: int
     top_k: int
-    width: int
-    inner: int
+    hidden_size: int
+    intermediate_size: int
     transposed: bool = False  # stacked tensors have their inputs before their outputs
 
 
 def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
     """For the gate, up and down projections, by their names in one expert, what reads an expert's matrix."""
-    inner, shapes = sizes.inner, [(sizes.inner, sizes.width)] * 2 + [(sizes.width, sizes.inner)]
+    intermediate_size, shapes = (
+        sizes.intermediate_size,
+        [(sizes.intermediate_size, sizes.hidden_size)] * 2 + [(sizes.hidden_size, sizes.intermediate_size)],
+    )
 
     def single(name: str, shape: tuple[int, int]) -> Callable[[int], Stored]:
         return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
@@ -39,7 +42,10 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
 
     for both, down in _STACKED:
         if f"{prefix}.{both}" in tensors:
-            halves = [stacked(both, (2 * inner, sizes.width), slice(at, at + inner)) for at in (0, inner)]
+            halves = [
+                stacked(both, (2 * intermediate_size, sizes.hidden_size), slice(at, at + intermediate_size))
+                for at in (0, intermediate_size)
+            ]
             return dict(zip(_ONE_BY_ONE[0], [*halves, stacked(down, shapes[2], ALL)], strict=True))
     names = next((names for names in _ONE_BY_ONE if f"{prefix}.experts.0.{names[0]}.weight" in tensors), _ONE_BY_ONE[0])
     return {name: single(name, shape) for name, shape in zip(names, shapes, strict=True)}
@@ -65,18 +71,26 @@ class ExpertStack:
     def results(self, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """Float32 sorted rows. These are launches of `ops.fused_moe`, with room for each projection's intake."""
         if self._fused:
-            inner = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
+            intermediate_size = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
         else:
-            inner = self.gate(x, offsets, tokens)
-            ops.activate(inner, self._activation, times=self.up(x, offsets, tokens), offsets=offsets, out=inner)
-        return self.down(inner, offsets, dtype=torch.float32)
+            intermediate_size = self.gate(x, offsets, tokens)
+            ops.activate(
+                intermediate_size,
+                self._activation,
+                times=self.up(x, offsets, tokens),
+                offsets=offsets,
+                out=intermediate_size,
+            )
+        return self.down(intermediate_size, offsets, dtype=torch.float32)
 
 
 class Experts(ExpertStack):
     """All the experts of a layer, each cut as a dense layer is."""
 
     def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str) -> None:
-        super().__init__(loader, prefix, sizes, activation, range(sizes.count), loader.shard.of_channels(sizes.inner))
+        super().__init__(
+            loader, prefix, sizes, activation, range(sizes.count), loader.shard.of_channels(sizes.intermediate_size)
+        )
         self._shard = loader.shard
 
     def __call__(

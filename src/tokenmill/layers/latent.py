@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import ops
-from ..cache import KVPages, LatentKV
-from ..formats import BatchPlan
+from ..cache import ForwardBatch, KVPages, LatentKV
 from ..ops._dispatch import allocator, steps
 from .linear import Rows
 from .loader import Loader
@@ -19,7 +18,7 @@ _NORM = NormSpec(1e-6)  # whatever the model's other norms use
 
 @dataclass(frozen=True)
 class LatentSpec:
-    width: int
+    hidden_size: int
     heads: int
     kv: LatentKV
     query_rank: int | None
@@ -47,17 +46,17 @@ def _swapped(x: torch.Tensor) -> torch.Tensor:
 class LatentAttention:
     def __init__(self, loader: Loader, prefix: str, spec: LatentSpec) -> None:
         self._spec, self.state = spec, spec.kv
-        heads, width, rank, latent = spec.heads, spec.width, spec.query_rank, spec.kv.size
+        heads, hidden_size, rank, latent = spec.heads, spec.hidden_size, spec.query_rank, spec.kv.size
         size, own = spec.plain_size + spec.kv.rope_size, loader.shard.of(heads)
         queries, q_rows = heads * size, loader.shard.of(heads, size)
         self._heads = own.stop - own.start  # every rank makes and keeps the latents, which all heads share
         if rank is None:
-            self.q, self.q_norm = loader.project(f"{prefix}.q_proj", (queries, width), rows=q_rows), None
+            self.q, self.q_norm = loader.project(f"{prefix}.q_proj", (queries, hidden_size), rows=q_rows), None
         else:
-            self.q = loader.project(f"{prefix}.q_a_proj", (rank, width), spec.bias)
+            self.q = loader.project(f"{prefix}.q_a_proj", (rank, hidden_size), spec.bias)
             self.q_norm = _NORM.load(loader, f"{prefix}.q_a_layernorm", rank)
             self.q_up = loader.project(f"{prefix}.q_b_proj", (queries, rank), rows=q_rows)
-        self.kv = loader.project(f"{prefix}.kv_a_proj_with_mqa", (latent + spec.kv.rope_size, width), spec.bias)
+        self.kv = loader.project(f"{prefix}.kv_a_proj_with_mqa", (latent + spec.kv.rope_size, hidden_size), spec.bias)
         self.kv_norm = _NORM.load(loader, f"{prefix}.kv_a_layernorm", latent)
         self.group = self.q.group if self.q.group == self.kv.group else None
 
@@ -70,37 +69,37 @@ class LatentAttention:
         )
         self.absorb, self.expand = loader.stack(keys.mT), loader.stack(values)
         columns = loader.shard.of(heads, spec.value_size)
-        self.out = loader.project_back(f"{prefix}.o_proj", (width, heads * spec.value_size), columns, spec.bias)
+        self.out = loader.row_parallel(f"{prefix}.o_proj", (hidden_size, heads * spec.value_size), columns, spec.bias)
 
-    def __call__(self, x: Rows, plan: BatchPlan, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         spec, tokens = self._spec, x.shape[0]
         q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.feed(self.q(x), self.q_up.group))
         q, q_rope = q.view(tokens, self._heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_size], 2)
         latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.size, spec.kv.rope_size], 2)
         for part in (q_rope, k_rope):
-            ops.rope(part, spec.rotary.cos, spec.rotary.sin, plan.positions, interleaved=spec.rotary.interleaved)
-        write(self.kv_norm(latent[:, 0])[:, None], k_rope, plan, cache)
+            ops.rope(part, spec.rotary.cos, spec.rotary.sin, batch.positions, interleaved=spec.rotary.interleaved)
+        write(self.kv_norm(latent[:, 0])[:, None], k_rope, batch, cache)
 
         # Each head has its own two matrices, so rows go head by head as they would go expert by expert.
         offsets, by_head = steps(self._heads + 1, tokens, q.device), (self._heads, tokens, -1)
         absorbed = ops.grouped_linear(_swapped(q).flatten(0, 1), self.absorb, offsets).view(by_head)
         mixed = allocator(q.device)(absorbed.shape, absorbed.dtype)
-        self._attend(absorbed.transpose(0, 1), q_rope, plan, cache, mixed.transpose(0, 1))
+        self._attend(absorbed.transpose(0, 1), q_rope, batch, cache, mixed.transpose(0, 1))
         values = ops.grouped_linear(mixed.flatten(0, 1), self.expand, offsets).view(by_head)
         return self.out(_swapped(values).flatten(1), residual=residual)
 
     def _attend(
-        self, q: torch.Tensor, q_rope: torch.Tensor, plan: BatchPlan, cache: KVPages, out: torch.Tensor
+        self, q: torch.Tensor, q_rope: torch.Tensor, batch: ForwardBatch, cache: KVPages, out: torch.Tensor
     ) -> None:
-        starts, scale = plan.query_starts, self._spec.scale
+        starts, scale = batch.query_starts, self._spec.scale
         if cache.recent is None:
             ops.mla_attention(
-                q, q_rope, cache.k, cache.v, plan.page_table, starts, plan.kv_lengths, scale=scale, out=out
+                q, q_rope, cache.k, cache.v, batch.page_table, starts, batch.kv_lengths, scale=scale, out=out
             )
             return
         lse, recent_lse = (allocator(q.device)(q.shape[:2], torch.float32) for _ in range(2))
-        older = cache.k, cache.v, plan.page_table, starts, plan.older_lengths
-        newer = cache.recent.k, cache.recent.v, plan.recent_table, starts, plan.recent_lengths
+        older = cache.k, cache.v, batch.page_table, starts, batch.older_lengths
+        newer = cache.recent.k, cache.recent.v, batch.recent_table, starts, batch.recent_lengths
         ops.mla_attention(q, q_rope, *older, scale=scale, causal=False, out=out, lse_out=lse)
         recent = ops.mla_attention(q, q_rope, *newer, scale=scale, lse_out=recent_lse)
         ops.merge_attention(out, lse, recent, recent_lse, out=out, lse_out=lse)

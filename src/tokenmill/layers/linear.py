@@ -9,7 +9,7 @@ import torch
 
 from .. import ops
 from ..formats import Group, WeightFormat
-from ..formats.intake import PLAIN, Intake
+from ..formats.input_transform import PLAIN, InputTransform
 from ..formats.weights import format_of
 from ..ops._dispatch import allocator
 from ..ops._reorder import reorder
@@ -38,7 +38,7 @@ class Smoothed:
     """Inputs that are multiplied by `intake.smooth`, and then quantised in `group`."""
 
     group: Group
-    intake: Intake
+    intake: InputTransform
 
 
 # How a layer's input may come quantised or narrowed already. None if it must be float32.
@@ -59,7 +59,7 @@ def _float_inputs(format: WeightFormat, narrow: torch.dtype | None) -> torch.dty
 
 def _taken_in(
     x: torch.Tensor,
-    intake: Intake,
+    intake: InputTransform,
     format: WeightFormat,
     narrow: torch.dtype | None,
     offsets: torch.Tensor | None = None,
@@ -88,13 +88,13 @@ class Linear:
 
     weight: Weight
     bias: torch.Tensor | None = None
-    intake: Intake = field(default_factory=lambda: PLAIN)
+    intake: InputTransform = field(default_factory=lambda: PLAIN)
     narrow: torch.dtype | None = None
 
     @property
     def group(self) -> Feed:
         intake, format = self.intake, format_of(self.weight)
-        if intake.steps != Intake(smooth=intake.smooth).steps:
+        if intake.steps != InputTransform(smooth=intake.smooth).steps:
             return None
         if (group := format.input_group) is None:
             return _float_inputs(format, self.narrow)
@@ -113,7 +113,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class SummedLinear(Linear):
+class RowParallelLinear(Linear):
     """Holds some of the inputs. Every rank gets the whole result, in float32."""
 
     shard: Shard = WHOLE
@@ -141,7 +141,7 @@ class ExpertLinear:
     """One projection of all the experts of a layer."""
 
     weight: Stack
-    intake: Intake
+    intake: InputTransform
     narrow: torch.dtype | None = None
 
     def parts(self) -> list[torch.Tensor]:

@@ -11,13 +11,13 @@ import torch
 from .. import ops
 from ..checkpoints import Tensors
 from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
-from ..formats.intake import PLAIN, Intake, intake_of
-from ..formats.memory import CPU
+from ..formats.input_transform import PLAIN, InputTransform, intake_of
 from ..formats.weights import format_of
-from ..kernels.backends import is_gpu
-from ..parallel import WHOLE, Shard, Spread
+from ..parallel import WHOLE, ExpertParallelism, Shard
 from ..progress import Report
-from .linear import ExpertLinear, Linear, Projection, SplitLinear, Stack, SummedLinear, Weight
+from ..runtime.devices import is_gpu
+from ..runtime.memory import CPU
+from .linear import ExpertLinear, Linear, Projection, RowParallelLinear, SplitLinear, Stack, Weight
 
 ALL = slice(None)
 
@@ -26,7 +26,7 @@ class Placement(NamedTuple):
     device: torch.device = CPU
     narrow: torch.dtype | None = None  # the 16-bit type in which products take and give floats; None for float32
     shard: Shard = WHOLE
-    spread: Spread | None = None  # without one, each expert is cut as a dense layer is
+    spread: ExpertParallelism | None = None  # without one, each expert is cut as a dense layer is
 
 
 class Part(NamedTuple):
@@ -138,9 +138,9 @@ class Loader:
                 raise ValueError(f"{name} is not stored in the same format as {names[0]}")
             experts[index] = packed  # type: ignore[assignment]
         assert experts is not None
-        return ExpertLinear(experts, Intake.stack(intakes).to(self.device), self.narrow_for(experts))
+        return ExpertLinear(experts, InputTransform.stack(intakes).to(self.device), self.narrow_for(experts))
 
-    def project_from(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
+    def merged_column_parallel(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
         """One projection that computes the rows of all `parts`, in order."""
         read = [(p, self.tensors.matrix(f"{p.name}.weight", (p.out_features, in_features))[p.rows, ALL]) for p in parts]
         linears = []
@@ -155,8 +155,12 @@ class Loader:
         shift = self.vector(f"{name}.bias", shape[0])[rows] if bias else None
         return self.linear([name], self.tensors.matrix(f"{name}.weight", shape)[rows, ALL], self.quant, shift)
 
-    def project_back(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
+    def row_parallel(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
         """A projection of which this shard holds some inputs. Its result is the sum over all shards."""
         shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
         own = self.linear([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), self.quant, shift)
-        return own if self.shard.ranks == 1 else SummedLinear(own.weight, own.bias, own.intake, own.narrow, self.shard)
+        return (
+            own
+            if self.shard.ranks == 1
+            else RowParallelLinear(own.weight, own.bias, own.intake, own.narrow, self.shard)
+        )

@@ -29,34 +29,38 @@ def activation_of(config: Config, key: str = "hidden_act") -> str:
 
 @dataclass(frozen=True)
 class MLPSpec:
-    width: int
-    inner: int
+    hidden_size: int
+    intermediate_size: int
     activation: str
     bias: bool = False
     name: str = "mlp"
 
     @property
     def divisible(self) -> tuple[int, str]:
-        return self.inner, "channels in an MLP"
+        return self.intermediate_size, "channels in an MLP"
 
     def load(self, loader: Loader, block: str) -> "GatedMLP":
-        return GatedMLP(loader, f"{block}.{self.name}", self.width, self.inner, self.activation, self.bias)
+        return GatedMLP(
+            loader, f"{block}.{self.name}", self.hidden_size, self.intermediate_size, self.activation, self.bias
+        )
 
 
 class GatedMLP:
     """down(activation(gate(x)) * up(x))"""
 
-    def __init__(self, loader: Loader, prefix: str, width: int, inner: int, activation: str, bias: bool) -> None:
-        channels = loader.shard.of_channels(inner)
-        self.gate = loader.project(f"{prefix}.gate_proj", (inner, width), bias, channels)
-        self.up = loader.project(f"{prefix}.up_proj", (inner, width), bias, channels)
-        self.down = loader.project_back(f"{prefix}.down_proj", (width, inner), channels, bias)
+    def __init__(
+        self, loader: Loader, prefix: str, hidden_size: int, intermediate_size: int, activation: str, bias: bool
+    ) -> None:
+        channels = loader.shard.of_channels(intermediate_size)
+        self.gate = loader.project(f"{prefix}.gate_proj", (intermediate_size, hidden_size), bias, channels)
+        self.up = loader.project(f"{prefix}.up_proj", (intermediate_size, hidden_size), bias, channels)
+        self.down = loader.row_parallel(f"{prefix}.down_proj", (hidden_size, intermediate_size), channels, bias)
         self.activation, self.group = activation, common_feed([self.gate, self.up])
         self._fused = self.up.fuses_with(self.gate)
 
     def __call__(self, x: Rows, residual: torch.Tensor | None) -> torch.Tensor:
         if self._fused:
-            inner = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
+            intermediate_size = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
         else:
-            inner = ops.activate(self.gate(x), self.activation, times=self.up(x))
-        return self.down(inner, residual=residual)
+            intermediate_size = ops.activate(self.gate(x), self.activation, times=self.up(x))
+        return self.down(intermediate_size, residual=residual)

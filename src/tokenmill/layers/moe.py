@@ -30,7 +30,7 @@ class MoESpec:
 
     @property
     def divisible(self) -> tuple[int, str]:
-        return self.experts.inner, "channels in an expert"
+        return self.experts.intermediate_size, "channels in an expert"
 
     def load(self, loader: Loader, block: str) -> "MoE":
         places = [
@@ -43,10 +43,10 @@ class MoE:
     group = None  # the router takes floats: a small error there picks another expert
 
     def __init__(self, loader: Loader, prefix: str, router: str, spec: MoESpec) -> None:
-        self._spec, tensors, width = spec, loader.tensors, spec.experts.width
-        rows = [tensors.read(router, (spec.experts.count, width))]
+        self._spec, tensors, hidden_size = spec, loader.tensors, spec.experts.hidden_size
+        rows = [tensors.read(router, (spec.experts.count, hidden_size))]
         if spec.shared_gate:
-            rows.append(tensors.read(f"{prefix}.{spec.shared_gate}.weight", (1, width)))
+            rows.append(tensors.read(f"{prefix}.{spec.shared_gate}.weight", (1, hidden_size)))
         self.router = Linear(loader.pack(router, torch.cat(rows), None))
         self.bias = None
         if names := [f"{prefix}.{name}.e_score_correction_bias" for name in spec.ranking_biases]:

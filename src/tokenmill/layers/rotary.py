@@ -9,7 +9,7 @@ import torch
 
 from .. import ops
 from ..checkpoints import Config, limits
-from ..formats.memory import CPU, large_zeros, round_up
+from ..runtime.memory import CPU, large_zeros, round_up
 
 _CHUNK = 64  # positions filled at a time; always the same ones together, so an entry's bits do not depend on the order
 UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")  # settings that hold under every scaling

@@ -8,11 +8,10 @@ sums. So no bit depends on where an expert lies.
 import numpy as np
 import torch
 
-from .. import ops
-from ..kernels.cpu import runtime
+from .. import ops, runtime
 from ..ops._dispatch import allocator
-from ..parallel import Spread, balance
-from ..parallel.link import even_cuts, plain
+from ..parallel import ExpertParallelism, balance
+from ..parallel.communicator import even_cuts, plain
 from .experts import ExpertSizes, ExpertStack
 from .loader import ALL, Loader
 
@@ -20,8 +19,10 @@ _WORTH_MOVING = 0.97  # of the imbalance that there is
 
 
 class SpreadExperts(ExpertStack):
-    def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, spread: Spread) -> None:
-        self._spread, self._link, self._name = spread, spread.link, prefix
+    def __init__(
+        self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, spread: ExpertParallelism
+    ) -> None:
+        self._spread, self._link, self._name = spread, spread.communicator, prefix
         self._cuts = even_cuts(sizes.count + spread.redundant, self._link.ranks)
         self._first, self._stop = self._cuts[self._link.rank : self._link.rank + 2]
         self._loads = np.zeros(sizes.count, np.int64)  # choices since the last rebalancing
@@ -67,27 +68,35 @@ class SpreadExperts(ExpertStack):
     def _send_to_owners(
         self, results: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor, owners: list[int]
     ) -> None:
-        link, bounds = self._link, offsets.numpy(force=True)[self._cuts]
+        communicator, bounds = self._link, offsets.numpy(force=True)[self._cuts]
         owner_of = np.searchsorted(owners, tokens.numpy(force=True), "right") - 1  # for each sorted row
-        made = owner_of[bounds[link.rank] : bounds[link.rank + 1]]
-        leaving, arriving = bounds[link.rank] + made.argsort(kind="stable"), np.flatnonzero(owner_of == link.rank)
-        sizes = np.bincount(made, minlength=link.ranks).tolist(), np.diff(np.searchsorted(arriving, bounds)).tolist()
-        plain(results)[arriving] = plain(link.exchange(torch.as_tensor(plain(results)[leaving]), *sizes))
+        made = owner_of[bounds[communicator.rank] : bounds[communicator.rank + 1]]
+        leaving, arriving = (
+            bounds[communicator.rank] + made.argsort(kind="stable"),
+            np.flatnonzero(owner_of == communicator.rank),
+        )
+        sizes = (
+            np.bincount(made, minlength=communicator.ranks).tolist(),
+            np.diff(np.searchsorted(arriving, bounds)).tolist(),
+        )
+        plain(results)[arriving] = plain(communicator.exchange(torch.as_tensor(plain(results)[leaving]), *sizes))
 
     def _rebalance(self) -> None:
         """Weights and scales move in place, so that recorded steps stay valid."""
-        layout, link = balance.balanced_layout(self.layout, self._loads, self._cuts), self._link
+        layout, communicator = balance.balanced_layout(self.layout, self._loads, self._cuts), self._link
         now, then = (balance.imbalance(one, self._loads, self._cuts) for one in (self.layout, layout))
         self._loads.fill(0)
         if then > _WORTH_MOVING * now:
             return
         sources, targets = balance.moves_between(self.layout, layout, self._cuts)
         senders, receivers = (np.searchsorted(self._cuts, slots, "right") - 1 for slots in (sources, targets))
-        sent, received = senders == link.rank, receivers == link.rank
-        sizes = [np.bincount(peers, minlength=link.ranks).tolist() for peers in (receivers[sent], senders[received])]
+        sent, received = senders == communicator.rank, receivers == communicator.rank
+        sizes = [
+            np.bincount(peers, minlength=communicator.ranks).tolist() for peers in (receivers[sent], senders[received])
+        ]
         for part in (part for projection in (self.gate, self.up, self.down) for part in projection.parts()):
             slots = plain(part.view(len(part), -1).view(torch.uint8))
             leaving = torch.as_tensor(slots[sources[sent] - self._first])
-            slots[targets[received] - self._first] = plain(link.exchange(leaving, *sizes))
+            slots[targets[received] - self._first] = plain(communicator.exchange(leaving, *sizes))
         self._adopt(layout)
         self._spread.moves += len(targets)

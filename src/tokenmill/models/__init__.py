@@ -48,10 +48,10 @@ def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
         return family(checkpoint.config)
     name = architectures(checkpoint.config)[0]
     try:
-        from .bridge.model import Bridge
+        from .transformers_backend.model import TransformersModel
     except ImportError as error:
         raise ValueError(f"the architecture {name} is not supported by tokenmill alone; {error}") from error
-    return Bridge(checkpoint, name, trust_remote_code)
+    return TransformersModel(checkpoint, name, trust_remote_code)
 
 
 __all__ = ["Decoder", "MTPHead", "Model", "architectures", "family_of", "model_for"]

@@ -5,14 +5,13 @@ from typing import Protocol
 
 import torch
 
-from ..cache import Memory, State
+from ..cache import ForwardBatch, Memory, State
 from ..checkpoints import TensorInfo
-from ..formats import BatchPlan
 from ..layers import Loader
 
 
 class Model(Protocol):
-    vocabulary: int
+    vocab_size: int
     context: int  # by default
     max_context: int  # that a user may ask for
     recordable: bool  # `hidden` and `logits` call only `ops`, so a step can be replayed
@@ -37,7 +36,7 @@ class Model(Protocol):
     def prepare(self, length: int) -> None:
         """Host work before a step whose longest sequence has `length` tokens. It is never recorded."""
 
-    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
+    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
         """Runs the plan's tokens and writes their state. Returns [len(plan.output_rows), width]."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

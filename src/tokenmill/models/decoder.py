@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from .. import ops
-from ..cache import FullKV, Memory, State
+from ..cache import ForwardBatch, FullKV, Memory, State
 from ..checkpoints import Config, TensorInfo, Tensors
-from ..formats import BatchPlan
 from ..layers import (
     AttentionSpec,
     Block,
@@ -51,15 +50,15 @@ class Decoder:
     def __init__(self, config: Config) -> None:
         text = config.section("text_config") if "text_config" in config else config
         self.config = config = text.with_defaults(self.defaults)
-        self.vocabulary, self.context = config.count("vocab_size"), config.count("max_position_embeddings", 2048)
-        self.width, self.depth = config.count("hidden_size"), config.count("num_hidden_layers")
+        self.vocab_size, self.context = config.count("vocab_size"), config.count("max_position_embeddings", 2048)
+        self.hidden_size, self.num_layers = config.count("hidden_size"), config.count("num_hidden_layers")
         self.heads, self.activation = config.count("num_attention_heads"), activation_of(config, self.activation_key)
         self.norms = NormSpec(config.positive("rms_norm_eps", 1e-6), self.norm_offset)
         self.tied = config.flag("tie_word_embeddings", False)
         self.tables: dict[str, PositionTable] = {}
         self.configure()
         self.context, self.max_context = self.rotary.contexts
-        self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.depth)]
+        self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.num_layers)]
 
     # What families change.
 
@@ -67,7 +66,7 @@ class Decoder:
         """Reads the settings that all layers share."""
         config = self.config
         self.kv = FullKV(
-            config.count("num_key_value_heads", self.heads), config.count("head_dim", self.width // self.heads)
+            config.count("num_key_value_heads", self.heads), config.count("head_dim", self.hidden_size // self.heads)
         )
         if self.heads % self.kv.heads:
             raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
@@ -90,17 +89,19 @@ class Decoder:
     def attention(self, **changes: Any) -> AttentionSpec:
         bias = self.config.flag("attention_bias", False)
         usual: dict[str, Any] = {"rotary": self.rotary, "qkv_bias": bias, "out_bias": bias}
-        return AttentionSpec(self.width, self.heads, self.kv, **usual | changes)
+        return AttentionSpec(self.hidden_size, self.heads, self.kv, **usual | changes)
 
-    def mlp(self, inner: int | None = None, **changes: Any) -> MLPSpec:
-        return MLPSpec(self.width, inner or self.config.count("intermediate_size"), self.activation, **changes)
+    def mlp(self, intermediate_size: int | None = None, **changes: Any) -> MLPSpec:
+        return MLPSpec(
+            self.hidden_size, intermediate_size or self.config.count("intermediate_size"), self.activation, **changes
+        )
 
-    def experts(self, count: str, inner: str, top_k: str = "num_experts_per_tok") -> ExpertSizes:
+    def experts(self, count: str, intermediate_size: str, top_k: str = "num_experts_per_tok") -> ExpertSizes:
         """Takes keys of the config."""
         config = self.config
         if config.count(top_k) > config.count(count):
             raise ValueError(f"{top_k} in {config.origin} is more than {count}")
-        return ExpertSizes(config.count(count), config.count(top_k), self.width, config.count(inner))
+        return ExpertSizes(config.count(count), config.count(top_k), self.hidden_size, config.count(intermediate_size))
 
     def optional_count(self, key: str) -> int | None:
         return self.config.count(key) if key in self.config else None
@@ -108,13 +109,14 @@ class Decoder:
     def is_of_type(self, index: int, kind: str, otherwise: bool) -> bool:
         """Whether `layer_types` has this `kind` and not full attention here. Without that list, `otherwise`."""
         types = self.config.by_layer("layer_types", str)
-        if types and (len(types) != self.depth or not {*types} <= {kind, "full_attention"}):
+        if types and (len(types) != self.num_layers or not {*types} <= {kind, "full_attention"}):
             raise ValueError(f"layer_types in {self.config.origin} must be {kind} or full_attention for each layer")
         return bool(types[index] == kind) if types else otherwise
 
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         first, second = (
-            self.norms.load(loader, f"{name}.{part}_layernorm", self.width) for part in ("input", "post_attention")
+            self.norms.load(loader, f"{name}.{part}_layernorm", self.hidden_size)
+            for part in ("input", "post_attention")
         )
         return Block(first, mixer.load(loader, name), second, mlp.load(loader, name))
 
@@ -130,27 +132,31 @@ class Decoder:
         return int(found["layer"]) if found and found["layer"] else None
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
-        own = [tensor for tensor in stored if self.owns(tensor.name) and (self.layer_of(tensor.name) or 0) < self.depth]
+        own = [
+            tensor
+            for tensor in stored
+            if self.owns(tensor.name) and (self.layer_of(tensor.name) or 0) < self.num_layers
+        ]
         held_once = self.tied and any("embed_tokens." in tensor.name for tensor in own)
         return [tensor for tensor in own if not (held_once and "lm_head." in tensor.name)]
 
     def load_ends(self, loader: Loader) -> None:
         """All but the blocks."""
         body, self._shard = self.body(loader.tensors), loader.shard
-        self.norm = self.norms.load(loader, f"{body}.norm", self.width)
+        self.norm = self.norms.load(loader, f"{body}.norm", self.hidden_size)
         names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
-        self.embedding, self.head = load_vocabulary(loader, *names, (self.vocabulary, self.width), self.tied)
+        self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
         for table in self.tables.values():
             table.device = loader.device
         # Heads for multi-token prediction may be stored as further layers.
-        has_head = f"{body}.layers.{self.depth}.eh_proj.weight" in loader.tensors
+        has_head = f"{body}.layers.{self.num_layers}.eh_proj.weight" in loader.tensors
         heads = max(self.config.integer("num_nextn_predict_layers", 0), has_head)
-        self._mtp_layers = range(self.depth, self.depth + heads)
+        self._mtp_layers = range(self.num_layers, self.num_layers + heads)
 
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)
-        self.blocks = [self.load_block(loader, index) for index in range(self.depth)]
+        self.blocks = [self.load_block(loader, index) for index in range(self.num_layers)]
 
     def set_context(self, length: int) -> None:
         for table in self.tables.values():
@@ -172,16 +178,16 @@ class Decoder:
             table.reach(length)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        first_id = self._shard.of(self.vocabulary).start if self._shard.ranks > 1 else None
+        first_id = self._shard.of(self.vocab_size).start if self._shard.ranks > 1 else None
         x = self._shard.sum(ops.embedding(tokens, self.embedding, first_id=first_id, dtype=torch.float32))
         if self.embedding_scale != 1:
             ops.activate(x, None, times=self._embedding_scale.expand(len(x), 1), out=x)
         return x
 
-    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
-        x = self.embed(plan.tokens)
+    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
+        x = self.embed(batch.tokens)
         for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(x, plan, cache, plan.output_rows if block is self.blocks[-1] else None)
+            x = block(x, batch, cache, batch.output_rows if block is self.blocks[-1] else None)
         return x
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

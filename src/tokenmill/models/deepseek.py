@@ -27,7 +27,7 @@ class DeepSeekV2(Decoder):
         if self.rotary.kind != "default" and rope.values.get("mscale_all_dim"):
             sharpening += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
         return LatentSpec(
-            self.width,
+            self.hidden_size,
             self.heads,
             self.latent,
             self.optional_count("q_lora_rank"),
@@ -62,8 +62,8 @@ class DeepSeekV2(Decoder):
     def sparse(self) -> MoESpec:
         config, bias = self.config, self.config.flag("mlp_bias", False)
         experts = self.experts("n_routed_experts", "moe_intermediate_size")
-        inner = config.integer("n_shared_experts", 0) * experts.inner
-        shared = self.mlp(inner, bias=bias, name="shared_experts") if inner else None
+        intermediate_size = config.integer("n_shared_experts", 0) * experts.intermediate_size
+        shared = self.mlp(intermediate_size, bias=bias, name="shared_experts") if intermediate_size else None
         routing = {"scale": config.positive("routed_scaling_factor", 1)}
         return self.routed(MoESpec(experts, self.activation, routing, shared=shared))
 
@@ -85,5 +85,5 @@ class DeepSeekV3(DeepSeekV2):
         return replace(spec, routing=routing, ranking_biases=("gate",))
 
     def mtp_layout(self) -> MTPLayout:
-        at = f"model.layers.{self.depth}"
+        at = f"model.layers.{self.num_layers}"
         return MTPLayout(at, f"{at}.enorm", f"{at}.hnorm", f"{at}.eh_proj", f"{at}.shared_head.norm", self.sparse())

@@ -37,7 +37,7 @@ class ErnieMoE(Ernie):
         if index < first or 0 <= last < index or (index + 1) % config.count("moe_layer_interval", 1):
             return super().feed_forward(index)
         experts = self.experts("moe_num_experts", "moe_intermediate_size", "moe_k")
-        shared = config.integer("moe_num_shared_experts", 2) * experts.inner
+        shared = config.integer("moe_num_shared_experts", 2) * experts.intermediate_size
         return MoESpec(
             experts,
             self.activation,

@@ -40,7 +40,7 @@ class Gemma3(Decoder):
             {"rope_theta": config.positive("rope_local_base_freq", 1e4), "rope_parameters": local}, config.origin
         )
         self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.size, self.context)
-        self.embedding_scale = self.width**0.5
+        self.embedding_scale = self.hidden_size**0.5
         self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
 
     def mixer(self, index: int) -> MixerSpec:
@@ -55,7 +55,9 @@ class Gemma3(Decoder):
 
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         parts = "input", "pre_feedforward", "post_attention", "post_feedforward"
-        first, second, *after = (self.norms.load(loader, f"{name}.{part}_layernorm", self.width) for part in parts)
+        first, second, *after = (
+            self.norms.load(loader, f"{name}.{part}_layernorm", self.hidden_size) for part in parts
+        )
         return Block(first, mixer.load(loader, name), second, mlp.load(loader, name), *after)
 
     def load_ends(self, loader: Loader) -> None:

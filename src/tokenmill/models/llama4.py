@@ -29,8 +29,10 @@ class Llama4(Decoder):
             self.tables["query scales"] = self.query_scales
         interval = config.count("no_rope_layer_interval", 4)
         # Despite its name, the list has a 1 for each layer with RoPE.
-        self.rotates = config.by_layer("no_rope_layers", int) or [(index + 1) % interval for index in range(self.depth)]
-        if len(self.rotates) < self.depth:
+        self.rotates = config.by_layer("no_rope_layers", int) or [
+            (index + 1) % interval for index in range(self.num_layers)
+        ]
+        if len(self.rotates) < self.num_layers:
             raise ValueError(f"no_rope_layers in {config.origin} must have an entry for each layer")
 
     def mixer(self, index: int) -> MixerSpec:

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from .. import ops
-from ..cache import Memory, State
+from ..cache import ForwardBatch, Memory, State
 from ..checkpoints import TensorInfo
-from ..formats import BatchPlan
-from ..formats.memory import large_zeros
 from ..layers import FeedForwardSpec, Loader
+from ..runtime.memory import large_zeros
 
 if TYPE_CHECKING:
     from .decoder import Decoder
@@ -33,7 +32,7 @@ class MTPHead:
     recordable = True
 
     def __init__(self, main: "Decoder", layout: MTPLayout, rows: int) -> None:
-        self._main, self._layout, self.vocabulary, self.context = main, layout, main.vocabulary, main.context
+        self._main, self._layout, self.vocab_size, self.context = main, layout, main.vocab_size, main.context
         self.max_context = main.max_context
         self._rows = rows
 
@@ -43,12 +42,12 @@ class MTPHead:
         return [tensor for tensor in block if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
     def load(self, loader: Loader) -> None:
-        main, layout, width = self._main, self._layout, self._main.width
-        self.inputs = large_zeros((self._rows, width), torch.float32, loader.device)  # normalised hidden states
-        self._projection = loader.project(layout.projection, (width, 2 * width))
+        main, layout, hidden_size = self._main, self._layout, self._main.hidden_size
+        self.inputs = large_zeros((self._rows, hidden_size), torch.float32, loader.device)  # normalised hidden states
+        self._projection = loader.project(layout.projection, (hidden_size, 2 * hidden_size))
         self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
-        *self._norms, self._final_norm = (main.norms.load(loader, name, width) for name in names)
+        *self._norms, self._final_norm = (main.norms.load(loader, name, hidden_size) for name in names)
 
     def set_context(self, length: int) -> None:
         """It uses the main model's tables."""
@@ -70,13 +69,13 @@ class MTPHead:
         norm = self._main.norm
         ops.rms_norm(hidden, norm.weight, eps=norm.eps, out=self.inputs[row : row + len(hidden)])
 
-    def hidden(self, plan: BatchPlan, caches: Sequence[Memory]) -> torch.Tensor:
-        tokens = len(plan.tokens)
-        both = torch.empty(tokens, 2, self._main.width, dtype=torch.float32, device=self.inputs.device)
-        parts = self._main.embed(plan.tokens), self.inputs[:tokens]
+    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
+        tokens = len(batch.tokens)
+        both = torch.empty(tokens, 2, self._main.hidden_size, dtype=torch.float32, device=self.inputs.device)
+        parts = self._main.embed(batch.tokens), self.inputs[:tokens]
         for norm, part, half in zip(self._norms, parts, both.unbind(1), strict=True):
             ops.rms_norm(part, norm.weight, eps=norm.eps, out=half)
-        return self._final_norm(self._block(self._projection(both.flatten(1)), plan, caches[0], plan.output_rows))
+        return self._final_norm(self._block(self._projection(both.flatten(1)), batch, caches[0], batch.output_rows))
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         return self._main.head(hidden, out=out)

@@ -23,7 +23,7 @@ class Qwen3Next(Qwen2):
         if heads % key_heads:
             raise ValueError(f"linear_num_value_heads in {config.origin} is no multiple of linear_num_key_heads")
         return DeltaNetSpec(
-            self.width,
+            self.hidden_size,
             key_heads,
             config.count("linear_key_head_dim"),
             heads,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..formats import Matrix, QuantizedRows, QuantizedTensor
-from ..parallel import Link
+from ..parallel import Communicator
 from ._attention import attention, merge_attention
 from ._autograd import bar_gradient, guarded, sources_among
 from ._checks import FLOATS, INDICES, INT32_MAX, check, check_count, check_range, optional, result_dtype
@@ -22,7 +22,7 @@ _BLOCKS, _FEWEST_ROWS = 4, 128  # by default
 
 
 def summed_in_blocks(
-    link: Link, rows: int, block: int | None, compute: Callable[[slice], torch.Tensor]
+    communicator: Communicator, rows: int, block: int | None, compute: Callable[[slice], torch.Tensor]
 ) -> torch.Tensor:
     """The sum over the ranks of `compute` on all rows. Each block travels while the next is computed."""
     if block is not None:
@@ -32,9 +32,9 @@ def summed_in_blocks(
     for start in range(0, max(rows, 1), block):
         parts.append(compute(slice(start, start + block)))
         if rows:
-            pending.append(link.start_sum(parts[-1].detach()))
+            pending.append(communicator.start_sum(parts[-1].detach()))
     for work in pending:
-        link.finish(work)
+        communicator.finish(work)
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -69,7 +69,7 @@ def linear_all_reduce(
 
     Returns a new tensor [..., out_features], in `dtype` as from `linear`. The sum is taken in float32.
     """
-    link = Link.over("group", group)
+    communicator = Communicator.over("group", group)
     dtype = result_dtype(dtype, None, check_input(x))
     if isinstance(x, QuantizedTensor) and x.nibbles == -2:
         raise ValueError("x must pair its nibbles along the inputs, so with nibbles=-1")
@@ -89,7 +89,7 @@ def linear_all_reduce(
         own = None if terms is None else terms[rows]
         return linear(_rows_of(matrix, rows), weight, bias, residual=own, dtype=torch.float32, **options)
 
-    return summed_in_blocks(link, count, block, compute).view(shape).to(dtype)
+    return summed_in_blocks(communicator, count, block, compute).view(shape).to(dtype)
 
 
 @guarded
@@ -112,24 +112,24 @@ def ring_attention(
     Keys and values go round the ranks, each run travelling while the last is attended to, so a rank never holds more
     than two runs beside its own. Returns the results of this rank's queries.
     """
-    link, options = Link.over("group", group), dict[str, Any](scale=scale, softcap=softcap)
+    communicator, options = Communicator.over("group", group), dict[str, Any](scale=scale, softcap=softcap)
     check("q", q, FLOATS, (None,) * 4)
     check("k", k, FLOATS, (*q.shape[:2], None, None), q.device)
     check("v", v, (k.dtype,), (*k.shape[:3], None), q.device)
     optional("lse_out", lse_out, (torch.float32,), q.shape[:3], q.device)
-    lengths = link.gather(torch.tensor([q.shape[1]], device=q.device)).tolist()
-    after, before = (link.rank + 1) % link.ranks, (link.rank - 1) % link.ranks
+    lengths = communicator.gather(torch.tensor([q.shape[1]], device=q.device)).tolist()
+    after, before = (communicator.rank + 1) % communicator.ranks, (communicator.rank - 1) % communicator.ranks
     run = torch.cat([k, v], 3).transpose(0, 1).contiguous()  # [tokens, sequences, heads, both sizes]
     total, lse, part, part_lse = (
         q.new_empty((*q.shape[:3], *size), dtype=torch.float32) for size in (v.shape[3:], (), v.shape[3:], ())
     )
-    for hop in range(link.ranks):
-        origin, work, coming = (link.rank - hop) % link.ranks, None, run
-        if hop + 1 < link.ranks:  # under a causal mask, no run need go on from the last rank to the first
-            leaves, comes = not causal or origin < after, not causal or hop < link.rank
-            sent, received = [0] * link.ranks, [0] * link.ranks
+    for hop in range(communicator.ranks):
+        origin, work, coming = (communicator.rank - hop) % communicator.ranks, None, run
+        if hop + 1 < communicator.ranks:  # under a causal mask, no run need go on from the last rank to the first
+            leaves, comes = not causal or origin < after, not causal or hop < communicator.rank
+            sent, received = [0] * communicator.ranks, [0] * communicator.ranks
             sent[after], received[before] = len(run) * leaves, lengths[origin - 1] * comes
-            coming, work = link.start_exchange(run[: sent[after]], sent, received)
+            coming, work = communicator.start_exchange(run[: sent[after]], sent, received)
         keys, values = run.transpose(0, 1).split_with_sizes([k.shape[3], v.shape[3]], 3)
         if hop == 0:
             attention(q, keys, values, causal=causal, out=total, lse_out=lse, **options)
@@ -138,7 +138,7 @@ def ring_attention(
             sides = [x.flatten(0, 1) for x in (total, lse, part, part_lse)]
             merge_attention(*sides, out=sides[0], lse_out=sides[1])
         if work is not None:
-            link.finish(work)
+            communicator.finish(work)
         run = coming
     if lse_out is not None:
         lse_out.copy_(lse)
@@ -164,23 +164,23 @@ def expert_parallel_moe(
 
     Each choice's row goes to its expert's rank and its result comes back, to be added in order of choice.
     """
-    link, held = Link.over("group", group), weight_of("up", up, 3, None).shape[0]
+    communicator, held = Communicator.over("group", group), weight_of("up", up, 3, None).shape[0]
     check("x", x, FLOATS, (None, None), up.device)
     check("experts", experts, INDICES, (len(x), None), x.device)
     if misplaced := {"first_expert", "total_experts", "out"} & {*options}:
         raise TypeError(f"{misplaced.pop()} is no option of expert_parallel_moe")
     ends = [int(end) for end in experts.aminmax()] if experts.numel() else [0, 0]
-    facts = link.gather(torch.tensor([[held, *ends]], device=x.device))
+    facts = communicator.gather(torch.tensor([[held, *ends]], device=x.device))
     counts = facts[:, 0].tolist()
     check_range("experts", facts[:, 1:], 0, sum(counts) - 1)  # of all ranks, so that none waits for one that has raised
     tokens, rows, offsets = sort_by_expert(experts, sum(counts))
     sizes = offsets.diff()
-    asked = link.exchange(sizes, counts, [held] * link.ranks).view(link.ranks, held)
+    asked = communicator.exchange(sizes, counts, [held] * communicator.ranks).view(communicator.ranks, held)
     sent, received = [int(part.sum()) for part in sizes.split(counts)], asked.sum(1).tolist()
-    arrivals = link.exchange(embedding(tokens, x) if len(x) else x, sent, received).float()
-    own = torch.arange(held, device=x.device).repeat(link.ranks).repeat_interleave(asked.flatten())[:, None]
+    arrivals = communicator.exchange(embedding(tokens, x) if len(x) else x, sent, received).float()
+    own = torch.arange(held, device=x.device).repeat(communicator.ranks).repeat_interleave(asked.flatten())[:, None]
     results = fused_moe(arrivals, torch.ones(own.shape, device=x.device), own, up, down, **options)
     out = x.new_empty(len(x), results.shape[1])
-    combine_experts(link.exchange(results, received, sent), weights, rows, residual=residual, out=out)
+    combine_experts(communicator.exchange(results, received, sent), weights, rows, residual=residual, out=out)
     bar_gradient("expert_parallel_moe", [out], sources_among([x, results]))  # what arrives has no history
     return out

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from .. import runtime
 from ..formats import Destination, QuantizedTensor
-from ..kernels import cpu, reference
-from ..kernels.backends import backend_for, forced, made_current, setting, triton_kernels, trusted
-from ..kernels.cpu import runtime
+from ..kernels import cpu, reference, triton_kernels
+from ..runtime.devices import backend_for, forced, made_current, setting, trusted
 from . import _schema
 from ._autograd import bar_gradient, bump_versions, check_trackable, refuse_tangents, renew_views, sources_among
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from .. import runtime
 from ..formats import PackedExperts, PackedWeight
-from ..kernels.cpu import runtime
 from ._checks import (
     FLOATS,
     INDICES,

@@ -14,11 +14,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .. import runtime
 from ..formats import PackedExperts, PackedWeight, QuantizedRows, QuantizedTensor, WeightFormat
-from ..formats.memory import fresh
-from ..kernels.backends import forced
-from ..kernels.cpu import runtime
-from ..kernels.cpu.runtime.trace import reach
+from ..kernels.cpu.jit.trace import Trace, reach
+from ..runtime.devices import forced
+from ..runtime.memory import fresh
 from ._autograd import bump_versions, guarded, in_forward_mode, refuse_tracing
 from ._schema import tensors_in
 
@@ -85,7 +85,7 @@ def _is_index(x: torch.Tensor) -> bool:
     return x.dtype in (torch.int32, torch.int64)
 
 
-def _checked_tensor(trace: runtime.Trace, x: torch.Tensor) -> Builder:
+def _checked_tensor(trace: Trace, x: torch.Tensor) -> Builder:
     """An input, a view of indices in one, a constant, or else just the shape."""
     for index, given in enumerate(trace.tensors[: trace.inputs]):
         if x is given:
@@ -98,7 +98,7 @@ def _checked_tensor(trace: runtime.Trace, x: torch.Tensor) -> Builder:
     return lambda _: stand_in
 
 
-def _needs_checking(trace: runtime.Trace, arguments: Sequence[Any]) -> bool:
+def _needs_checking(trace: Trace, arguments: Sequence[Any]) -> bool:
     """Indices that are constants, or that the call's own kernels make, need no check."""
     origins = [trace.origin(x) for x in tensors_in(arguments) if _is_index(x)]
     return not origins or any(origin and origin[0] < trace.inputs for origin in origins)
@@ -132,7 +132,7 @@ def is_rare_case(test: Callable[..., bool], *arguments: Any) -> bool:
 
 
 class _Shortcut:
-    def __init__(self, trace: runtime.Trace, result: Any, returns_out: bool) -> None:
+    def __init__(self, trace: Trace, result: Any, returns_out: bool) -> None:
         numbers = {id(x): index for index, x in enumerate(trace.tensors)}
         if any(id(x) not in numbers for x in tensors_in(result)):
             raise runtime.NotRecordable("a result is a view")
@@ -180,7 +180,7 @@ def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
     def learn(
         signature: _Signature, overlaps: tuple[int, ...], tensors: list[torch.Tensor], args: Any, kwargs: Any
     ) -> None:
-        trace = runtime.Trace(tensors)
+        trace = Trace(tensors)
         try:
             with runtime.record(trace):
                 result = operator(*args, **kwargs)

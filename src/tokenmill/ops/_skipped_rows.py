@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.backends import trusted
+from ..runtime.devices import trusted
 from ._checks import on_host, within
 from ._schema import tensors_in
 from ._shortcut import is_rare_case

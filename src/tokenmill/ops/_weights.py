@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ..formats import PANEL, QUANTIZATIONS, SPAN, Matrix, PackedExperts, PackedWeight, QuantizedTensor, WeightFormat
-from ..formats.memory import round_up
 from ..formats.quantized import scaled_by_row
 from ..formats.weights import MAX_ROW_GROUP, format_of
+from ..runtime.memory import round_up
 from ._autograd import guarded
 from ._checks import FLOATS, STORED, check, check_choice, check_count, on_host, unit_stride
 from ._compound import check_quantized

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .link import Link
+from .communicator import Communicator
 
 
 @dataclass
-class Spread:
+class ExpertParallelism:
     """How whole experts are spread over ranks, and how that has gone."""
 
-    link: Link
+    communicator: Communicator
     redundant: int  # slots in each layer beyond one for each expert
     rebalance_tokens: int | None  # between two looks at a layer's load
     moves: int = 0  # experts copied to other slots so far

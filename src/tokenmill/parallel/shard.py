@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from ..kernels.cpu import runtime
-from .link import Link, even_cuts, plain
+from .. import runtime
+from .communicator import Communicator, even_cuts, plain
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _TOLERATED_EXCESS = 1.05  # of the largest part over an even one
 class Shard(NamedTuple):
     rank: int = 0
     ranks: int = 1
-    link: Link | None = None
+    communicator: Communicator | None = None
 
     def of(self, units: int, unit_size: int = 1) -> slice:
         cuts = even_cuts(units, self.ranks)
@@ -51,19 +51,19 @@ class Shard(NamedTuple):
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
         """In place."""
-        if (link := self.link) is not None:
-            runtime.host_step(lambda: link.sum(x))
+        if (communicator := self.communicator) is not None:
+            runtime.host_step(lambda: communicator.sum(x))
         return x
 
     def gather_columns(self, part: torch.Tensor, out: torch.Tensor) -> None:
         """Each rank has the columns `of` the matrix `out`. Only rank 0 receives them."""
-        link, rows = self.link, len(out)
-        assert link is not None
+        communicator, rows = self.communicator, len(out)
+        assert communicator is not None
         columns = [slice(*ends) for ends in itertools.pairwise(even_cuts(out.shape[1], self.ranks))]
         sizes = [rows * (own.stop - own.start) * (self.rank == 0) for own in columns]
 
         def gather() -> None:
-            arrivals = link.exchange(part.view(-1), [part.numel()] + [0] * (self.ranks - 1), sizes)
+            arrivals = communicator.exchange(part.view(-1), [part.numel()] + [0] * (self.ranks - 1), sizes)
             for own, values in zip(columns, arrivals.split(sizes) if self.rank == 0 else (), strict=False):
                 plain(out)[:, own] = plain(values.view(rows, -1))
 

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cache import PAGE_SIZE, PRECISIONS, Memory, RecurrentState, State
+from ..cache import PAGE_SIZE, PRECISIONS, ForwardBatch, Memory, RecurrentState, State
 from ..checkpoints import Tensors
-from ..formats import PANEL, BatchPlan, CodedMatrix
-from ..formats.memory import round_up
+from ..formats import PANEL, CodedMatrix
 from ..models import Decoder
 from ..progress import Report
+from ..runtime.memory import round_up
 from .draft import Arrival, Draft, Site, TappingLoader
 from .recipe import Recipe, quantized, rotated, rotation_for
 from .statistics import Statistics
 
 
-def _whole_sequence(length: int, state: State) -> tuple[BatchPlan, Memory]:
+def _whole_sequence(length: int, state: State) -> tuple[ForwardBatch, Memory]:
     """A step that runs one sequence from its start, and a cache for it."""
     pages, positions = -(-length // PAGE_SIZE), range(length)
     known: dict[str, object] = {"positions": positions, "slots": positions, "page_table": [range(pages)]}
     known |= {"query_starts": [0, length], "kv_lengths": [length], "state_slots": [0], "fresh": [1]}
-    plan = BatchPlan(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in BatchPlan._fields))
+    plan = ForwardBatch(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in ForwardBatch._fields))
     return plan, state.allocate(1) if isinstance(state, RecurrentState) else state.allocate(pages, PRECISIONS["auto"])
 
 
@@ -71,7 +71,7 @@ class BlockQuantizer:
     def quantize(
         self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report
     ) -> None:
-        for sites in self._original.stages(torch.ones(1, self._model.width)):
+        for sites in self._original.stages(torch.ones(1, self._model.hidden_size)):
             if kind := recipe.format_for(sites[0].routed):
                 report(sites[0].names[0].replace(".experts.0.", ".experts.*."))
                 self.coded |= (self._routed if sites[0].routed else self._dense)(sites, kind, calibration)

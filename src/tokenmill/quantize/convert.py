@@ -71,7 +71,7 @@ def _check_fit(checkpoint: Checkpoint, model: Decoder) -> None:
 
 def _check_unread(checkpoint: Checkpoint, model: Decoder, source: SafeTensors, layers_done: int) -> None:
     """Tensors outside the model are copied. Those of layers that are still to come have yet to be read."""
-    waiting = range(layers_done, model.depth)
+    waiting = range(layers_done, model.num_layers)
     unread = [name for name in source.unread() if model.owns(name) and not model.ignores(name)]
     check_unused(checkpoint.name, [name for name in unread if model.layer_of(name) not in waiting], model.owns)
 
@@ -143,8 +143,8 @@ def quantize(
         model.set_context(longest)
         model.prepare(longest)
         states = [(model.embed(tokens), twin.embed(tokens)) for tokens in sequences]
-        for index in range(model.depth):
-            with stage(f"Quantising layer {index + 1} of {model.depth}", progress) as report:
+        for index in range(model.num_layers):
+            with stage(f"Quantising layer {index + 1} of {model.num_layers}", progress) as report:
                 block = BlockQuantizer(model, index, source)
                 block.quantize(recipe, states[1:], report)
                 block.advance(states)

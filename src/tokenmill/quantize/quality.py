@@ -25,7 +25,7 @@ def compare(
     sums, count = torch.zeros(4, dtype=torch.float64), len(tokens) - 1
     for rows in torch.arange(count).split(_ROWS_AT_ONCE):
         original, ours = (
-            model.logits(states[rows], torch.empty(len(rows), model.vocabulary)).log_softmax(1)
+            model.logits(states[rows], torch.empty(len(rows), model.vocab_size)).log_softmax(1)
             for model, states in zip(models, hidden, strict=True)
         )
         following = tokens[rows + 1, None].long()

@@ -9,7 +9,7 @@ from .. import ops
 from ..checkpoints.quantized.native import FORMATS
 from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS, CodedMatrix
-from ..formats.intake import Intake, adapted
+from ..formats.input_transform import InputTransform, adapted
 from .rounding import compensated, nearest
 from .smoothing import smoothing_for
 from .statistics import Statistics
@@ -68,5 +68,6 @@ def quantized(
         if not one.scales.isfinite().all():
             raise ValueError(f"{name} holds values too large for {kind}")
     return {
-        name: adapted(one, Intake(None, rotation, smooth, dtype)) for name, one in zip(matrices, coded, strict=True)
+        name: adapted(one, InputTransform(None, rotation, smooth, dtype))
+        for name, one in zip(matrices, coded, strict=True)
     }

@@ -38,7 +38,7 @@ def detokenize(body: DetokenizeBody, loaded: Loaded) -> Object:
 
 
 def text_of(ids: list[int], loaded: Loaded) -> str:
-    check_token_ids("the request", ids, loaded.vocabulary)
+    check_token_ids("the request", ids, loaded.vocab_size)
     return loaded.tokenizer.decode(ids, keep_special=True)
 
 

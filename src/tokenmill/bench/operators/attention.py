@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ... import ops
-from ...kernels.backends import is_gpu
+from ...runtime.devices import is_gpu
 from ..machine import fastest_product
 from .problem import Benchmark, Problem, codes, normal, positive, size_of
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ... import ops
-from ...kernels.backends import is_gpu, made_current, wait_for
-from ...kernels.graphs import Capturer
+from ...runtime.devices import is_gpu, made_current, wait_for
+from ...runtime.graphs import Capturer
 from ..machine import copy_bandwidth, product_rate
 from . import BENCHMARKS, gpu
 from .problem import TINY, Benchmark, Problem

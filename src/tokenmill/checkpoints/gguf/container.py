@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...formats import Stored
-from ...formats.memory import round_up
+from ...runtime.memory import round_up
 from .. import limits
 from ..config import Config
 from ..storage import WeightFile

@@ -9,7 +9,7 @@ import torch
 from ... import ops
 from ...formats import SPAN, CodedMatrix, Group, WeightFormat
 from ...formats.activations import grouping
-from ...formats.intake import Intake, adapted, intake_of
+from ...formats.input_transform import InputTransform, adapted, intake_of
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
@@ -85,7 +85,7 @@ def integer_matrix(
     codes = codes.contiguous() if order is None else codes[:, order]
     format = WeightFormat(scales.dtype, bits, group, minimum=zeros is not None)
     matrix = CodedMatrix(format, (codes ^ 128).view(torch.int8) if bits == 8 else codes, scales, minimums)
-    return adapted(matrix, Intake(order))
+    return adapted(matrix, InputTransform(order))
 
 
 def fp8_matrix(codes: torch.Tensor, scales: torch.Tensor, height: int, group: Group) -> CodedMatrix:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 
 from ...formats import CodedMatrix, WeightFormat
-from ...formats.intake import Intake, adapted
+from ...formats.input_transform import InputTransform, adapted
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import read_scales, unpacked
@@ -82,7 +82,7 @@ class FastDeploy(Scheme):
         scales = read_scales(files, f"{module}.weight_scale", (outputs,))[own, None].float() * (step / 7)
         matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :width] ^ 8, scales)
         smooth = torch.full((width,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
-        return adapted(matrix, Intake(None, self._block * down, smooth, self._dtype, static=True))
+        return adapted(matrix, InputTransform(None, self._block * down, smooth, self._dtype, static=True))
 
     def has_floats(self, files: SafeTensors, name: str) -> bool:
         return _home(files, name)[0] in files

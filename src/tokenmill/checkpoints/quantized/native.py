@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from ...formats import CodedMatrix, WeightFormat
-from ...formats.intake import Intake, adapted, intake_of
+from ...formats.input_transform import InputTransform, adapted, intake_of
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import group_count, read_scales, unpacked
@@ -74,4 +74,4 @@ class Native(Scheme):
             if dtype != torch.int8:
                 raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
             smooth = read_scales(files, f"{name}.smooth", (width,), [torch.float32])
-        return adapted(CodedMatrix(format, codes, scales), Intake(None, rotation, smooth, dtype))
+        return adapted(CodedMatrix(format, codes, scales), InputTransform(None, rotation, smooth, dtype))

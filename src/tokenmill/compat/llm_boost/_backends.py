@@ -76,9 +76,9 @@ class _Boost:
         sizes = self._layers, self._width, self._kv_heads * self._head_size
         parameters = Parameters(parm_dict, _dtype("dtype", dtype), *sizes)
         settings = {
-            "vocab_size": parameters.vocabulary,
+            "vocab_size": parameters.vocab_size,
             "hidden_size": self._width,
-            "intermediate_size": parameters.inner,
+            "intermediate_size": parameters.intermediate_size,
             "num_hidden_layers": self._layers,
             "num_attention_heads": self._heads,
             "num_key_value_heads": self._kv_heads,
@@ -119,10 +119,10 @@ class _Boost:
         model = self._model
         if model is None or not self._caches:
             raise RuntimeError("call set_weights and set_kvcache before forward")
-        plan = plan_of(boost_inputs, self._prefill, self._context)
+        batch = plan_of(boost_inputs, self._prefill, self._context)
         model.rotary.tables = [table_of(boost_inputs, name, self._head_size) for name in ("cos_embed", "sin_embed")]
-        hidden = model.hidden(plan, self._caches)
-        return model.logits(hidden, torch.empty(len(hidden), model.vocabulary, dtype=torch.float32))
+        hidden = model.hidden(batch, self._caches)
+        return model.logits(hidden, torch.empty(len(hidden), model.vocab_size, dtype=torch.float32))
 
 
 @LlmBoostRegister.register(alias="Llama")

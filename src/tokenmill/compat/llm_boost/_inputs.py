@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...formats import BatchPlan
+from ...cache import ForwardBatch
 
 _REQUIRED = [
     "input_ids",
@@ -30,7 +30,7 @@ def _indices(inputs: Mapping[str, Any], key: str, count: int | None = None) -> t
     return given.int().contiguous()
 
 
-def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> BatchPlan:
+def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> ForwardBatch:
     if missing := [key for key in _REQUIRED if key not in inputs]:
         raise ValueError(f"boost_inputs lacks {', '.join(missing)}")
     lengths = _indices(inputs, "batch_valid_length")
@@ -52,7 +52,7 @@ def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> BatchPlan
         "page_table": _indices(inputs, "block_tables").view(len(lengths), -1),
         "output_rows": rows,
     }
-    return BatchPlan(*(fields.get(name, tokens[:0]) for name in BatchPlan._fields))
+    return ForwardBatch(*(fields.get(name, tokens[:0]) for name in ForwardBatch._fields))
 
 
 def table_of(inputs: Mapping[str, Any], key: str, head_size: int) -> torch.Tensor:

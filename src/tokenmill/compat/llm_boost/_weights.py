@@ -18,25 +18,30 @@ def is_inside(key: str) -> bool:
 
 
 class Parameters(Tensors):
-    def __init__(self, given: Mapping[str, Any], dtype: torch.dtype, layers: int, width: int, kv_width: int) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], dtype: torch.dtype, layers: int, hidden_size: int, kv_width: int
+    ) -> None:
         self._given, self._dtype, self._views = given, dtype, dict[str, torch.Tensor]()
         self._used: set[str] = set()
-        self.vocabulary = len(self._find(_EMBEDDING))
-        self.inner = len(self._find("model.layers.0.feed_forward.w_gate_hidden.weight")) // 2
-        self._views["model.embed_tokens.weight"] = self._shaped(_EMBEDDING, self.vocabulary, width)
-        self._views["model.norm.weight"] = self._shaped("model.norm_out.weight", width)
-        self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.vocabulary, width)
+        self.vocab_size = len(self._find(_EMBEDDING))
+        self.intermediate_size = len(self._find("model.layers.0.feed_forward.w_gate_hidden.weight")) // 2
+        self._views["model.embed_tokens.weight"] = self._shaped(_EMBEDDING, self.vocab_size, hidden_size)
+        self._views["model.norm.weight"] = self._shaped("model.norm_out.weight", hidden_size)
+        self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.vocab_size, hidden_size)
         norms = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-        qkv = {"self_attn.q_proj": width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
+        qkv = {"self_attn.q_proj": hidden_size, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
         projections = {  # the number of inputs, and the outputs of each part in order
-            "attention.w_qkv": (width, qkv),
-            "attention.wo": (width, {"self_attn.o_proj": width}),
-            "feed_forward.w_gate_hidden": (width, {"mlp.gate_proj": self.inner, "mlp.up_proj": self.inner}),
-            "feed_forward.w2": (self.inner, {"mlp.down_proj": width}),
+            "attention.w_qkv": (hidden_size, qkv),
+            "attention.wo": (hidden_size, {"self_attn.o_proj": hidden_size}),
+            "feed_forward.w_gate_hidden": (
+                hidden_size,
+                {"mlp.gate_proj": self.intermediate_size, "mlp.up_proj": self.intermediate_size},
+            ),
+            "feed_forward.w2": (self.intermediate_size, {"mlp.down_proj": hidden_size}),
         }
         for layer in (f"model.layers.{index}" for index in range(layers)):
             for theirs, ours in norms.items():
-                self._views[f"{layer}.{ours}.weight"] = self._shaped(f"{layer}.{theirs}.weight", width)
+                self._views[f"{layer}.{ours}.weight"] = self._shaped(f"{layer}.{theirs}.weight", hidden_size)
             for theirs, (inputs, parts) in projections.items():
                 self._split(layer, theirs, "weight", parts, inputs)
                 if f"{layer}.{theirs}.bias" in given:

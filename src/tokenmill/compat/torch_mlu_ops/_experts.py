@@ -16,7 +16,7 @@ from ...formats import QuantizedTensor
 from ...ops._autograd import guarded
 from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_range, check_rows, optional
 from ...ops._collective import summed_in_blocks
-from ...parallel import Link
+from ...parallel import Communicator
 from ._arguments import INT8, activation_of, check_integer, check_output, deliver, halves, known_as, refuse, token_view
 from ._lengths import counts, indices, lengths_of, offsets_of
 from ._rows import codes_and_scales, rows_over
@@ -265,7 +265,7 @@ def fused_moe(
         scales, they are codes as in `smooth_quant_group_gemm`.
     cncl_comm: a process group, over which the shares are then summed in `block_n` blocks of tokens.
     """
-    link = None if cncl_comm == 0 else Link.over("cncl_comm", cncl_comm)
+    communicator = None if cncl_comm == 0 else Communicator.over("cncl_comm", cncl_comm)
     check_integer("block_n", block_n)
     check_rows("hidden_states", hidden_states)
     width, device, activation = hidden_states.shape[-1], hidden_states.device, activation_of(act_mode, _MODES)
@@ -324,5 +324,5 @@ def fused_moe(
 
     with known_as(up="w1", down="w2", down_bias="bias2", up_smooth="input_smooth", down_smooth="act_smooth"):
         block = max(-(-len(x) // block_n), 1) if block_n else None
-        result = share(slice(None)) if link is None else summed_in_blocks(link, len(x), block, share)
+        result = share(slice(None)) if communicator is None else summed_in_blocks(communicator, len(x), block, share)
     return result.view(hidden_states.shape)

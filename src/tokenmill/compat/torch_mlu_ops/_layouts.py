@@ -11,7 +11,7 @@ from ...ops._checks import FLOAT32, check, check_choice, check_range
 from ._arguments import INT8
 from ._lengths import indices
 
-Spread = Literal["channel", "position", "token", "group"]  # what has a scale of its own
+ExpertParallelism = Literal["channel", "position", "token", "group"]  # what has a scale of its own
 LONG_NAMES = "key_cache", "value_cache"
 SHORT_NAMES = "k_cache", "v_cache"
 
@@ -23,13 +23,13 @@ def nibbles_of(name: str, bits: int, choices: Sequence[int] = (4, 8)) -> tuple[i
 
 
 def coded_cache(
-    name: str, codes: Any, scale_name: str, scales: Any, *spreads: Spread, nibbles: int | None = None
+    name: str, codes: Any, scale_name: str, scales: Any, *spreads: ExpertParallelism, nibbles: int | None = None
 ) -> QuantizedTensor:
     """The rank of `scales` picks among `spreads`. A write sets only the scales of tokens and groups."""
     check(name, codes, INT8, (None,) * 4)
     check(scale_name, scales, FLOAT32)
     pages, heads, rows, size = QuantizedTensor(codes, scales, nibbles=nibbles).shape
-    shapes: dict[Spread, tuple[int | None, ...]] = {
+    shapes: dict[ExpertParallelism, tuple[int | None, ...]] = {
         "channel": (heads, size),
         "position": (heads, rows),
         "token": (pages, heads, rows),
@@ -53,7 +53,7 @@ def coded_caches(
     scale_suffix: str,
     codes: tuple[Tensor, Tensor | None],
     scales: tuple[Tensor, Tensor | None],
-    *spreads: Spread,
+    *spreads: ExpertParallelism,
     bits: int = 8,
 ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
     """The caches of keys and, if there is one, of values."""

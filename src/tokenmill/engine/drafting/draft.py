@@ -9,7 +9,7 @@ import torch
 
 from ..cost import Line
 from ..request import Request
-from ..scheduler import Span
+from ..scheduler import ScheduledTokens
 
 _PRIOR_TRIALS = 4
 
@@ -21,10 +21,10 @@ class Kind(NamedTuple):
     prior: float
 
 
-class Odds:
+class AcceptanceRate:
     """How often each kind of guess has been right of late. A request's own odds start from those of all requests."""
 
-    def __init__(self, memory: float, common: "Odds | None" = None) -> None:
+    def __init__(self, memory: float, common: "AcceptanceRate | None" = None) -> None:
         self._memory, self._common = memory, common
         self._records: dict[Kind, tuple[float, float]] = {}  # (hits, trials)
 
@@ -45,7 +45,7 @@ class Odds:
 class Draft:
     """The guesses that follow a request's tokens in one step."""
 
-    def __init__(self, request: Request, room: int, odds: Odds) -> None:
+    def __init__(self, request: Request, room: int, odds: AcceptanceRate) -> None:
         self.request, self.room, self.odds = request, room, odds
         self.tokens = array("i")
         self.chance = 1.0  # that all of them are right
@@ -70,7 +70,7 @@ class Draft:
             self.odds.learn(kind, guess == token)
 
 
-class Pace:
+class DraftBudget:
     """The tokens and the seconds to expect of the step being planned. It takes only what raises their ratio."""
 
     def __init__(self, sequences: int, cost: Line | None, measured: bool) -> None:
@@ -95,8 +95,8 @@ class Drafter(abc.ABC):
     wants_hidden = False
 
     @abc.abstractmethod
-    def extend(self, drafts: Sequence[Draft], pace: Pace) -> None:
+    def extend(self, drafts: Sequence[Draft], pace: DraftBudget) -> None:
         """Adds to each draft, within its room. Another drafter may have begun it."""
 
-    def follow(self, spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]) -> None:  # noqa: B027
+    def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:  # noqa: B027
         """Learns the positions that a step has settled and, if it `wants_hidden`, each span's final hidden states."""

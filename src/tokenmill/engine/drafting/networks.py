@@ -16,9 +16,9 @@ import torch
 from ...cache import PAGE_SIZE
 from ...models import MTPHead
 from ..request import Request
-from ..runner import Feed, Runner
-from ..scheduler import Span
-from .draft import Draft, Drafter, Kind, Pace
+from ..runner import Feed, ModelRunner
+from ..scheduler import ScheduledTokens
+from .draft import Draft, DraftBudget, Drafter, Kind
 
 _KINDS = [Kind(f"pass {depth}", 0.7) for depth in range(3)]
 
@@ -28,7 +28,7 @@ def _last_rows(feeds: Sequence[Feed]) -> list[int]:
 
 
 class _Stepwise(Drafter):
-    def __init__(self, runner: Runner, steps: int, vocabulary: int) -> None:
+    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int) -> None:
         """`vocabulary` is the main model's, which may be padded otherwise."""
         self._runner, self._steps, self._vocabulary = runner, steps, vocabulary
 
@@ -39,7 +39,7 @@ class _Stepwise(Drafter):
     def _predict(self, drafts: Sequence[Draft]) -> None:
         """Leaves the logits after each draft in the runner."""
 
-    def extend(self, drafts: Sequence[Draft], pace: Pace) -> None:
+    def extend(self, drafts: Sequence[Draft], pace: DraftBudget) -> None:
         cost = self._runner.cost
         for depth in range(self._steps):
             kind = _KINDS[min(depth, len(_KINDS) - 1)]
@@ -61,7 +61,7 @@ class _Stepwise(Drafter):
 class ModelDrafter(_Stepwise):
     """Asks a smaller model, which catches up with a sequence only when it is asked or a page is complete."""
 
-    def __init__(self, runner: Runner, steps: int, vocabulary: int) -> None:
+    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int) -> None:
         super().__init__(runner, steps, vocabulary)
         self._known: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # tokens in its cache
         self._settled: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # and in the main one
@@ -75,13 +75,13 @@ class ModelDrafter(_Stepwise):
         start = min(max(known, whole_pages), stop + len(guesses) - 1)
         tokens = [*request.tokens[start:stop], *guesses[max(start - stop, 0) :]]
         self._known[request] = stop + len(guesses)
-        return Feed(request, start, array("i", [min(token, self._runner.model.vocabulary - 1) for token in tokens]))
+        return Feed(request, start, array("i", [min(token, self._runner.model.vocab_size - 1) for token in tokens]))
 
     def _predict(self, drafts: Sequence[Draft]) -> None:
         feeds = [self._feed(draft.request, len(draft.request.tokens), draft.tokens) for draft in drafts]
         self._runner.run(feeds, _last_rows(feeds))
 
-    def follow(self, spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]) -> None:
+    def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
         feeds = []
         for request, start, stop in spans:
             resumed, self._settled[request] = self._settled.get(request) != start, stop
@@ -101,8 +101,8 @@ class MTPDrafter(_Stepwise):
 
     wants_hidden = True
 
-    def __init__(self, runner: Runner, head: MTPHead, steps: int) -> None:
-        super().__init__(runner, steps, head.vocabulary)
+    def __init__(self, runner: ModelRunner, head: MTPHead, steps: int) -> None:
+        super().__init__(runner, steps, head.vocab_size)
         self._head = head
         # (tokens that it has seen, the head's hidden state after them)
         self._last: weakref.WeakKeyDictionary[Request, tuple[int, torch.Tensor]] = weakref.WeakKeyDictionary()
@@ -119,7 +119,7 @@ class MTPDrafter(_Stepwise):
         feeds = [Feed(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
         self._run(feeds, _last_rows(feeds))
 
-    def follow(self, spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]) -> None:
+    def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
         feeds, row = [], 0
         for (request, start, stop), states in zip(spans, hidden, strict=True):
             if tokens := request.tokens[start + 1 : stop + 1]:

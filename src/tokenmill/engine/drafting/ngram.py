@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...decoding.lookup import LONGEST_MATCH, Lookup
 from ..request import Request
-from .draft import Draft, Drafter, Kind, Pace
+from .draft import Draft, DraftBudget, Drafter, Kind
 
 
 def _kind(matched: int) -> Kind:
@@ -21,7 +21,7 @@ class NgramDrafter(Drafter):
         self._min_ngram = min_ngram
         self._lookups: weakref.WeakKeyDictionary[Request, Lookup] = weakref.WeakKeyDictionary()
 
-    def extend(self, drafts: Sequence[Draft], pace: Pace) -> None:
+    def extend(self, drafts: Sequence[Draft], pace: DraftBudget) -> None:
         for draft in drafts:
             if (lookup := self._lookups.get(draft.request)) is None:
                 lookup = self._lookups[draft.request] = Lookup(self._min_ngram)

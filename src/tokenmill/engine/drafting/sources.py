@@ -5,7 +5,7 @@ from ...checkpoints import Checkpoint, Tokenizer
 from ...decoding.speculation import LOOKUP_METHODS, Speculation
 from ...layers import DeltaNetSpec
 from ...models import Decoder, Model, MTPHead
-from ..runner import Runner
+from ..runner import ModelRunner
 from .draft import Drafter
 from .networks import ModelDrafter, MTPDrafter
 from .ngram import NgramDrafter
@@ -39,20 +39,22 @@ def check_same_vocabulary(draft: Checkpoint, tokenizer: Tokenizer) -> None:
             )
 
 
-def drafters_for(settings: Speculation, network: Model | None, precision: Precision, main: Runner) -> list[Drafter]:
+def drafters_for(
+    settings: Speculation, network: Model | None, precision: Precision, main: ModelRunner
+) -> list[Drafter]:
     """`network` is the loaded head or draft model. This compiles its kernels."""
     drafters: list[Drafter] = []
     if network is not None:
         room = main.room
         context, step_tokens = min(room.context, network.max_context), room.step_tokens + room.sequences * PAGE_SIZE
         room = room._replace(context=context, step_tokens=step_tokens, sampled=room.sequences)
-        runner = Runner(network, precision._replace(recent=0), room)
+        runner = ModelRunner(network, precision._replace(recent=0), room)
         runner.timed = True
         runner.compile()
         if isinstance(network, MTPHead):
             drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))
         else:
-            drafters.append(ModelDrafter(runner, settings.model_steps or settings.max_tokens, main.model.vocabulary))
+            drafters.append(ModelDrafter(runner, settings.model_steps or settings.max_tokens, main.model.vocab_size))
     if settings.method in LOOKUP_METHODS:
         drafters.append(NgramDrafter(settings.min_ngram or _MIN_NGRAM))
     return drafters

@@ -7,15 +7,15 @@ import torch
 
 from ...decoding import Speculation
 from ..request import Request
-from ..runner import Runner
-from ..scheduler import Scheduler, Span
-from .draft import Draft, Drafter, Odds, Pace
+from ..runner import ModelRunner
+from ..scheduler import ScheduledTokens, Scheduler
+from .draft import AcceptanceRate, Draft, DraftBudget, Drafter
 
 _LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it guesses again
 _OWN_MEMORY, _COMMON_MEMORY = 0.97, 0.995
 
 
-def _is_decoding(span: Span[Request]) -> bool:
+def _is_decoding(span: ScheduledTokens[Request]) -> bool:
     request, start, stop = span
     return stop == len(request.tokens) and start >= max(request.prompt_length, stop - _LONGEST_BACKLOG)
 
@@ -33,15 +33,15 @@ def _round_off(drafts: Sequence[Draft], rows: int) -> None:
 
 class Speculator:
     def __init__(
-        self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: Runner
+        self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: ModelRunner
     ) -> None:
         self._settings, self._drafters, self._scheduler, self._runner = settings, drafters, scheduler, runner
         runner.timed = settings.adaptive
         self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
-        self._common = Odds(_COMMON_MEMORY)
-        self._odds: weakref.WeakKeyDictionary[Request, Odds] = weakref.WeakKeyDictionary()
+        self._common = AcceptanceRate(_COMMON_MEMORY)
+        self._odds: weakref.WeakKeyDictionary[Request, AcceptanceRate] = weakref.WeakKeyDictionary()
 
-    def draft(self, spans: Sequence[Span[Request]]) -> dict[Request, Draft]:
+    def draft(self, spans: Sequence[ScheduledTokens[Request]]) -> dict[Request, Draft]:
         decoding = [span.sequence for span in spans if _is_decoding(span)]
         rows = sum(stop - start for _, start, stop in spans)
         spare = self._runner.room.step_tokens - rows
@@ -49,10 +49,10 @@ class Speculator:
         for index, request in enumerate(decoding):
             share = min(self._settings.max_tokens, (spare + index) // len(decoding))
             room = min(share, request.remaining - 1, self._runner.guessable(len(request.tokens)))
-            odds = self._odds.setdefault(request, Odds(_OWN_MEMORY, self._common))
+            odds = self._odds.setdefault(request, AcceptanceRate(_OWN_MEMORY, self._common))
             drafts.append(Draft(request, self._scheduler.reserve(request, room), odds))
         cost = self._runner.cost
-        pace = Pace(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
+        pace = DraftBudget(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
         for drafter in self._drafters:
             drafter.extend(drafts, pace)
         if self._settings.adaptive:
@@ -60,7 +60,7 @@ class Speculator:
         return {draft.request: draft for draft in drafts}
 
     def follow(
-        self, drafts: dict[Request, Draft], spans: Sequence[Span[Request]], hidden: Sequence[torch.Tensor]
+        self, drafts: dict[Request, Draft], spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]
     ) -> None:
         for draft in drafts.values():
             draft.judge()

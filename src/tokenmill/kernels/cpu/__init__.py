@@ -8,9 +8,9 @@ from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
+from .matmul import linear, quantize_weight, repack_weight
 from .move import copy_pages, move_rows, preload
 from .norm import normalize
-from .product import linear, quantize_weight, repack_weight
 from .quantize import quantize, quantize_rows
 from .recurrence import gated_recurrence
 from .reorder import reorder

@@ -6,10 +6,10 @@ import torch
 
 from ...formats import Cache, Destination, Rotation
 from .codec import decode, encode, fetch_elements, fetch_row
+from .jit import Kernel
 from .paging import Heads, Pages, head_at, heads_of, pages_of, size_of
 from .rope import Turn, turn_in_place, turned_copy
 from .rows import WIDTH, Share, rows_for, upcoming_row
-from .runtime import Kernel
 from .simd import F32, Buffer, Ptr, divide, inline, routine, view
 
 

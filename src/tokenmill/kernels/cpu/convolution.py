@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...runtime import settings
 from .activation import activated
+from .jit import Kernel
 from .rows import WIDTH, Share, convert_row, rows_for
-from .runtime import Kernel, settings
 from .sequences import Sequences, Tokens, copy_strided, is_idle, read_state, span_of, token_at, tokens_of, write_state
 from .simd import (
     F32,

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...runtime import empty
+from .jit import Kernel
 from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
-from .runtime import Kernel, empty
 from .simd import Buffer, Ptr, any_lane, inline, load_part
 
 

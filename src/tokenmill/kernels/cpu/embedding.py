@@ -6,9 +6,9 @@ import torch
 
 from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
 from ...formats.weights import STEP
-from .product.weights import LINE, Weight, group_size, load_codes, load_scales
+from .jit import Kernel
+from .matmul.weights import LINE, Weight, group_size, load_codes, load_scales
 from .rows import WIDTH, Rows, Share, is_huge, move_row, row_at, rows_for, rows_of, upcoming_row
-from .runtime import Kernel
 from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
 
 

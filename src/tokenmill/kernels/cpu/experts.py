@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from ...formats import Routing
-from ...formats.memory import round_up
+from ...runtime.memory import round_up
+from .jit import Kernel
 from .rows import (
     WIDTH,
     Route,
@@ -21,7 +22,6 @@ from .rows import (
     table_of,
     upcoming_row,
 )
-from .runtime import Kernel
 from .simd import (
     F32,
     I64,

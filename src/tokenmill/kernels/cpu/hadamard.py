@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 
 from ...formats.paley import paley_matrix
+from ...runtime import settings
+from .jit import Kernel
 from .rows import WIDTH, Rows, Share, fetch_rows, row_at, rows_for, rows_of, upcoming_row
-from .runtime import Kernel, settings
 from .simd import (
     F32,
     Buffer,

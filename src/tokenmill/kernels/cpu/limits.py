@@ -6,9 +6,10 @@ import torch
 
 from ...formats import PANEL, SPAN
 from ...formats.weights import STEP
-from .product.tiles import byte_tile
+from ...runtime import settings
+from .jit import Kernel
+from .matmul.tiles import byte_tile
 from .rows import WIDTH, Share, rows_for
-from .runtime import Kernel, settings
 from .simd import I32, Buffer, Const, Ptr, Vec, dot_bytes, full, load, prefetch, primitive, store, sum_lanes
 
 _AHEAD = 512  # elements

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .jit import Kernel
 from .rows import WIDTH, Share, fetch_rows, is_huge, move_row, rows_for, upcoming_row
-from .runtime import Kernel
 from .simd import CACHE_LINE, U8, Buffer, Ptr, inline, load_part, prefetch, store_part, view
 
 _PIECE = 1 << 14  # elements; long rows are cut up, so that threads can share even one

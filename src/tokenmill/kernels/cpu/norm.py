@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats import Norm, QuantizedRows
+from .jit import Kernel
 from .quantize import Quantized, quantize_row
 from .rows import WIDTH, Rows, Share, fetch_rows, row_at, row_if_any, rows_for, rows_of, upcoming_row
-from .runtime import Kernel
 from .simd import (
     F32,
     Buffer,

@@ -7,8 +7,8 @@ import torch
 
 from ...formats import Cache, QuantizedTensor
 from ...formats.quantized import broadcast_strides, largest_code, scaled_by_row
+from ...runtime import settings
 from .rows import WIDTH
-from .runtime import settings
 from .simd import Buffer, Const, Ptr, inline
 
 _USUAL_SIZES = (64, 128)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats import SPAN, QuantizedRows, Routing
+from .jit import Kernel
 from .rows import (
     WIDTH,
     Route,
@@ -20,7 +21,6 @@ from .rows import (
     table_of,
     upcoming_row,
 )
-from .runtime import Kernel
 from .simd import (
     F32,
     I8,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ...formats import Routing
+from .jit import Kernel
 from .rows import Route, Rows, Share, expert_of, row_at, rows_for, rows_of, source_of, table_of
-from .runtime import Kernel
 from .simd import Ptr, load, store
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats import Routing
-from .runtime import settings
+from ...runtime import settings
 from .simd import (
     CACHE_LINE,
     F32,

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...formats.memory import round_up
+from ...runtime.memory import round_up
+from .jit import Kernel
 from .rows import WIDTH, Rows, first_index, peak_of, row_at, rows_of
-from .runtime import Kernel
 from .simd import (
     F32,
     F64,

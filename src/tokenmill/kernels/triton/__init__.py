@@ -12,9 +12,9 @@ from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
+from .matmul import linear
 from .move import move_rows
 from .norm import normalize
-from .product import linear
 from .quantize import quantize, quantize_rows
 from .recurrence import gated_recurrence
 from .reorder import reorder

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ...formats import SPAN, PackedWeight
-from .product.operands import Operand, operand_of, read_factors, read_tile
+from .matmul.operands import Operand, operand_of, read_factors, read_tile
 from .runtime import Tiling, View, fetch, launch, store, tile_of, tiling, view
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ....formats import PANEL, Cache, Scoring, Sequences
-from ....formats.memory import round_up
 from ....formats.quantized import broadcast_strides
+from ....runtime import empty, settings
+from ....runtime.memory import round_up
+from ..matmul.tiles import float_tile
 from ..paging import Pages, heads_of, pages_of
-from ..product.tiles import float_tile
 from ..rows import LEAST_WORK, Rows, rows_of
-from ..runtime import empty, settings
 from ..simd import Target
 from .problem import BLOCK, VALUE_PANEL, Bias, Problem, Tile, Workspace
 from .schedule import attend, fold_splits

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..jit import Kernel
 from ..paging import Heads, head_at, heads_of
 from ..rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
-from ..runtime import Kernel
 from ..simd import Ptr, Vec, exp, inline, load, load_ahead, log, maximum, store, store_ahead, where
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from ....formats import PANEL
 from ..codec import fetch_elements
+from ..jit import Kernel, claim
 from ..paging import Heads, head_at
 from ..rows import row_at
-from ..runtime import Kernel, claim
 from ..simd import F32, I64, Ptr, copy, divide, inline, load_part, local, prefetch, routine, store_part, view
 from .block import adjust, clear, finish, fold, score, soften, weigh
 from .problem import BLOCK, PANELS, Problem, Tile

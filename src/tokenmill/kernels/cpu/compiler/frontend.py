@@ -12,11 +12,11 @@ from numba.core.codegen import CodeLibrary
 from numba.core.typing import templates
 from numba.extending import lower_builtin, lower_getattr_generic
 
+from ....runtime.isa import Target
 from ..simd.dtypes import I64
 from ..simd.markers import Primitive, Routine, constant_names
 from ..simd.memory import get_element, set_element
 from ..simd.record import Layout, Slot
-from ..simd.target import Target
 from ..simd.vector import current_target, emitting
 from .folding import field_type, fold_constants
 from .pipeline import Pipeline, target_context, typing_context

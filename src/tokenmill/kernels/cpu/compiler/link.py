@@ -5,10 +5,10 @@ from llvmlite import ir
 from numba.core import types
 from numba.core.codegen import CodeLibrary
 
+from ....runtime.isa import Target, target_machine
 from ..simd.dtypes import I64, U8
 from ..simd.markers import Routine
 from ..simd.record import Layout
-from ..simd.target import Target, target_machine
 from ..simd.vector import emitting
 from .frontend import Library, compile_routine
 from .pipeline import compiling, target_context

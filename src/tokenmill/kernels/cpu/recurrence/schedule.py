@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from ....runtime import settings
+from ..jit import Kernel
 from ..rows import Share, rows_for
-from ..runtime import Kernel, settings
 from ..sequences import (
     Sequences,
     Tokens,

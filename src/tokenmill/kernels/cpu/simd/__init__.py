@@ -1,5 +1,6 @@
 """Vector types for kernels. The only package that knows an instruction set; see docs/kernels.md."""
 
+from ....runtime.isa import Target
 from .arithmetic import (
     absolute,
     any_lane,
@@ -64,7 +65,6 @@ from .memory import (
     view,
     yield_core,
 )
-from .target import Target
 from .vector import Ptr, Vec
 
 __all__ = [

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
+from ....runtime.isa import Target
 from .arithmetic import absolute, where
 from .dtypes import F32, I8, I16, I32, U8, DType
 from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
 from .memory import load, view
-from .target import Target
 from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_type
 
 

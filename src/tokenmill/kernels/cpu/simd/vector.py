@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 
+from ....runtime.isa import Target
 from .dtypes import F32, F64, I32, I64, MASK, DType
-from .target import Target
 
 Operand: TypeAlias = "Vec | float"
 Binary: TypeAlias = "Callable[[Vec, Operand], Vec]"

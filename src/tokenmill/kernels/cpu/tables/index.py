@@ -6,7 +6,7 @@ has all but found the key. An entry is half a cache line: key, count and step as
 
 from typing import Any, NamedTuple
 
-from ..runtime import Kernel
+from ..jit import Kernel
 from ..simd import (
     I32,
     I64,

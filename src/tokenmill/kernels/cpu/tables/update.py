@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ..jit import Kernel
 from ..rows import WIDTH, Rows, row_at
-from ..runtime import Kernel
 from ..simd import (
     Buffer,
     Const,

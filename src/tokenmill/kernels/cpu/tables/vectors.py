@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..jit import Kernel
 from ..rows import WIDTH, Rows, row_at
-from ..runtime import Kernel
 from ..simd import (
     F32,
     I32,

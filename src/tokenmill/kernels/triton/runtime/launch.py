@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from ...graphs import count_launch
+from ....runtime.graphs import count_launch
 
 
 def power_of_two(least: int, at_least: int = 1) -> int:

@@ -1,0 +1,79 @@
+"""Quantised matrices whose codes expect their inputs in another order, basis or scale than the model's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .coded import CodedMatrix, Stored
+
+
+def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and torch.equal(a, b))
+
+
+@dataclass(frozen=True, eq=False)
+class InputTransform:
+    """What happens to a row of inputs before it meets the codes, in the order of the fields.
+
+    For a stack of experts, the vectors are [experts, width].
+    """
+
+    order: torch.Tensor | None = None  # int32 [width]: column i of the codes takes input order[i]
+    rotation: int = 0  # each run of this many inputs is multiplied by the orthonormal Hadamard matrix
+    smooth: torch.Tensor | None = None  # float32 [width]: a factor for each input
+    dtype: torch.dtype = torch.int8  # or float8_e4m3fn: what inputs are rounded to, for integer weights
+    static: bool = False  # `smooth` alone brings the inputs into the range of `dtype`; they get no scales of their own
+
+    @property
+    def steps(self) -> tuple[Any, ...]:
+        """Experts can be stacked if these are equal."""
+        return self.order is not None, self.rotation, self.smooth is not None, self.dtype, self.static
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, InputTransform) or self.steps != other.steps:
+            return False
+        return _same(self.order, other.order) and _same(self.smooth, other.smooth)
+
+    def to(self, device: torch.device) -> "InputTransform":
+        order, smooth = (None if vector is None else vector.to(device) for vector in (self.order, self.smooth))
+        return self if self is PLAIN else replace(self, order=order, smooth=smooth)
+
+    @classmethod
+    def stack(cls, intakes: Sequence["InputTransform"]) -> "InputTransform":
+        """Of experts with equal `steps`."""
+
+        def stacked(name: str) -> torch.Tensor | None:
+            vectors = [getattr(intake, name) for intake in intakes]
+            return None if vectors[0] is None else torch.stack(vectors)
+
+        return (
+            intakes[0] if intakes[0] is PLAIN else replace(intakes[0], order=stacked("order"), smooth=stacked("smooth"))
+        )
+
+
+PLAIN = InputTransform()
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedMatrix(CodedMatrix):
+    intake: InputTransform = field(kw_only=True)
+
+    def __getitem__(self, index: tuple[Any, slice]) -> CodedMatrix:
+        intake, columns = self.intake, range(self.shape[1])[index[1]]
+        if len(columns) < self.shape[1]:
+            if intake.order is not None or any(end % (intake.rotation or 1) for end in (columns.start, columns.stop)):
+                raise ValueError(f"reordered or rotated inputs cannot be cut to {columns.start}:{columns.stop}")
+            intake = intake if intake.smooth is None else replace(intake, smooth=intake.smooth[index[1]])
+        return adapted(super().__getitem__(index), intake)
+
+
+def adapted(matrix: CodedMatrix, intake: InputTransform) -> CodedMatrix:
+    if intake == PLAIN:
+        return matrix
+    return AdaptedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, intake=intake)
+
+
+def intake_of(matrix: Stored) -> InputTransform:
+    return matrix.intake if isinstance(matrix, AdaptedMatrix) else PLAIN

@@ -1,0 +1,64 @@
+"""No config says all that a model does, so a model has to show that the engine's way of running it changes nothing."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ... import ops
+from ...cache import PAGE_SIZE, PRECISIONS, ForwardBatch, FullKV, KVPages
+from .architecture import Unsupported
+from .attention import NextCache
+
+_LENGTH = 6
+_STEPS = [(range(4), range(1)), (range(4, 6), range(1, 6))]  # the positions that each of two sequences brings
+_TOLERANCE = 2e-3  # of the log-probabilities' standard deviation; both sides are float32
+
+
+def sample_tokens(vocabulary: int) -> torch.Tensor:
+    """[2, length]. Ids from the middle, since either end tends to hold special tokens."""
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary // 4, vocabulary // 2 + 1, (2, _LENGTH), generator=seeded)
+
+
+def _plan(tokens: torch.Tensor, spans: Sequence[range]) -> ForwardBatch:
+    """Sequence i has page i."""
+    places = [(index, position) for index, span in enumerate(spans) for position in span]
+    fields = {
+        "tokens": [int(tokens[place]) for place in places],
+        "positions": [position for _, position in places],
+        "slots": [index * PAGE_SIZE + position for index, position in places],
+        "query_starts": [0, *itertools.accumulate(map(len, spans))],
+        "kv_lengths": [span.stop for span in spans],
+        "page_table": [[index] for index in range(len(spans))],
+        "output_rows": range(len(places)),
+    }
+    return ForwardBatch(*(torch.tensor(fields.get(name, []), dtype=torch.int32) for name in ForwardBatch._fields))
+
+
+def run_trial(
+    step: Callable[[ForwardBatch, NextCache], torch.Tensor], tokens: torch.Tensor, expected: torch.Tensor
+) -> list[FullKV]:
+    """Feeds `tokens` to `step` side by side and in pieces, and compares its logits. Returns what each layer caches.
+
+    That finds state outside attention, positions taken from the row, and attention that bypasses the interface.
+    """
+    layers: list[tuple[FullKV, KVPages]] = []
+
+    def new_cache(state: FullKV) -> KVPages:
+        layers.append((state, state.allocate(len(tokens), PRECISIONS["f32"])))
+        return layers[-1][1]
+
+    known, logits = (cache for _, cache in layers), torch.empty_like(expected)
+    with ops.use_reference():  # so that no kernel is compiled for this alone
+        for spans, next_cache in zip(_STEPS, (new_cache, lambda _: next(known)), strict=True):
+            batch = _plan(tokens, spans)
+            logits[batch.slots // PAGE_SIZE, batch.positions] = step(batch, next_cache)
+    if not layers:
+        raise Unsupported("it never calls transformers' attention interface")
+    expected = expected.log_softmax(-1)
+    possible = expected > -1e4  # some models rule tokens out
+    error = (logits.log_softmax(-1) - expected)[possible].abs().max() if possible.any() else torch.nan
+    if not error <= _TOLERANCE * expected[possible].std():
+        raise Unsupported(f"in a trial over a paged cache, its log-probabilities were off by {error:.2g}")
+    return [state for state, _ in layers]

@@ -1,0 +1,65 @@
+"""Records a step as a CUDA graph."""
+
+import collections
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+from .devices import made_current, setting
+
+Result = TypeVar("Result")
+
+_launches: ContextVar[collections.Counter[str] | None] = ContextVar("launches", default=None)
+# torch allows one capture at a time in a process. Its streams come from a small pool, so Capturers may share one.
+_capturing = threading.Lock()
+
+
+def count_launch(kernel: str) -> None:
+    if (launches := _launches.get()) is not None:
+        launches[kernel] += 1
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing another graph in the middle of a capture would spoil it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.kernels: collections.Counter[str] = collections.Counter()  # launches of ours, by name
+        self.graph = torch.cuda.CUDAGraph()
+
+    def replay(self) -> None:
+        self.graph.replay()
+
+
+class Capturer:
+    """Its graphs share their intermediate buffers, so only the last replay's results are valid."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, step: Callable[[], Result]) -> tuple[Graph, Result]:
+        """Runs nothing. The step must have run before, since kernels and libraries cannot be set up in a capture."""
+        graph = Graph()
+        with (
+            _capturing,
+            made_current(self._device),
+            _no_collection(),
+            setting(_launches, graph.kernels),
+            # Other threads, such as the server's, stay free to call CUDA.
+            torch.cuda.graph(graph.graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            return graph, step()
