@@ -65,7 +65,8 @@ def _physical_memory() -> int:
 def _within_containers(available: int, root: Path) -> int:
     for group in _control_groups("memory", root):
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
-            allowed, used = _read(group / f"memory.{limit}"), _read(group / f"memory.{usage}")
+            allowed = _read(group / f"memory.{limit}")
+            used = _read(group / f"memory.{usage}")
             if allowed.isdigit() and used.isdigit():
                 files = sum(
                     _statistic(group / "memory.stat", f"{prefix}{age}_file") or 0 for age in ("active", "inactive")

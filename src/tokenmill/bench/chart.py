@@ -80,7 +80,8 @@ def draw(reports: Sequence[Path], out: Path) -> None:
         strip.suptitle(model, x=0.01, ha="left", fontsize=10, fontweight="bold")
         labels: list[str] = []
         for axes, key in zip(strip.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
-            before, labels = labels, [bar.label for group in panels[key] for bar in group]
+            before = labels
+            labels = [bar.label for group in panels[key] for bar in group]
             _draw_panel(axes, panels[key], labels != before)
             axes.set_title(key[1], loc="left", fontsize=9)
     picture = io.BytesIO()

@@ -22,7 +22,9 @@ class Tokenmill:
     name = "tokenmill"
 
     def __init__(self, llm: LLM, precision: str) -> None:
-        self._llm, self.precision, self.weight_bytes = llm, precision, llm._loaded.streamed_bytes
+        self._llm = llm
+        self.precision = precision
+        self.weight_bytes = llm._loaded.streamed_bytes
 
     def speed(self, workload: Workload) -> float:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
@@ -65,7 +67,8 @@ class Transformers:
 
     @torch.inference_mode()
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        ids, half = torch.tensor(tokens, device=self._device), len(tokens) // 2
+        ids = torch.tensor(tokens, device=self._device)
+        half = len(tokens) // 2
         logits = self._model(ids[None], logits_to_keep=len(tokens) - half, use_cache=False).logits[0, :-1]
         return math.exp(torch.nn.functional.cross_entropy(logits.float(), ids[half + 1 :]))
 
@@ -73,7 +76,8 @@ class Transformers:
 class CTranslate2:
     """With int8 weights, a scale for each row, as in w8a8."""
 
-    name, precision = "CTranslate2", "int8"
+    name = "CTranslate2"
+    precision = "int8"
 
     def __init__(self, model: str, threads: int) -> None:
         import ctranslate2
@@ -88,8 +92,10 @@ class CTranslate2:
         return [self._pieces[token] for token in tokens]
 
     def speed(self, workload: Workload) -> float:
-        prompts, length = [self._spelt(one) for one in workload.prompts(len(self._pieces))], workload.steps + 1
-        start, arrivals = time.perf_counter(), []
+        prompts = [self._spelt(one) for one in workload.prompts(len(self._pieces))]
+        length = workload.steps + 1
+        start = time.perf_counter()
+        arrivals = []
         self._generator.generate_batch(
             prompts,
             min_length=length,

@@ -21,9 +21,12 @@ _SPREAD = 0x2545F4914F6CDD1D  # odd, so ids times this are different keys all ov
 
 
 def _ours(keys: int, gradient: torch.Tensor) -> tuple[Step, dict[str, Any]]:
-    (batch, dim), ids = gradient.shape, torch.arange(len(gradient))
+    batch, dim = gradient.shape
+    ids = torch.arange(len(gradient))
     HashEmbedding(dim, Adam())(ids).backward(gradient)  # compiles
-    table, before, start = HashEmbedding(dim, Adam()), resident_bytes(), time.perf_counter()
+    table = HashEmbedding(dim, Adam())
+    before = resident_bytes()
+    start = time.perf_counter()
     for first in range(0, keys, batch):
         table((ids[: keys - first] + first) * _SPREAD)
     growth = {"insertions_per_second": keys / (time.perf_counter() - start), "peak_memory_ratio": None}
@@ -83,10 +86,8 @@ def measure(
             steps["tokenmill + SparseAdam"] = _held(keys, gradient)
         if peers and importlib.util.find_spec("fbgemm_gpu"):
             steps["FBGEMM Adagrad"] = _fbgemm(keys, gradient)
-    shares, by_popularity = (
-        torch.arange(1, keys + 1, dtype=torch.float64).pow_(-exponent).cumsum_(0),
-        torch.randperm(keys),
-    )
+    shares = torch.arange(1, keys + 1, dtype=torch.float64).pow_(-exponent).cumsum_(0)
+    by_popularity = torch.randperm(keys)
     runs: list[list[float]] = []
     for _ in range(rounds + 1):  # the first warms up
         draws = torch.rand(_STEPS_IN_A_ROUND, batch, dtype=torch.float64) * shares[-1]

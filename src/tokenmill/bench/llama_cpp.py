@@ -37,8 +37,10 @@ class LlamaCpp:
 
     def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
         """`streamed` is the share of the weights that a token reads."""
-        self.precision, self._programs = precision_in_name(file), folder / "build" / "bin"
-        self._file, self._common = file, ["-m", str(file), "-t", str(threads)]
+        self.precision = precision_in_name(file)
+        self._programs = folder / "build" / "bin"
+        self._file = file
+        self._common = ["-m", str(file), "-t", str(threads)]
         self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
 
     def _run(self, program: str, *arguments: object) -> str:

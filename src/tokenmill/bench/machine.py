@@ -67,7 +67,8 @@ def fastest_product(dtype: torch.dtype) -> torch.dtype:
 
 def resident_bytes(peak: bool = False) -> int | None:
     """This process's memory now, or the most since `forget_peak`. None except on Linux."""
-    field, status = "VmHWM" if peak else "VmRSS", Path("/proc/self/status")
+    field = "VmHWM" if peak else "VmRSS"
+    status = Path("/proc/self/status")
     lines = status.read_text().splitlines() if status.is_file() else []
     return next((1024 * int(line.split()[1]) for line in lines if line.startswith(field)), None)
 

@@ -97,7 +97,8 @@ def measure(
     _check_peers(peers, checkpoint, device)
     peer_file = llama_cpp_file(peers.llama_cpp, model, quant, gguf) if peers.llama_cpp else None
     llm = LLM(model, quant=quant, threads=threads, device=device, prefix_cache=False, progress=True)
-    threads, where = llm._loaded.threads, llm._loaded.device
+    threads = llm._loaded.threads
+    where = llm._loaded.device
     _check_fit(chosen, llm.max_context)
     contenders: list[Contender] = [Tokenmill(llm, quant or (precision_in_name(gguf) if gguf else "unquantised"))]
     if peers.llama_cpp and peer_file:
@@ -109,7 +110,9 @@ def measure(
         contenders.append(CTranslate2(checkpoint.local_name, threads))
     alone = all(isinstance(peer, LlamaCpp) for peer in contenders[1:])
 
-    on_cpu, results, peaks = where.type == "cpu", [], {}
+    on_cpu = where.type == "cpu"
+    results = []
+    peaks = {}
     bandwidth = read_bandwidth(threads) if on_cpu else copy_bandwidth(where)
     for contender in contenders:
         contender.speed(_WARM_UP)

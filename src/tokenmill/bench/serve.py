@@ -49,7 +49,8 @@ class Endpoint:
         if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
             raise ValueError("--api-key must be printable ASCII, and not empty")
         self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._address, self._path = parts.netloc, parts.path.rstrip("/") or "/v1"
+        self._address = parts.netloc
+        self._path = parts.path.rstrip("/") or "/v1"
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
@@ -105,7 +106,8 @@ def read_stream(lines: Sequence[tuple[float, bytes]]) -> Stream:
 
 def draw_prompts(count: int, tokens: int, shared: int) -> list[str]:
     """Unseeded, so that no run finds an earlier one's prompts in the server's cache."""
-    draw, words = random.Random(), [f" {word}" for word in _WORDS.split()]
+    draw = random.Random()
+    words = [f" {word}" for word in _WORDS.split()]
     prefix = draw.choices(words, k=shared)
     return ["".join(prefix + draw.choices(words, k=tokens - shared)) for _ in range(count)]
 

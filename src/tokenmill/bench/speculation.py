@@ -60,7 +60,8 @@ def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
     timed = [
         (time.perf_counter(), chunk) for chunk in llm.stream([{"role": "user", "content": TASKS[task]}], _PARAMS[task])
     ]
-    (first, _), (last, chunk) = timed[0], timed[-1]
+    first, _ = timed[0]
+    last, chunk = timed[-1]
     if len(timed) < 2 or chunk.completion is None:
         raise ValueError(f"the model gave no answer to the task {task}")
     return (len(timed) - 1) / (last - first), chunk.completion

@@ -26,7 +26,8 @@ class PagePool:
     """
 
     def __init__(self, capacity: int, most_idle: int = 0) -> None:
-        self.capacity, self._most_idle = capacity, most_idle
+        self.capacity = capacity
+        self._most_idle = most_idle
         self._holders: dict[int, int] = {}
         self._returned: list[int] = []
         self._untouched = 0  # the first page that has never been out
@@ -42,7 +43,8 @@ class PagePool:
         if self._returned:
             page = self._returned.pop()
         elif self._untouched < self.capacity and len(self._idle) <= self._most_idle:
-            page, self._untouched = self._untouched, self._untouched + 1
+            page = self._untouched
+            self._untouched = self._untouched + 1
         elif self._idle:
             page, _ = self._idle.popitem(last=False)
             del self._index[self._keys.pop(page)]
@@ -65,7 +67,8 @@ class PagePool:
         """Returns the name of the longer prefix. If another page has it already, this one stays private."""
         key = prefix, tokens
         if key not in self._index:
-            self._index[key], self._keys[page] = Known(page, next(_names)), key
+            self._index[key] = Known(page, next(_names))
+            self._keys[page] = key
         return self._index[key].name
 
     def give_back(self, pages: Sequence[int]) -> None:

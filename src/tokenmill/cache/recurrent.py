@@ -37,7 +37,8 @@ class SlotPool:
     """
 
     def __init__(self, working: int, snapshots: int) -> None:
-        self.capacity, self._most_snapshots = working + snapshots, snapshots
+        self.capacity = working + snapshots
+        self._most_snapshots = snapshots
         self.copies: list[tuple[int, int]] = []  # (source, target)
         self._free = list(reversed(range(self.capacity)))
         self._snapshots: collections.OrderedDict[Hashable, int] = collections.OrderedDict()  # the oldest use first

@@ -54,12 +54,15 @@ def optional_calls(
     arguments = {function.name: _arguments(function) if function.strict else free for function in functions}
     token = {marker: f"<[{index}]>" for marker, index in marker_ids.items()}
     if answer is None:
-        starts, lead = ["PROSE", "bare"], "PROSE? SPACE?"
+        starts = ["PROSE", "bare"]
+        lead = "PROSE? SPACE?"
         rules = [r"PROSE: /\s*[^\s{](?s:.*)/ & ~/(?s:.*)<\|python_tag\|>(?s:.*)/"]
     else:
-        starts, lead = ["answer"], "SPACE?"
+        starts = ["answer"]
+        lead = "SPACE?"
         rules = []
-    openings, closings = ["spelt_opening"], [json.dumps(CLOSE)]
+    openings = ["spelt_opening"]
+    closings = [json.dumps(CLOSE)]
     if OPEN in token and CLOSE in token:
         openings.append(f"{lead} {token[OPEN]}")
         closings.append(token[CLOSE])

@@ -42,7 +42,8 @@ class Config:
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
-        self.origin, self._given = origin, values
+        self.origin = origin
+        self._given = values
 
     @classmethod
     def read(cls, file: Path, *, optional: bool = False) -> "Config":

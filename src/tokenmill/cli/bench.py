@@ -107,7 +107,8 @@ def ops_command(
     if as_csv and as_json:
         raise ValueError("choose --csv or --json, not both")
     where = find_device(check_device(device, threads))
-    rows, done = measure(name, getattr(torch, dtype), rounds, compiled, where), []
+    rows = measure(name, getattr(torch, dtype), rounds, compiled, where)
+    done = []
     limits = describe_limits(where, threads)
     if as_json:
         done = list(rows)

@@ -28,7 +28,8 @@ def info(
     if model is None and (quant, kv_cache, threads, device) != (None, "auto", None, "auto"):
         raise ValueError("--quant, --kv-cache, --threads and --device need --model")
     target = settings().target
-    (byte_rows, byte_panels), (float_rows, float_panels) = byte_tile(target), float_tile(target)
+    byte_rows, byte_panels = byte_tile(target)
+    float_rows, float_panels = float_tile(target)
     facts: dict[str, Any] = {
         "versions": ", ".join(
             [f"tokenmill {__version__}", *(f"{name} {version(name)}" for name in ("torch", "numba"))]

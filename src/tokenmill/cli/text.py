@@ -65,14 +65,16 @@ def _start(options: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
-    start, first = time.perf_counter(), 0.0
+    start = time.perf_counter()
+    first = 0.0
     with contextlib.closing(llm.stream(prompt, params)) as chunks:
         for chunk in chunks:
             first = first or time.perf_counter()
             print(chunk, end="", flush=True)
     print(flush=True)
     assert chunk.completion is not None
-    read, written = len(chunk.completion.prompt_token_ids), len(chunk.completion.token_ids)
+    read = len(chunk.completion.prompt_token_ids)
+    written = len(chunk.completion.token_ids)
     line = f"prompt: {read} tokens at {read / (first - start):.0f}/s; output: {written} tokens"
     line += f" at {(written - 1) / (time.perf_counter() - first):.1f}/s" if written > 1 else ""
     if drafted := chunk.completion.drafted_tokens:

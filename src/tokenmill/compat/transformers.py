@@ -29,7 +29,8 @@ def _band_of(mask: torch.Tensor) -> _Band:
     if not len(queries):
         return _Band()
     rows = seen[queries].byte()
-    first, last = rows.argmax(1), rows.shape[1] - 1 - rows.flip(1).argmax(1)
+    first = rows.argmax(1)
+    last = rows.shape[1] - 1 - rows.flip(1).argmax(1)
     keys = int(last.max()) + 1
     own = queries + keys - len(seen)
     return _Band(keys, (max(int((own - first).max()), 0), max(int((last - own).max()), 0)))
@@ -101,7 +102,9 @@ def _attention(
     check_options(dropout, others)
     band = getattr(attention_mask, "tokenmill_band", _Band())
     with torch.no_grad():
-        q, k, v = query.transpose(1, 2), key.transpose(1, 2)[:, : band.keys], value.transpose(1, 2)[:, : band.keys]
+        q = query.transpose(1, 2)
+        k = key.transpose(1, 2)[:, : band.keys]
+        v = value.transpose(1, 2)[:, : band.keys]
         bias = _bias(attention_mask, position_bias, q)
         lse = None if s_aux is None else q.new_empty(q.shape[:3], dtype=torch.float32)
         mixed = ops.attention(

@@ -11,7 +11,8 @@ class Lookup:
     """Places that end in the same `size` tokens are chained, latest first, as in a compressor's dictionary."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._text = size, array("i")
+        self._size = size
+        self._text = array("i")
         self._latest: dict[bytes, int] = {}
         self._previous = array("i")  # for each position, the one before it on its chain, or 0
         self._distance = 0  # back to the source of the last match
@@ -28,15 +29,20 @@ class Lookup:
 
     def continuation(self, tail: Sequence[int], count: int) -> tuple[int, Sequence[int]]:
         """(length of the longest match, up to `count` tokens that follow it) for the text with `tail` added."""
-        text, known = self._text, len(self._text)
+        text = self._text
+        known = len(self._text)
         text.extend(tail)
-        end, best, source = len(text), self._size - 1, 0
+        end = len(text)
+        best = self._size - 1
+        source = 0
         for place in self._candidates():
-            length, most = 0, min(place, LONGEST_MATCH)
+            length = 0
+            most = min(place, LONGEST_MATCH)
             while length < most and text[place - 1 - length] == text[end - 1 - length]:
                 length += 1
             if length > best:
-                best, source = length, place
+                best = length
+                source = place
             if best == LONGEST_MATCH:
                 break
         following = text[source : source + count] if source else array("i")

@@ -113,7 +113,8 @@ class SamplingParams:
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be combined")
         for name in given:
-            value, kind = getattr(self, name), _CONSTRAINTS[name]
+            value = getattr(self, name)
+            kind = _CONSTRAINTS[name]
             if not isinstance(value, kind) or (name == "choice" and isinstance(value, str)):
                 raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
         if self.choice is not None:

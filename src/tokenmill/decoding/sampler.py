@@ -69,7 +69,8 @@ def _steer(request: Sampled, logits: np.ndarray) -> None:
         np.putmask(logits, forbidden, -np.inf)
     if _is_early(request):
         stops = [token for token in request.stop_ids if token < len(logits)]
-        before, logits[stops] = logits[stops], -np.inf
+        before = logits[stops]
+        logits[stops] = -np.inf
         if not logits.max() > -np.inf:  # a constraint that must end outranks min_tokens
             logits[stops] = before
 
@@ -78,7 +79,8 @@ class Sampler:
     def __init__(self, logits: torch.Tensor, rows: int, context: int) -> None:
         """`logits` [any, vocabulary] is where each step leaves them. A call takes up to `rows` requests."""
         device = logits.device
-        self._logits, self._steered = logits, StaticBuffer((rows, logits.shape[1]), logits.dtype, device)
+        self._logits = logits
+        self._steered = StaticBuffer((rows, logits.shape[1]), logits.dtype, device)
         self._floats = StaticBuffer((6, rows), torch.float32, device)
         self._integers = StaticBuffer((5, rows), torch.int64, device)
         self._history = StaticBuffer((rows, context), torch.int32, device)
@@ -93,7 +95,8 @@ class Sampler:
         """
         for row, source in enumerate(sources):
             self._logits[row] = self._logits[source]
-        rows, penalized = len(requests), self._send_settings(requests)
+        rows = len(requests)
+        penalized = self._send_settings(requests)
         if steered := any(map(_is_steered, requests)):
             self._steered.array[:rows] = self._logits[:rows].numpy(force=True)
             for request, logits in zip(requests, self._steered.array, strict=False):
@@ -110,7 +113,8 @@ class Sampler:
         """Returns whether any request has penalties."""
         longest = 0
         for row, request in enumerate(requests):
-            p, length = request.params, len(request.tokens)
+            p = request.params
+            length = len(request.tokens)
             penalties = p.repetition_penalty, p.presence_penalty, p.frequency_penalty
             seen = length if penalties != (1, 0, 0) else 0
             self._floats.array[:, row] = p.temperature, p.top_p, p.min_p, *penalties
@@ -130,7 +134,8 @@ class Sampler:
                 ops.token_logprobs(self._logits[own], self._tokens[own], out=self._logprobs[own])
 
     def step(self, shape: Shape) -> None:
-        logits, tokens = self._logits[: shape.rows], self._tokens[: shape.rows]
+        logits = self._logits[: shape.rows]
+        tokens = self._tokens[: shape.rows]
         temperature, top_p, min_p, *strengths, top_k, seeds, positions, prompt_lengths, seen = (
             values[: shape.rows] for values in self._settings
         )

@@ -36,7 +36,9 @@ class Thinking:
 
     def __init__(self, markers: Markers, last: int | None, params: SamplingParams, constrained: bool) -> None:
         """`last` is from `Markers.last_in`."""
-        self.markers, self.active, self.tokens = markers, last == markers.opening, 0
+        self.markers = markers
+        self.active = last == markers.opening
+        self.tokens = 0
         budget = params.thinking_budget
         self._constrained = constrained
         self.may_open = last is None and (budget is not None or not self._constrained)

@@ -26,7 +26,8 @@ class Distinct(NamedTuple):
 
 
 def distinct(keys: np.ndarray) -> Distinct:
-    count, places = len(keys), 1 << (2 * len(keys)).bit_length()
+    count = len(keys)
+    places = 1 << (2 * len(keys)).bit_length()
     unique, inverse, starts, order = arrays = [np.empty(size, np.int64) for size in (count, count, count + 2, count)]
     batch = index.Batch(count, torch.from_numpy(keys), places - 1, _SALT, *map(torch.from_numpy, arrays))
     index.deduplicate.launch(1, batch, 4 * places)
@@ -35,7 +36,8 @@ def distinct(keys: np.ndarray) -> Distinct:
 
 def read_rows(table: torch.Tensor, rows: np.ndarray, width: int, missing: float = 0.0) -> torch.Tensor:
     """The first `width` values of each. A negative row gives `missing`."""
-    out, sizes = fresh((len(rows), width), torch.float32), (width, vectors.lanes_for(width), len(rows))
+    out = fresh((len(rows), width), torch.float32)
+    sizes = (width, vectors.lanes_for(width), len(rows))
     reading = vectors.Reading(rows_of(table), *sizes, torch.from_numpy(rows), missing, rows_of(out))
     vectors.read_rows.launch(index.tasks_for(len(rows)), reading)
     return out
@@ -45,9 +47,11 @@ def sum_runs(
     table: torch.Tensor, rows: np.ndarray, starts: np.ndarray, weights: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Result r is the sum of `weights[i] * table[rows[i]]`, for i from `starts[r]` to `starts[r + 1]`."""
-    runs, width = len(starts) - 1, table.shape[1]
+    runs = len(starts) - 1
+    width = table.shape[1]
     firsts = np.append(np.searchsorted(starts[:-1], np.arange(0, len(rows) + 1, index.KEYS_PER_TASK)), runs)
-    out, (firsts_, starts_, rows_) = fresh((runs, width), torch.float32), map(torch.from_numpy, (firsts, starts, rows))
+    out = fresh((runs, width), torch.float32)
+    firsts_, starts_, rows_ = map(torch.from_numpy, (firsts, starts, rows))
     pooling = vectors.Pooling(
         rows_of(table), width, vectors.lanes_for(width), firsts_, starts_, len(rows), rows_, weights, rows_of(out)
     )
@@ -60,7 +64,8 @@ class Expand(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, table: torch.Tensor, batch: Distinct, shape: torch.Size) -> torch.Tensor:
-        context.batch, context.width = batch, table.shape[1]
+        context.batch = batch
+        context.width = table.shape[1]
         # Detached, since autograd lets nobody change a view that a function has returned.
         return read_rows(table, batch.inverse, context.width).view(*shape, context.width).detach()
 
@@ -77,15 +82,20 @@ class PoolBags(torch.autograd.Function):
     def forward(
         context: Any, table: torch.Tensor, weights: torch.Tensor | None, batch: Distinct, starts: np.ndarray
     ) -> torch.Tensor:
-        context.batch, context.starts = batch, starts
+        context.batch = batch
+        context.starts = starts
         context.save_for_backward(table, weights)
         return sum_runs(table, batch.inverse, starts, weights)
 
     @staticmethod
     @eager
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (table, weights), batch, gradient = context.saved_tensors, context.batch, gradient.contiguous()
-        bags, for_table, for_weights = np.repeat(np.arange(len(gradient)), np.diff(context.starts)), None, None
+        table, weights = context.saved_tensors
+        batch = context.batch
+        gradient = gradient.contiguous()
+        bags = np.repeat(np.arange(len(gradient)), np.diff(context.starts))
+        for_table = None
+        for_weights = None
         if context.needs_input_grad[0]:
             in_order = None if weights is None else weights.detach()[batch.order]
             for_table = sum_runs(gradient, bags[batch.order], batch.starts, in_order)

@@ -61,10 +61,12 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
     if isinstance(table, MappedEmbedding):
         yield {"keys": table.get_extra_state().numpy(), "rows": table.weight.float().numpy(force=True)}
         return
-    store, whole = table._store, extent == "checkpoint"
+    store = table._store
+    whole = extent == "checkpoint"
     deleted = []
     for records in store.records(max(FILE_BYTES // (4 * store.width * (1 + store.slots * whole) + 32), 1)):
-        held, waiting = records[records["row"] >= 0], records[records["row"] < 0]
+        held = records[records["row"] >= 0]
+        waiting = records[records["row"] < 0]
         if extent == "increment":
             held = held[held["flags"] & CHANGED != 0]
             deleted.append(waiting["key"][waiting["flags"] & EXPORTED != 0])  # they expired, and have not come back yet
@@ -80,7 +82,10 @@ def files_of(table: Table, extent: Extent) -> Iterator[Tensors]:
 
 def mark_exported(store: Store, identity: str, parts: int) -> None:
     store.set_flags(EXPORTED, CHANGED | EXPORTED, on_without_row=0)
-    store.deleted, store.last_export, store.modified, store.has_others = [], (identity, parts), False, False
+    store.deleted = []
+    store.last_export = (identity, parts)
+    store.modified = False
+    store.has_others = False
 
 
 def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:
@@ -96,7 +101,8 @@ def check_facts(name: str, table: Table, facts: Mapping[str, Any]) -> None:
 
 def check_file(origin: str, handle: Any, facts: Mapping[str, Any]) -> None:
     """Proves all that `restore` relies on."""
-    names, shapes = set(handle.keys()), {}
+    names = set(handle.keys())
+    shapes = {}
     whole = {"keys", "rows", *["notes", "waiting", "waiting_notes"] * ("state" in facts and facts["kind"] == "hash")}
     if names != whole and (names != {"deleted"} or facts["kind"] == "mapped"):
         raise ValueError(f"{origin} holds the tensors {sorted(names)}, not {sorted(whole)}")
@@ -142,7 +148,8 @@ def _restore_file(table: "HashEmbedding", tensors: Tensors, is_checkpoint: bool)
     own = table._owns(tensors["waiting"])
     found = store.directory.find_or_add(tensors["waiting"][own])
     _set_notes(store, found, tensors["waiting_notes"][own])
-    rows, store.directory.entries["row"][found] = store.directory.entries["row"][found].astype(np.int64), -1
+    rows = store.directory.entries["row"][found].astype(np.int64)
+    store.directory.entries["row"][found] = -1
     store.rows.release(rows[rows >= 0])
 
 

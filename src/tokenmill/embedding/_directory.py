@@ -24,7 +24,8 @@ class Directory:
 
     def replace(self, keys: np.ndarray | None) -> None:
         """Forgets all entries, and adds `keys`."""
-        self._pool, self._salt = Pool(index.ENTRY_WORDS, np.int64), secrets.randbits(63)
+        self._pool = Pool(index.ENTRY_WORDS, np.int64)
+        self._salt = secrets.randbits(63)
         self.size = 0
         self._rebuild(0)
         if keys is not None:
@@ -53,7 +54,8 @@ class Directory:
             yield first + np.flatnonzero(self.entries["flags"][first : first + at_once] & index.USED)
 
     def _rebuild(self, room: int) -> None:
-        self._buckets, self._stale = large_zeros((1 << max(int(room / _FULLEST).bit_length(), 10),), torch.int64), True
+        self._buckets = large_zeros((1 << max(int(room / _FULLEST).bit_length(), 10),), torch.int64)
+        self._stale = True
         for numbers in self.in_use():
             self._link(numbers)
         self._stale = False
@@ -80,7 +82,8 @@ class Directory:
                 self._rebuild(self.size + len(missing))
             found[missing] = numbers = self._pool.take(len(missing))
             records = np.zeros(len(missing), _ENTRY)
-            records["key"], records["step"] = keys[missing], step
+            records["key"] = keys[missing]
+            records["step"] = step
             records["row"], records["flags"] = index.NO_ROW, index.USED
             self._stale, self.size = True, self.size + len(missing)
             self._pool.array[numbers] = records.view(np.int64).reshape(-1, index.ENTRY_WORDS)

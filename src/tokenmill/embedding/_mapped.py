@@ -44,7 +44,8 @@ class MappedEmbedding(TableModule):
     def __init__(self, capacity: int, dim: int, *, initializer: Initializer = Uniform(), group: Any = None) -> None:  # noqa: B008
         super().__init__()
         of_kind("initializer", initializer, Initializer, "Uniform()")
-        self.capacity, self.dim = integer("capacity", capacity), integer("dim", dim)
+        self.capacity = integer("capacity", capacity)
+        self.dim = integer("dim", dim)
         values = torch.empty(self.capacity + 1, self.dim, dtype=torch.float32, device="cpu")
         rows = np.arange(self.capacity + 1)
         initialize(values, self.dim, rows, rows, initializer)

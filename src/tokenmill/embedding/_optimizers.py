@@ -95,11 +95,9 @@ class RMSProp(Optimizer):
     _state = "rmsprop"
 
     def _rule(self, step: int) -> Rule:
-        rho, momentum, eps = (
-            share("rho", self.rho),
-            share("momentum", self.momentum),
-            number("eps", self.eps, 0, strictly=True),
-        )
+        rho = share("rho", self.rho)
+        momentum = share("momentum", self.momentum)
+        eps = number("eps", self.eps, 0, strictly=True)
         return Rule("rmsprop", float(self.lr), first_keep=rho, first_new=1 - rho, second_keep=momentum, eps=eps)
 
 
@@ -120,5 +118,7 @@ class FTRL(Optimizer):
         if (power := -number("lr_power", self.lr_power)) < 0:
             raise ValueError(f"lr_power must not be above 0, but is {self.lr_power}")
         number("initial_accumulator", self.initial_accumulator, 0, strictly=True)
-        rate, l1, l2 = number("lr", self.lr, 0, strictly=True), number("l1", self.l1, 0), number("l2", self.l2, 0)
+        rate = number("lr", self.lr, 0, strictly=True)
+        l1 = number("l1", self.l1, 0)
+        l2 = number("l2", self.l2, 0)
         return Rule("ftrl", rate, power=power, by_root=power == 0.5, l1=l1, twice_l2=2 * l2)

@@ -19,7 +19,8 @@ class Pool:
     """Hands out the rows of `array`, released ones first. Growing replaces `array` and `tensor`."""
 
     def __init__(self, width: int, dtype: type[np.generic]) -> None:
-        self._width, self._dtype = width, np.dtype(dtype)
+        self._width = width
+        self._dtype = np.dtype(dtype)
         self.used = 0  # rows that have ever been handed out
         self._released: list[np.ndarray] = []
         self._adopt(self._mapping_for(1024))
@@ -44,8 +45,10 @@ class Pool:
         self.tensor = torch.from_numpy(self.array)
 
     def _grow(self, rows: int) -> None:
-        old, new = self._mapping, self._mapping_for(min(_GROWTH * rows, _MOST_ROWS))
-        starts, copied = list(range(0, self.array[: self.used].nbytes, _PIECE)), np.frombuffer(new, np.uint8)
+        old = self._mapping
+        new = self._mapping_for(min(_GROWTH * rows, _MOST_ROWS))
+        starts = list(range(0, self.array[: self.used].nbytes, _PIECE))
+        copied = np.frombuffer(new, np.uint8)
         source = np.frombuffer(old, np.uint8)
 
         def move_the_rest() -> None:

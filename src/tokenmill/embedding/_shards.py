@@ -43,9 +43,12 @@ class Delivery:
 
     def __init__(self, communicator: Communicator, keys: np.ndarray) -> None:
         owner = owners(keys, communicator.ranks)
-        self._link, self._order = communicator, owner.astype(np.uint16).argsort(kind="stable")
-        sent, ones = torch.from_numpy(np.bincount(owner, minlength=communicator.ranks)), [1] * communicator.ranks
-        self._sent, self._received = sent.tolist(), communicator.exchange(sent, ones, ones).tolist()
+        self._link = communicator
+        self._order = owner.astype(np.uint16).argsort(kind="stable")
+        sent = torch.from_numpy(np.bincount(owner, minlength=communicator.ranks))
+        ones = [1] * communicator.ranks
+        self._sent = sent.tolist()
+        self._received = communicator.exchange(sent, ones, ones).tolist()
         self.arrived = distinct(self._forward(torch.from_numpy(keys[self._order])).numpy())
 
     def _forward(self, ordered: torch.Tensor) -> torch.Tensor:
@@ -61,7 +64,8 @@ class Delivery:
 
     def answer(self, rows: torch.Tensor) -> torch.Tensor:
         """From a row for each key that has arrived to one for each that was sent."""
-        width, places = rows.shape[1], np.empty_like(self._order)
+        width = rows.shape[1]
+        places = np.empty_like(self._order)
         places[self._order] = np.arange(len(places))
         answers = self._link.exchange(read_rows(rows, self.arrived.inverse, width), self._received, self._sent)
         return read_rows(answers, places, width)

@@ -206,7 +206,8 @@ class Store:
 
     def evict(self, steps_to_live: int) -> int:
         """Returns how many rows went."""
-        entries, count = self.directory.entries, 0
+        entries = self.directory.entries
+        count = 0
         for found in self.directory.in_use():
             old = found[(entries["step"][found] < self.step - steps_to_live) & (entries["flags"][found] & PINNED == 0)]
             count += int((entries["row"][old] >= 0).sum())

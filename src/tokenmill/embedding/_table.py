@@ -194,7 +194,8 @@ class HashEmbedding(TableModule):
         weights: in the shape of `keys`, for a sum. They may need gradients.
         """
         refuse_tracing()
-        flat, starts = flat_keys("keys", keys), _bag_starts(keys, offsets)
+        flat = flat_keys("keys", keys)
+        starts = _bag_starts(keys, offsets)
         check_choice("mode", mode, ["sum", "mean"])
         if weights is not None:
             check("weights", weights, [*FLOATS, torch.float64], keys.shape)

@@ -235,7 +235,8 @@ class Trainer:
 
     def _scheduled(self, own: Optimizer, group: Group) -> Optimizer | None:
         """Returns `own`, with its rate changed by the same factor as the group's. FTRL has no step of rate 0."""
-        first, rate = group.get(FIRST_LR), group.get("lr")
+        first = group.get(FIRST_LR)
+        rate = group.get("lr")
         if self.scheduled_by_hand or first is None or rate is None or float(rate) == first:
             return own
         if not first:

@@ -26,7 +26,9 @@ class StepCost:
         if self.steps:  # another process may have had the core, while more rows cannot cost more than in proportion
             seconds = min(seconds, _OUTLIER * self._seconds * max(rows / self._rows, 1))
         self.steps += 1
-        weight, more, longer = max(1 / self.steps, 1 - _MEMORY), rows - self._rows, seconds - self._seconds
+        weight = max(1 / self.steps, 1 - _MEMORY)
+        more = rows - self._rows
+        longer = seconds - self._seconds
         self._rows, self._seconds = self._rows + weight * more, self._seconds + weight * longer
         self._variance = (1 - weight) * (self._variance + weight * more * more)
         self._covariance = (1 - weight) * (self._covariance + weight * more * longer)
@@ -35,6 +37,7 @@ class StepCost:
         """Before any measurement, only its proportions mean something."""
         if not self.steps:
             return Line(_USUAL_ROWS, 1)
-        usual, trust = self._seconds / (self._rows + _USUAL_ROWS), self._variance + 0.25
+        usual = self._seconds / (self._rows + _USUAL_ROWS)
+        trust = self._variance + 0.25
         slope = min(max((self._covariance + 0.25 * usual) / trust, usual / 10), self._seconds / self._rows)
         return Line(self._seconds - slope * self._rows, slope)

@@ -53,8 +53,12 @@ class Engine:
         speculator: Speculator | None,
         threads: int,
     ) -> None:
-        self._speculator, self._drafted, self._confirmed = speculator, 0, 0
-        self.scheduler, self._runner, self._sampler = scheduler, runner, sampler
+        self._speculator = speculator
+        self._drafted = 0
+        self._confirmed = 0
+        self.scheduler = scheduler
+        self._runner = runner
+        self._sampler = sampler
         self.ranks = runner.room.ranks
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
         self._pid = os.getpid()
@@ -85,7 +89,8 @@ class Engine:
         return all(group.paused for group in list(self.scheduler.groups))
 
     def status(self) -> Status:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
+        pool = self.scheduler.pool
         waiting = scheduler.waiting + len(self._arrived)
         pages = pool.capacity - pool.free, pool.capacity
         spread = self.ranks and self.ranks.spread
@@ -231,7 +236,8 @@ class Engine:
             guessed += range(row + stop - start, row + len(feed.tokens))
             row += len(feed.tokens)
 
-        whole, wanted = self._speculator and self._speculator.wants_hidden, [row for row, _, _ in scored]
+        whole = self._speculator and self._speculator.wants_hidden
+        wanted = [row for row, _, _ in scored]
         with signals.interruptible():
             hidden = self._runner.run(feeds, [*ready.values(), *guessed], range(row) if whole else wanted)
         if scored:
@@ -251,7 +257,8 @@ class Engine:
         rows = dict(zip(guesses, starts, strict=False))
         sources: list[int] = []
         for request, tokens in guesses.items():
-            request.drafted, self._drafted = request.drafted + len(tokens), self._drafted + len(tokens)
+            request.drafted = request.drafted + len(tokens)
+            self._drafted = self._drafted + len(tokens)
         deadline = time.perf_counter() + mask_seconds
         for depth in itertools.count():
             if not requests:
@@ -259,7 +266,8 @@ class Engine:
             confirmed = []
             for request, (token, score) in zip(requests, self._sampler(requests, sources), strict=True):
                 right = token in guesses.get(request, _NO_GUESSES)[depth : depth + 1]
-                request.confirmed, self._confirmed = request.confirmed + right, self._confirmed + right
+                request.confirmed = request.confirmed + right
+                self._confirmed = self._confirmed + right
                 request.accept(token, score)
                 self._awaiting_masks += [request] * bool(request.mask_asked)
                 confirmed += [request] * right

@@ -58,7 +58,8 @@ def _holds_too_much(share: Share, rival: Share) -> bool:
 
 def may_displace(waiting: Sequence, running: Sequence) -> bool:
     """Whether a waiting sequence may have the place and the pages of a running one, which goes on later."""
-    ours, theirs = waiting.group, running.group
+    ours = waiting.group
+    theirs = running.group
     if ours is theirs:
         return False
     if theirs.paused or (running.stalled and waiting.is_prepared):

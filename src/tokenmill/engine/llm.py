@@ -164,7 +164,8 @@ class LLM:
     def _chunks(
         self, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
     ) -> Generator[Chunk, None, None]:
-        engine, unfinished = self._loaded.engine, len(requests)
+        engine = self._loaded.engine
+        unfinished = len(requests)
         try:
             engine.add(requests)
             while unfinished:

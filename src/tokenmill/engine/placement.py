@@ -26,7 +26,8 @@ def find_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.d
         cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise ValueError(f"device is {name!r}, but {cause}")
     first = int(name.partition(":")[2] or (torch.cuda.current_device() if local_ranks == 1 else 0))
-    index, count = first + local_rank, torch.cuda.device_count()
+    index = first + local_rank
+    count = torch.cuda.device_count()
     if first + local_ranks > count:
         wanted = f"{name!r} for {local_ranks} ranks" if local_ranks > 1 else repr(name)
         raise ValueError(f"device is {wanted}, but the GPUs are numbered 0 to {count - 1}")

@@ -29,7 +29,8 @@ def check_split(model: Model, name: str, options: EngineConfig, *, is_draft: boo
         return
     if not isinstance(model, Decoder):
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
-    specs, ranks = [spec for layer in model.specs for spec in layer], options.ranks
+    specs = [spec for layer in model.specs for spec in layer]
+    ranks = options.ranks
     if options.tensor_parallel > 1:
         for count, what in [(model.vocab_size, "tokens"), *(spec.divisible for spec in specs)]:
             if count < ranks:
@@ -56,11 +57,13 @@ class Ranks:
         except BaseException:
             launch.stop_children()
             raise
-        self.communicator, self._workers = coordinator.communicator, list[Callable[[Sequence[int]], None]]()
+        self.communicator = coordinator.communicator
+        self._workers = list[Callable[[Sequence[int]], None]]()
         self._numbers = itertools.count()
         self.dismiss = weakref.finalize(self, coordinator.dismiss)
         self.can_record = not (is_gpu(device) and options.expert_parallel > 1)  # the host reads the routing
-        self._options, self.spread = options, None
+        self._options = options
+        self.spread = None
         if options.expert_parallel > 1:
             self.spread = ExpertParallelism(self.communicator, options.redundant_experts, options.rebalance_tokens)
         # Ranks route tokens each for itself, so they must round alike.

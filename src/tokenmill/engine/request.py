@@ -54,15 +54,20 @@ class Request(Sequence):
         self, job: ParentRequest, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
     ) -> None:
         super().__init__(job.prompt, job.cache_salt, job.group, job.max_tokens)
-        self.job, self.params, self.prompt_length = job, job.params, len(job.prompt)
-        self.stop_ids, self.matcher, self.thinking = job.stop_ids, matcher, thinking
+        self.job = job
+        self.params = job.params
+        self.prompt_length = len(job.prompt)
+        self.stop_ids = job.stop_ids
+        self.matcher = matcher
+        self.thinking = thinking
         self.logit_bias = job.logit_bias
         self.drafted = self.confirmed = 0  # guesses that were tried, and that were right
         seed = secrets.randbits(64) if self.params.seed is None else int(self.params.seed) + sample * _SEED_STRIDE
         self.seed = (seed + 2**63) % 2**64 - 2**63
         self.finished = False
         self.mask_asked: float | None = None  # when it gave its last token to its constraint, until that answers
-        self._sample, self._text = sample, text
+        self._sample = sample
+        self._text = text
         self._pieces: list[str] = []
         self._scores: list[Score] = []  # if it asks for them
 
@@ -153,7 +158,9 @@ class Request(Sequence):
 
     def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, error: Exception | None = None) -> None:
         chunk = Chunk(text)
-        chunk.prompt_index, chunk.sample_index, chunk.token_ids = self.job.index, self._sample, tokens
+        chunk.prompt_index = self.job.index
+        chunk.sample_index = self._sample
+        chunk.token_ids = tokens
         chunk._error = error
         chunk.logprobs, chunk.top_logprobs = self._listed(self._scores[-1:] if tokens else [], self.params.logprobs)
         chunk.prompt_logprobs, chunk.prompt_top_logprobs = (None, None) if self._pieces else self._prompt_scores()

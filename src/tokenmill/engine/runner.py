@@ -40,7 +40,8 @@ def _slots(pages: Sequence[int], positions: range) -> list[int]:
 
 class ModelRunner(Worker):
     def __init__(self, model: Model, precision: Precision, room: RunnerLimits, slots: SlotPool | None = None) -> None:
-        self._slots, self._mixed = slots or SlotPool(0, 0), precision.recent > 0
+        self._slots = slots or SlotPool(0, 0)
+        self._mixed = precision.recent > 0
         super().__init__(model, precision, room, self._slots.capacity)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, room.device)
         self.cost = StepCost()
@@ -51,7 +52,8 @@ class ModelRunner(Worker):
 
         Rows count the tokens of all feeds, end to end.
         """
-        host, row = self._host, 0
+        host = self._host
+        row = 0
         for index, (sequence, start, tokens) in enumerate(feeds):
             # A replay checks nothing. Token ids were checked on arrival, and pages come from the pool.
             stop = start + len(tokens)
@@ -59,8 +61,10 @@ class ModelRunner(Worker):
                 raise RuntimeError(f"positions {start} to {stop} were scheduled without room for them")
             pages = -(-stop // PAGE_SIZE)
             host.page_table[index, :pages] = sequence.pages[:pages]
-            positions, rows = range(start, stop), slice(row, row + stop - start)
-            host.tokens[rows], host.positions[rows] = tokens, positions
+            positions = range(start, stop)
+            rows = slice(row, row + stop - start)
+            host.tokens[rows] = tokens
+            host.positions[rows] = positions
             host.slots[rows] = _slots(sequence.pages, positions)
             row = host.query_starts[index + 1] = rows.stop
             host.kv_lengths[index] = stop

@@ -64,9 +64,11 @@ class Scheduler(Generic[S]):
         self.waiting += 1
 
     def _uncached(self, sequence: S) -> int:
-        prefix, pages = sequence.prefixes[0], 0
+        prefix = sequence.prefixes[0]
+        pages = 0
         while known := self.pool.find(prefix, sequence.page_tokens(pages)):
-            prefix, pages = known.name, pages + 1
+            prefix = known.name
+            pages = pages + 1
         return len(sequence.tokens) - min(pages * PAGE_SIZE, sequence.reusable())
 
     def remove(self, sequence: S) -> None:
@@ -107,7 +109,9 @@ class Scheduler(Generic[S]):
             decodes = [self._span(sequence, len(sequence.tokens)) for sequence in self._decoding]
             return [*decodes, *self._prefills.values()]
         finally:
-            self._decoding, self._prefills, self._short_of_pages = {}, {}, None
+            self._decoding = {}
+            self._prefills = {}
+            self._short_of_pages = None
 
     def _backlogs(self, behind: dict[Group, list[S]]) -> dict[Group, int]:
         """Returns the tokens left to compute, for each request that may get some of them into this step."""
@@ -207,7 +211,8 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S) -> bool:
         """Finds it a place and pages, if need be from requests that hold more than their share."""
-        group, preemptions = sequence.group, self.preemptions
+        group = sequence.group
+        preemptions = self.preemptions
         while len(self.running) == self._places or not self._start(sequence):
             lacks_room = len(self.running) == self._places or sequence is self._short_of_pages
             if not lacks_room or group.next_claim > self._step:

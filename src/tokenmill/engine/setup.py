@@ -155,7 +155,8 @@ def _start(
             f"max_context is {context}, but the model's context is {model.max_context} (max_position_embeddings, "
             "with any scaling of RoPE)"
         )
-    tokenizer, defaults = checkpoint.tokenizer(), _defaults(checkpoint)
+    tokenizer = checkpoint.tokenizer()
+    defaults = _defaults(checkpoint)
     eos_ids = _eos_ids(checkpoint, tokenizer)
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
@@ -179,7 +180,8 @@ def _start(
     )
     for network in networks:
         network.set_context(min(room.context, network.max_context))
-    runner, speculator = ModelRunner(model, precision, room, slots), None
+    runner = ModelRunner(model, precision, room, slots)
+    speculator = None
     with (
         on_demand(f"Compiling kernels for {target} (once)", progress) as report,
         runtime.configured(on_compile=report, fixed_threads=threads),

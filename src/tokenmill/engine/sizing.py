@@ -41,7 +41,9 @@ def size_for(
     states: Sequence[State], options: EngineConfig, context: int, device: torch.device, ranks: Ranks | None
 ) -> Sizes:
     """All ranks have the same page numbers, so the one with the least room decides."""
-    precision, step_tokens, sequences = PRECISIONS[options.kv_cache], options.step_tokens, options.max_sequences
+    precision = PRECISIONS[options.kv_cache]
+    step_tokens = options.step_tokens
+    sequences = options.max_sequences
     bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))
     bytes_per_slot = sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState))
     free = free_memory(device)
@@ -50,11 +52,14 @@ def size_for(
         frees, *needs = zip(
             *ranks.coordinator.control.all_gather_object([free, bytes_per_token, bytes_per_slot]), strict=True
         )
-        free, (bytes_per_token, bytes_per_slot) = min(frees), map(max, needs)
-    pool, slots = _pool(options, context, bytes_per_token, free), None
+        free = min(frees)
+        bytes_per_token, bytes_per_slot = map(max, needs)
+    pool = _pool(options, context, bytes_per_token, free)
+    slots = None
     scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
     if bytes_per_slot:
-        fitting, each = free // _STATE_SHARE // bytes_per_slot, 2 if options.speculate else 1
+        fitting = free // _STATE_SHARE // bytes_per_slot
+        each = 2 if options.speculate else 1
         sequences = max(min(sequences, fitting * 3 // 4 // each), 1)
         slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
         scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)

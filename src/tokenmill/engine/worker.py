@@ -53,7 +53,8 @@ class Worker:
     """
 
     def __init__(self, model: Model, precision: Precision, room: RunnerLimits, state_slots: int) -> None:
-        self.model, self.room = model, room
+        self.model = model
+        self.room = room
         self._recent: RecentPages[Any] = RecentPages(precision.recent, room.step_tokens, room.sequences)
         self._caches: list[Memory] = [
             state.allocate(room.pages, precision, self._recent.pool.capacity, room.device)

@@ -41,10 +41,12 @@ class QuantizedRows:
     def empty(
         cls, shape: Sequence[int], dtype: torch.dtype, group: Group, allocate: Callable[..., torch.Tensor]
     ) -> "QuantizedRows":
-        rows, (padded, size) = 1, grouping(shape[-1], group)
+        rows = 1
+        padded, size = grouping(shape[-1], group)
         for extent in shape[:-1]:
             rows *= extent
-        data, statistics = allocate((rows, padded), torch.int8), allocate((rows, padded // size, 3), torch.float32)
+        data = allocate((rows, padded), torch.int8)
+        statistics = allocate((rows, padded // size, 3), torch.float32)
         return cls(data, statistics, tuple(shape), dtype, group)
 
     @property

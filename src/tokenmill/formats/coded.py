@@ -33,9 +33,11 @@ class CodedMatrix:
 
     def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "CodedMatrix":
         """[rows, columns]. If the columns start within a group, the groups are divided first."""
-        (rows, columns), groups = index, slice(None)
+        rows, columns = index
+        groups = slice(None)
         if self.format.group is not None and self.format.group != "row":
-            (start, stop, _), (_, size) = columns.indices(self.shape[1]), grouping(self.shape[1], self.format.group)
+            start, stop, _ = columns.indices(self.shape[1])
+            _, size = grouping(self.shape[1], self.format.group)
             if self.format.block and start % self.format.block:
                 return self._without_blocks()[index]
             if start % size:

@@ -61,7 +61,8 @@ class AdaptedMatrix(CodedMatrix):
     intake: InputTransform = field(kw_only=True)
 
     def __getitem__(self, index: tuple[Any, slice]) -> CodedMatrix:
-        intake, columns = self.intake, range(self.shape[1])[index[1]]
+        intake = self.intake
+        columns = range(self.shape[1])[index[1]]
         if len(columns) < self.shape[1]:
             if intake.order is not None or any(end % (intake.rotation or 1) for end in (columns.start, columns.stop)):
                 raise ValueError(f"reordered or rotated inputs cannot be cut to {columns.start}:{columns.stop}")

@@ -11,7 +11,8 @@ def paley_matrix(order: int) -> torch.Tensor:
     """Paley's second construction, for order 2(q + 1) with q a prime of the form 4n + 1. Symmetric, float32."""
     q = order // 2 - 1
     legendre = np.array([0] + [1 if pow(n, (q - 1) // 2, q) == 1 else -1 for n in range(1, q)])
-    conference, identity = 1 - np.eye(q + 1), np.eye(q + 1)
+    conference = 1 - np.eye(q + 1)
+    identity = np.eye(q + 1)
     conference[1:, 1:] = legendre[(np.arange(q) - np.arange(q)[:, None]) % q]
     blocks = [[conference + identity, conference - identity], [conference - identity, -conference - identity]]
     return torch.from_numpy(np.block(blocks).astype(np.float32))

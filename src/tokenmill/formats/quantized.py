@@ -43,7 +43,8 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, by plain torch calls. `ops.dequantize` is faster."""
-        exact, scales = torch.promote_types(dtype, torch.float32), scaled_by_row(self).scales
+        exact = torch.promote_types(dtype, torch.float32)
+        scales = scaled_by_row(self).scales
         group = torch.arange(self.shape[-1], device=self.device) // self.group_size
         return (unpacked_codes(self).to(exact) * scales.to(exact)[..., group]).to(dtype)
 

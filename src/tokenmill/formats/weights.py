@@ -99,7 +99,8 @@ def _code_lines(codes: torch.Tensor, bits: int) -> torch.Tensor:
     words = codes.view(torch.int32)
     if bits == 8:
         return words
-    steps, lines = words.unflatten(1, (-1, SPAN // STEP)).movedim(2, 0).contiguous(), []
+    steps = words.unflatten(1, (-1, SPAN // STEP)).movedim(2, 0).contiguous()
+    lines = []
     for _, low, width in _fields(bits):
         fields = steps >> low & ((1 << width) - 1) * 0x01010101
         for line in fields.split(8 // width):
@@ -117,7 +118,8 @@ def _set_scales(rows: torch.Tensor, out: torch.Tensor, format: WeightFormat) -> 
     if not format.block:
         _to_panels(pad(rows, (0, out.shape[1] - rows.shape[1])), out)
         return
-    (units, multiples), each = _units_and_multiples(out, format), format.groups_per_block
+    units, multiples = _units_and_multiples(out, format)
+    each = format.groups_per_block
     _to_panels(rows[:, ::each, 0], units)
     _to_panels(pad(rows[..., 1], (0, -rows.shape[1] % each)).unflatten(1, (-1, each)), multiples.transpose(2, 3))
 
@@ -145,9 +147,11 @@ class PackedWeight:
         if size > MAX_ROW_GROUP:
             raise ValueError(f"{format} takes at most {MAX_ROW_GROUP} inputs to a scale, but weight has {size}")
         data = large_zeros((panels, padded // SPAN * format.bits, PANEL, STEP), torch.uint8, device)
-        lines, dtype = padded // size, format.dtype
+        lines = padded // size
+        dtype = format.dtype
         if format.block:
-            lines, dtype = -(-padded // format.block) * (UNIT_LINES + format.groups_per_block), torch.int8
+            lines = -(-padded // format.block) * (UNIT_LINES + format.groups_per_block)
+            dtype = torch.int8
         extras = (large_zeros((panels, lines, PANEL), dtype, device) for _ in range(1 + format.minimum))
         return cls(format, shape, data, *extras)
 
@@ -213,14 +217,16 @@ class PackedWeight:
     def dequantize(self, dtype: torch.dtype = torch.float32, rows: torch.Tensor | None = None) -> torch.Tensor:
         """The values [out_features, in_features], or only the given rows."""
         rows = torch.arange(self.shape[0], device=self.device) if rows is None else rows
-        panel, lane = rows // PANEL, rows % PANEL
+        panel = rows // PANEL
+        lane = rows % PANEL
         lines = self.data[panel, :, lane]
         if self.scales is None:
             return lines.flatten(1)[:, : self.shape[1]].to(dtype)
         if self.format.bits == 8:
             codes = lines.view(torch.float8_e4m3fn if self.format.floating else torch.int8)
         else:
-            spans, codes = lines.unflatten(1, (-1, self.format.bits)), lines.new_zeros(())
+            spans = lines.unflatten(1, (-1, self.format.bits))
+            codes = lines.new_zeros(())
             for held, low, width in _fields(self.format.bits):
                 shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=self.device)[:, None]
                 codes = codes | (spans[:, :, held, None] >> shifts & (1 << width) - 1).flatten(2, 3) << low

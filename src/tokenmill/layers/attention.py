@@ -40,7 +40,8 @@ class AttentionSpec:
 
 class Attention:
     def __init__(self, loader: Loader, prefix: str, spec: AttentionSpec) -> None:
-        kv, intermediate_size = spec.kv, spec.heads * spec.kv.size
+        kv = spec.kv
+        intermediate_size = spec.heads * spec.kv.size
         heads, kv_heads = loader.shard.of_heads(spec.heads, kv.heads)
         q_rows, kv_rows = (slice(own.start * kv.size, own.stop * kv.size) for own in (heads, kv_heads))
         queries = [Part(f"{prefix}.q_proj", intermediate_size, q_rows)]
@@ -52,7 +53,8 @@ class Attention:
         self.out = loader.row_parallel(f"{prefix}.o_proj", (spec.hidden_size, intermediate_size), q_rows, spec.out_bias)
         self.state, self.group = FullKV(len(kv_heads), kv.size), self.qkv.group
         self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2
-        self._spec, self._turning = spec, _turning(loader, prefix, spec)
+        self._spec = spec
+        self._turning = _turning(loader, prefix, spec)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         spec = self._spec

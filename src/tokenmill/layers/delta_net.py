@@ -41,11 +41,15 @@ class DeltaNet:
     group = None  # the gates take floats, since their errors would build up from token to token
 
     def __init__(self, loader: Loader, prefix: str, spec: DeltaNetSpec) -> None:
-        shard, key_heads, repeats = loader.shard, spec.key_heads, spec.heads // spec.key_heads
-        own, own_heads = shard.of(key_heads), shard.of(key_heads, repeats)
+        shard = loader.shard
+        key_heads = spec.key_heads
+        repeats = spec.heads // spec.key_heads
+        own = shard.of(key_heads)
+        own_heads = shard.of(key_heads, repeats)
         self._spec = replace(spec, key_heads=own.stop - own.start, heads=own_heads.stop - own_heads.start)
         sizes = [spec.key_size, spec.key_size, repeats * spec.value_size]  # of a key head's q, k and v
-        self._widths, channels = [self._spec.key_heads * size for size in sizes], key_heads * sum(sizes)
+        self._widths = [self._spec.key_heads * size for size in sizes]
+        channels = key_heads * sum(sizes)
         memory = self._spec.heads, spec.key_size, spec.value_size
         self.state = RecurrentState((spec.taps - 1, sum(self._widths)), memory)
 
@@ -53,7 +57,8 @@ class DeltaNet:
             f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]])
         )
         self.qkvz = loader.merged_column_parallel(spec.hidden_size, [rows], False)
-        name, order = f"{prefix}.in_proj_ba.weight", _by_part(key_heads, own, [repeats, repeats])
+        name = f"{prefix}.in_proj_ba.weight"
+        order = _by_part(key_heads, own, [repeats, repeats])
         self.gates = Linear(
             loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.hidden_size))[order], None)
         )
@@ -63,11 +68,13 @@ class DeltaNet:
         self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)[own_heads]
         self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()[own_heads]
         self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.value_size)
-        shape, columns = (spec.hidden_size, key_heads * sizes[2]), shard.of(key_heads, sizes[2])
+        shape = (spec.hidden_size, key_heads * sizes[2])
+        columns = shard.of(key_heads, sizes[2])
         self.out = loader.row_parallel(f"{prefix}.out_proj", shape, columns, False)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
-        spec, tokens = self._spec, x.shape[0]
+        spec = self._spec
+        tokens = x.shape[0]
         where: dict[str, Any] = {"starts": batch.query_starts, "slots": batch.state_slots, "fresh": batch.fresh}
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
         qkv = ops.causal_conv(

@@ -27,10 +27,8 @@ class ExpertSizes:
 
 def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
     """For the gate, up and down projections, by their names in one expert, what reads an expert's matrix."""
-    intermediate_size, shapes = (
-        sizes.intermediate_size,
-        [(sizes.intermediate_size, sizes.hidden_size)] * 2 + [(sizes.hidden_size, sizes.intermediate_size)],
-    )
+    intermediate_size = sizes.intermediate_size
+    shapes = [(sizes.intermediate_size, sizes.hidden_size)] * 2 + [(sizes.hidden_size, sizes.intermediate_size)]
 
     def single(name: str, shape: tuple[int, int]) -> Callable[[int], Stored]:
         return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)

@@ -45,13 +45,20 @@ def _swapped(x: torch.Tensor) -> torch.Tensor:
 
 class LatentAttention:
     def __init__(self, loader: Loader, prefix: str, spec: LatentSpec) -> None:
-        self._spec, self.state = spec, spec.kv
-        heads, hidden_size, rank, latent = spec.heads, spec.hidden_size, spec.query_rank, spec.kv.size
-        size, own = spec.plain_size + spec.kv.rope_size, loader.shard.of(heads)
-        queries, q_rows = heads * size, loader.shard.of(heads, size)
+        self._spec = spec
+        self.state = spec.kv
+        heads = spec.heads
+        hidden_size = spec.hidden_size
+        rank = spec.query_rank
+        latent = spec.kv.size
+        size = spec.plain_size + spec.kv.rope_size
+        own = loader.shard.of(heads)
+        queries = heads * size
+        q_rows = loader.shard.of(heads, size)
         self._heads = own.stop - own.start  # every rank makes and keeps the latents, which all heads share
         if rank is None:
-            self.q, self.q_norm = loader.project(f"{prefix}.q_proj", (queries, hidden_size), rows=q_rows), None
+            self.q = loader.project(f"{prefix}.q_proj", (queries, hidden_size), rows=q_rows)
+            self.q_norm = None
         else:
             self.q = loader.project(f"{prefix}.q_a_proj", (rank, hidden_size), spec.bias)
             self.q_norm = _NORM.load(loader, f"{prefix}.q_a_layernorm", rank)
@@ -61,18 +68,21 @@ class LatentAttention:
         self.group = self.q.group if self.q.group == self.kv.group else None
 
         # Half of this matrix is used transposed, which no stored quantisation survives. It is small, and stays floats.
-        name, sizes = f"{prefix}.kv_b_proj.weight", [spec.plain_size, spec.value_size]
+        name = f"{prefix}.kv_b_proj.weight"
+        sizes = [spec.plain_size, spec.value_size]
         keys, values = (
             loader.tensors.read(name, (heads * sum(sizes), latent))
             .view(heads, -1, latent)[own]
             .split_with_sizes(sizes, 1)
         )
-        self.absorb, self.expand = loader.stack(keys.mT), loader.stack(values)
+        self.absorb = loader.stack(keys.mT)
+        self.expand = loader.stack(values)
         columns = loader.shard.of(heads, spec.value_size)
         self.out = loader.row_parallel(f"{prefix}.o_proj", (hidden_size, heads * spec.value_size), columns, spec.bias)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
-        spec, tokens = self._spec, x.shape[0]
+        spec = self._spec
+        tokens = x.shape[0]
         q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.feed(self.q(x), self.q_up.group))
         q, q_rope = q.view(tokens, self._heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_size], 2)
         latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.size, spec.kv.rope_size], 2)
@@ -81,7 +91,8 @@ class LatentAttention:
         write(self.kv_norm(latent[:, 0])[:, None], k_rope, batch, cache)
 
         # Each head has its own two matrices, so rows go head by head as they would go expert by expert.
-        offsets, by_head = steps(self._heads + 1, tokens, q.device), (self._heads, tokens, -1)
+        offsets = steps(self._heads + 1, tokens, q.device)
+        by_head = (self._heads, tokens, -1)
         absorbed = ops.grouped_linear(_swapped(q).flatten(0, 1), self.absorb, offsets).view(by_head)
         mixed = allocator(q.device)(absorbed.shape, absorbed.dtype)
         self._attend(absorbed.transpose(0, 1), q_rope, batch, cache, mixed.transpose(0, 1))
@@ -91,7 +102,8 @@ class LatentAttention:
     def _attend(
         self, q: torch.Tensor, q_rope: torch.Tensor, batch: ForwardBatch, cache: KVPages, out: torch.Tensor
     ) -> None:
-        starts, scale = batch.query_starts, self._spec.scale
+        starts = batch.query_starts
+        scale = self._spec.scale
         if cache.recent is None:
             ops.mla_attention(
                 q, q_rope, cache.k, cache.v, batch.page_table, starts, batch.kv_lengths, scale=scale, out=out

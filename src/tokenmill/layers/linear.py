@@ -67,7 +67,8 @@ def _taken_in(
 ) -> Rows | ops.QuantizedTensor:
     """x as the codes expect it. The first step that can also gathers the rows `tokens`."""
     if intake.order is not None:
-        x, tokens = reorder(x, intake.order, offsets=offsets, tokens=tokens), None
+        x = reorder(x, intake.order, offsets=offsets, tokens=tokens)
+        tokens = None
     if intake.rotation:
         x = ops.hadamard(x, block=intake.rotation)
     if intake.static:
@@ -93,7 +94,8 @@ class Linear:
 
     @property
     def group(self) -> Feed:
-        intake, format = self.intake, format_of(self.weight)
+        intake = self.intake
+        format = format_of(self.weight)
         if intake.steps != InputTransform(smooth=intake.smooth).steps:
             return None
         if (group := format.input_group) is None:

@@ -69,11 +69,13 @@ class Loader:
     """Packs a checkpoint's tensors one at a time, so that no second copy of the model is ever in memory."""
 
     def __init__(self, tensors: Tensors, quant: str | None, report: Report, placement: Placement | None = None) -> None:
-        self.tensors, self.quant = tensors, quant
+        self.tensors = tensors
+        self.quant = quant
         self.device, self._narrow, self.shard, self.spread = placement or Placement()
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
-        self._report, self._warned = report, False
+        self._report = report
+        self._warned = False
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return self.floats(name, (size,))

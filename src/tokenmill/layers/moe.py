@@ -43,7 +43,9 @@ class MoE:
     group = None  # the router takes floats: a small error there picks another expert
 
     def __init__(self, loader: Loader, prefix: str, router: str, spec: MoESpec) -> None:
-        self._spec, tensors, hidden_size = spec, loader.tensors, spec.experts.hidden_size
+        self._spec = spec
+        tensors = loader.tensors
+        hidden_size = spec.experts.hidden_size
         rows = [tensors.read(router, (spec.experts.count, hidden_size))]
         if spec.shared_gate:
             rows.append(tensors.read(f"{prefix}.{spec.shared_gate}.weight", (1, hidden_size)))
@@ -57,7 +59,8 @@ class MoE:
         self.experts = SpreadExperts(*routed, loader.spread) if loader.spread else Experts(*routed)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        spec, logits = self._spec, self.router(x)
+        spec = self._spec
+        logits = self.router(x)
         count = spec.experts.count
         weights, chosen = ops.route(logits[:, :count], spec.experts.top_k, bias=self.bias, **spec.routing)
         if self.shared and spec.shared_gate:

@@ -137,7 +137,8 @@ class Rotary(PositionTable):
             raise ValueError(f"{rope.origin} asks for the RoPE type {kind!r}; known are {', '.join(_SCALINGS)}")
         if kind == "default" and "factor" in rope and "rope_type" not in rope and "type" not in rope:
             raise ValueError(f"{rope.origin} has a factor but lacks rope_type")
-        width, base = int(head_size * rope.positive("partial_rotary_factor", 1)), rope.positive("rope_theta", 10000)
+        width = int(head_size * rope.positive("partial_rotary_factor", 1))
+        base = rope.positive("rope_theta", 10000)
         if width % 2 or not 0 < width <= head_size or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {width} of {head_size} channels with base {base:g}")
         scaling = _SCALINGS[kind](rope, context)
@@ -171,7 +172,8 @@ class QueryScales(PositionTable):
 
     def __init__(self, context: int, period: int, strength: float) -> None:
         super().__init__(context, 1, 1)
-        self._period, self._strength = period, strength
+        self._period = period
+        self._strength = strength
 
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
         return [1 + self._strength * torch.log1p((positions[:, None] + 1) // self._period)]

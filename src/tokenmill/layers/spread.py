@@ -22,7 +22,9 @@ class SpreadExperts(ExpertStack):
     def __init__(
         self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, spread: ExpertParallelism
     ) -> None:
-        self._spread, self._link, self._name = spread, spread.communicator, prefix
+        self._spread = spread
+        self._link = spread.communicator
+        self._name = prefix
         self._cuts = even_cuts(sizes.count + spread.redundant, self._link.ranks)
         self._first, self._stop = self._cuts[self._link.rank : self._link.rank + 2]
         self._loads = np.zeros(sizes.count, np.int64)  # choices since the last rebalancing
@@ -32,7 +34,8 @@ class SpreadExperts(ExpertStack):
             self._fused &= self.up.intake.order is None and self.up.intake.smooth is None
 
     def _adopt(self, layout: np.ndarray) -> None:
-        self.layout, self._replicas = layout, np.bincount(layout)
+        self.layout = layout
+        self._replicas = np.bincount(layout)
         self._slots, self._slots_from = layout.argsort(kind="stable"), self._replicas.cumsum() - self._replicas
         self._spread.layers[self._name] = layout, self._loads, self._cuts
 
@@ -40,8 +43,10 @@ class SpreadExperts(ExpertStack):
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
     ) -> torch.Tensor:
         """As `Experts`."""
-        allocate, owners = allocator(x.device), even_cuts(len(x), self._link.ranks)
-        slots, out = allocate(chosen.shape, torch.int32), allocate(x.shape, torch.float32)
+        allocate = allocator(x.device)
+        owners = even_cuts(len(x), self._link.ranks)
+        slots = allocate(chosen.shape, torch.int32)
+        out = allocate(x.shape, torch.float32)
         runtime.host_step(lambda: self._choose_slots(chosen, slots))
         tokens, rows, offsets = ops.sort_by_expert(slots, len(self.layout))
         results = self.results(x, tokens, offsets[self._first : self._stop + 1])
@@ -59,7 +64,8 @@ class SpreadExperts(ExpertStack):
         if period and self._loads.sum() >= period * self.sizes.top_k:
             self._rebalance()
         experts = chosen.numpy(force=True).ravel()
-        counts, order = np.bincount(experts, minlength=len(self._loads)), experts.argsort(kind="stable")
+        counts = np.bincount(experts, minlength=len(self._loads))
+        order = experts.argsort(kind="stable")
         turns = order.argsort() + (self._loads - counts.cumsum() + counts)[experts]
         picked = self._slots[self._slots_from[experts] + turns % self._replicas[experts]]
         slots.copy_(torch.from_numpy(picked).view(slots.shape))
@@ -68,13 +74,12 @@ class SpreadExperts(ExpertStack):
     def _send_to_owners(
         self, results: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor, owners: list[int]
     ) -> None:
-        communicator, bounds = self._link, offsets.numpy(force=True)[self._cuts]
+        communicator = self._link
+        bounds = offsets.numpy(force=True)[self._cuts]
         owner_of = np.searchsorted(owners, tokens.numpy(force=True), "right") - 1  # for each sorted row
         made = owner_of[bounds[communicator.rank] : bounds[communicator.rank + 1]]
-        leaving, arriving = (
-            bounds[communicator.rank] + made.argsort(kind="stable"),
-            np.flatnonzero(owner_of == communicator.rank),
-        )
+        leaving = bounds[communicator.rank] + made.argsort(kind="stable")
+        arriving = np.flatnonzero(owner_of == communicator.rank)
         sizes = (
             np.bincount(made, minlength=communicator.ranks).tolist(),
             np.diff(np.searchsorted(arriving, bounds)).tolist(),
@@ -83,14 +88,16 @@ class SpreadExperts(ExpertStack):
 
     def _rebalance(self) -> None:
         """Weights and scales move in place, so that recorded steps stay valid."""
-        layout, communicator = balance.balanced_layout(self.layout, self._loads, self._cuts), self._link
+        layout = balance.balanced_layout(self.layout, self._loads, self._cuts)
+        communicator = self._link
         now, then = (balance.imbalance(one, self._loads, self._cuts) for one in (self.layout, layout))
         self._loads.fill(0)
         if then > _WORTH_MOVING * now:
             return
         sources, targets = balance.moves_between(self.layout, layout, self._cuts)
         senders, receivers = (np.searchsorted(self._cuts, slots, "right") - 1 for slots in (sources, targets))
-        sent, received = senders == communicator.rank, receivers == communicator.rank
+        sent = senders == communicator.rank
+        received = receivers == communicator.rank
         sizes = [
             np.bincount(peers, minlength=communicator.ranks).tolist() for peers in (receivers[sent], senders[received])
         ]

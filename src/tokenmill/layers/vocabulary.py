@@ -15,7 +15,8 @@ def load_vocabulary(
 
     They take 8 bits in groups of 32 under every quantisation: an error here goes straight into the logits.
     """
-    quant, tensors = loader.quant and "q8_0", loader.tensors
+    quant = loader.quant and "q8_0"
+    tensors = loader.tensors
     if tied and embedding_name not in tensors and head_name in tensors:
         embedding_name = head_name
     if (
@@ -25,7 +26,8 @@ def load_vocabulary(
     ):
         warnings.warn(f"config.json ties the embeddings, but {head_name} differs from them and is used", stacklevel=1)
         tied = False
-    shard, own = loader.shard, (loader.shard.of(shape[0]), ALL)
+    shard = loader.shard
+    own = (loader.shard.of(shape[0]), ALL)
     packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape)[own], quant, streamed=tied)
     if tied:
         head = Linear(packed, narrow=loader.narrow_for(packed))

@@ -44,14 +44,19 @@ class Decoder:
 
     recordable = True
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
-    activation_key, norm_offset, interleaved = "hidden_act", 0.0, False
-    embedding_scale, logit_scale = 1.0, 1.0
+    activation_key = "hidden_act"
+    norm_offset = 0.0
+    interleaved = False
+    embedding_scale = 1.0
+    logit_scale = 1.0
 
     def __init__(self, config: Config) -> None:
         text = config.section("text_config") if "text_config" in config else config
         self.config = config = text.with_defaults(self.defaults)
-        self.vocab_size, self.context = config.count("vocab_size"), config.count("max_position_embeddings", 2048)
-        self.hidden_size, self.num_layers = config.count("hidden_size"), config.count("num_hidden_layers")
+        self.vocab_size = config.count("vocab_size")
+        self.context = config.count("max_position_embeddings", 2048)
+        self.hidden_size = config.count("hidden_size")
+        self.num_layers = config.count("num_hidden_layers")
         self.heads, self.activation = config.count("num_attention_heads"), activation_of(config, self.activation_key)
         self.norms = NormSpec(config.positive("rms_norm_eps", 1e-6), self.norm_offset)
         self.tied = config.flag("tie_word_embeddings", False)
@@ -142,7 +147,8 @@ class Decoder:
 
     def load_ends(self, loader: Loader) -> None:
         """All but the blocks."""
-        body, self._shard = self.body(loader.tensors), loader.shard
+        body = self.body(loader.tensors)
+        self._shard = loader.shard
         self.norm = self.norms.load(loader, f"{body}.norm", self.hidden_size)
         names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)

@@ -22,8 +22,10 @@ class DeepSeekV2(Decoder):
         self.tables["rotary"] = self.rotary
 
     def mixer(self, index: int) -> MixerSpec:
-        config, rope = self.config, self.rotary.settings
-        plain, sharpening = config.count("qk_nope_head_dim"), 1.0
+        config = self.config
+        rope = self.rotary.settings
+        plain = config.count("qk_nope_head_dim")
+        sharpening = 1.0
         if self.rotary.kind != "default" and rope.values.get("mscale_all_dim"):
             sharpening += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
         return LatentSpec(
@@ -40,7 +42,9 @@ class DeepSeekV2(Decoder):
 
     def groups(self) -> dict[str, Any]:
         config = self.config
-        count, groups, best = config.count("n_routed_experts"), config.count("n_group"), config.count("topk_group")
+        count = config.count("n_routed_experts")
+        groups = config.count("n_group")
+        best = config.count("topk_group")
         if count % groups or best > groups or config.count("num_experts_per_tok") > best * count // groups:
             raise ValueError(f"{config.origin}: n_group, topk_group and num_experts_per_tok do not fit {count} experts")
         return {"groups": groups, "best_groups": best}
@@ -60,7 +64,8 @@ class DeepSeekV2(Decoder):
         return self.sparse()
 
     def sparse(self) -> MoESpec:
-        config, bias = self.config, self.config.flag("mlp_bias", False)
+        config = self.config
+        bias = self.config.flag("mlp_bias", False)
         experts = self.experts("n_routed_experts", "moe_intermediate_size")
         intermediate_size = config.integer("n_shared_experts", 0) * experts.intermediate_size
         shared = self.mlp(intermediate_size, bias=bias, name="shared_experts") if intermediate_size else None

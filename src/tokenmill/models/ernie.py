@@ -33,7 +33,8 @@ class ErnieMoE(Ernie):
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         config = self.config
-        first, last = config.integer("moe_layer_start_index", 1), config.integer("moe_layer_end_index", -1, least=-1)
+        first = config.integer("moe_layer_start_index", 1)
+        last = config.integer("moe_layer_end_index", -1, least=-1)
         if index < first or 0 <= last < index or (index + 1) % config.count("moe_layer_interval", 1):
             return super().feed_forward(index)
         experts = self.experts("moe_num_experts", "moe_intermediate_size", "moe_k")

@@ -26,7 +26,8 @@ class Gemma3(Decoder):
         "sliding_window": 4096,
         "rope_theta": 1e6,
     }
-    activation_key, norm_offset = "hidden_activation", 1.0
+    activation_key = "hidden_activation"
+    norm_offset = 1.0
 
     def configure(self) -> None:
         super().configure()

@@ -20,7 +20,8 @@ class Llama4(Decoder):
 
     def configure(self) -> None:
         super().configure()
-        config, self.query_scales = self.config, None
+        config = self.config
+        self.query_scales = None
         tuning = "attn_temperature_tuning"  # the first checkpoints hold a number here
         if config.integer(tuning) if type(config.values.get(tuning)) is int else config.flag(tuning, True):
             self.query_scales = QueryScales(

@@ -32,7 +32,10 @@ class MTPHead:
     recordable = True
 
     def __init__(self, main: "Decoder", layout: MTPLayout, rows: int) -> None:
-        self._main, self._layout, self.vocab_size, self.context = main, layout, main.vocab_size, main.context
+        self._main = main
+        self._layout = layout
+        self.vocab_size = main.vocab_size
+        self.context = main.context
         self.max_context = main.max_context
         self._rows = rows
 
@@ -42,7 +45,9 @@ class MTPHead:
         return [tensor for tensor in block if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
     def load(self, loader: Loader) -> None:
-        main, layout, hidden_size = self._main, self._layout, self._main.hidden_size
+        main = self._main
+        layout = self._layout
+        hidden_size = self._main.hidden_size
         self.inputs = large_zeros((self._rows, hidden_size), torch.float32, loader.device)  # normalised hidden states
         self._projection = loader.project(layout.projection, (hidden_size, 2 * hidden_size))
         self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)

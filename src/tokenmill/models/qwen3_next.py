@@ -19,7 +19,8 @@ class Qwen3Next(Qwen2):
         config = self.config
         if not self.is_of_type(index, "linear_attention", (index + 1) % config.count("full_attention_interval", 4) > 0):
             return self.attention(head_norm=self.norms, gated=True)
-        key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
+        key_heads = config.count("linear_num_key_heads")
+        heads = config.count("linear_num_value_heads")
         if heads % key_heads:
             raise ValueError(f"linear_num_value_heads in {config.origin} is no multiple of linear_num_key_heads")
         return DeltaNetSpec(

@@ -55,14 +55,18 @@ def activate(
         raise ValueError(f"slope applies only to silu, not to {activation}")
     if times is None and times_bias is not None:
         raise ValueError("times_bias needs times")
-    slope, shape, device = None if slope is None else number("slope", slope), x.shape, x.device
+    slope = None if slope is None else number("slope", slope)
+    shape = x.shape
+    device = x.device
     by_row = isinstance(times, torch.Tensor) and times.shape[-1:] == (1,)
     times = optional("times", times, FLOATS, (*shape[:-1], 1) if by_row else shape, device)
     routing = routing_of(offsets, None, device)
     bias = per_expert("bias", bias, routing, shape[-1], device)
     times_bias = per_expert("times_bias", times_bias, routing, shape[-1], device)
     result = output("out", out, shape, x.dtype, device)
-    rows, factors, target = as_matrix(x), as_matrix(times), rows_to_write(result)
+    rows = as_matrix(x)
+    factors = as_matrix(times)
+    target = rows_to_write(result)
     if out is None:
         zero_rows_of_no_expert(result, routing.offsets)
     else:

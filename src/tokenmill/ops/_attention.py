@@ -37,7 +37,8 @@ def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scor
     check_starts("query_starts", sequences.query_starts, q.shape[0])
     if sequences.kv_starts is not None:
         check_starts("kv_starts", sequences.kv_starts, page_size)
-    table, lengths = sequences.page_table, sequences.kv_lengths
+    table = sequences.page_table
+    lengths = sequences.kv_lengths
     check_range("kv_lengths", lengths, 0, min(table.shape[1] * page_size, INT32_MAX))
     if sequences.later is not None:
         check_range("kv_lengths", sequences.later, 0, INT32_MAX)
@@ -45,7 +46,8 @@ def _check_sequences(q: torch.Tensor, k_cache: Cache, sequences: Sequences, scor
         used = np.arange(table.shape[1]) * page_size < on_host(lengths)[:, None]
         check_range("page_table", on_host(table)[used], 0, pages - 1)
     if scoring.bias is not None and len(lengths):
-        queries, keys = np.diff(on_host(sequences.query_starts)).max(), on_host(lengths).max()
+        queries = np.diff(on_host(sequences.query_starts)).max()
+        keys = on_host(lengths).max()
         if queries > scoring.bias.shape[2] or keys > scoring.bias.shape[3]:
             raise ValueError(f"bias must cover {queries} queries and {keys} keys, not {list(scoring.bias.shape)}")
 
@@ -191,7 +193,8 @@ def _older_keys(q: torch.Tensor, older: Any, value_size: int, recent: Sequences)
 def _attend_to_both(
     q: torch.Tensor, first: _Keys, second: _Keys, scoring: Scoring, out: torch.Tensor, lse: torch.Tensor | None
 ) -> None:
-    allocate, sides = allocator(q.device), []
+    allocate = allocator(q.device)
+    sides = []
     for k_cache, v_cache, sequences in (first, second):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]
         _attend(q, k_cache, None, None, v_cache, sequences, scoring, *side)
@@ -230,10 +233,17 @@ def attention(
     if packed:
         if kv_lengths is not None:
             raise ValueError("kv_lengths is for padded sequences, so it does not combine with kv_starts")
-        sequences, rows, keys, values = _packed(query_starts, kv_starts, q.device), q, k[None], v[None]
+        sequences = _packed(query_starts, kv_starts, q.device)
+        rows = q
+        keys = k[None]
+        values = v[None]
     else:
-        sequences, rows, keys, values = _padded(q, k, kv_lengths), q.flatten(0, 1), k, v
-    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        sequences = _padded(q, k, kv_lengths)
+        rows = q.flatten(0, 1)
+        keys = k
+        values = v
+    keys = keys.transpose(1, 2)
+    values = values.transpose(1, 2)
     _check_caches(rows, keys, values, "k", "v")
     scoring = _scoring(rows, sequences.page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
     indices = {"query_starts": query_starts, "kv_starts": kv_starts, "kv_lengths": kv_lengths}
@@ -260,7 +270,8 @@ def _packed(query_starts: Any, kv_starts: Any, device: torch.device) -> Sequence
 
 def _padded(q: torch.Tensor, k: torch.Tensor, kv_lengths: Any) -> Sequences:
     """Each sequence is a page."""
-    count, device = q.shape[0], q.device
+    count = q.shape[0]
+    device = q.device
     check("k", k, FLOATS, (count, None, None, None))
     lengths = steps(count, 0, device, k.shape[1]) if kv_lengths is None else kv_lengths
     lengths = readable("kv_lengths", lengths, INDICES, (count,), device)
@@ -317,8 +328,10 @@ def merge_attention(
     adds nothing. Returns (output, log-sum-exp); `out` and `lse_out` may be either side's tensors.
     """
     check("first", first, FLOATS, (None, None, None))
-    shape, device = first.shape, first.device
-    first, second = readable("first", first, FLOATS, shape, device), readable("second", second, FLOATS, shape, device)
+    shape = first.shape
+    device = first.device
+    first = readable("first", first, FLOATS, shape, device)
+    second = readable("second", second, FLOATS, shape, device)
     first_lse = readable("first_lse", first_lse, FLOAT32, shape[:2], device)
     second_lse = readable("second_lse", second_lse, FLOAT32, shape[:2], device)
     out = output("out", out, shape, first.dtype, device)

@@ -61,7 +61,8 @@ read = operator("read_cache", mutates=["out"], check_values=_check_slots)
 def _rotation(name: str, x: Any, cos: Any, sin: Any, positions: Any, tables: Any, interleaved: bool) -> Rotation:
     check(name, x, FLOATS, (None, None, None))
     check_writable(name, x)
-    (tokens, _, size), device = x.shape, x.device
+    tokens, _, size = x.shape
+    device = x.device
     cos = readable("cos", cos, FLOATS, (None, None) if tables is None else (None, None, None), device)
     if cos.shape[-1] % 2 or cos.shape[-1] > size:
         raise ValueError(f"cos has {cos.shape[-1]} columns; it needs an even number, at most the head size {size}")
@@ -73,7 +74,8 @@ def _rotation(name: str, x: Any, cos: Any, sin: Any, positions: Any, tables: Any
 
 
 def _destination(k: torch.Tensor, v: torch.Tensor | None, k_cache: Any, v_cache: Any, slots: Any) -> Destination:
-    (tokens, heads, size), device = k.shape, k.device
+    tokens, heads, size = k.shape
+    device = k.device
     check_cache("k_cache", k_cache, (None, heads, None, size), device)
     if (v is None) != (v_cache is None):
         raise ValueError("give both v and v_cache, or neither")
@@ -161,7 +163,8 @@ def rope_write_kv(
     also: a second (k_cache, v_cache, slots) that receives the same values, as a mixed-precision cache needs.
     """
     rotation = _rotation("q", q, cos, sin, positions, tables, interleaved)
-    (tokens, _, size), device = q.shape, q.device
+    tokens, _, size = q.shape
+    device = q.device
     if q_norm is not None or k_norm is not None:
         norms = norm_of("q_norm", q_norm, size, device), norm_of("k_norm", k_norm, size, device)
         rotation = Rotation(*rotation[:5], *norms, bool(norm_last))
@@ -171,7 +174,8 @@ def rope_write_kv(
     v = _values(v, k)
     if also is not None and (not isinstance(also, tuple | list) or len(also) != 3):
         raise TypeError("also must be (k_cache, v_cache, slots)")
-    first, second = _destination(k, v, k_cache, v_cache, slots), None if also is None else _destination(k, v, *also)
+    first = _destination(k, v, k_cache, v_cache, slots)
+    second = None if also is None else _destination(k, v, *also)
     indices = {"slots": slots, "also": also and also[2], "positions": positions, "tables": tables}
     check_apart("q", q, k=k, v=v, slots=slots, also=indices["also"])
     for to in (first, second):
@@ -190,7 +194,8 @@ def read_cache(
     `dtype`: by default the cache's, or float32 if that is quantised.
     """
     check_cache("cache", cache, (None,) * 4, None)
-    slots, (_, heads, _, size) = readable("slots", slots, INDICES, (None,), cache.device), cache.shape
+    slots = readable("slots", slots, INDICES, (None,), cache.device)
+    _, heads, _, size = cache.shape
     dtype = result_dtype(dtype, out, cache.dtype if isinstance(cache, torch.Tensor) else torch.float32)
     result = output("out", out, (slots.shape[0], heads, size), dtype, cache.device)
     if out is None:

@@ -143,7 +143,8 @@ def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Errs towards yes, but tells apart slices of the columns of one matrix."""
-    one, other = a.untyped_storage(), b.untyped_storage()
+    one = a.untyped_storage()
+    other = b.untyped_storage()
     if (
         not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes()
         or a.is_meta
@@ -157,7 +158,8 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         return (sum((extent - 1) * stride for extent, stride in steps) + 1) * x.element_size()
 
     a, b = sorted((a, b), key=torch.Tensor.data_ptr)
-    gap, pitch = b.data_ptr() - a.data_ptr(), a.stride(0) * a.element_size()
+    gap = b.data_ptr() - a.data_ptr()
+    pitch = a.stride(0) * a.element_size()
     side_by_side = pitch == b.stride(0) * b.element_size() and reach(a, 1) <= gap <= pitch - reach(b, 1)
     return gap < reach(a, 0) and not side_by_side
 

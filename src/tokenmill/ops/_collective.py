@@ -28,7 +28,8 @@ def summed_in_blocks(
     if block is not None:
         check_count("block", block, INT32_MAX)
     block = block or max(-(-rows // _BLOCKS), _FEWEST_ROWS)
-    parts, pending = [], []
+    parts = []
+    pending = []
     for start in range(0, max(rows, 1), block):
         parts.append(compute(slice(start, start + block)))
         if rows:
@@ -74,7 +75,8 @@ def linear_all_reduce(
     if isinstance(x, QuantizedTensor) and x.nibbles == -2:
         raise ValueError("x must pair its nibbles along the inputs, so with nibbles=-1")
     shape = (*x.shape[:-1], weight_of("weight", weight, 2, x.device).shape[0])
-    residual, count = optional("residual", residual, FLOATS, shape, x.device), torch.Size(shape[:-1]).numel()
+    residual = optional("residual", residual, FLOATS, shape, x.device)
+    count = torch.Size(shape[:-1]).numel()
     terms = None if residual is None else residual.reshape(count, shape[-1])
     matrix = flattened(x) if isinstance(x, QuantizedTensor) else x
     matrix = matrix.reshape(count, x.shape[-1]) if isinstance(matrix, torch.Tensor) else matrix
@@ -112,22 +114,28 @@ def ring_attention(
     Keys and values go round the ranks, each run travelling while the last is attended to, so a rank never holds more
     than two runs beside its own. Returns the results of this rank's queries.
     """
-    communicator, options = Communicator.over("group", group), dict[str, Any](scale=scale, softcap=softcap)
+    communicator = Communicator.over("group", group)
+    options = dict[str, Any](scale=scale, softcap=softcap)
     check("q", q, FLOATS, (None,) * 4)
     check("k", k, FLOATS, (*q.shape[:2], None, None), q.device)
     check("v", v, (k.dtype,), (*k.shape[:3], None), q.device)
     optional("lse_out", lse_out, (torch.float32,), q.shape[:3], q.device)
     lengths = communicator.gather(torch.tensor([q.shape[1]], device=q.device)).tolist()
-    after, before = (communicator.rank + 1) % communicator.ranks, (communicator.rank - 1) % communicator.ranks
+    after = (communicator.rank + 1) % communicator.ranks
+    before = (communicator.rank - 1) % communicator.ranks
     run = torch.cat([k, v], 3).transpose(0, 1).contiguous()  # [tokens, sequences, heads, both sizes]
     total, lse, part, part_lse = (
         q.new_empty((*q.shape[:3], *size), dtype=torch.float32) for size in (v.shape[3:], (), v.shape[3:], ())
     )
     for hop in range(communicator.ranks):
-        origin, work, coming = (communicator.rank - hop) % communicator.ranks, None, run
+        origin = (communicator.rank - hop) % communicator.ranks
+        work = None
+        coming = run
         if hop + 1 < communicator.ranks:  # under a causal mask, no run need go on from the last rank to the first
-            leaves, comes = not causal or origin < after, not causal or hop < communicator.rank
-            sent, received = [0] * communicator.ranks, [0] * communicator.ranks
+            leaves = not causal or origin < after
+            comes = not causal or hop < communicator.rank
+            sent = [0] * communicator.ranks
+            received = [0] * communicator.ranks
             sent[after], received[before] = len(run) * leaves, lengths[origin - 1] * comes
             coming, work = communicator.start_exchange(run[: sent[after]], sent, received)
         keys, values = run.transpose(0, 1).split_with_sizes([k.shape[3], v.shape[3]], 3)
@@ -164,7 +172,8 @@ def expert_parallel_moe(
 
     Each choice's row goes to its expert's rank and its result comes back, to be added in order of choice.
     """
-    communicator, held = Communicator.over("group", group), weight_of("up", up, 3, None).shape[0]
+    communicator = Communicator.over("group", group)
+    held = weight_of("up", up, 3, None).shape[0]
     check("x", x, FLOATS, (None, None), up.device)
     check("experts", experts, INDICES, (len(x), None), x.device)
     if misplaced := {"first_expert", "total_experts", "out"} & {*options}:
@@ -176,7 +185,8 @@ def expert_parallel_moe(
     tokens, rows, offsets = sort_by_expert(experts, sum(counts))
     sizes = offsets.diff()
     asked = communicator.exchange(sizes, counts, [held] * communicator.ranks).view(communicator.ranks, held)
-    sent, received = [int(part.sum()) for part in sizes.split(counts)], asked.sum(1).tolist()
+    sent = [int(part.sum()) for part in sizes.split(counts)]
+    received = asked.sum(1).tolist()
     arrivals = communicator.exchange(embedding(tokens, x) if len(x) else x, sent, received).float()
     own = torch.arange(held, device=x.device).repeat(communicator.ranks).repeat_interleave(asked.flatten())[:, None]
     results = fused_moe(arrivals, torch.ones(own.shape, device=x.device), own, up, down, **options)

@@ -72,7 +72,8 @@ def operator(
     The arguments that `mutates` names get a new version. If any argument requires grad, a backward pass through them
     raises.
     """
-    slow, fast = getattr(reference, name), getattr(cpu, name)
+    slow = getattr(reference, name)
+    fast = getattr(cpu, name)
     hints = typing.get_type_hints(fast)
     names = list(inspect.signature(fast).parameters)
     checked = [names.index(needed) for needed in inspect.signature(check_values).parameters] if check_values else []

@@ -90,7 +90,8 @@ def propose_ngrams(
     step_tokens: rows are extended in order, while the counts so far and one token for each later row stay within it.
     """
     _check_written("drafts", {"drafts": drafts, "counts": counts})
-    rows, device = drafts.shape[0], drafts.device
+    rows = drafts.shape[0]
+    device = drafts.device
     read: dict[str, Any] = {
         "prompts": readable("prompts", prompts, INDICES, (rows, None), device),
         "prompt_lengths": readable("prompt_lengths", prompt_lengths, INDICES, (rows,), device),
@@ -125,8 +126,10 @@ def verify_drafts(
     [sequences], how many they are; and int32 [sequences], 1 where the last of them ends the sequence.
     """
     check("drafts", drafts, INDICES, (None, None))
-    (rows, width), device = drafts.shape, drafts.device
-    drafts, counts = unit_stride(drafts), readable("counts", counts, INDICES, (rows,), device)
+    rows, width = drafts.shape
+    device = drafts.device
+    drafts = unit_stride(drafts)
+    counts = readable("counts", counts, INDICES, (rows,), device)
     targets = readable("targets", targets, INDICES, (None,), device)
     stop_ids = optional("stop_ids", stop_ids, INDICES, (None,), device)
     remaining = optional("remaining", remaining, INDICES, (rows,), device)

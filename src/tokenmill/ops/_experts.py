@@ -98,7 +98,8 @@ def fused_moe(
     Returns `out`, which may be `x` or `residual`, or a new tensor in x's dtype.
     """
     up = weight_of("up", up, 3, None)
-    down, (held, inner, width) = weight_of("down", down, 3, up.device), up.shape
+    down = weight_of("down", down, 3, up.device)
+    held, inner, width = up.shape
     check("x", x, FLOATS, (None, width), up.device)
     check("experts", experts, INDICES, (x.shape[0], None), x.device)
     check("weights", weights, FLOATS, experts.shape, x.device)
@@ -120,7 +121,8 @@ def fused_moe(
     if x.shape[0] == 0:
         return result
     own = offsets[first_expert : first_expert + held + 1]
-    inputs, first = _sorted_input(x, up, tokens, own, up_smooth, weight_only), Epilogue(up_bias, gate_bias, activation)
+    inputs = _sorted_input(x, up, tokens, own, up_smooth, weight_only)
+    first = Epilogue(up_bias, gate_bias, activation)
     hidden = multiply(inputs, up, gate, first, None, weight_only, own, torch.float32, None)
     results = multiply(hidden, down, None, Epilogue(down_bias), down_smooth, weight_only, own, None, None)
     return combine_experts(results, weights, rows, offsets=own, residual=residual, out=result)
@@ -135,7 +137,8 @@ def mul_mat_id(weight: Experts, x: torch.Tensor, experts: torch.Tensor, *, weigh
     """
     weight = weight_of("weight", weight, 3, None)
     check("experts", experts, INDICES, (None, None), weight.device)
-    (count, columns, width), (tokens, top_k) = weight.shape, experts.shape
+    count, columns, width = weight.shape
+    tokens, top_k = experts.shape
     shared = getattr(x, "ndim", 0) == 3 and x.shape[1] == 1
     check("x", x, FLOATS, (tokens, 1 if shared else top_k, width), weight.device)
     sources, rows, offsets = sort_by_expert(experts if shared else experts.reshape(-1, 1), count)

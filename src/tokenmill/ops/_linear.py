@@ -142,7 +142,9 @@ def multiply(
     zero_skipped: rows of no expert are zeros in a new result. Otherwise the caller must not read them.
     """
     natural = check_input(x)
-    device, rank, (*lead, features) = x.device, 2 if offsets is None else 3, x.shape
+    device = x.device
+    rank = 2 if offsets is None else 3
+    *lead, features = x.shape
     weight = weight_of("weight", weight, rank, device)
     *outputs, depth = weight.shape
     if features != depth:
@@ -202,7 +204,9 @@ def matmul(
         raise ValueError(f"a must be a matrix or a batch of them, with at least one column, not {list(a.shape)}")
     *batch, rows, depth = a.shape
     check("b", b, FLOATS if a.dtype in FLOATS else (torch.int8,), (*batch, depth, None), a.device)
-    shape, alpha, beta = (*batch, rows, b.shape[-1]), number("alpha", alpha), number("beta", beta)
+    shape = (*batch, rows, b.shape[-1])
+    alpha = number("alpha", alpha)
+    beta = number("beta", beta)
     bias = optional("bias", bias, FLOATS, shape[-1:], a.device)
     addend = optional("addend", addend, FLOATS, shape, a.device)
     dtype = result_dtype(dtype, out, a.dtype if a.dtype in FLOATS else torch.float32)

@@ -83,7 +83,8 @@ def _norm(
     out: Any,
 ) -> Any:
     check_rows("x", x)
-    device, eps = x.device, number("eps", eps, 0)
+    device = x.device
+    eps = number("eps", eps, 0)
     given = {"bias": bias, "weight": weight, "shift": shift, "smooth": smooth}
     bias, weight, shift, smooth = (optional(name, v, FLOATS, x.shape[-1:], device) for name, v in given.items())
     residual = optional("residual", residual, FLOATS, x.shape, device)

@@ -33,7 +33,8 @@ def multimodal_positions(
     """
     if not isinstance(segments, list | tuple):
         raise TypeError(f"segments must be a list or tuple, not {type(segments).__name__}")
-    parts, start = [torch.empty(3, 0, dtype=torch.int64, device="cpu")], 0
+    parts = [torch.empty(3, 0, dtype=torch.int64, device="cpu")]
+    start = 0
     for index, segment in enumerate(segments):
         part = start + _segment_positions(f"segments[{index}]", segment)
         if part.numel():

@@ -115,7 +115,8 @@ def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "
     nibbles = -1 if codes == "int4" else None
     if not lead or width % (group or 1) or (nibbles and width % 2):
         raise ValueError(f"x must have rows, and a width that holds whole groups and bytes, not shape {list(x.shape)}")
-    allocate, dtype = allocator(x.device), torch.float8_e4m3fn if codes == "fp8" else torch.int8
+    allocate = allocator(x.device)
+    dtype = torch.float8_e4m3fn if codes == "fp8" else torch.int8
     data = allocate((*lead, width // 2 if nibbles else width), dtype)
     result = QuantizedTensor(data, allocate((*lead, width // (group or width)), torch.float32), nibbles=nibbles)
     store(None, as_matrix(x)[:, None], None, None, Destination(as_cache(flattened(result)), None, None), None)

@@ -50,7 +50,8 @@ _gated_recurrence = operator("gated_recurrence", mutates=["state_out", "out"], c
 def _check_tokens(name: str, x: Any, starts: Any, *dimensions: str) -> None:
     """Floats whose last `dimensions` are not empty, batched or, with `starts`, packed."""
     check(name, x, FLOATS)
-    shape, lead = x.shape, ("sequences", "length") if starts is None else ("tokens",)
+    shape = x.shape
+    lead = ("sequences", "length") if starts is None else ("tokens",)
     if len(shape) != len(lead) + len(dimensions):
         layout = f"[{', '.join(lead + dimensions)}] {'without' if starts is None else 'with'} starts"
         raise ValueError(f"{name} must have shape {layout}, not {list(shape)}")
@@ -73,7 +74,8 @@ def _carry(
 
     `inputs` holds the operator's own tensors by name. The result is `like` one of them, and may replace it.
     """
-    shape, device = inputs[like].shape, inputs[like].device
+    shape = inputs[like].shape
+    device = inputs[like].device
     starts = optional("starts", starts, INDICES, (None,), device)
     sequences = shape[0] if starts is None else starts.shape[0] - 1
     if sequences < 0:
@@ -155,7 +157,9 @@ def _recur(
     """`gates` holds the decay under its argument's name, and then beta if this is the delta rule."""
     _check_tokens("q", q, starts, "key heads", "size")
     _check_tokens("v", v, starts, "heads", "value size")
-    (*lead, key_heads, size), (heads, columns), device = q.shape, v.shape[-2:], q.device
+    *lead, key_heads, size = q.shape
+    heads, columns = v.shape[-2:]
+    device = q.device
     q, k = unit_stride(q), readable("k", k, FLOATS, q.shape, device)
     v = readable("v", v, FLOATS, (*lead, heads, columns), device)
     if heads % key_heads:

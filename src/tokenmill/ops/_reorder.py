@@ -26,7 +26,8 @@ def reorder(
     offsets, tokens: as in `quantize_rows`. With `offsets`, `order` is [experts, width].
     """
     x = readable("x", x, FLOATS, (None, None), x.device)
-    routing, (rows, width) = routing_of(offsets, tokens, x.device), x.shape
+    routing = routing_of(offsets, tokens, x.device)
+    rows, width = x.shape
     experts = () if routing.offsets is None else (routing.offsets.shape[0] - 1,)
     order = readable("order", order, INDICES, (*experts, width), x.device)
     rows = rows if routing.sources is None else routing.sources.shape[0]

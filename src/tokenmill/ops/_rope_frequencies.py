@@ -36,7 +36,8 @@ def _ramp_ends(
         for turns in (beta_fast, beta_slow)
     )
     if truncate:
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     return max(low, 0), min(high, width - 1)
 
 

@@ -80,7 +80,8 @@ def rope_tables(
             raise ValueError(f"positions must have shape [P] or [B, P], not {list(positions.shape)}")
         by_pair = positions[..., None]
     else:
-        axes, count = _axis_of_each_pair(sections, frequencies.shape[-1], interleave_sections), len(sections)
+        axes = _axis_of_each_pair(sections, frequencies.shape[-1], interleave_sections)
+        count = len(sections)
         if positions.ndim not in (2, 3) or len(positions) != count:
             raise ValueError(f"positions must have shape [{count}, P] or [{count}, B, P], not {list(positions.shape)}")
         by_pair = positions.movedim(0, -1)[..., axes]
@@ -114,7 +115,8 @@ def update_rope_tables(
     lengths: [B].
     """
     check("cos", cos, FLOATS, (None, None, None))
-    (batch, size, width), device = cos.shape, cos.device
+    batch, size, width = cos.shape
+    device = cos.device
     if width == 0 or width % 2:
         raise ValueError(f"cos has {width} columns; it needs a positive even number")
     check("sin", sin, FLOATS, cos.shape, device)

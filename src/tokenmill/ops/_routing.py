@@ -74,7 +74,8 @@ def route(
     """
     check_rows("logits", logits)
     logits = readable("logits", logits, FLOATS, (None, None), logits.device)
-    (tokens, count), device = logits.shape, logits.device
+    tokens, count = logits.shape
+    device = logits.device
     check_choice("scoring", scoring, ["softmax", "sigmoid"])
     check_choice("normalize", normalize, ["chosen", "all", None])
     check_count("groups", groups, count)
@@ -85,7 +86,8 @@ def route(
     best_groups = 1 if best_groups is None else best_groups
     check_count("best_groups", best_groups, groups)
     check_count("top_k", top_k, count // groups * best_groups)
-    mask, bias = optional("mask", mask, FLOATS, logits.shape, device), optional("bias", bias, FLOATS, (count,), device)
+    mask = optional("mask", mask, FLOATS, logits.shape, device)
+    bias = optional("bias", bias, FLOATS, (count,), device)
     weights, experts = (allocator(device)((tokens, top_k), dtype) for dtype in (torch.float32, torch.int32))
     _route(
         logits,
@@ -143,7 +145,8 @@ def combine_experts(
     rows = readable("rows", rows, INDICES, (None, None), device)
     weights = readable("weights", weights, FLOATS, rows.shape, device)
     routing = routing_of(offsets, None, device)
-    offsets, bias = routing.offsets, per_expert("bias", bias, routing, results.shape[1], device)
+    offsets = routing.offsets
+    bias = per_expert("bias", bias, routing, results.shape[1], device)
     shape = rows.shape[0], results.shape[1]
     residual = optional("residual", residual, FLOATS, shape, device)
     result = output("out", out, shape, results.dtype, device)

@@ -93,7 +93,8 @@ def sample(
     torch's generator.
     """
     logits = _logits(logits)
-    rows, device = logits.shape[0], logits.device
+    rows = logits.shape[0]
+    device = logits.device
 
     def per_row(name: str, value: Any, dtypes: tuple[torch.dtype, ...], needed: bool = False) -> Any:
         if isinstance(value, torch.Tensor):

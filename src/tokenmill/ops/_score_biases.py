@@ -33,7 +33,8 @@ def alibi_slopes(
     if (lengths is None) != (original_length is None):
         raise ValueError("give both lengths and original_length, or neither")
 
-    power, chosen = 1 << (heads.bit_length() - 1), range(first, first + count)
+    power = 1 << (heads.bit_length() - 1)
+    chosen = range(first, first + count)
     slopes = [2 ** (-max_bias * (head + 1 if head < power else head - power + 0.5) / power) for head in chosen]
     if lengths is None or original_length is None:
         return torch.tensor(slopes, dtype=torch.float32, device=device)

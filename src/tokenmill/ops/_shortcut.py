@@ -62,7 +62,8 @@ def _overlaps(addresses: list[int], reaches: list[int]) -> tuple[int, ...]:
             found += index, first, start - addresses[first]
             end = max(end, start + reaches[index])
         else:
-            first, end = index, start + reaches[index]
+            first = index
+            end = start + reaches[index]
     return found
 
 
@@ -90,9 +91,12 @@ def _checked_tensor(trace: Trace, x: torch.Tensor) -> Builder:
     for index, given in enumerate(trace.tensors[: trace.inputs]):
         if x is given:
             return itemgetter(index)
-    origin, shape, strides = trace.origin(x), x.shape, x.stride()
+    origin = trace.origin(x)
+    shape = x.shape
+    strides = x.stride()
     if origin and origin[0] < trace.inputs and _is_index(x) and trace.tensors[origin[0]].dtype == x.dtype:
-        index, offset = origin[0], origin[1] // x.element_size()
+        index = origin[0]
+        offset = origin[1] // x.element_size()
         return lambda tensors: tensors[index].as_strided(shape, strides, tensors[index].storage_offset() + offset)
     stand_in = torch.empty(shape, dtype=x.dtype, device="meta") if origin else x
     return lambda _: stand_in

@@ -33,7 +33,8 @@ def weight_of(name: str, weight: Any, rank: int, device: torch.device | None) ->
         return weight
     if isinstance(weight, QuantizedTensor):
         check_quantized(name, weight, (None,) * rank, device)
-        size, grouped = weight.group_size, weight.scales.shape[-1] > 1
+        size = weight.group_size
+        grouped = weight.scales.shape[-1] > 1
         if weight.nibbles == -2:
             raise ValueError(f"{name} must pair its nibbles along the inputs, so with nibbles=-1")
         if (grouped and size != 16 and size % SPAN) or min(size, weight.shape[-1]) > MAX_ROW_GROUP:

@@ -48,12 +48,14 @@ def _even_out(held: list[list[int]], weights: np.ndarray) -> None:
     for _ in range(sum(map(len, held))):
         totals = np.array([weights[experts].sum() for experts in held])
         busiest = int(totals.argmax())
-        best, swap = totals[busiest] * (1 - 1e-9), None
+        best = totals[busiest] * (1 - 1e-9)
+        swap = None
         for other, experts in enumerate(held):
             moved = weights[held[busiest]][:, None] - weights[experts]
             peaks = np.maximum(totals[busiest] - moved, totals[other] + moved)
             if other != busiest and peaks.min() < best:
-                best, swap = peaks.min(), (other, *np.unravel_index(peaks.argmin(), peaks.shape))
+                best = peaks.min()
+                swap = (other, *np.unravel_index(peaks.argmin(), peaks.shape))
         if swap is None:
             return
         other, i, j = swap
@@ -64,7 +66,8 @@ def balanced_layout(old: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> 
     """Spare slots go to the highest load per replica. Then each replica, heaviest first, goes to the lightest rank."""
     room = np.diff(cuts)
     counts = _replicas(loads, len(old), len(room))
-    weights, totals = loads / counts, np.zeros(len(room))
+    weights = loads / counts
+    totals = np.zeros(len(room))
     held: list[list[int]] = [[] for _ in room]
     for expert in sorted(np.repeat(np.arange(len(loads)), counts).tolist(), key=lambda expert: -weights[expert]):
         free = (rank for rank in range(len(room)) if len(held[rank]) < room[rank])

@@ -30,7 +30,8 @@ def sizes_between(cuts: Sequence[int]) -> list[int]:
 class Communicator:
     def __init__(self, group: Any, finish: Callable[[Any], object] = lambda work: work.wait()) -> None:
         """`finish` waits for a collective that has been started."""
-        self._group, self.finish = group, finish
+        self._group = group
+        self.finish = finish
         self.rank: int = group.rank()
         self.ranks: int = group.size()
 
@@ -43,7 +44,8 @@ class Communicator:
 
     def start_exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> tuple[torch.Tensor, Any]:
         """Sends each rank its run of `sent` rows. Returns (the runs that arrive, in order of rank; the work)."""
-        arrivals, row = x.new_empty((sum(received), *x.shape[1:])), math.prod(x.shape[1:]) * x.element_size()
+        arrivals = x.new_empty((sum(received), *x.shape[1:]))
+        row = math.prod(x.shape[1:]) * x.element_size()
         parts = ((rows.view(-1) if rows.numel() else rows.new_empty(0)).view(torch.uint8) for rows in (arrivals, x))
         sizes = ([count * row for count in counts] for counts in (received, sent))  # as bytes, any dtype can travel
         return arrivals, self._group.alltoall_base(*parts, *sizes, dist.AllToAllOptions())
@@ -102,11 +104,13 @@ class Communicator:
         if not x.is_cpu:
             self.finish(self.start_sum(x))
             return
-        flat, cuts = x.view(-1), even_cuts(x.numel(), self.ranks)
+        flat = x.view(-1)
+        cuts = even_cuts(x.numel(), self.ranks)
         at_once = self.ranks == 2 or x.nbytes <= _SMALL_BYTES
         own = flat if at_once else flat[cuts[self.rank] : cuts[self.rank + 1]]
         terms = self.gather(flat) if at_once else self.exchange(flat, sizes_between(cuts), [len(own)] * self.ranks)
-        total, (first, *others) = plain(own), plain(terms.view(self.ranks, -1))
+        total = plain(own)
+        first, *others = plain(terms.view(self.ranks, -1))
         total[:] = first
         for term in others:
             total += term

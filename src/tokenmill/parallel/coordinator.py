@@ -31,12 +31,18 @@ class GroupCoordinator:
     """Rank 0 gives orders. `control` carries those between hosts, and `communicator` tensors between devices."""
 
     def __init__(self, launch: Launch, store: Any, device: torch.device) -> None:
-        self.launch, self.rank, self.ranks = launch, launch.rank, launch.ranks
+        self.launch = launch
+        self.rank = launch.rank
+        self.ranks = launch.ranks
         self.failure: str | None = None
         self.dismissed = False
-        self._store, self._closing, self._lock, self._owner = store, threading.Event(), threading.Lock(), os.getpid()
+        self._store = store
+        self._closing = threading.Event()
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
         self.control = self.communicator = Communicator(orders := self._gloo("control"), self._finish)
-        self._pulse, self._nccl = self._gloo("pulse"), None
+        self._pulse = self._gloo("pulse")
+        self._nccl = None
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL
             self._nccl = nccl(dist.PrefixStore("tensors", store), self.rank, self.ranks, nccl.Options())
@@ -47,12 +53,14 @@ class GroupCoordinator:
             self.communicator = SharedMemoryCommunicator(orders, self._finish, self.check, Path(launch.folder))
 
     def _gloo(self, name: str) -> Any:
-        gloo, store = dist.ProcessGroupGloo, dist.PrefixStore(name, self._store)
+        gloo = dist.ProcessGroupGloo
+        store = dist.PrefixStore(name, self._store)
         if self.launch.folder is None:
             group = gloo(store, self.rank, self.ranks, self._store.timeout)
         else:
             options = gloo._Options()  # the only way to stay on loopback without changing the environment
-            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], 3 * _SILENCE
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = 3 * _SILENCE
             group = gloo(store, self.rank, self.ranks, options)
         group._set_default_timeout(_SILENCE if name == "pulse" else _PATIENCE)
         return group

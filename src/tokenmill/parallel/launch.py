@@ -45,7 +45,8 @@ class Launch:
         """Starts nothing yet."""
         if ranks == 1 or not _under_torchrun():
             return cls(0, ranks, 0, ranks)
-        rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank = int(os.environ["RANK"])
+        world = int(os.environ["WORLD_SIZE"])
         if world != ranks:
             raise ValueError(f"the model is to be split over {ranks} ranks, but torchrun has started {world}")
         return cls(rank, ranks, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -57,7 +57,8 @@ class Shard(NamedTuple):
 
     def gather_columns(self, part: torch.Tensor, out: torch.Tensor) -> None:
         """Each rank has the columns `of` the matrix `out`. Only rank 0 receives them."""
-        communicator, rows = self.communicator, len(out)
+        communicator = self.communicator
+        rows = len(out)
         assert communicator is not None
         columns = [slice(*ends) for ends in itertools.pairwise(even_cuts(out.shape[1], self.ranks))]
         sizes = [rows * (own.stop - own.start) * (self.rank == 0) for own in columns]

@@ -32,7 +32,9 @@ class SharedMemoryCommunicator(Communicator):
         """A collective. `check` raises if a rank is lost."""
         super().__init__(group, finish)
         header = -(-8 * (self.ranks + 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-        own, self._check, self._turn = folder / f"trays-{self.rank}", check, 0
+        own = folder / f"trays-{self.rank}"
+        self._check = check
+        self._turn = 0
         own.write_bytes(bytes(2 * (header + TRAY_BYTES)))  # not sparse, so that a full disk is an error now
         os.mkfifo(own.with_name(f"bell-{self.rank}"))
         Communicator(group, finish).all_gather_object(None)
@@ -45,14 +47,17 @@ class SharedMemoryCommunicator(Communicator):
         bells = [os.open(folder / f"bell-{rank}", os.O_RDWR | os.O_NONBLOCK) for rank in range(self.ranks)]
         for bell in bells:
             weakref.finalize(self, os.close, bell).atexit = False
-        self._bell, self._others, self._listener = bells.pop(self.rank), bells, select.poll()
+        self._bell = bells.pop(self.rank)
+        self._others = bells
+        self._listener = select.poll()
         self._listener.register(self._bell, select.POLLIN)
 
     def _meet(self) -> None:
         """A ring may be that of the next meeting, but then somebody has already heard all of this one's."""
         for bell in self._others:
             os.write(bell, b"!")
-        awaited, sleep_from = len(self._others), time.perf_counter() + _SPIN_SECONDS
+        awaited = len(self._others)
+        sleep_from = time.perf_counter() + _SPIN_SECONDS
         while awaited:
             spinning = time.perf_counter() < sleep_from
             if self._listener.poll(0 if spinning else _GLANCE_MILLISECONDS):
@@ -64,7 +69,9 @@ class SharedMemoryCommunicator(Communicator):
 
     def exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
         self._turn ^= 1
-        cuts, trays, row = self._cuts[self._turn], self._trays[self._turn], math.prod(x.shape[1:]) * x.element_size()
+        cuts = self._cuts[self._turn]
+        trays = self._trays[self._turn]
+        row = math.prod(x.shape[1:]) * x.element_size()
         cuts[self.rank][1 : self.ranks + 1] = [rows * row for rows in itertools.accumulate(sent)]
         if 0 < x.nbytes <= TRAY_BYTES:
             trays[self.rank][: x.nbytes] = x.view(-1).view(torch.uint8).numpy()

@@ -18,7 +18,8 @@ from .statistics import Statistics
 
 def _whole_sequence(length: int, state: State) -> tuple[ForwardBatch, Memory]:
     """A step that runs one sequence from its start, and a cache for it."""
-    pages, positions = -(-length // PAGE_SIZE), range(length)
+    pages = -(-length // PAGE_SIZE)
+    positions = range(length)
     known: dict[str, object] = {"positions": positions, "slots": positions, "page_table": [range(pages)]}
     known |= {"query_starts": [0, length], "kv_lengths": [length], "state_slots": [0], "fresh": [1]}
     plan = ForwardBatch(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in ForwardBatch._fields))
@@ -60,7 +61,9 @@ class BlockQuantizer:
     """Each sequence has two hidden states, [tokens, width]: the original model's, and the quantised one's."""
 
     def __init__(self, model: Decoder, index: int, source: Tensors) -> None:
-        self._model, self._index, self._draft = model, index, Draft(source)
+        self._model = model
+        self._index = index
+        self._draft = Draft(source)
         self._original = _Version(model, index, self._draft)
         self.replaced: set[str] = set()  # the source's tensors that `coded` stands for
         self.coded = self._draft.coded
@@ -81,9 +84,11 @@ class BlockQuantizer:
         self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> dict[str, CodedMatrix]:
         shapes = {name: self._draft.shapes[name] for site in sites for name in site.names}
-        matrices, seen = {name: self._draft.read(name, shape) for name, shape in shapes.items()}, None
+        matrices = {name: self._draft.read(name, shape) for name, shape in shapes.items()}
+        seen = None
         if calibration:
-            current, seen = self._current(), Statistics(shapes[sites[0].names[0]][1])
+            current = self._current()
+            seen = Statistics(shapes[sites[0].names[0]][1])
             for original, ours in calibration:
                 seen.add(current.input_of(sites[0], ours).x, self._original.input_of(sites[0], original).x)
         return quantized(matrices, kind, seen=seen)
@@ -92,7 +97,8 @@ class BlockQuantizer:
         self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> dict[str, CodedMatrix]:
         """The two models route differently, so the original's inputs cannot be paired with these."""
-        arrivals, coded = [], dict[str, CodedMatrix]()
+        arrivals = []
+        coded = dict[str, CodedMatrix]()
         if calibration:
             current = self._current()
             arrivals = [current.input_of(sites[0], ours) for _, ours in calibration]

@@ -126,13 +126,15 @@ def quantize(
     """Writes the model `name` into the new folder `output`, and compares the two on the start of `evaluation`."""
     with new_folder(output) as folder, explaining_exhaustion(str(name), "lower --calibration-tokens"):
         checkpoint = Checkpoint(name, progress)
-        model, tokenizer = _model_for(checkpoint, recipe), checkpoint.tokenizer()
+        model = _model_for(checkpoint, recipe)
+        tokenizer = checkpoint.tokenizer()
         calibration = _calibration_sequences(tokenizer, recipe, model.context)
         held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, model.context))
         if len(held_out) < 2:
             raise ValueError("the evaluation text must have at least two tokens")
         _check_fit(checkpoint, model)
-        source, shards = checkpoint.tensors(), Shards(folder)
+        source = checkpoint.tensors()
+        shards = Shards(folder)
         assert isinstance(source, SafeTensors)
 
         with stage("Quantising the embedding and the head", progress):

@@ -117,11 +117,13 @@ class TappingLoader(Loader):
 
     def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
         site = Site(tuple(f"{name}.weight" for name in dict.fromkeys(names)), routed=False)
-        plain, self.sources[site] = super().linear(names, matrix, quant, bias), set(site.names)
+        plain = super().linear(names, matrix, quant, bias)
+        self.sources[site] = set(site.names)
         return _TappedLinear(plain.weight, plain.bias, plain.intake, tap=self._tap(site))
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
-        site, draft = Site(tuple(f"{name}.weight" for name in names), routed=True), self.draft
+        site = Site(tuple(f"{name}.weight" for name in names), routed=True)
+        draft = self.draft
         if site.names[0] in draft.coded:
             matrices = [draft.coded[name] for name in site.names]
         earlier = len(draft.reads)

@@ -32,7 +32,8 @@ def copy_companions(source: Path, target: Path) -> None:
 
 class Shards:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.total_bytes = folder, 0
+        self._folder = folder
+        self.total_bytes = 0
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = 0
         self._written: list[list[str]] = []  # each shard's names
@@ -63,11 +64,13 @@ class Shards:
             raise OSError(f"could not write into {self._folder}: {error}") from None
         file.chmod(self._folder.stat().st_mode & 0o666)  # as the umask has it; the library makes its files private
         self._written.append(list(self._pending))
-        self._pending, self._pending_bytes = {}, 0
+        self._pending = {}
+        self._pending_bytes = 0
 
     def finish(self) -> None:
         self._write()
-        count, homes = len(self._written), dict[str, str]()
+        count = len(self._written)
+        homes = dict[str, str]()
         for index, names in enumerate(self._written):
             shard = STEM + ("" if count == 1 else f"-{index + 1:05}-of-{count:05}") + SUFFIX
             (self._folder / str(index)).rename(self._folder / shard)

@@ -22,7 +22,8 @@ def compare(
     models: tuple[Decoder, Decoder], hidden: tuple[torch.Tensor, torch.Tensor], tokens: torch.Tensor
 ) -> Quality:
     """For the original and the quantised model, from what their last blocks gave for `tokens`."""
-    sums, count = torch.zeros(4, dtype=torch.float64), len(tokens) - 1
+    sums = torch.zeros(4, dtype=torch.float64)
+    count = len(tokens) - 1
     for rows in torch.arange(count).split(_ROWS_AT_ONCE):
         original, ours = (
             model.logits(states[rows], torch.empty(len(rows), model.vocab_size)).log_softmax(1)

@@ -52,7 +52,8 @@ def quantized(
     matrices: Mapping[str, torch.Tensor], kind: str, rotation: int = 0, seen: Statistics | None = None
 ) -> dict[str, CodedMatrix]:
     """Matrices that take the same input, in the format `kind`. `seen` describes that input after its `rotation`."""
-    (format, dtype), smooth = FORMATS[kind], None
+    format, dtype = FORMATS[kind]
+    smooth = None
     if seen is None:
         coded = [
             nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()

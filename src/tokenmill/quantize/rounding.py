@@ -42,14 +42,17 @@ def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     if format.bits == 8:
         return torch.div(extremes[..., 0].abs(), 127).to(format.dtype)
-    units, weighted = groups * _inverse(extremes), groups * importance
-    scales, gains = torch.zeros(groups.shape[:2]), torch.zeros(groups.shape[:2])
+    units = groups * _inverse(extremes)
+    weighted = groups * importance
+    scales = torch.zeros(groups.shape[:2])
+    gains = torch.zeros(groups.shape[:2])
     for extreme_code in _EXTREME_CODES:
         codes = (units * extreme_code).round_().clamp_(*_limits(format))
         overlap = (codes * weighted).sum(2)
         fitted = overlap / codes.square_().mul_(importance).sum(2)
         better = fitted * overlap > gains  # by so much, this scale lowers the error below that of all zeros
-        scales, gains = torch.where(better, fitted, scales), torch.where(better, fitted * overlap, gains)
+        scales = torch.where(better, fitted, scales)
+        gains = torch.where(better, fitted * overlap, gains)
     return scales.to(format.dtype)
 
 
@@ -81,7 +84,9 @@ def _with_feedback(
     columns: torch.Tensor, steps: torch.Tensor, feedback: torch.Tensor, limits: tuple[int, int]
 ) -> torch.Tensor:
     """Rounds `columns` [width, rows] in order. Column i first gains feedback[i, j] times each earlier one's error."""
-    codes, errors, inverses = torch.empty_like(columns), torch.empty_like(columns), _inverse(steps)
+    codes = torch.empty_like(columns)
+    errors = torch.empty_like(columns)
+    inverses = _inverse(steps)
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         run = slice(start, start + _COLUMNS_AT_ONCE)
         for i, target in enumerate(columns[run].addmm(feedback[run, :start], errors[:start]), start):
@@ -99,8 +104,10 @@ def compensated(
     Columns are rounded from the most active input down, and each makes up for the errors of those before it. Scales
     are fixed beforehand, so groups stay contiguous and nothing is reordered at run time.
     """
-    width, smooth = weights.shape[1], torch.ones(weights.shape[1]) if smooth is None else smooth
-    weights, order = weights / smooth, (seen.products.diag() * smooth**2).argsort(stable=True)
+    width = weights.shape[1]
+    smooth = torch.ones(weights.shape[1]) if smooth is None else smooth
+    weights = weights / smooth
+    order = (seen.products.diag() * smooth**2).argsort(stable=True)
 
     def sorted_sums(sums: torch.Tensor) -> torch.Tensor:
         return (sums * smooth * smooth[:, None])[order][:, order]
@@ -114,7 +121,8 @@ def compensated(
             _DRIFT_SHARE * torch.cholesky_solve(sorted_sums(seen.drift) @ weights[:, order].T, factor).T
         )
 
-    factor, order = factor.flip(0, 1), order.flip(0)
+    factor = factor.flip(0, 1)
+    order = order.flip(0)
     importance = factor.diagonal()[order.argsort()] ** 2  # what an error costs once later columns have made up for it
     scales = torch.cat([_best_scales(piece, format, importance / importance.mean()) for piece in _pieces(weights)])
     columns, steps = (x.T[order].contiguous() for x in (weights, _spread(scales, format, width)))

@@ -23,6 +23,8 @@ def smoothing_for(weights: torch.Tensor, seen: Statistics) -> torch.Tensor:
     candidates = [torch.ones(weights.shape[1])]
     if not seen.rows:
         return candidates[0]
-    x, input_peaks, weight_peaks = torch.cat(seen.samples), _floored(seen.peaks), _floored(weights.abs().amax(0))
+    x = torch.cat(seen.samples)
+    input_peaks = _floored(seen.peaks)
+    weight_peaks = _floored(weights.abs().amax(0))
     candidates += [weight_peaks ** (1 - strength) / input_peaks**strength for strength in _STRENGTHS]
     return min(candidates, key=lambda smooth: _noise(x * smooth, weights / smooth))

@@ -49,7 +49,9 @@ class Capturer:
     """Its graphs share their intermediate buffers, so only the last replay's results are valid."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
 
     def __call__(self, step: Callable[[], Result]) -> tuple[Graph, Result]:
         """Runs nothing. The step must have run before, since kernels and libraries cannot be set up in a capture."""

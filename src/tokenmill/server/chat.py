@@ -36,14 +36,17 @@ def _call(piece: CallPiece) -> Object:
 
 
 class ChatFormat(Format):
-    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
     prompt_field = "messages"
 
     def __init__(self, body: ChatBody, loaded: Loaded) -> None:
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs to be true")
         self._tokenizer = loaded.tokenizer
-        functions, constraint = _callable_functions(body), grammar_for(body)
+        functions = _callable_functions(body)
+        constraint = grammar_for(body)
         bare_names = set() if constraint and body.tool_mode == "auto" else {function.name for function in functions}
         self._parsers = [CallParser(bare_names, body.parallel_tool_calls) for _ in range(body.n) if functions]
         self._begun: set[int] = set()

@@ -30,7 +30,10 @@ def _encode(prompt: str | list[int], add_special_tokens: bool, loaded: Loaded) -
 
 
 class CompletionFormat(Format):
-    id_prefix, whole_object, event_object, prompt_field = "cmpl", "text_completion", "text_completion", "prompt"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    event_object = "text_completion"
+    prompt_field = "prompt"
 
     def __init__(self, body: CompletionBody, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
@@ -68,12 +71,15 @@ class CompletionFormat(Format):
 
     def _offsets_in(self, text: str, rows: Sequence[Scored]) -> Iterator[int]:
         """Tokenisers add what the text does not hold, such as BOS or a first space. That takes no room."""
-        raw, position, characters = text.encode(), 0, 0
+        raw = text.encode()
+        position = 0
+        characters = 0
         for row in rows:
             yield characters
             piece = self._tokenizer.token_bytes(row.token)
             found = next(form for form in (piece, piece.removeprefix(b" "), b"") if raw.startswith(form, position))
-            position, characters = position + len(found), characters + _characters(found)
+            position = position + len(found)
+            characters = characters + _characters(found)
 
     def _advance(self, index: int, token: int) -> int:
         offset = self._offsets[index]

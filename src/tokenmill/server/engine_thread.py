@@ -68,7 +68,8 @@ class Generation:
             self._news.clear()
             if self._error:
                 raise self._error
-            batch, self._inbox = self._inbox, []
+            batch = self._inbox
+            self._inbox = []
             yield batch
             self.group.read += len(batch)
             self._wake_engine()
@@ -86,7 +87,8 @@ class EngineThread:
 
     def __init__(self, engine: Engine, stuck_seconds: float) -> None:
         self.metrics = Metrics(engine)
-        self._engine, self._stuck_seconds = engine, stuck_seconds
+        self._engine = engine
+        self._stuck_seconds = stuck_seconds
         self._generations: set[Generation] = set()
         self._outbox: _Outbox = []
         self._work = threading.Event()

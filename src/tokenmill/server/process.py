@@ -44,7 +44,8 @@ class _DrainingServer(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, exchanges: Exchanges, drain_seconds: float) -> None:
         super().__init__(config)
-        self._exchanges, self._drain_seconds = exchanges, drain_seconds
+        self._exchanges = exchanges
+        self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         error = ApiError(503, "the server is shutting down", code="shutting_down")

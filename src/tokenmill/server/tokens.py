@@ -10,7 +10,8 @@ from .schemas import DetokenizeBody, Object, TokenizeBody
 
 
 def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
-    tokenizer, text = loaded.tokenizer, body.content if body.prompt is None else body.prompt
+    tokenizer = loaded.tokenizer
+    text = body.content if body.prompt is None else body.prompt
     if (text is None) == (not body.messages):
         raise invalid("prompt", "give one of prompt, content and messages")
     special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens

@@ -22,7 +22,8 @@ def _precisions(dtype: torch.dtype) -> set[torch.dtype]:
 
 
 def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) -> Problem:
-    q, (k, v) = normal(dtype, 1, queries, heads, size), normal(dtype, 2, 1, keys, 1, size)
+    q = normal(dtype, 1, queries, heads, size)
+    k, v = normal(dtype, 2, 1, keys, 1, size)
     mask = None if queries == keys else torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
 
     def plain(precision: torch.dtype) -> torch.Tensor:
@@ -71,11 +72,13 @@ def _gathered(
 
 def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, kind: str) -> Problem:
     """A mixed cache holds its last 32 tokens in int8 and the others in int4."""
-    q, parts = normal(dtype, sequences, heads, size), []
+    q = normal(dtype, sequences, heads, size)
+    parts = []
     for held, count in {"mixed": (("int4", length - 32), ("int8", 32))}.get(kind, ((kind, length),)):
         plan = _plan(sequences, count, 16)
         parts.append((_caches(dtype, held, plan[0].numel(), size), plan, count))
-    (old_caches, (old_table, _, old_lengths), _), ((k_cache, v_cache), plan, _) = parts[0], parts[-1]
+    old_caches, (old_table, _, old_lengths), _ = parts[0]
+    (k_cache, v_cache), plan, _ = parts[-1]
     older = (old_caches[0], old_caches[1], old_table, old_lengths) if kind == "mixed" else None
 
     def plain(precision: torch.dtype) -> torch.Tensor:
@@ -101,7 +104,8 @@ def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: i
     lengths = (longest - torch.arange(sequences) * (longest // sequences)).int()
     q, q_rope = (normal(dtype, sequences * queries, heads, size) for size in (latent, latent // 8))
     caches = [normal(dtype, table.numel(), 1, 128, size) for size in (latent, latent // 8)]
-    scale, plan = (latent * 9 / 8) ** -0.5, (table, starts * queries, lengths)
+    scale = (latent * 9 / 8) ** -0.5
+    plan = (table, starts * queries, lengths)
 
     def plain(precision: torch.dtype) -> torch.Tensor:
         results = []
@@ -120,15 +124,14 @@ def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: i
     def ours(out: torch.Tensor | None) -> torch.Tensor:
         return ops.mla_attention(q, q_rope, caches[0], caches[1], *plan, scale=scale, out=out)
 
-    keys, forms = (
-        int(lengths.sum()),
-        [partial(plain, precision) for precision in _precisions(dtype)],
-    )
+    keys = int(lengths.sum())
+    forms = [partial(plain, precision) for precision in _precisions(dtype)]
     return Problem(ours, forms, keys * latent * 9 // 8 * dtype.itemsize, 2 * keys * queries * heads * latent * 17 // 8)
 
 
 def merge(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Problem:
-    (first, second), (first_lse, second_lse) = normal(dtype, 2, tokens, heads, size), torch.randn(2, tokens, heads)
+    first, second = normal(dtype, 2, tokens, heads, size)
+    first_lse, second_lse = torch.randn(2, tokens, heads)
 
     def ours(outs: tuple[torch.Tensor, torch.Tensor] | None) -> object:
         out, lse = outs or (None, None)

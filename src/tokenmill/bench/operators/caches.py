@@ -26,8 +26,11 @@ def _tables(dtype: torch.dtype, width: int, interleaved: bool = False) -> list[t
 
 
 def rope(dtype: torch.dtype, tokens: int, heads: int, size: int, width: int) -> Problem:
-    one, interleaved, positions = normal(dtype, tokens, heads, size), width < size, torch.arange(tokens) % 2048
-    other, (cos, sin) = one.clone(), _tables(dtype, width, interleaved)
+    one = normal(dtype, tokens, heads, size)
+    interleaved = width < size
+    positions = torch.arange(tokens) % 2048
+    other = one.clone()
+    cos, sin = _tables(dtype, width, interleaved)
 
     def plain() -> torch.Tensor:
         other[..., :width] = _turned(other[..., :width], cos[positions], sin[positions], interleaved)
@@ -45,14 +48,14 @@ def _slots(tokens: int, page_size: int) -> tuple[int, torch.Tensor]:
 
 def rope_write_kv(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Problem:
     """A decode step with a layer norm of the keys, into a static int8 cache."""
-    q, (k, v), (cos, sin) = normal(dtype, tokens, heads, size), normal(dtype, 2, tokens, 1, size), _tables(dtype, size)
+    q = normal(dtype, tokens, heads, size)
+    k, v = normal(dtype, 2, tokens, 1, size)
+    cos, sin = _tables(dtype, size)
     weight, shift = normal(dtype, 2, size)
-    other_q, scales, positions, (pages, slots) = (
-        q.clone(),
-        positive(1, 1, 1, size, scale=0.05),
-        torch.arange(tokens),
-        _slots(tokens, 16),
-    )
+    other_q = q.clone()
+    scales = positive(1, 1, 1, size, scale=0.05)
+    positions = torch.arange(tokens)
+    pages, slots = _slots(tokens, 16)
     *caches, plain_k, plain_v = torch.zeros(4, pages, 1, 16, size, dtype=torch.int8)
     k_cache, v_cache = (ops.QuantizedTensor(cache, scales, static=True) for cache in caches)
     norm = ops.Norm(weight, shift, 1e-5, centered=True)
@@ -73,7 +76,8 @@ def rope_write_kv(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Pro
 
 
 def write_kv(dtype: torch.dtype, tokens: int, heads: int, size: int, page_size: int, kind: str) -> Problem:
-    (k, v), (pages, slots) = normal(dtype, 2, tokens, heads, size), _slots(tokens, page_size)
+    k, v = normal(dtype, 2, tokens, heads, size)
+    pages, slots = _slots(tokens, page_size)
     place = slots // page_size, slice(None), slots % page_size
 
     def cache(nibbles: int) -> torch.Tensor | ops.QuantizedTensor:
@@ -91,7 +95,10 @@ def write_kv(dtype: torch.dtype, tokens: int, heads: int, size: int, page_size: 
         )
 
     # The plain form pairs all nibbles along the channels, which is the easier way.
-    k_cache, v_cache, plain_k, plain_v = cache(-1), cache(-2), cache(-1), cache(-1)
+    k_cache = cache(-1)
+    v_cache = cache(-2)
+    plain_k = cache(-1)
+    plain_v = cache(-1)
 
     def ours(_: object) -> object:
         ops.write_kv(k, v, k_cache, v_cache, slots)
@@ -128,7 +135,8 @@ def read_cache(dtype: torch.dtype, tokens: int, size: int, page_size: int) -> Pr
 
 
 def copy_pages(dtype: torch.dtype, pages: int, heads: int, size: int) -> Problem:
-    one, (sources, targets) = normal(dtype, 2 * pages, heads, 16, size), torch.randperm(2 * pages).view(2, -1)
+    one = normal(dtype, 2 * pages, heads, 16, size)
+    sources, targets = torch.randperm(2 * pages).view(2, -1)
     other = one.clone()
 
     def ours(_: object) -> torch.Tensor:

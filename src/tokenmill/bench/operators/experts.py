@@ -13,7 +13,8 @@ def _choices(tokens: int, count: int, top_k: int) -> tuple[torch.Tensor, torch.T
 
 
 def gating(dtype: torch.dtype, tokens: int, width: int, count: int) -> Problem:
-    x, weight = normal(dtype, tokens, width), torch.randn(count, width)
+    x = normal(dtype, tokens, width)
+    weight = torch.randn(count, width)
     return Problem(
         lambda out: ops.linear(x, weight, dtype=torch.float32, out=out),
         lambda: functional.linear(x.float(), weight),
@@ -23,7 +24,8 @@ def gating(dtype: torch.dtype, tokens: int, width: int, count: int) -> Problem:
 
 
 def route(dtype: torch.dtype, tokens: int, count: int, top_k: int, groups: int) -> Problem:
-    logits, best = normal(dtype, tokens, count), min(groups, 3)
+    logits = normal(dtype, tokens, count)
+    best = min(groups, 3)
 
     def plain() -> torch.Tensor:
         scores = logits.softmax(-1, dtype=torch.float32)
@@ -51,7 +53,8 @@ def sort_by_expert(dtype: torch.dtype, tokens: int, count: int, top_k: int) -> P
 
 
 def expand(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, order = normal(dtype, tokens, width), ops.sort_by_expert(_choices(tokens, 32, 5)[1], 32).tokens
+    x = normal(dtype, tokens, width)
+    order = ops.sort_by_expert(_choices(tokens, 32, 5)[1], 32).tokens
     return Problem(lambda out: ops.embedding(order, x, out=out), lambda: x.index_select(0, order), 6 * x.nbytes)
 
 
@@ -62,7 +65,9 @@ def _sorted(tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 
 def quantize(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, smooth, (order, offsets, experts) = normal(dtype, tokens, width), positive(32, width), _sorted(tokens)
+    x = normal(dtype, tokens, width)
+    smooth = positive(32, width)
+    order, offsets, experts = _sorted(tokens)
     return Problem(
         lambda out: ops.quantize_rows(x, smooth=smooth, offsets=offsets, tokens=order, out=out),
         lambda: by_row(smooth.index_select(0, experts).mul_(x.index_select(0, order))),
@@ -71,12 +76,11 @@ def quantize(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def activate(dtype: torch.dtype, tokens: int, inner: int) -> Problem:
-    both, biases, (_, offsets, experts) = (
-        normal(dtype, 5 * tokens, 2 * inner),
-        normal(dtype, 32, 2 * inner),
-        _sorted(tokens),
-    )
-    (x, times), (bias, times_bias) = both.chunk(2, -1), biases.chunk(2, -1)
+    both = normal(dtype, 5 * tokens, 2 * inner)
+    biases = normal(dtype, 32, 2 * inner)
+    _, offsets, experts = _sorted(tokens)
+    x, times = both.chunk(2, -1)
+    bias, times_bias = biases.chunk(2, -1)
 
     def plain() -> torch.Tensor:
         first, second = biases.index_select(0, experts).add_(both).chunk(2, -1)
@@ -89,12 +93,11 @@ def activate(dtype: torch.dtype, tokens: int, inner: int) -> Problem:
 
 
 def combine(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    results, residual, (weights, experts) = (
-        normal(dtype, 5 * tokens, width),
-        normal(dtype, tokens, width),
-        _choices(tokens, 32, 5),
-    )
-    rows, narrow = ops.sort_by_expert(experts, 32).rows, weights.to(dtype)
+    results = normal(dtype, 5 * tokens, width)
+    residual = normal(dtype, tokens, width)
+    weights, experts = _choices(tokens, 32, 5)
+    rows = ops.sort_by_expert(experts, 32).rows
+    narrow = weights.to(dtype)
     return Problem(
         lambda out: ops.combine_experts(results, weights, rows, residual=residual, out=out),
         lambda: functional.embedding_bag(rows, results, per_sample_weights=narrow, mode="sum").add_(residual),
@@ -108,8 +111,10 @@ def fused_moe(dtype: torch.dtype, tokens: int, width: int, inner: int, count: in
     up, gate, down = (
         ops.QuantizedTensor(codes(count, *s), positive(count, s[0], 1, scale=s[1] ** -0.5 / 30)) for s in shapes
     )
-    x, (weights, experts) = normal(dtype, tokens, width), _choices(tokens, count, top_k)
-    smooth, held = (torch.ones(count, width), torch.ones(count, inner)), [ops.dequantize(w) for w in (up, gate, down)]
+    x = normal(dtype, tokens, width)
+    weights, experts = _choices(tokens, count, top_k)
+    smooth = (torch.ones(count, width), torch.ones(count, inner))
+    held = [ops.dequantize(w) for w in (up, gate, down)]
 
     def plain() -> torch.Tensor:
         total = torch.zeros(tokens, width)
@@ -130,8 +135,10 @@ def fused_moe(dtype: torch.dtype, tokens: int, width: int, inner: int, count: in
 
 
 def mul_mat_id(dtype: torch.dtype, tokens: int, width: int, columns: int, count: int) -> Problem:
-    weight, x = ops.pack_experts(normal(dtype, count, columns, width), "q4_0"), normal(dtype, tokens, 1, width)
-    experts, fast = _choices(tokens, count, 2)[1], fastest_product(dtype)
+    weight = ops.pack_experts(normal(dtype, count, columns, width), "q4_0")
+    x = normal(dtype, tokens, 1, width)
+    experts = _choices(tokens, count, 2)[1]
+    fast = fastest_product(dtype)
     held = weight.dequantize(fast)
 
     def plain() -> torch.Tensor:

@@ -36,7 +36,8 @@ def _forms(problem: Problem) -> list[Callable[[], Any]]:
 
 def difference(problem: Problem) -> float:
     """Between the two forms' results, relative to their size. Must come first, since both may work in place."""
-    ours, plain = _values(problem.ours(None)), _values(_forms(problem)[0]())
+    ours = _values(problem.ours(None))
+    plain = _values(_forms(problem)[0]())
     return float((ours - plain).norm() / plain.norm().clamp(min=1e-30))
 
 
@@ -93,9 +94,11 @@ def _ratio(theirs: list[float], ours: list[float]) -> float:
 def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds: int, compiled: bool) -> dict[str, Any]:
     """On torch's default device."""
     torch.manual_seed(0)
-    device, tiny = torch.get_default_device(), shape == benchmark.shapes[TINY]
+    device = torch.get_default_device()
+    tiny = shape == benchmark.shapes[TINY]
     problem = benchmark.build(dtype, *shape)
-    apart, forms = difference(problem), _forms(problem)
+    apart = difference(problem)
+    forms = _forms(problem)
     calls: list[Callable[[], Any]] = [partial(problem.ours, None), partial(problem.ours, problem.ours(None)), *forms]
     if compiled := compiled and benchmark.fusion and not tiny:
         torch.compiler.reset()
@@ -103,7 +106,8 @@ def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds:
     ours, reusing, *others = (
         _alternate_graphs(calls[:2], calls[2:], rounds) if is_gpu(device) else _alternate(calls, rounds)
     )
-    plain, seconds = min(others[: len(forms)], key=median), median(reusing)
+    plain = min(others[: len(forms)], key=median)
+    seconds = median(reusing)
     bounds = {"memory": problem.moved / copy_bandwidth(device)}
     if problem.operations:
         kind = dtype if is_gpu(device) and problem.arithmetic == torch.float32 else problem.arithmetic  # tensor cores

@@ -11,15 +11,20 @@ from .problem import Benchmark, Problem, codes, normal, positive, size_of
 
 
 def matmul(dtype: torch.dtype, batch: int, rows: int, depth: int, columns: int) -> Problem:
-    a, b, fast = normal(dtype, batch, rows, depth), normal(dtype, batch, columns, depth).mT, fastest_product(dtype)
-    held, operations = b.to(fast), 2 * a.numel() * columns
+    a = normal(dtype, batch, rows, depth)
+    b = normal(dtype, batch, columns, depth).mT
+    fast = fastest_product(dtype)
+    held = b.to(fast)
+    operations = 2 * a.numel() * columns
     return Problem(
         lambda out: ops.matmul(a, b, out=out), lambda: (a.to(fast) @ held).to(dtype), size_of(a, b), operations, fast
     )
 
 
 def packed_linear(dtype: torch.dtype, rows: int, depth: int, columns: int, quant: str) -> Problem:
-    x, weight, fast = normal(dtype, rows, depth), normal(dtype, columns, depth), fastest_product(dtype)
+    x = normal(dtype, rows, depth)
+    weight = normal(dtype, columns, depth)
+    fast = fastest_product(dtype)
     packed = ops.pack_weight(weight, quant)
     held = packed.dequantize(fast)
     return Problem(
@@ -46,7 +51,8 @@ def smooth_quant(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Pro
 
 def weight_only(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Problem:
     """The plain form also starts from the int4 codes, since sparing memory is their purpose."""
-    x, fast = normal(dtype, rows, depth), fastest_product(dtype)
+    x = normal(dtype, rows, depth)
+    fast = fastest_product(dtype)
     weight = ops.QuantizedTensor(codes(columns, depth // 2), positive(columns, depth // 128, scale=0.01), nibbles=-1)
 
     def plain() -> torch.Tensor:
@@ -61,8 +67,11 @@ def weight_only(dtype: torch.dtype, rows: int, depth: int, columns: int) -> Prob
 
 
 def project(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, (scale, shift), fast = normal(dtype, tokens, width), normal(dtype, 2, width), fastest_product(dtype)
-    weights, norm = list(normal(dtype, 3, width, width, scale=width**-0.5)), ops.Norm(scale, shift, 1e-5, True)
+    x = normal(dtype, tokens, width)
+    scale, shift = normal(dtype, 2, width)
+    fast = fastest_product(dtype)
+    weights = list(normal(dtype, 3, width, width, scale=width**-0.5))
+    norm = ops.Norm(scale, shift, 1e-5, True)
     held = [weight.to(fast) for weight in weights]
 
     def plain() -> list[torch.Tensor]:
@@ -75,9 +84,13 @@ def project(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def feed_forward(dtype: torch.dtype, tokens: int, width: int, inner: int) -> Problem:
-    x, (scale, shift), fast = normal(dtype, tokens, width), normal(dtype, 2, width), fastest_product(dtype)
-    (up, gate), down = normal(dtype, 2, inner, width, scale=width**-0.5), normal(dtype, width, inner, scale=inner**-0.5)
-    held, norm = [weight.to(fast) for weight in (up, gate, down)], ops.Norm(scale, shift, 1e-5, True)
+    x = normal(dtype, tokens, width)
+    scale, shift = normal(dtype, 2, width)
+    fast = fastest_product(dtype)
+    up, gate = normal(dtype, 2, inner, width, scale=width**-0.5)
+    down = normal(dtype, width, inner, scale=inner**-0.5)
+    held = [weight.to(fast) for weight in (up, gate, down)]
+    norm = ops.Norm(scale, shift, 1e-5, True)
 
     def plain() -> torch.Tensor:
         normed = functional.layer_norm(x, (width,), scale, shift).to(fast)

@@ -12,11 +12,9 @@ _CHUNK = 64
 
 
 def causal_conv(dtype: torch.dtype, sequences: int, length: int, channels: int) -> Problem:
-    x, weight, state = (
-        normal(dtype, sequences, length, channels),
-        normal(dtype, channels, 4),
-        torch.randn(sequences, 3, channels),
-    )
+    x = normal(dtype, sequences, length, channels)
+    weight = normal(dtype, channels, 4)
+    state = torch.randn(sequences, 3, channels)
 
     def plain() -> torch.Tensor:
         inputs = torch.cat([state.to(dtype), x], 1)
@@ -50,12 +48,11 @@ def _chunked(
     out = []
     for t in (slice(i, i + _CHUNK) for i in range(0, q.shape[1], _CHUNK)):
         sums = g[:, t].cumsum(1)
-        decays, updates = (sums - sums.mT).clamp(max=0).exp().tril(), v[:, t]
+        decays = (sums - sums.mT).clamp(max=0).exp().tril()
+        updates = v[:, t]
         if beta is not None:
-            wanted, earlier = (
-                beta[:, t] * (v[:, t] - sums.exp() * k[:, t] @ state),
-                beta[:, t] * (k[:, t] @ k[:, t].mT) * decays,
-            )
+            wanted = beta[:, t] * (v[:, t] - sums.exp() * k[:, t] @ state)
+            earlier = beta[:, t] * (k[:, t] @ k[:, t].mT) * decays
             updates = torch.linalg.solve_triangular(earlier, wanted, upper=False, unitriangular=True)
         out.append(torch.baddbmm(sums.exp() * q[:, t] @ state, q[:, t] @ k[:, t].mT * decays, updates))
         state.mul_(sums[:, -1:].exp()).baddbmm_((k[:, t] * (sums[:, -1:] - sums).exp()).mT, updates)
@@ -65,7 +62,9 @@ def _chunked(
 def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, delta: bool) -> Problem:
     shape = sequences, length, heads
     q, k, v = normal(dtype, 3, *shape, size, scale=size**-0.5)
-    g, beta, state = -torch.rand(shape) / 8, torch.rand(shape), normal(torch.float32, sequences, heads, size, size)
+    g = -torch.rand(shape) / 8
+    beta = torch.rand(shape)
+    state = normal(torch.float32, sequences, heads, size, size)
     decay = g.exp()
 
     def ours(out: torch.Tensor | None) -> torch.Tensor:

@@ -20,7 +20,9 @@ def gated_unit(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def layer_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    (x, residual), (weight, shift), smooth = normal(dtype, 2, tokens, width), normal(dtype, 2, width), positive(width)
+    x, residual = normal(dtype, 2, tokens, width)
+    weight, shift = normal(dtype, 2, width)
+    smooth = positive(width)
     return Problem(
         lambda out: ops.layer_norm(x, weight, shift, residual=residual, quantize="row", smooth=smooth, out=out),
         lambda: by_row(functional.layer_norm(x + residual, (width,), weight, shift) * smooth),
@@ -29,7 +31,8 @@ def layer_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def rms_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    (x, residual), (weight, bias) = normal(dtype, 2, tokens, width), normal(dtype, 2, width)
+    x, residual = normal(dtype, 2, tokens, width)
+    weight, bias = normal(dtype, 2, width)
     return Problem(
         lambda out: ops.rms_norm(x, weight, bias=bias, residual=residual, out=out),
         lambda: functional.rms_norm((x + residual).add_(bias), (width,), weight, 1e-6),
@@ -38,12 +41,14 @@ def rms_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def quantize(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, scale = normal(dtype, tokens, width), positive(width, scale=30)
+    x = normal(dtype, tokens, width)
+    scale = positive(width, scale=30)
     return Problem(lambda out: ops.quantize(x, scale, out=out), lambda: to_int8(x * scale), x.nbytes + x.numel())
 
 
 def quantize_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, smooth = normal(dtype, tokens, width), positive(width)
+    x = normal(dtype, tokens, width)
+    smooth = positive(width)
     return Problem(
         lambda out: ops.quantize_rows(x, smooth=smooth, out=out), lambda: by_row(x * smooth), x.nbytes + x.numel()
     )
@@ -57,7 +62,8 @@ def dequantize(dtype: torch.dtype, rows: int, width: int) -> Problem:
 
 def hadamard(dtype: torch.dtype, tokens: int, width: int, block: int) -> Problem:
     """The plain form multiplies by the two factors of the Kronecker product."""
-    x, inner = normal(dtype, tokens, width), min(block & -block, 128)
+    x = normal(dtype, tokens, width)
+    inner = min(block & -block, 128)
     outer, last = (ops.hadamard(torch.eye(size)) for size in (block // inner, inner))
 
     def plain() -> torch.Tensor:
@@ -68,17 +74,16 @@ def hadamard(dtype: torch.dtype, tokens: int, width: int, block: int) -> Problem
 
 
 def get_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    source, indices = normal(dtype, tokens, width), torch.randperm(tokens)
+    source = normal(dtype, tokens, width)
+    indices = torch.randperm(tokens)
     moved = 2 * source.nbytes
     return Problem(lambda out: ops.get_rows(source, indices, out=out), lambda: source.index_select(0, indices), moved)
 
 
 def set_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    source, (one, other), at = (
-        normal(torch.float32, tokens, width),
-        normal(dtype, 2, tokens, width),
-        torch.randperm(tokens),
-    )
+    source = normal(torch.float32, tokens, width)
+    one, other = normal(dtype, 2, tokens, width)
+    at = torch.randperm(tokens)
     return Problem(
         lambda _: ops.set_rows(one, source, at),
         lambda: other.index_copy_(0, at, source.to(dtype)),
@@ -87,7 +92,8 @@ def set_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
 
 
 def acc(dtype: torch.dtype, rows: int, width: int) -> Problem:
-    source, one = normal(dtype, rows, width), normal(dtype, rows, width + 64)
+    source = normal(dtype, rows, width)
+    one = normal(dtype, rows, width + 64)
     other = one.clone()
 
     def plain() -> torch.Tensor:

@@ -21,7 +21,8 @@ class _Keys:
     """The metadata under the architecture's own prefix."""
 
     def __init__(self, metadata: Config, prefix: str) -> None:
-        self.metadata, self.prefix = metadata, prefix
+        self.metadata = metadata
+        self.prefix = prefix
 
     def get(self, key: str) -> Any:
         """Writers put 0 for what a model does not have."""
@@ -65,7 +66,8 @@ def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
 
 
 def _shared(keys: _Keys, entries: Entries) -> Settings:
-    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    width = keys.count("embedding_length")
+    heads = keys.count("attention.head_count")
     head_size = keys.count("attention.key_length", max(width // heads, 1))
     if keys.count("attention.value_length", head_size) != head_size:
         raise keys.refuse("attention.value_length")
@@ -126,7 +128,8 @@ def _qwen2_moe(keys: _Keys, shared: Settings) -> Settings:
 
 
 def _gemma3(keys: _Keys, shared: Settings) -> Settings:
-    layers, window = shared["num_hidden_layers"], keys.get("attention.sliding_window")
+    layers = shared["num_hidden_layers"]
+    window = keys.get("attention.sliding_window")
     sliding = keys.get("attention.sliding_window_pattern")
     if not isinstance(sliding, list):
         period = keys.count("attention.sliding_window_pattern", 6)

@@ -15,7 +15,8 @@ Parts = tuple[np.ndarray, ...]  # codes, scales and perhaps minimums, each with 
 
 def _fields(packed: np.ndarray, width: int, run: int) -> np.ndarray:
     """Bytes [blocks, n] as fields of `width` bits. Each `run` of bytes gives its lowest fields, then the next ones."""
-    packed, whole_run = np.ascontiguousarray(packed), np.dtype((np.void, run))
+    packed = np.ascontiguousarray(packed)
+    whole_run = np.dtype((np.void, run))
     fields = [(packed >> shift & (1 << width) - 1).view(whole_run) for shift in range(0, 8, width)]
     return np.stack(fields, 2).reshape(len(packed), -1).view(np.uint8)
 
@@ -91,7 +92,8 @@ class TensorType:
         """The matrix whose bytes are `data`."""
         if self.unpack is None:
             return torch.from_numpy(data).view(self.format.dtype).view(rows, -1)
-        blocks, at_once = data.view(self.layout), _WEIGHTS_AT_ONCE // self.block
+        blocks = data.view(self.layout)
+        at_once = _WEIGHTS_AT_ONCE // self.block
         parts = [np.empty((len(blocks), *part.shape[1:]), part.dtype) for part in self.unpack(blocks[:1])]
         for start in range(0, len(blocks), at_once):
             for whole, part in zip(parts, self.unpack(blocks[start : start + at_once]), strict=True):
@@ -103,9 +105,12 @@ def _half(bits: int, group: int = 32, *, minimum: bool = False, block: int = 0) 
     return WeightFormat(torch.float16, bits, group, minimum, block=block)
 
 
-_SCALE, _MINIMUM = ("scale", "<f2"), ("minimum", "<f2")
-_LOW, _TOP = ("low", "u1", 16), ("top", "u1", 4)
-_K_SCALES, _K_LOW = [_SCALE, _MINIMUM, ("multiples", "u1", (3, 4))], ("low", "u1", 128)
+_SCALE = ("scale", "<f2")
+_MINIMUM = ("minimum", "<f2")
+_LOW = ("low", "u1", 16)
+_TOP = ("top", "u1", 4)
+_K_SCALES = [_SCALE, _MINIMUM, ("multiples", "u1", (3, 4))]
+_K_LOW = ("low", "u1", 128)
 _Q6_K_LAYOUT = [_K_LOW, ("top", "u1", 64), ("multiples", "i1", 16), _SCALE]
 
 # By their numbers in a file.

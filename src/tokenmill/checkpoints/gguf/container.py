@@ -18,8 +18,10 @@ from ..config import Config
 from ..storage import WeightFile
 from .blocks import OTHER_TYPES, TYPES, TensorType
 
-_MAGIC, _VERSIONS = b"GGUF", (2, 3)
-_STRING, _ARRAY = 8, 9
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 _MOST_DIMENSIONS = 4
@@ -134,7 +136,9 @@ class _Header:
         [rank] = self.numbers("I")
         if not 0 < rank <= _MOST_DIMENSIONS:
             raise self.damaged(f"has {rank} dimensions")
-        shape, [number], [start] = self.numbers("Q", rank)[::-1], self.numbers("I"), self.numbers("Q")
+        shape = self.numbers("Q", rank)[::-1]
+        [number] = self.numbers("I")
+        [start] = self.numbers("Q")
         if number not in TYPES:
             raise ValueError(
                 f"{self.place} in {self.file} has the type {OTHER_TYPES.get(number, number)}; "
@@ -182,7 +186,8 @@ def joined(parts: Sequence[tuple[Config, list[Entry]]]) -> tuple[Config, dict[st
         count = metadata.integer("split.count", 1) or 1
         if (number, count) != (index, len(parts)):
             raise ValueError(f"{metadata.origin} is part {number + 1} of {count}, but its name does not say so")
-    metadata, entries = parts[0][0], dict[str, Entry]()
+    metadata = parts[0][0]
+    entries = dict[str, Entry]()
     for entry in itertools.chain.from_iterable(listed for _, listed in parts):
         if entries.setdefault(entry.name, entry) is not entry:
             raise ValueError(f"{entry} occurs twice")

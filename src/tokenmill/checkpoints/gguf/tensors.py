@@ -56,7 +56,8 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
 
 class GgufTensors(Tensors):
     def __init__(self, entries: Entries, architecture: Architecture, config: Config) -> None:
-        self._origin, self._norm_offset = config.origin, architecture.norm_offset
+        self._origin = config.origin
+        self._norm_offset = architecture.norm_offset
         self._modules = _MODULES | dict(architecture.modules)
         self._sources: dict[str, _Source] = {}
         self._read: set[str] = set()
@@ -70,7 +71,8 @@ class GgufTensors(Tensors):
                 raise ValueError(f"{entry} is {entry.type.name}, so {up.name} must be too, but it is {up.type.name}")
 
     def _add_to_layer(self, entry: Entry, architecture: Architecture, config: Config) -> None:
-        found, layers = _IN_LAYER.fullmatch(entry.name), config.count("num_hidden_layers")
+        found = _IN_LAYER.fullmatch(entry.name)
+        layers = config.count("num_hidden_layers")
         if not found or found[2] not in self._modules or int(found[1]) >= layers:
             raise ValueError(f"{entry} has no place in a {architecture.model_type} model of {layers} layers")
         layer, module, kind = found.groups()
@@ -114,14 +116,16 @@ class GgufTensors(Tensors):
         return stored
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        stored, heads = self._stored(name, shape), self._sources[name].heads
+        stored = self._stored(name, shape)
+        heads = self._sources[name].heads
         values = (stored if isinstance(stored, torch.Tensor) else stored.packed().dequantize()).reshape(shape)
         if self._norm_offset and name.endswith("norm.weight"):
             return values.float() - self._norm_offset
         return _deinterleaved(values, heads) if heads else values
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
-        stored, heads = self._stored(name, shape), self._sources[name].heads
+        stored = self._stored(name, shape)
+        heads = self._sources[name].heads
         if not heads:
             return stored
         if isinstance(stored, torch.Tensor):

@@ -38,7 +38,8 @@ _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_
 
 class Vocabulary:
     def __init__(self, metadata: Config) -> None:
-        self._metadata, self._model = metadata, metadata.text("tokenizer.ggml.model")
+        self._metadata = metadata
+        self._model = metadata.text("tokenizer.ggml.model")
         self.tokens: list[str] = metadata.items("tokenizer.ggml.tokens", str)
         if not self.tokens:
             raise ValueError(f"{metadata.origin} lacks tokenizer.ggml.tokens")
@@ -84,7 +85,8 @@ class Vocabulary:
         return ids
 
     def _byte_level(self, ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
-        name, origin = self.splitting, self._metadata.origin
+        name = self.splitting
+        origin = self._metadata.origin
         if name not in bpe.SPLITTINGS:
             raise ValueError(f"{origin} has the pre-tokenizer {name}; supported are {', '.join(bpe.SPLITTINGS)}")
         if "tokenizer.ggml.merges" not in self._metadata:

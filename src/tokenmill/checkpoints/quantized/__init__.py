@@ -27,7 +27,8 @@ _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def _in_config(config: Config) -> Config | None:
-    holders, keys = (config, config.section("text_config")), ("quantization_config", "compression_config")
+    holders = (config, config.section("text_config"))
+    keys = ("quantization_config", "compression_config")
     return next((holder.section(key) for holder in holders for key in keys if holder.section(key).values), None)
 
 

@@ -74,14 +74,16 @@ def integer_matrix(
 
     float_inputs: its maker meant it to multiply floats.
     """
-    width, minimums = codes.shape[1], None
+    width = codes.shape[1]
+    minimums = None
     if zeros is not None:
         scales = scales.float()  # so that the minimums are exact
         minimums = scales * ((128.0 if bits == 8 else 0.0) - zeros)
     if float_inputs and (size := grouping(width, group)[1]) > _LONGEST_GROUP:
         group = _LONGEST_GROUP if group == "row" else math.gcd(group, _LONGEST_GROUP)
         whole = torch.arange(0, width, group) // size
-        scales, minimums = scales[:, whole], None if minimums is None else minimums[:, whole]
+        scales = scales[:, whole]
+        minimums = None if minimums is None else minimums[:, whole]
     codes = codes.contiguous() if order is None else codes[:, order]
     format = WeightFormat(scales.dtype, bits, group, minimum=zeros is not None)
     matrix = CodedMatrix(format, (codes ^ 128).view(torch.int8) if bits == 8 else codes, scales, minimums)
@@ -97,7 +99,8 @@ def fp8_matrix(codes: torch.Tensor, scales: torch.Tensor, height: int, group: Gr
 def dequantized(matrix: CodedMatrix) -> torch.Tensor:
     """The float32 matrix that does the same to the model's own inputs."""
     assert matrix.format.group is not None
-    values, intake = matrix.codes.float().sub_(matrix.format.zero), intake_of(matrix)
+    values = matrix.codes.float().sub_(matrix.format.zero)
+    intake = intake_of(matrix)
     for index, group in enumerate(values.split(grouping(matrix.shape[1], matrix.format.group)[1], 1)):
         group.mul_(matrix.scales[:, index, None])
         if matrix.minimums is not None:

@@ -97,7 +97,8 @@ class CompressedTensors(Scheme):
         return f"{name}_packed" in files or f"{name}_scale" in files
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        module, (rows, width) = name.removesuffix(".weight"), shape
+        module = name.removesuffix(".weight")
+        rows, width = shape
         grid = self._grid_for(files, module)
         height = grid.height or rows
         blocks = -(-rows // height), group_count(width, grid.group)
@@ -105,11 +106,13 @@ class CompressedTensors(Scheme):
         pass_over_input_scales(files, module)
         if grid.floating:
             return fp8_matrix(files.raw(name, shape, [torch.float8_e4m3fn]), scales, height, grid.group)
-        block_of_row, zeros = torch.arange(rows) // height, None
+        block_of_row = torch.arange(rows) // height
+        zeros = None
         if not grid.symmetric or f"{name}_zero_point" in files:
             zeros = _zeros(files, f"{name}_zero_point", blocks, grid.bits)[block_of_row]
             if grid.symmetric and (zeros != 1 << grid.bits - 1).any():
                 raise files.fault(f"{name}_zero_point", "is not zero, but config.json says that weights are symmetric")
         order = read_order(files, f"{name}_g_idx", width, grid.group, grid.reordered)
-        codes, zeros = _integer_codes(files, name, shape, grid.bits), None if grid.symmetric else zeros
+        codes = _integer_codes(files, name, shape, grid.bits)
+        zeros = None if grid.symmetric else zeros
         return integer_matrix(codes, grid.bits, grid.group, scales[block_of_row], zeros, order, grid.float_inputs)

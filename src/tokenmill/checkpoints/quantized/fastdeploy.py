@@ -71,8 +71,11 @@ class FastDeploy(Scheme):
         return f"{self._module(files, name)}.quant_weight" in files
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        module, (rows, width), down = self._module(files, name), shape, name.endswith("down_proj.weight")
-        outputs, own = (rows if down else 2 * rows), slice(rows, None) if "up_proj" in name else slice(rows)
+        module = self._module(files, name)
+        rows, width = shape
+        down = name.endswith("down_proj.weight")
+        outputs = rows if down else 2 * rows
+        own = slice(rows, None) if "up_proj" in name else slice(rows)
         pairs = files.raw(f"{module}.quant_weight", (-(-width // 2), outputs), [torch.int8, torch.uint8])
         if down and width % self._block:
             raise files.fault(f"{module}.quant_weight", f"has {width} inputs, but hadamard_block_size is {self._block}")
@@ -94,6 +97,7 @@ class FastDeploy(Scheme):
         transposed = _in_paddle(files) and len(shape) == 2 and home.endswith(".weight") and "embed_tokens" not in home
         sizes = [self._query_heads if part == "q_proj" else 1 for part in parts]  # in units of the last part
         unit = shape[0] // sizes[index]
-        outputs, start = unit * sum(sizes), unit * sum(sizes[:index])
+        outputs = unit * sum(sizes)
+        start = unit * sum(sizes[:index])
         whole = files.read(home, (shape[1], outputs)).T if transposed else files.read(home, (outputs, *shape[1:]))
         return whole[start : start + shape[0]].contiguous()

@@ -48,7 +48,8 @@ class GPTQ(_Words):
         choice(settings, "pack_dtype", ["int32"], "int32")
         if settings.values.get("rotation") or settings.values.get("adapter"):
             raise ValueError(f"{settings.origin} asks for a rotation or an adapter, which is not supported")
-        self._grid, dynamic = _Grid.of(settings), settings.section("dynamic")
+        self._grid = _Grid.of(settings)
+        dynamic = settings.section("dynamic")
         # GPTQModel changes the settings of modules that match "+:expression", and skips those that match "-:".
         self._exceptions = [
             (
@@ -60,7 +61,8 @@ class GPTQ(_Words):
         ]
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        module, (rows, width) = name.removesuffix(".weight"), shape
+        module = name.removesuffix(".weight")
+        rows, width = shape
         matching = (grid for modules, grid in self._exceptions if modules.matches(module))
         bits, group, symmetric, reordered = next(matching, self._grid)
         groups = group_count(width, group)
@@ -89,12 +91,14 @@ class AWQ(_Words):
         self._group = checked_group(settings, "group_size", settings.values.get("group_size", 128))
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        module, (rows, width) = name.removesuffix(".weight"), shape
+        module = name.removesuffix(".weight")
+        rows, width = shape
         groups = group_count(width, self._group)
 
         def by_output(part: str, count: int) -> torch.Tensor:
             fields = unpacked(files.raw(f"{module}.{part}", (count, word_count(rows, 4)), [torch.int32]), 4)
             return fields.view(count, -1, 8)[..., _AWQ_PLACES].flatten(1)[:, :rows].T
 
-        codes, zeros = by_output("qweight", width), by_output("qzeros", groups)
+        codes = by_output("qweight", width)
+        zeros = by_output("qzeros", groups)
         return integer_matrix(codes, 4, self._group, read_scales(files, f"{module}.scales", (groups, rows)).T, zeros)

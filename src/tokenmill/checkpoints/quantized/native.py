@@ -30,7 +30,8 @@ FORMATS = {
 
 def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
     """The tensors that stand for the float matrix `name`."""
-    intake, codes = intake_of(matrix), matrix.codes
+    intake = intake_of(matrix)
+    codes = matrix.codes
     [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, intake.dtype)]
     if matrix.format.bits == 4:
         codes = pad(codes, (0, codes.shape[1] % 2), value=matrix.format.zero)
@@ -54,7 +55,8 @@ class Native(Scheme):
         return any(f"{name}.{part}" in files for part in ("scales", *FORMATS))
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
-        kinds, (rows, width) = [kind for kind in FORMATS if f"{name}.{kind}" in files], shape
+        kinds = [kind for kind in FORMATS if f"{name}.{kind}" in files]
+        rows, width = shape
         if len(kinds) != 1:
             part = kinds[-1] if kinds else "scales"
             raise files.fault(f"{name}.{part}", f"needs codes in exactly one of {', '.join(FORMATS)}")
@@ -65,7 +67,8 @@ class Native(Scheme):
         else:
             codes = files.raw(f"{name}.{kinds[0]}", shape, [torch.int8])
         scales = read_scales(files, f"{name}.scales", (rows, group_count(width, format.group)), [format.dtype])
-        rotation, smooth = 0, None
+        rotation = 0
+        smooth = None
         if f"{name}.rotation" in files:
             rotation = int(files.raw(f"{name}.rotation", (), [torch.int32]))
             if rotation < 1 or rotation & rotation - 1 or width % rotation:

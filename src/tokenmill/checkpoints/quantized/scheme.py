@@ -74,7 +74,8 @@ class Scheme(abc.ABC):
 
 class QuantizedTensors(Tensors):
     def __init__(self, files: SafeTensors, scheme: Scheme) -> None:
-        self._files, self._scheme = files, scheme
+        self._files = files
+        self._scheme = scheme
 
     def __contains__(self, name: str) -> bool:
         return self._scheme.is_coded(self._files, name) or self._scheme.has_floats(self._files, name)

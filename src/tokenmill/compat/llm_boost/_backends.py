@@ -48,11 +48,13 @@ class _Boost:
         given = config if isinstance(config, Mapping) else {key: getattr(config, key, None) for key in _SETTINGS}
         settings = Config(dict(given), "config")
         self._dtype = _dtype("compute_dtype", given.get("compute_dtype"))
-        self._width, self._heads = settings.count("hidden_size"), settings.count("num_heads")
+        self._width = settings.count("hidden_size")
+        self._heads = settings.count("num_heads")
         self._kv_heads, self._head_size = settings.count("n_kv_heads", self._heads), self._width // self._heads
         if self._width % (2 * self._heads) or self._heads % self._kv_heads:
             raise ValueError("hidden_size must be an even multiple of num_heads, and that a multiple of n_kv_heads")
-        self._layers, self._context = settings.count("num_layers"), settings.count("max_decode_length")
+        self._layers = settings.count("num_layers")
+        self._context = settings.count("max_decode_length")
         self._cache_shape = settings.count("num_blocks"), settings.count("block_size"), self._kv_heads, self._head_size
         self._eps = settings.positive("rms_norm_eps", self._default_eps)
         self._model: Decoder | None = None
@@ -102,7 +104,8 @@ class _Boost:
     def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> tuple[torch.Tensor, ...]:
         shape = self._cache_shape
         if caches is None:
-            needed, room = self._layers * math.prod(shape) * self._dtype.itemsize, attainable_memory()
+            needed = self._layers * math.prod(shape) * self._dtype.itemsize
+            room = attainable_memory()
             if needed > room:
                 raise MemoryError(f"{name} needs {in_units(needed)} of memory, but {in_units(room)} is available")
             return tuple(torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers))

@@ -21,7 +21,9 @@ class Parameters(Tensors):
     def __init__(
         self, given: Mapping[str, Any], dtype: torch.dtype, layers: int, hidden_size: int, kv_width: int
     ) -> None:
-        self._given, self._dtype, self._views = given, dtype, dict[str, torch.Tensor]()
+        self._given = given
+        self._dtype = dtype
+        self._views = dict[str, torch.Tensor]()
         self._used: set[str] = set()
         self.vocab_size = len(self._find(_EMBEDDING))
         self.intermediate_size = len(self._find("model.layers.0.feed_forward.w_gate_hidden.weight")) // 2

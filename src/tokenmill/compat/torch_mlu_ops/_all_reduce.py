@@ -55,7 +55,8 @@ def smooth_quant_matmul_allreduce(
     block_m: int = 0,
 ) -> Tensor:
     """The sum of `smooth_quant_matmul`, without an activation."""
-    (x, weight), block = coded_operands(a, a_scale, b, b_scale), _block("block_m", block_m)
+    x, weight = coded_operands(a, a_scale, b, b_scale)
+    block = _block("block_m", block_m)
     check_choice("dtype", dtype, FLOATS)
     with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
         return ops.linear_all_reduce(cncl_comm, x, weight, bias, dtype=dtype, block=block, **scaled_sum(alpha, c, beta))
@@ -86,7 +87,8 @@ def flash_attn_sq_mm_allreduce(
 ) -> Tensor:
     """`flash_attention`, quantised by token after `smooth`, times the int8 `weight`, and summed. Returns [T, N]."""
     check("smooth", smooth, FLOATS)
-    coded, block = coded_matrix("weight", weight, "weight_scale", weight_scale), _block("block_seq", block_seq)
+    coded = coded_matrix("weight", weight, "weight_scale", weight_scale)
+    block = _block("block_seq", block_seq)
     sequences = cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv
     window = window_size_left, window_size_right
     mixed = flash_attention(q, k, v, None, *sequences, softmax_scale, is_causal, *window, compute_dtype)

@@ -67,7 +67,8 @@ def flash_attention(
     refuse("because it is reserved", k_cache_quant_scale=k_cache_quant_scale, v_cache_quant_scale=v_cache_quant_scale)
     check_choice("compute_dtype", compute_dtype, FLOATS)
     _check_tokens("q", q)
-    device, lengths = q.device, _lengths("cu_seq_lens_q", q, cu_seq_lens_q)
+    device = q.device
+    lengths = _lengths("cu_seq_lens_q", q, cu_seq_lens_q)
     for name, x in (("k", k), ("v", v)):
         check(name, x, FLOATS, (None,) * (q.ndim if block_tables is None else 4), device)
     if block_tables is None:
@@ -81,7 +82,8 @@ def flash_attention(
     shape = (*q.shape[:-1], v.shape[-1])
     check_output("out", out, shape, device)
 
-    rows, result = q.flatten(0, -3), token_view(out, 2)
+    rows = q.flatten(0, -3)
+    result = token_view(out, 2)
     result = rows.new_empty(*rows.shape[:2], v.shape[-1]) if result is None else result
     lse = rows.new_empty(rows.shape[:2], dtype=torch.float32) if return_lse else None
     options: dict[str, Any] = {
@@ -204,7 +206,9 @@ def single_query_mixed_cached_kv_attn(
     high = _cached("_hp", (k_cache_hp, v_cache_hp), scales_hp, kv_cache_quant_bit_size_hp)
     check_bound("max_contxt_len_lp", max_contxt_len_lp, counts("context_lens_lp", context_lens_lp, len(q), q.device))
     check_bound("max_contxt_len_hp", max_contxt_len_hp, counts("context_lens_hp", context_lens_hp, len(q), q.device))
-    batch, heads, size = len(q), q.shape[2], high[1].shape[3]
+    batch = len(q)
+    heads = q.shape[2]
+    size = high[1].shape[3]
     if low[1].shape[3] != size:
         raise ValueError(f"v_cache_lp must have the head size of v_cache_hp, {size}, not {low[1].shape[3]}")
     check_output("out", out, (batch, 1, heads, size), q.device)
@@ -236,8 +240,10 @@ def update_out_and_lse(
     Outputs are both padded or both packed, and log-sum-exps [B, H, S]. The block's token t joins `seq_offsets[b] + t`.
     """
     _check_tokens("out", out)
-    device, lengths = out.device, _lengths("cu_seqs", out, cu_seqs)
-    batch, (heads, size) = len(lengths), out.shape[-2:]
+    device = out.device
+    lengths = _lengths("cu_seqs", out, cu_seqs)
+    batch = len(lengths)
+    heads, size = out.shape[-2:]
     check("block_out", block_out, FLOATS, (*[batch] * (out.ndim - 3), None, heads, size), device)
     block_lengths = _lengths("block_cu_seqs", block_out, block_cu_seqs, batch)
     for name, x, needed in (("lse", lse, lengths), ("block_lse", block_lse, block_lengths)):
@@ -251,7 +257,8 @@ def update_out_and_lse(
 
     sequence, index = tokens_of(block_lengths)
     position = offsets[sequence] + index
-    block, old_lse = (block_out.flatten(0, -3), block_lse[sequence, :, index]), lse[sequence, :, position]
+    block = (block_out.flatten(0, -3), block_lse[sequence, :, index])
+    old_lse = lse[sequence, :, position]
     tokens = token_view(out, 2, block_out=block[0])
     if tokens is not None and len(tokens) == len(sequence):
         _, new_lse = ops.merge_attention(tokens, old_lse, *block, out=tokens)

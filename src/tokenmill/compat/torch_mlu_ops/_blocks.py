@@ -51,7 +51,8 @@ def copy_blocks_out_of_place(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`copy_blocks` on copies of the caches, which are returned."""
     copies = [cache.clone() for cache in _all_caches(k_caches, v_caches)]
-    keys, values = copies[: len(k_caches)], copies[len(k_caches) :]
+    keys = copies[: len(k_caches)]
+    values = copies[len(k_caches) :]
     copy_blocks(keys, values, block_mapping)
     return keys, values
 

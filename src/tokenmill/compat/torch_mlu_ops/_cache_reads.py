@@ -79,9 +79,11 @@ def dequant_from_linear_cache(
     """
     scales = key_cache_quant_scale, value_cache_quant_scale
     sides = _sides(key, value, (key_cache, value_cache), scales, quant_mode, quant_bit)
-    (rows, _, length, _), device = key_cache.shape, key.device
+    rows, _, length, _ = key_cache.shape
+    device = key.device
     lengths, targets = _spans(context_lengths, max_context_len, context_seq_offset, device)
-    row, first = cache_rows("cache_bs_id", cache_bs_id, len(lengths), rows, device), torch.zeros_like(lengths)
+    row = cache_rows("cache_bs_id", cache_bs_id, len(lengths), rows, device)
+    first = torch.zeros_like(lengths)
     if cache_seq_offset is not None:
         first = indices("cache_seq_offset", cache_seq_offset, len(lengths), device)
     kept = (targets >= 0) & (row >= 0) & (first >= 0) & (first + lengths <= length)
@@ -108,7 +110,8 @@ def dequant_from_paged_cache(
     check_choice("quant_bit", quant_bit, (8,))
     scales = key_cache_quant_scale, value_cache_quant_scale
     sides = _sides(key, value, (key_cache, value_cache), scales, quant_mode, quant_bit)
-    (blocks, _, size, _), device = key_cache.shape, key.device
+    blocks, _, size, _ = key_cache.shape
+    device = key.device
     lengths, targets = _spans(context_lengths, max_context_len, context_seq_offset, device)
     check("block_tables", block_tables, INDICES, (len(lengths), None), device)
     kept = targets >= 0

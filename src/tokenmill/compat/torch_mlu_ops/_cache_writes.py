@@ -137,7 +137,8 @@ def quant_to_linear_cache(
     quant_bit: int = 8,
 ) -> None:
     """`reshape_linear_cache` as int8 or int4. Writes the scales too: [max_batch, Hkv, L] or [max_batch, Hkv, L, G]."""
-    codes, scales = (key_cache, value_cache), (key_cache_quant_scale, value_cache_quant_scale)
+    codes = (key_cache, value_cache)
+    scales = (key_cache_quant_scale, value_cache_quant_scale)
     caches = coded_caches(LONG_NAMES, "_quant_scale", codes, scales, "token", "group", bits=quant_bit)
     where = _Placement(context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
     _write_linear(key, value, *caches, where)
@@ -160,7 +161,8 @@ def offline_quant_to_linear_cache(
     cache_seqlen_offset: Tensor | None,
 ) -> None:
     """`reshape_linear_cache` of x / scale as int8. Scales are [Hkv, D] in mode 0, else [Hkv, L] by destination."""
-    codes, scales = (key_cache, value_cache), (key_cache_quant_scale, value_cache_quant_scale)
+    codes = (key_cache, value_cache)
+    scales = (key_cache_quant_scale, value_cache_quant_scale)
     caches = coded_caches(LONG_NAMES, "_quant_scale", codes, scales, "channel" if quant_mode == 0 else "position")
     where = _Placement(context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
     _write_linear(key, value, *caches, where)

@@ -70,7 +70,8 @@ def ffn(
 ) -> Tensor:
     """down_proj(act(up_fc(input)) * gate_up_proj(input)), where the last factor is optional."""
     check_rows("input", input)
-    up, down = (up_fc_weight, up_fc_bias), (down_proj_weight, down_proj_bias)
+    up = (up_fc_weight, up_fc_bias)
+    down = (down_proj_weight, down_proj_bias)
     return _ffn(input, up, down, (gate_up_proj_weight, gate_up_proj_bias), act_mode)
 
 
@@ -143,5 +144,6 @@ def fused_norm_residual_ffn(
     norm = _layer_norm("layernorm", input, layernorm_weight, layernorm_bias, eps)
     normed = input if norm is None else ops.layer_norm(input, norm.weight, norm.shift, eps=norm.eps)
     options = {} if residual_is == "none" else scaled_sum(alpha, input if residual_is == "input" else normed, beta)
-    up, down = (up_fc_weight, up_fc_bias), (down_proj_weight, down_proj_bias)
+    up = (up_fc_weight, up_fc_bias)
+    down = (down_proj_weight, down_proj_bias)
     return _ffn(normed, up, down, (gate_up_proj_weight, gate_up_proj_bias), act_mode, **options)

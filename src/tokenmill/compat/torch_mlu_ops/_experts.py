@@ -120,7 +120,8 @@ def moe_expand_input(
 
 def _from_position(gather_index: Tensor, position: Tensor, offsets: Tensor) -> Tensor:
     """The indices of this rank's rows, padded to the original number."""
-    first, count = int(counts("gather_index_start_position", position, 1, gather_index.device)), int(offsets[-1])
+    first = int(counts("gather_index_start_position", position, 1, gather_index.device))
+    count = int(offsets[-1])
     if first + count > len(gather_index):
         raise ValueError(f"gather_index_start_position and token_count reach row {first + count}, past gather_index")
     return torch.nn.functional.pad(gather_index[first : first + count], (0, len(gather_index) - count))
@@ -145,7 +146,9 @@ def moe_quantize(
     refuse("because quantisation is symmetric", zero=zero)
     check_rows("x", x)
     check("smooth", smooth, FLOATS)
-    device, shape, tokens = x.device, x.shape, gather_index
+    device = x.device
+    shape = x.shape
+    tokens = gather_index
     if tokens is not None:
         check("gather_index", tokens, INDICES, (None,), device)
         shape = torch.Size((len(tokens), x.shape[-1]))
@@ -183,7 +186,8 @@ def moe_active(
     `output` may overlap `input`. If gated, it may also be C wide; its first half is then filled and returned.
     """
     check_rows("input", input)
-    activation, rows = activation_of(act_mode, _MODES), input.reshape(-1, input.shape[-1])
+    activation = activation_of(act_mode, _MODES)
+    rows = input.reshape(-1, input.shape[-1])
     _, offsets = _owned(cusum_token_count, start_expert_id, expert_size, len(rows), input.device)
     _check_bias(bias, offsets, input)
     x, times = halves("input", rows) if is_gated else (rows, None)
@@ -214,7 +218,8 @@ def moe_combine_result(
     Only this rank's rows are read.
     """
     check("reduce_weight", reduce_weight, FLOAT32, (None, None))
-    total, device = reduce_weight.numel(), reduce_weight.device
+    total = reduce_weight.numel()
+    device = reduce_weight.device
     check("input", input, FLOATS, (total, None), device)
     rows = indices("gather_ids", gather_ids, total, device)
     check_range("gather_ids", rows, 0, total - 1)
@@ -231,7 +236,8 @@ def moe_combine_result(
 def _weight_halves(w1: Tensor | QuantizedTensor) -> tuple[Any, Any]:
     if isinstance(w1, Tensor):
         return halves("w1", w1, 1)
-    codes, scales = halves("w1", w1.codes, 1), halves("w1_scale", w1.scales, 1)
+    codes = halves("w1", w1.codes, 1)
+    scales = halves("w1_scale", w1.scales, 1)
     return replace(w1, codes=codes[0], scales=scales[0]), replace(w1, codes=codes[1], scales=scales[1])
 
 
@@ -268,7 +274,9 @@ def fused_moe(
     communicator = None if cncl_comm == 0 else Communicator.over("cncl_comm", cncl_comm)
     check_integer("block_n", block_n)
     check_rows("hidden_states", hidden_states)
-    width, device, activation = hidden_states.shape[-1], hidden_states.device, activation_of(act_mode, _MODES)
+    width = hidden_states.shape[-1]
+    device = hidden_states.device
+    activation = activation_of(act_mode, _MODES)
     x = hidden_states.reshape(-1, width)
     check_rows("gating_output", gating_output)
     total = gating_output.shape[-1]

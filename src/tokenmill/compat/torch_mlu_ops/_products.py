@@ -19,7 +19,8 @@ def _operands(a: Tensor, b: Tensor, rank: int, trans_a: bool, trans_b: bool) -> 
     """Views [..., M, K] and [..., K, N]."""
     check("a", a, (*FLOATS, *INT8), (None,) * rank)
     check("b", b, INT8 if a.dtype in INT8 else FLOATS, (*a.shape[:-2], None, None), a.device)
-    a, b = a.mT if trans_a else a, b.mT if trans_b else b
+    a = a.mT if trans_a else a
+    b = b.mT if trans_b else b
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"a has {a.shape[-1]} features, but b takes {b.shape[-2]}")
     return a, b
@@ -89,7 +90,8 @@ def batch_matmul(
 
 def scaled_sum(alpha: float, residual: Tensor | None, beta: float) -> dict[str, Any]:
     """The options of `linear` for alpha * y + beta * residual."""
-    alpha, beta = number("alpha", alpha), number("beta", beta)
+    alpha = number("alpha", alpha)
+    beta = number("beta", beta)
     return {"scale": alpha} | ({} if residual is None else {"residual": residual, "residual_scale": beta})
 
 
@@ -178,7 +180,9 @@ def _grouped(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    (experts, columns, _), rows, device = weight.shape, x.shape[0], x.device
+    experts, columns, _ = weight.shape
+    rows = x.shape[0]
+    device = x.device
     offsets = offsets_of("m_list", m_list, experts, rows, device)
     if max_m is not None:
         check_bound("max_m", max_m, m_list)

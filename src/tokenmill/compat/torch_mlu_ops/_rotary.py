@@ -61,7 +61,8 @@ def apply_rotary(
 
 def _step_slots(part: str, cache: Cache, batch: int, slots: Any, ids: Tensor | None, offsets: Any) -> Tensor:
     """Where each sequence's new token goes in the "hp" or "lp" cache."""
-    (pages, _, length, _), device = cache.shape, cache.device
+    pages, _, length, _ = cache.shape
+    device = cache.device
     if slots is not None:
         refuse(f"with slot_mapping_{part}", **{f"cache_bs_id_{part}": ids, f"cache_seq_offsets_{part}": offsets})
         return cache_slots(f"slot_mapping_{part}", slots, batch, cache, device)
@@ -101,7 +102,8 @@ def fused_rope(
     The hp caches hold floats, or int8 with scales [Hkv, D]. The lp caches hold int4, and their scales are written.
     """
     check("qkv", qkv, FLOATS, (None, 1, None, None))
-    (batch, _, heads, size), device = qkv.shape, qkv.device
+    batch, _, heads, size = qkv.shape
+    device = qkv.device
     keys: Cache = k_cache_hp
     values: Cache = v_cache_hp
     if k_scale_hp is None and v_scale_hp is None:

@@ -67,7 +67,8 @@ def _fused_norm(
         else:
             target = None if token_view(out, 1) is None else out
             y = norm(x, eps=eps, sum_out=sums, quantize="static" if quantized else None, out=target, **given)
-            y, scales = deliver(y, out), None
+            y = deliver(y, out)
+            scales = None
     results = tuple(result for result in (y, sums, scales) if result is not None)
     return results if len(results) > 1 else y
 

@@ -59,7 +59,8 @@ def _widened(name: str, data: Tensor, widths: Tensor, rows: int) -> Tensor:
     check(name, data, INT8, (rows * sum(row_bytes),))
     first_bits = widths.cumsum(1) - widths
     # Shifting a code to the top of its byte and back down extends its sign.
-    up, down = (8 - widths - first_bits % 8).to(torch.int8), (8 - widths).to(torch.int8)
+    up = (8 - widths - first_bits % 8).to(torch.int8)
+    down = (8 - widths).to(torch.int8)
     codes = data.new_empty(len(widths), rows, widths.shape[1])
     for expert, part in enumerate(data.split([rows * size for size in row_bytes])):
         codes[expert] = part.view(rows, row_bytes[expert])[:, first_bits[expert] // 8] << up[expert] >> down[expert]

@@ -25,7 +25,8 @@ class AcceptanceRate:
     """How often each kind of guess has been right of late. A request's own odds start from those of all requests."""
 
     def __init__(self, memory: float, common: "AcceptanceRate | None" = None) -> None:
-        self._memory, self._common = memory, common
+        self._memory = memory
+        self._common = common
         self._records: dict[Kind, tuple[float, float]] = {}  # (hits, trials)
 
     def of(self, kind: Kind) -> float:
@@ -46,7 +47,9 @@ class Draft:
     """The guesses that follow a request's tokens in one step."""
 
     def __init__(self, request: Request, room: int, odds: AcceptanceRate) -> None:
-        self.request, self.room, self.odds = request, room, odds
+        self.request = request
+        self.room = room
+        self.odds = odds
         self.tokens = array("i")
         self.chance = 1.0  # that all of them are right
         self._known = len(request.tokens)
@@ -75,7 +78,8 @@ class DraftBudget:
 
     def __init__(self, sequences: int, cost: Line | None, measured: bool) -> None:
         """Without a `cost`, everything pays."""
-        self._cost, self._measured = cost or Line(1, 0), measured and cost is not None
+        self._cost = cost or Line(1, 0)
+        self._measured = measured and cost is not None
         self._tokens, self._seconds = float(sequences), self._cost.at(sequences)
 
     def pays(self, tokens: float, rows: int = 1, seconds: float = 0) -> bool:

@@ -30,7 +30,9 @@ def _last_rows(feeds: Sequence[Feed]) -> list[int]:
 class _Stepwise(Drafter):
     def __init__(self, runner: ModelRunner, steps: int, vocabulary: int) -> None:
         """`vocabulary` is the main model's, which may be padded otherwise."""
-        self._runner, self._steps, self._vocabulary = runner, steps, vocabulary
+        self._runner = runner
+        self._steps = steps
+        self._vocabulary = vocabulary
 
     @abc.abstractmethod
     def _can_draft(self, draft: Draft) -> bool: ...
@@ -71,7 +73,8 @@ class ModelDrafter(_Stepwise):
 
     def _feed(self, request: Request, stop: int, guesses: Sequence[int] = ()) -> Feed:
         """Pages that were complete before this step are filled, if need be by the sequence that they came from."""
-        known, whole_pages = self._known.get(request, 0), request.computed // PAGE_SIZE * PAGE_SIZE
+        known = self._known.get(request, 0)
+        whole_pages = request.computed // PAGE_SIZE * PAGE_SIZE
         start = min(max(known, whole_pages), stop + len(guesses) - 1)
         tokens = [*request.tokens[start:stop], *guesses[max(start - stop, 0) :]]
         self._known[request] = stop + len(guesses)
@@ -84,7 +87,8 @@ class ModelDrafter(_Stepwise):
     def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
         feeds = []
         for request, start, stop in spans:
-            resumed, self._settled[request] = self._settled.get(request) != start, stop
+            resumed = self._settled.get(request) != start
+            self._settled[request] = stop
             self._known[request] = known = min(self._known.get(request, 0), start if resumed else stop)
             end = min(stop, self._runner.room.context)
             if max(known, start // PAGE_SIZE * PAGE_SIZE) < end // PAGE_SIZE * PAGE_SIZE:
@@ -120,7 +124,8 @@ class MTPDrafter(_Stepwise):
         self._run(feeds, _last_rows(feeds))
 
     def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
-        feeds, row = [], 0
+        feeds = []
+        row = 0
         for (request, start, stop), states in zip(spans, hidden, strict=True):
             if tokens := request.tokens[start + 1 : stop + 1]:
                 feeds.append(Feed(request, start, tokens))

@@ -10,7 +10,8 @@ from .draft import Drafter
 from .networks import ModelDrafter, MTPDrafter
 from .ngram import NgramDrafter
 
-_HEAD_STEPS, _MIN_NGRAM = 3, 2
+_HEAD_STEPS = 3
+_MIN_NGRAM = 2
 
 
 def head_of(model: Model, checkpoint: Checkpoint, step_tokens: int) -> MTPHead:
@@ -46,7 +47,8 @@ def drafters_for(
     drafters: list[Drafter] = []
     if network is not None:
         room = main.room
-        context, step_tokens = min(room.context, network.max_context), room.step_tokens + room.sequences * PAGE_SIZE
+        context = min(room.context, network.max_context)
+        step_tokens = room.step_tokens + room.sequences * PAGE_SIZE
         room = room._replace(context=context, step_tokens=step_tokens, sampled=room.sequences)
         runner = ModelRunner(network, precision._replace(recent=0), room)
         runner.timed = True

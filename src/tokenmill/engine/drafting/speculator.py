@@ -12,7 +12,8 @@ from ..scheduler import ScheduledTokens, Scheduler
 from .draft import AcceptanceRate, Draft, DraftBudget, Drafter
 
 _LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it guesses again
-_OWN_MEMORY, _COMMON_MEMORY = 0.97, 0.995
+_OWN_MEMORY = 0.97
+_COMMON_MEMORY = 0.995
 
 
 def _is_decoding(span: ScheduledTokens[Request]) -> bool:
@@ -35,7 +36,10 @@ class Speculator:
     def __init__(
         self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: ModelRunner
     ) -> None:
-        self._settings, self._drafters, self._scheduler, self._runner = settings, drafters, scheduler, runner
+        self._settings = settings
+        self._drafters = drafters
+        self._scheduler = scheduler
+        self._runner = runner
         runner.timed = settings.adaptive
         self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
         self._common = AcceptanceRate(_COMMON_MEMORY)

@@ -108,7 +108,8 @@ def activate(
     routing: Routing,
     out: torch.Tensor,
 ) -> None:
-    share, first = Share.of(*x.shape), _Biased(rows_of(x), table_of(bias))
+    share = Share.of(*x.shape)
+    first = _Biased(rows_of(x), table_of(bias))
     second = None if times is None else _Biased(rows_of(times), table_of(times_bias), times.shape[1] < x.shape[1])
     arguments = _Activate(share, x.shape[1], Route.of(routing), first, activation, slope, second, rows_of(out))
     activate_rows.launch(share.tasks, arguments)

@@ -43,11 +43,13 @@ def _place_of(cache: Pages, slot: int) -> tuple[int, int]:
 
 @inline
 def _store_token(part: _Store, share: Share, token: int, values: Ptr) -> None:
-    cache, slot = part.cache, _slot_of(part.slots, token)
+    cache = part.cache
+    slot = _slot_of(part.slots, token)
     if slot < 0:
         return
     later = upcoming_row(share, token)
-    (page, row), (later_page, later_row) = _place_of(cache, slot), _place_of(cache, _slot_of(part.slots, later))
+    page, row = _place_of(cache, slot)
+    later_page, later_row = _place_of(cache, _slot_of(part.slots, later))
     for head in range(part.source.heads):
         fetch_elements(head_at(part.source, later, head), size_of(cache))
         fetch_row(cache, later_page, head, later_row)
@@ -97,7 +99,8 @@ def rope_and_store(
     share = Share.of(shapes[0][0], sum([heads * size for _, heads, size in shapes]))
     q_turn = rotation and Turn.of(rotation, rotation.q_norm)
     parts = heads_of(k), heads_of(v), rotation and first and Turn.of(rotation, rotation.k_norm)
-    stores, size = (*_stores(*parts, first), *_stores(*parts, second)), max([shape[2] for shape in shapes])
+    stores = (*_stores(*parts, first), *_stores(*parts, second))
+    size = max([shape[2] for shape in shapes])
     for parity in range(1 + any(store and store.cache.nibbles == -2 for store in stores)):
         rotate_and_store.launch(share.tasks, _Tokens(share, parity, heads_of(q), q_turn, *stores), 8 * (size + WIDTH))
 

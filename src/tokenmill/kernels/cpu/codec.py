@@ -109,7 +109,8 @@ def _store_vectors(to: Ptr, vector_stride: int, values: Vec, count: int) -> None
 @inline
 def decode(to: Ptr, vector_stride: int, cache: Pages, page: int, head: int, row: int, count: int) -> None:
     """Writes `count` channels as vectors that start `vector_stride` apart. Those past the head's size are zeros."""
-    at, size = row_in(cache, page, head, row), size_of(cache)
+    at = row_in(cache, page, head, row)
+    size = size_of(cache)
     for i in range(0, count, cache.lanes):
         if cache.nibbles == -1:
             values = cast(_split_nibbles(_load_channels(cache, at, i >> 1, cache.lanes // 2, (size - i) >> 1)), F32)
@@ -130,13 +131,15 @@ def decode(to: Ptr, vector_stride: int, cache: Pages, page: int, head: int, row:
 def _find_scales(cache: Pages, scales: Scales, at: Ptr, values: Ptr, inverses: Ptr) -> None:
     group_size = size_of(cache) if scales.spread == "head" else scales.group_size
     for start in range(0, size_of(cache), group_size):
-        stop, peaks = start + group_size, full(0, I32, cache.lanes)
+        stop = start + group_size
+        peaks = full(0, I32, cache.lanes)
         for i in range(start, stop, cache.lanes):
             peaks = maximum(peaks, magnitude_bits(load_part(values + i, cache.lanes, stop - i)))
         peak = bitcast(max_lanes(peaks), F32)
         store(inverses, where(peak > TINY, scales.largest_code / peak, 0.0))
         store(at, peak / scales.largest_code)
-        at, inverses = at + scales.group_stride, inverses + 1
+        at = at + scales.group_stride
+        inverses = inverses + 1
 
 
 @primitive
@@ -147,7 +150,8 @@ def _four_bits(x: Vec) -> Vec:
 @inline
 def encode(cache: Pages, page: int, head: int, row: int, values: Ptr, spare: Ptr) -> None:
     """`spare` has room for a float32 for each channel."""
-    at, size = row_in(cache, page, head, row), size_of(cache)
+    at = row_in(cache, page, head, row)
+    size = size_of(cache)
     if cache.scales is not None and not cache.scales.static:
         _find_scales(cache, cache.scales, scales_in(cache.scales, page, head, row), values, spare)
     for i in range(0, size, cache.lanes):

@@ -67,7 +67,8 @@ def _stage_weights(a: _Convolution, bias: Ptr, first: int, count: int) -> None:
             store(bias + i, full(0, F32, WIDTH))
     if a.bias is not None:
         convert_row(bias, a.bias + first, count)
-    weights, source = bias + a.band, a.weight + first * a.channel_stride
+    weights = bias + a.band
+    source = a.weight + first * a.channel_stride
     contiguous = a.taps == _USUAL_TAPS and a.channel_stride == _USUAL_TAPS and a.tap_stride == 1
     done = count // WIDTH * WIDTH if contiguous else 0
     for i in range(0, done, WIDTH):
@@ -84,18 +85,21 @@ def _following(a: _Convolution, row: int) -> int:
 
 @routine
 def _convolve_sequence(a: _Convolution, bias: Ptr, sequence: int, first: int, count: int) -> None:
-    weights, ring = bias + a.band, bias + (1 + a.taps) * a.band
+    weights = bias + a.band
+    ring = bias + (1 + a.taps) * a.band
     for row in range(a.taps - 1):
         read_state(a.sequences, sequence, 0, row, first, count, ring + row * a.band, a.band)
     start, stop = span_of(a.sequences, sequence)
     oldest = 0
     for token in range(start, stop):
-        x, out = token_at(a.x, sequence, token, 0) + first, token_at(a.out, sequence, token, 0) + first
+        x = token_at(a.x, sequence, token, 0) + first
+        out = token_at(a.out, sequence, token, 0) + first
         ahead = min(_TOKENS_AHEAD, stop - 1 - token)
         for i in range(0, count, a.lanes):
             prefetch(x + ahead * a.x.token_stride + i, a.lanes)
             prefetch(out + ahead * a.out.token_stride + i, a.lanes)
-            total, row = load(bias + i, a.lanes), oldest
+            total = load(bias + i, a.lanes)
+            row = oldest
             for tap in range(a.taps - 1):
                 total = fma(load(weights + tap * a.band + i, a.lanes), load(ring + row * a.band + i, a.lanes), total)
                 row = _following(a, row)
@@ -113,7 +117,8 @@ def _convolve_sequence(a: _Convolution, bias: Ptr, sequence: int, first: int, co
 def convolve(a: _Convolution, task: int, scratch: Ptr) -> None:
     staged = -1
     for pair in rows_for(a.share, task):
-        first, sequence = pair // a.sequences.total * a.band, pair % a.sequences.total
+        first = pair // a.sequences.total * a.band
+        sequence = pair % a.sequences.total
         if is_idle(a.sequences, sequence):
             continue
         count = min(a.band, a.channels - first)
@@ -135,8 +140,10 @@ def causal_conv(
     state_out: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    sequences, packed = Sequences.of(x.shape, starts, slots, fresh, state, state_out), starts is not None
-    (channels, taps), current = weight.shape, settings()
+    sequences = Sequences.of(x.shape, starts, slots, fresh, state, state_out)
+    packed = starts is not None
+    channels, taps = weight.shape
+    current = settings()
     lanes = 4 * current.target.lanes
     band = min(-(-channels // (lanes * current.threads)) * lanes, _WIDEST_BAND)
     pairs = -(-channels // band) * sequences.total

@@ -35,7 +35,8 @@ def _longest_match(text: Ptr, length: int, ending: Ptr, beaten: int, most: int) 
 
     The end is 0 unless the size exceeds `beaten`.
     """
-    best, end = beaten, 0
+    best = beaten
+    end = 0
     for first in range(0, length - 1, WIDTH):
         if best < most and any_lane(load_part(text + first, WIDTH, length - 1 - first) == ending[0]):
             for last in range(first, min(first + WIDTH, length - 1)):
@@ -43,16 +44,19 @@ def _longest_match(text: Ptr, length: int, ending: Ptr, beaten: int, most: int) 
                 while size < min(most, last + 1) and text[last - size] == ending[-size]:
                     size += 1
                 if size > best:
-                    best, end = size, last + 1
+                    best = size
+                    end = last + 1
     return best, end
 
 
 @Kernel
 def find_ngrams(a: _Proposal, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        output, last = row_at(a.outputs.tokens, row), a.outputs.lengths[row] - 1
+        output = row_at(a.outputs.tokens, row)
+        last = a.outputs.lengths[row] - 1
         most = min(a.max_ngram, last) if 0 < a.counts[row] < a.width else 0
-        prompt, length = row_at(a.prompts.tokens, row), a.prompts.lengths[row]
+        prompt = row_at(a.prompts.tokens, row)
+        length = a.prompts.lengths[row]
         size, in_prompt = _longest_match(prompt, length, output + last, a.min_ngram - 1, most)
         in_output = _longest_match(output, last, output + last, size, most)[1]
         a.sources[row] = -in_output if in_output else in_prompt
@@ -64,14 +68,17 @@ def copy_ngrams(a: _Proposal, task: int, scratch: Ptr) -> None:
     for row in range(a.share.rows):
         spare -= min(a.counts[row], 1)
     for row in range(a.share.rows):
-        count, source, length = a.counts[row], a.sources[row], a.outputs.lengths[row]
+        count = a.counts[row]
+        source = a.sources[row]
+        length = a.outputs.lengths[row]
         spare -= max(count - 1, 0)
         if source != 0 and spare > 1:
             following = a.prompts.lengths[row] - source if source > 0 else length - 1 + source
             room = min(min(a.width - count, spare), following)
             if a.max_lengths is not None:
                 room = max(min(room, a.max_lengths[row] - length), 0)
-            prompt, output = row_at(a.prompts.tokens, row), row_at(a.outputs.tokens, row)
+            prompt = row_at(a.prompts.tokens, row)
+            output = row_at(a.outputs.tokens, row)
             for i in range(room):
                 row_at(a.drafts, row)[count + i] = prompt[source + i] if source > 0 else output[i - source]
             a.counts[row], spare = count + room, spare - room
@@ -133,10 +140,14 @@ class _Verification(NamedTuple):
 def verify_rows(a: _Verification, task: int, scratch: Ptr) -> None:
     start = 0
     for row in range(a.rows):
-        tokens, count, taken, stopped = row_at(a.tokens, row), a.counts[row], 0, False
+        tokens = row_at(a.tokens, row)
+        count = a.counts[row]
+        taken = 0
+        stopped = False
         while taken < count and not stopped and (taken == 0 or tokens[taken - 1] == row_at(a.drafts, row)[taken]):
             tokens[taken] = a.targets[start + taken]
-            stopped, taken = _is_among(tokens[taken], a.stops), taken + 1
+            stopped = _is_among(tokens[taken], a.stops)
+            taken = taken + 1
             if a.remaining is not None and taken >= a.remaining[row] and not stopped:
                 stopped = True
                 if a.stops is not None:
@@ -175,7 +186,9 @@ class _Limit(NamedTuple):
 @Kernel
 def limit_rows(a: _Limit, task: int, scratch: Ptr) -> None:
     for row in range(a.rows):
-        tokens, count, i = row_at(a.tokens, row), a.counts[row], 0
+        tokens = row_at(a.tokens, row)
+        count = a.counts[row]
+        i = 0
         before = a.lengths[row] - count
         while i < count and a.thinking[row] != 0:
             if 0 < a.budgets[row] <= before + i + 1 or _is_among(tokens[i], a.stops):

@@ -32,14 +32,16 @@ def _four_codes(span: Ptr, step: int, format: WeightFormat) -> Vec:
 
 @inline
 def _unpack_row(out: Ptr, w: Weight, row: int, width: int) -> None:
-    panel, lane = row // PANEL, row % PANEL
+    panel = row // PANEL
+    lane = row % PANEL
     lines = row_at(w.panels, panel)
     if w.format.bits == 0:
         for i in range(0, width, w.step):
             store_part(out + i, load(lines + i * PANEL + lane * w.step, w.step), width - i)
         return
     for i in range(0, width, STEP):
-        at, group = panel * w.scales_stride, i // group_size(w)
+        at = panel * w.scales_stride
+        group = i // group_size(w)
         codes = _four_codes(lines + i // SPAN * w.format.bits * LINE + lane * STEP, i % SPAN // STEP, w.format)
         values = codes * load_scales(w.scales + at, group, w.format, lane, 1)
         if w.minimums is not None:
@@ -55,7 +57,8 @@ def _index_of(a: _Gather, row: int) -> int:
 @Kernel
 def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
     for row in rows_for(a.share, task):
-        out, index = row_at(a.out, row), _index_of(a, row)
+        out = row_at(a.out, row)
+        index = _index_of(a, row)
         if a.first_id is not None and not (a.ids[row] >= a.first_id and index < a.held):
             for i in range(0, a.width, WIDTH):
                 store_part(out + i, full(0, F32, WIDTH), a.width - i)

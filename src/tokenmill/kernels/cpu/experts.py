@@ -66,14 +66,16 @@ class _Choice(NamedTuple):
 @inline
 def _score(a: _Choice, token: int, scores: Ptr, ranks: Ptr) -> Vec:
     """Fills both arrays, and returns the sum of the scores."""
-    logits, total = row_at(a.logits, token), full(0, F32, WIDTH)
+    logits = row_at(a.logits, token)
+    total = full(0, F32, WIDTH)
     peak = full(0, F32, 1) if a.sigmoid else peak_of(logits, a.expert_count)
     for i in range(0, a.expert_count, WIDTH):
         z = load_part(logits + i, WIDTH, a.expert_count - i, -math.inf)
         p = 1.0 / (1.0 + exp(-z)) if a.sigmoid else exp(z - peak)
         store(scores + i, p)
         total += p
-    divisor, kept = full(1, F32, 1) if a.sigmoid else sum_lanes(total), full(0, F32, WIDTH)
+    divisor = full(1, F32, 1) if a.sigmoid else sum_lanes(total)
+    kept = full(0, F32, WIDTH)
     for i in range(0, a.expert_count, WIDTH):
         p = load_part(scores + i, WIDTH, a.expert_count - i) / divisor
         if a.mask is not None:
@@ -117,10 +119,12 @@ def choose_experts(a: _Choice, task: int, scratch: Ptr) -> None:
     scores = view(scratch, F32)
     ranks = scores + a.padded
     for token in rows_for(a.share, task):
-        everything, chosen = _score(a, token, scores, ranks), full(0, F32, 1)
+        everything = _score(a, token, scores, ranks)
+        chosen = full(0, F32, 1)
         if a.best_groups < a.groups:
             _drop_groups(a, ranks, ranks + a.padded)
-        experts, weights = row_at(a.experts, token), row_at(a.weights, token)
+        experts = row_at(a.experts, token)
+        weights = row_at(a.weights, token)
         for choice in range(a.top_k):
             experts[choice] = _take_best(ranks, a.expert_count)
             chosen += scores[experts[choice]]
@@ -141,8 +145,10 @@ def route(
     weights: torch.Tensor,
     experts: torch.Tensor,
 ) -> None:
-    (tokens, count), top_k = logits.shape, experts.shape[1]
-    share, padded = Share.of(tokens, count * top_k), round_up(count, WIDTH) + WIDTH
+    tokens, count = logits.shape
+    top_k = experts.shape[1]
+    share = Share.of(tokens, count * top_k)
+    padded = round_up(count, WIDTH) + WIDTH
     arguments = _Choice(
         share,
         count,
@@ -193,7 +199,8 @@ def counting_sort(a: _Sort, task: int, scratch: Ptr) -> None:
 
 
 def sort_by_expert(experts: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor) -> None:
-    (token_count, top_k), count = experts.shape, len(offsets) - 1
+    token_count, top_k = experts.shape
+    count = len(offsets) - 1
     counting_sort.launch(
         1, _Sort(token_count, top_k, count, rows_of(experts), tokens, rows_of(rows), offsets), 8 * count
     )
@@ -217,12 +224,14 @@ def weighted_sum(a: _Combine, task: int, scratch: Ptr) -> None:
     """Sums in order of choice, so a token's result does not depend on where its rows were sorted to."""
     experts = view(scratch, I64)
     for token in rows_for(a.share, task):
-        rows, weights = row_at(a.rows, token), row_at(a.weights, token)
+        rows = row_at(a.rows, token)
+        weights = row_at(a.weights, token)
         next_rows = row_at(a.rows, upcoming_row(a.share, token))
         for choice in range(a.top_k):
             experts[choice] = expert_of(a.route, rows[choice])
         for i in range(0, a.width, 2 * WIDTH):
-            total, left = full(0, F32, 2 * WIDTH), a.width - i
+            total = full(0, F32, 2 * WIDTH)
+            left = a.width - i
             for choice in range(a.top_k):
                 if a.route.offsets is None or experts[choice] >= 0:
                     prefetch(row_at(a.results, next_rows[choice]) + i, 2 * WIDTH)
@@ -244,7 +253,9 @@ def combine_experts(
     residual: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    (tokens, width), top_k = out.shape, rows.shape[1]
-    share, terms = Share.of(tokens, width * top_k), (rows_of(results), rows_of(weights), rows_of(rows))
+    tokens, width = out.shape
+    top_k = rows.shape[1]
+    share = Share.of(tokens, width * top_k)
+    terms = (rows_of(results), rows_of(weights), rows_of(rows))
     extras = Route.of(Routing(offsets)), table_of(bias), rows_of(residual)
     weighted_sum.launch(share.tasks, _Combine(share, width, top_k, *terms, *extras, rows_of(out)), 8 * top_k)

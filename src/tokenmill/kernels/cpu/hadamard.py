@@ -66,7 +66,8 @@ def _across_vectors(values: Ptr, width: int, first: int, run: int) -> None:
     while distance < run:
         for start in range(0, width, 2 * distance):
             for i in range(start, start + distance, WIDTH):
-                low, high = load(values + i, WIDTH), load(values + i + distance, WIDTH)
+                low = load(values + i, WIDTH)
+                high = load(values + i + distance, WIDTH)
                 store(values + i, low + high)
                 store(values + i + distance, low - high)
         distance *= 2
@@ -101,7 +102,9 @@ def transform(a: _Transform, task: int, scratch: Ptr) -> None:
 
 
 def hadamard(x: torch.Tensor, order: int, run: int, scale: float, out: torch.Tensor) -> None:
-    share, width, paley = Share.of(*x.shape), x.shape[1], paley_matrix(order) if order > 1 else None
+    share = Share.of(*x.shape)
+    width = x.shape[1]
+    paley = paley_matrix(order) if order > 1 else None
     most = 8 * settings().target.lanes
     held = max(min(run, most), WIDTH)
     arguments = _Transform(

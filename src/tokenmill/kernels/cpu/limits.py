@@ -27,7 +27,8 @@ class _Sum(NamedTuple):
 def read_memory(a: _Sum, task: int, scratch: Ptr) -> None:
     part = a.width // a.streams
     for row in rows_for(a.share, task):
-        x, total = a.x + row * a.width, full(0, I32, WIDTH, a.streams)
+        x = a.x + row * a.width
+        total = full(0, I32, WIDTH, a.streams)
         for i in range(0, part, WIDTH):
             for stream in range(a.streams):
                 prefetch(x + stream * part + i + _AHEAD)
@@ -40,7 +41,8 @@ def partial_sums(x: torch.Tensor, streams: int) -> torch.Tensor:
     rows, width = x.shape
     if x.dtype != torch.int32 or not x.is_contiguous() or width % (streams * WIDTH):
         raise ValueError(f"x must be contiguous int32, with a multiple of {streams * WIDTH} columns")
-    share, out = Share.of(rows, width), torch.empty(rows, streams, dtype=torch.int32)
+    share = Share.of(rows, width)
+    out = torch.empty(rows, streams, dtype=torch.int32)
     read_memory.launch(share.tasks, _Sum(share, width, x, out, streams))
     return out
 
@@ -56,7 +58,8 @@ class _Dots(NamedTuple):
 
 @primitive
 def _add_span(total: Vec, weights: Ptr, inputs: Ptr) -> Vec:
-    rows, size = [inputs + row * SPAN for row in range(total.rows)], STEP * total.lanes
+    rows = [inputs + row * SPAN for row in range(total.rows)]
+    size = STEP * total.lanes
     return dot_bytes(total, lambda step: load(weights + step * size, size), rows, SPAN // STEP, 4)
 
 
@@ -70,8 +73,10 @@ def multiply_bytes(a: _Dots, task: int, scratch: Ptr) -> None:
 
 def count_byte_products(repeats: int) -> int:
     """Every thread multiplies one span of ones `repeats` times, with nothing to unpack or scale. Returns the sum."""
-    (rows, panels), threads = byte_tile(settings().target), settings().threads
-    weights, inputs = torch.ones(SPAN, panels * PANEL, dtype=torch.uint8), torch.ones(rows, SPAN, dtype=torch.int8)
+    rows, panels = byte_tile(settings().target)
+    threads = settings().threads
+    weights = torch.ones(SPAN, panels * PANEL, dtype=torch.uint8)
+    inputs = torch.ones(rows, SPAN, dtype=torch.int8)
     out = torch.empty(threads, rows, panels * PANEL, dtype=torch.int32)
     multiply_bytes.launch(threads, _Dots(repeats, weights, inputs, out, rows, panels * PANEL))
     return int(out.numpy().sum(dtype="int64"))

@@ -58,15 +58,19 @@ def _row_of(side: _Side, i: int, j: int, row: int) -> Ptr:
 @inline
 def _ends(a: _Move, number: int) -> tuple[Ptr, Ptr]:
     """Where a piece goes to, and where it comes from."""
-    start, line = number % a.pieces * _PIECE, number // a.pieces
-    i, j, row = line // a.rows // a.inner, line // a.rows % a.inner, line % a.rows
+    start = number % a.pieces * _PIECE
+    line = number // a.pieces
+    i = line // a.rows // a.inner
+    j = line // a.rows % a.inner
+    row = line % a.rows
     return _row_of(a.target, i, j, row) + start, _row_of(a.source, i, j, row) + start
 
 
 @Kernel
 def move_pieces(a: _Move, task: int, scratch: Ptr) -> None:
     for number in rows_for(a.share, task):
-        (target, source), upcoming = _ends(a, number), _ends(a, upcoming_row(a.share, number))
+        target, source = _ends(a, number)
+        upcoming = _ends(a, upcoming_row(a.share, number))
         count = min(_PIECE, a.width - number % a.pieces * _PIECE)
         if a.add:
             for k in range(0, count, WIDTH):
@@ -90,7 +94,8 @@ def move_rows(
     target: torch.Tensor,
 ) -> None:
     outer, inner, rows, width = source.shape
-    rows, pieces = rows if source_rows is None else source_rows.shape[2], -(-width // _PIECE)
+    rows = rows if source_rows is None else source_rows.shape[2]
+    pieces = -(-width // _PIECE)
     share = Share.of(outer * inner * rows * pieces, min(width, _PIECE))
     sides = _side(source, source_rows), _side(target, target_rows)
     huge = is_huge(outer * inner * rows * width * target.element_size())
@@ -106,7 +111,8 @@ def _in_runs(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
             run *= target.shape[dim]
         elif target.shape[dim] > 1:
             outer.insert(0, dim)
-    dims, missing = [*outer, 0], [1] * max(2 - len(outer), 0)
+    dims = [*outer, 0]
+    missing = [1] * max(2 - len(outer), 0)
     return [
         x.as_strided([*missing, *(x.shape[d] for d in dims), run], [*missing, *(x.stride(d) for d in dims), 1])
         for x in (source, target)

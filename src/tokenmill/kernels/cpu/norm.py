@@ -97,7 +97,8 @@ def normalize_row(norm: Normalizer, values: Ptr, width: int) -> None:
 def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
     for row in rows_for(a.share, task):
-        later, sums = upcoming_row(a.share, row), full(0, F32, WIDTH)
+        later = upcoming_row(a.share, row)
+        sums = full(0, F32, WIDTH)
         written = row_if_any(a.sum_out, later), row_if_any(a.out, later)
         upcoming = row_at(a.x, later), row_if_any(a.residual, later), written[0], written[1]
         for i in range(0, a.width, WIDTH):
@@ -135,7 +136,8 @@ def normalize(
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
-    share, width = Share.of(*x.shape), x.shape[1]
+    share = Share.of(*x.shape)
+    width = x.shape[1]
     plain, quantized = (None, Quantized.of(out)) if isinstance(out, QuantizedRows) else (rows_of(out), None)
     inputs = rows_of(x), bias, rows_of(residual), smooth
     arguments = _Norm(share, width, Normalizer(*norm), *inputs, rows_of(sum_out), plain, quantized)

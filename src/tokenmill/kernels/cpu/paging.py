@@ -27,7 +27,8 @@ class Heads(NamedTuple):
 def heads_of(x: torch.Tensor | None) -> Any:
     if x is None:
         return None
-    (token_stride, head_stride, _), (_, heads, size) = x.stride(), x.shape
+    token_stride, head_stride, _ = x.stride()
+    _, heads, size = x.shape
     return Heads(x, token_stride, head_stride, heads, size)
 
 
@@ -55,7 +56,8 @@ def _padded(strides: Sequence[int]) -> Sequence[int]:
 
 
 def _scales_of(cache: QuantizedTensor) -> Scales:
-    scales, size = scaled_by_row(cache).scales, cache.group_size
+    scales = scaled_by_row(cache).scales
+    size = cache.group_size
     page, head, token, group = _padded(broadcast_strides(scales))
     if scales.shape[-1] == 1:
         spread = "head"
@@ -90,7 +92,8 @@ def pages_of(cache: Cache | None) -> Any:
     )
     page, head, token, channel = _padded(data.stride())
     *_, page_size, size = cache.shape
-    target, grouped = settings().target, scales is not None and scales.spread in ("vectors", "any")
+    target = settings().target
+    grouped = scales is not None and scales.spread in ("vectors", "any")
     lanes = 4 * WIDTH if target.lanes == WIDTH and channel == 1 and not grouped else WIDTH
     return Pages(
         data,

@@ -79,7 +79,8 @@ def store_statistics(at: Ptr, scale: Vec, code_sums: Vec) -> None:
 @inline
 def quantize_row(out: Quantized, row: int, values: Ptr, width: int, upcoming: Any) -> None:
     """Fetches the second half of the `upcoming` rows."""
-    codes, statistics = row_at(out.codes, row), row_at(out.statistics, row)
+    codes = row_at(out.codes, row)
+    statistics = row_at(out.statistics, row)
     for group in range(out.groups):
         start = group * out.size
         peaks = full(0, I32, out.lanes)
@@ -114,10 +115,12 @@ def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
         expert = expert_of(a.route, row)
         if expert < 0:
             continue
-        x, values = row_at(a.x, source_of(a.route, row)), view(scratch, F32)
+        x = row_at(a.x, source_of(a.route, row))
+        values = view(scratch, F32)
         upcoming = (row_at(a.x, source_of(a.route, upcoming_row(a.share, row))),)
         for i in range(0, a.width, lanes):
-            y, left = load_part(x + i, lanes, a.width - i), a.width - i
+            y = load_part(x + i, lanes, a.width - i)
+            left = a.width - i
             if a.factors is not None:
                 y *= load_part(row_at(a.factors, expert) + i, lanes, left)
             if a.static is None:
@@ -131,7 +134,8 @@ def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
 
 
 def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing, out: QuantizedRows) -> None:
-    share, width = Share.of(out.data.shape[0], x.shape[1]), x.shape[1]
+    share = Share.of(out.data.shape[0], x.shape[1])
+    width = x.shape[1]
     arguments = _Rows(share, width, Route.of(routing), rows_of(x), table_of(smooth), None, Quantized.of(out))
     quantize_each_row.launch(share.tasks, arguments, 4 * (width + 4 * WIDTH))
 

@@ -25,7 +25,9 @@ def reorder_each_row(a: _Reorder, task: int, scratch: Ptr) -> None:
         expert = expert_of(a.route, row)
         if expert < 0:
             continue
-        x, order, out = row_at(a.x, source_of(a.route, row)), row_at(a.orders, expert), row_at(a.out, row)
+        x = row_at(a.x, source_of(a.route, row))
+        order = row_at(a.orders, expert)
+        out = row_at(a.out, row)
         for i in range(a.width):
             store(out + i, load(x + order[i], 1))
 

@@ -25,7 +25,8 @@ class Turn(NamedTuple):
     @classmethod
     def of(cls, rotation: Rotation, norm: Norm | None) -> Any:
         cos, sin, positions, tables, interleaved, _, _, norm_last = rotation
-        rows, strides = (Rows(cos, cos.stride(-2)), Rows(sin, sin.stride(-2))), (cos.stride(0), sin.stride(0))
+        rows = (Rows(cos, cos.stride(-2)), Rows(sin, sin.stride(-2)))
+        strides = (cos.stride(0), sin.stride(0))
         return cls(
             *rows, *strides, positions, tables, cos.shape[-1], interleaved, norm and Normalizer(*norm), norm_last
         )
@@ -35,9 +36,11 @@ class Turn(NamedTuple):
 def _rotate(x: Ptr, turn: Turn, token: int) -> None:
     """The two columns of a pair each take their own entry of the tables."""
     position = turn.positions[token]
-    cos, sin = row_at(turn.cos, position), row_at(turn.sin, position)
+    cos = row_at(turn.cos, position)
+    sin = row_at(turn.sin, position)
     if turn.tables is not None:
-        cos, sin = cos + turn.tables[token] * turn.cos_table_stride, sin + turn.tables[token] * turn.sin_table_stride
+        cos = cos + turn.tables[token] * turn.cos_table_stride
+        sin = sin + turn.tables[token] * turn.sin_table_stride
     if turn.interleaved:
         for i in range(0, turn.width, WIDTH):
             left = turn.width - i
@@ -47,8 +50,10 @@ def _rotate(x: Ptr, turn: Turn, token: int) -> None:
         return
     half = turn.width // 2
     for i in range(0, half, WIDTH):
-        j, left = half + i, half - i
-        low, high = load_part(x + i, WIDTH, left), load_part(x + j, WIDTH, left)
+        j = half + i
+        left = half - i
+        low = load_part(x + i, WIDTH, left)
+        high = load_part(x + j, WIDTH, left)
         store_part(x + i, fma(low, load_part(cos + i, WIDTH, left), -high * load_part(sin + i, WIDTH, left)), left)
         store_part(x + j, fma(high, load_part(cos + j, WIDTH, left), low * load_part(sin + j, WIDTH, left)), left)
 

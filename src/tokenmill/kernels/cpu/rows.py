@@ -153,7 +153,8 @@ def move_row(to: Ptr, source: Ptr, count: int, upcoming: tuple[Ptr, Ptr], huge: 
             fetch_rows(upcoming, i, 2 * WIDTH)
             store_part(to + i, load_part(source + i, 2 * WIDTH, count - i), count - i)
         return
-    size, done = count * to.dtype.size, 0
+    size = count * to.dtype.size
+    done = 0
     if huge and is_aligned(to):
         done = size // CACHE_LINE * CACHE_LINE
         for i in range(0, done, CACHE_LINE):

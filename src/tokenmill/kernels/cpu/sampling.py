@@ -78,7 +78,8 @@ def _tamed(logits: Vec) -> Vec:
 
 @inline
 def _penalize(p: _Penalties, row: int, logits: Ptr, tallies: Ptr) -> None:
-    history, length = row_at(p.history, row), p.lengths[row]
+    history = row_at(p.history, row)
+    length = p.lengths[row]
     for i in range(length):
         tallies[history[i]] = 0
     for i in range(length):
@@ -87,7 +88,8 @@ def _penalize(p: _Penalties, row: int, logits: Ptr, tallies: Ptr) -> None:
     for i in range(length):
         token = history[i]
         if tallies[token]:
-            logit, generated = load(logits + token, 1), tallies[token] >> 1
+            logit = load(logits + token, 1)
+            generated = tallies[token] >> 1
             if p.repetition is not None:
                 logit = where(logit > 0.0, logit / p.repetition[row], logit * p.repetition[row])
             if p.frequency is not None:
@@ -131,7 +133,8 @@ def _keep_above(logits: Ptr, weights: Ptr, ids: Ptr, count: int, floor: Vec, tie
                 tied = logits[i] == item(floor)
                 if logits[i] > item(floor) or (tied and ties > 0):
                     logits[kept], weights[kept], ids[kept] = logits[i], weights[i], ids[i]
-                    kept, ties = kept + 1, ties - 1 if tied else ties
+                    kept = kept + 1
+                    ties = ties - 1 if tied else ties
     store(logits + kept, full(-math.inf, F32, WIDTH))
     store(weights + kept, full(0, F32, WIDTH))
     return kept
@@ -151,7 +154,8 @@ def _keep_best(logits: Ptr, weights: Ptr, ids: Ptr, count: int, need: float, by_
         middle = (low + high) >> 1
         mass = _mass(logits, measure, count, _float_at(middle))
         if mass < need:
-            high, above = middle, mass
+            high = middle
+            above = mass
             continue
         low = middle
         if count > 1024 and _mass(logits, None, count, _float_at(low)) < count // 8:
@@ -176,21 +180,26 @@ def _draw(weights: Ptr, count: int, uniform: float) -> int:
     total = 0.0
     for i in range(0, count, WIDTH):
         total += item(sum_lanes(load(weights + i, WIDTH)))
-    target, running, start = uniform * total, 0.0, 0
+    target = uniform * total
+    running = 0.0
+    start = 0
     while start + WIDTH < count and running + item(sum_lanes(load(weights + start, WIDTH))) <= target:
         running += item(sum_lanes(load(weights + start, WIDTH)))
         start += WIDTH
     chosen = start
     for i in range(start, min(start + WIDTH, count)):
         if weights[i] > 0 and running <= target:
-            chosen, running = i, running + weights[i]
+            chosen = i
+            running = running + weights[i]
     return chosen
 
 
 @Kernel
 def choose(a: _Sample, row: int, scratch: Ptr) -> None:
-    logits, count = view(scratch, F32), a.vocabulary
-    weights, ids = logits + a.padded, view(scratch, I32) + 2 * a.padded
+    logits = view(scratch, F32)
+    count = a.vocabulary
+    weights = logits + a.padded
+    ids = view(scratch, I32) + 2 * a.padded
     for i in range(0, a.padded, WIDTH):
         store(logits + i, _tamed(load_part(row_at(a.logits, row) + i, WIDTH, count - i, -math.inf)))
     if a.penalties is not None:
@@ -252,7 +261,8 @@ class _Score(NamedTuple):
 @Kernel
 def score_tokens(a: _Score, row: int, scratch: Ptr) -> None:
     logits = row_at(a.logits, row)
-    peak, total = peak_of(logits, a.vocabulary), full(0, F64, WIDTH)
+    peak = peak_of(logits, a.vocabulary)
+    total = full(0, F64, WIDTH)
     for i in range(0, a.vocabulary, WIDTH):
         total += cast(exp(load_part(logits + i, WIDTH, a.vocabulary - i, -math.inf) - peak), F64)
     store(a.out + row, load(logits + a.tokens[row], 1) - peak - log(cast(sum_lanes(total), F32)))

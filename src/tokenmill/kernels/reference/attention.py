@@ -28,7 +28,8 @@ def paged_attention(
         keys = torch.arange(length, device=q.device)
         rows = keys if sequences.kv_starts is None else keys + sequences.kv_starts[b]
         place = sequences.page_table[b, rows // page_size], rows % page_size
-        k, v = gather(k_cache, *place), gather(v_cache, *place)
+        k = gather(k_cache, *place)
+        v = gather(v_cache, *place)
         k = k if k_tail is None else torch.cat([k, gather(k_tail, *place)], 2)
         queries = wide(q[start:stop]).unflatten(1, (kv_heads, -1))
         scores = scoring.scale * torch.einsum("qhgd,khd->qhgk", queries, k).flatten(1, 2)

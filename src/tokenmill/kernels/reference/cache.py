@@ -60,7 +60,8 @@ def gather(cache: Cache, pages: torch.Tensor, rows: torch.Tensor) -> torch.Tenso
     codes = cache.codes[pages, :, rows // 2 if cache.nibbles == -2 else rows]
     if cache.nibbles == -2:
         codes = torch.where(rows[:, None, None] % 2 == 0, codes << 4, codes) >> 4
-    scales, block = _scales(cache)[pages, :, rows], (1, cache.group_size)
+    scales = _scales(cache)[pages, :, rows]
+    block = (1, cache.group_size)
     return wide(QuantizedTensor(codes, scales, nibbles=-1 if cache.nibbles == -1 else None, block=block))
 
 

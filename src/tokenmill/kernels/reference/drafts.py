@@ -47,7 +47,9 @@ def verify_drafts(
     stopped: torch.Tensor,
 ) -> None:
     stops = [] if stop_ids is None else stop_ids.tolist()
-    tokens[:], accepted[:], stopped[:] = -1, 0, 0
+    tokens[:] = -1
+    accepted[:] = 0
+    stopped[:] = 0
     for row, (count, end) in enumerate(zip(counts.tolist(), counts.cumsum(0).tolist(), strict=True)):
         for i, token in enumerate(targets[end - count : end].tolist()):
             spent = remaining is not None and i + 1 >= int(remaining[row])

@@ -28,7 +28,8 @@ def linear(
         x = codes
     inputs = wide(x).reshape(-1, x.shape[-1])
     bounds = [0, len(out)] if offsets is None else offsets.tolist()
-    experts, columns = len(bounds) - 1, out.shape[1]
+    experts = len(bounds) - 1
+    columns = out.shape[1]
     matrices = wide(weight).reshape(experts, -1, x.shape[-1])
     gates = None if gate is None else wide(gate).reshape(matrices.shape)
 

@@ -21,7 +21,8 @@ def move_rows(
 ) -> None:
     """Both are [outer, inner, rows, width]. Indices [outer, inner, moved] repeat along the first two dimensions."""
     if source.numel() and target.numel():
-        moved, place = source[_selection(source, source_rows)].to(target.device), _selection(target, target_rows)
+        moved = source[_selection(source, source_rows)].to(target.device)
+        place = _selection(target, target_rows)
         target[place] = (wide(target[place]) + wide(moved) if add else moved).to(target.dtype)
 
 

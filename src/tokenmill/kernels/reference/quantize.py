@@ -77,7 +77,9 @@ def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
 
 def repack_weight(weight: QuantizedTensor, out: PackedWeight) -> None:
     """Each expert's rows are padded to whole panels."""
-    codes, scales = unpacked_codes(weight).view(torch.int8), scaled_by_row(weight).scales
-    scales, missing = scales.expand(*codes.shape[:-1], -1), -codes.shape[-2] % PANEL
+    codes = unpacked_codes(weight).view(torch.int8)
+    scales = scaled_by_row(weight).scales
+    scales = scales.expand(*codes.shape[:-1], -1)
+    missing = -codes.shape[-2] % PANEL
     codes, scales = (pad(part, (0, 0, 0, missing)).flatten(0, -2) for part in (codes, scales))
     out.set_codes(codes + out.format.zero, scales)

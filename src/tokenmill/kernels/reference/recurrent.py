@@ -41,7 +41,8 @@ def causal_conv(
 ) -> None:
     channels, taps = weight.shape
     for tokens, slot, history in _sequences(x, starts, slots, fresh, state, (taps - 1, channels)):
-        inputs, length = torch.cat([history, wide(x[tokens])]), len(x[tokens])
+        inputs = torch.cat([history, wide(x[tokens])])
+        length = len(x[tokens])
         y = torch.stack([inputs[tap : tap + length] * wide(weight[:, tap]) for tap in range(taps)]).sum(0)
         y = y if bias is None else y + wide(bias)
         out[tokens] = activated(y, activation)
@@ -76,7 +77,8 @@ def gated_recurrence(
     decay = decay if beta is None else decay.exp()
     for tokens, slot, memory in _sequences(v, starts, slots, fresh, state, (heads, k.shape[-1], columns)):
         for t, written in enumerate(wide(v[tokens])):
-            query, key = q[tokens][t, :, :, None], k[tokens][t, :, :, None]
+            query = q[tokens][t, :, :, None]
+            key = k[tokens][t, :, :, None]
             memory = decay[tokens][t, :, :, None] * memory
             if beta is not None:
                 written = wide(beta[tokens][t, :, None]) * (written - (key * memory).sum(1))

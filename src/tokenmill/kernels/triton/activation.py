@@ -82,5 +82,6 @@ def activate(
     routing: Routing,
     out: torch.Tensor,
 ) -> None:
-    tiles, tensors = tiling(*out.shape), (view(x), view(bias, 2), slope, view(times), view(times_bias, 2), view(out))
+    tiles = tiling(*out.shape)
+    tensors = (view(x), view(bias, 2), slope, view(times), view(times_bias, 2), view(out))
     launch(_activate, tiles.grid, tiles, routes_of(routing), *tensors, activation or "")

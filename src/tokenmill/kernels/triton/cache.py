@@ -70,7 +70,8 @@ def _rotated(part: _Heads, x: tl.tensor, token: tl.tensor, head: tl.tensor, held
         partner = _read(part, token, head, others, held)
     table = 0 if part.turn.tables is None else fetch(part.turn.tables, (token,), held)
     place = table, fetch(part.turn.positions, (token,), held), channels
-    cos, sin = load(part.turn.cos, place, held & turning), load(part.turn.sin, place, held & turning)
+    cos = load(part.turn.cos, place, held & turning)
+    sin = load(part.turn.sin, place, held & turning)
     x = tl.where(turning, x * cos + tl.where(leads, -partner, partner) * sin, x)
     if part.turn.norm is not None and part.turn.NORM_LAST:
         x = normalized(x, part.turn.norm, channels, part.tiles.width)
@@ -91,7 +92,8 @@ def _work_on(part: _Heads, ODD: tl.constexpr) -> None:
     program = tl.program_id(0) - part.first_program
     if (program >= 0) & (program < part.programs):
         each, channels, held, inside = tile_of(part.tiles, program)
-        token, head = each // part.heads, each % part.heads
+        token = each // part.heads
+        head = each % part.heads
         x = _read(part, token, head, tl.arange(0, part.tiles.WIDTH)[None, :], held)
         if part.turn is not None:
             x = _rotated(part, x, token, head, held)
@@ -144,7 +146,8 @@ def rope_and_store(
 @triton.jit
 def _read_cache(tiles: Tiling, cache: Pages, heads: tl.tensor, slots: View | None, out: View) -> None:
     each, channels, held, inside = tile_of(tiles, tl.program_id(0))
-    token, head = each // heads, each % heads
+    token = each // heads
+    head = each % heads
     slot = token if slots is None else fetch(slots, (token,), held)
     held = held & (slot >= 0)
     x = read_tokens(cache, slot // cache.rows, head, slot % cache.rows, held)

@@ -95,7 +95,8 @@ def write_tokens(cache: Pages, page: tl.tensor, head: tl.tensor, row: tl.tensor,
         low, high = tl.split(tl.reshape(x.to(tl.int8), (x.shape[0], cache.WIDTH // 2, 2)))
         store(cache.data, (page, head, row, pairs), low & 15 | high << 4, held & (pairs < cache.SIZE // 2))
     elif cache.NIBBLES == -2:
-        place, codes = (page, head, row // 2, channels), x.to(tl.int8)
+        place = (page, head, row // 2, channels)
+        codes = x.to(tl.int8)
         both = fetch(cache.data, place, mask)
         store(cache.data, place, tl.where(row % 2 == 0, both & -16 | codes & 15, both & 15 | codes << 4), mask)
     else:

@@ -8,7 +8,8 @@ from .activation import activated
 from .runtime import View, launch, load, power_of_two, store, view
 from .sequences import Carry, carry_of, load_state, span_of, store_state
 
-_CHANNELS, _TOKENS = 64, 32
+_CHANNELS = 64
+_TOKENS = 32
 
 
 @triton.jit
@@ -35,14 +36,17 @@ def _causal_conv(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    sequence, channels = tl.program_id(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    sequence = tl.program_id(0)
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     first, length = span_of(carry, sequence)
-    inside, kept = channels < width, tl.arange(0, KEPT)[:, None]
+    inside = channels < width
+    kept = tl.arange(0, KEPT)[:, None]
     state = _inputs(x, carry, first, length - (TAPS - 1) + kept, channels, inside & (kept < TAPS - 1), TAPS)
     blocks = tl.cdiv(length, TOKENS)
     for block in range(blocks):  # from the last token back, since the output may replace the input
         tokens = (blocks - 1 - block) * TOKENS + tl.arange(0, TOKENS)[:, None]
-        y, mask = tl.zeros((TOKENS, CHANNELS), tl.float32), inside & (tokens < length)
+        y = tl.zeros((TOKENS, CHANNELS), tl.float32)
+        mask = inside & (tokens < length)
         for tap in tl.static_range(TAPS):
             inputs = _inputs(x, carry, first, tokens - (TAPS - 1) + tap, channels, mask, TAPS)
             y += inputs * load(weight, (channels, tap), inside)
@@ -66,7 +70,8 @@ def causal_conv(
     state_out: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    (width, taps), (sequences, carry) = weight.shape, carry_of(out, starts, slots, fresh, state, state_out)
+    width, taps = weight.shape
+    sequences, carry = carry_of(out, starts, slots, fresh, state, state_out)
     decoding = x.numel() <= sequences * width
     tokens, channels = (1, 4 * _CHANNELS) if decoding else (_TOKENS, _CHANNELS)
     tensors = view(x, 3), view(weight), view(bias), width, carry, view(out, 3)

@@ -33,20 +33,26 @@ def _at(values: View, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tensor) -> tl.tuple:
     """(how many of the output's last tokens `text` repeats, up to `most`; where the leftmost such run is followed)"""
-    row, size, follows = tl.program_id(0), 0, 0
+    row = tl.program_id(0)
+    size = 0
+    follows = 0
     end = _at(outputs.lengths, row)
     for first in range(0, length.to(tl.int32), _BLOCK):
         places = first + tl.arange(0, _BLOCK)
-        matching, sizes, back = places < length, tl.zeros((_BLOCK,), tl.int32), 1
+        matching = places < length
+        sizes = tl.zeros((_BLOCK,), tl.int32)
+        back = 1
         while (back <= most) & (tl.max(matching.to(tl.int32)) > 0):
             matching &= places >= back
             matching &= fetch(text, (row, places - back), matching) == tl.load(
                 address(outputs.tokens, (row, end - back))
             )
-            sizes, back = sizes + matching.to(tl.int32), back + 1
+            sizes = sizes + matching.to(tl.int32)
+            back = back + 1
         longest = tl.max(sizes)
         if longest > size:
-            size, follows = longest, tl.min(tl.where(sizes == longest, places, first + _BLOCK))
+            size = longest
+            follows = tl.min(tl.where(sizes == longest, places, first + _BLOCK))
     return size, follows
 
 
@@ -54,7 +60,8 @@ def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tenso
 def _find_ngrams(prompts: _Text, outputs: _Text, least: tl.tensor, most: tl.tensor, found: View) -> None:
     """A row of `found` is (whether the source is the output, where the guesses start, how many there are)."""
     row = tl.program_id(0)
-    prompt_length, usable = _at(prompts.lengths, row), _at(outputs.lengths, row) - 1
+    prompt_length = _at(prompts.lengths, row)
+    usable = _at(outputs.lengths, row) - 1
     most = tl.minimum(usable, most)
     size, follows = _longest_match(prompts.tokens, prompt_length, outputs, most)
     own_size, own_follows = _longest_match(outputs.tokens, usable, outputs, most)
@@ -78,7 +85,8 @@ def _allot_ngrams(
     WIDTH: tl.constexpr,
 ) -> None:
     """One program, since what each row may take depends on those before it."""
-    spare, each = tl.cast(step_tokens, tl.int64), tl.arange(0, WIDTH)
+    spare = tl.cast(step_tokens, tl.int64)
+    each = tl.arange(0, WIDTH)
     for first in range(0, rows, _BLOCK):
         some = first + tl.arange(0, _BLOCK)
         spare -= tl.sum((fetch(drafts.lengths, (some,), some < rows) != 0).to(tl.int64))
@@ -88,7 +96,8 @@ def _allot_ngrams(
         room = tl.minimum(width - count, tl.where((spare > 1) & (count > 0), spare, 0))
         if max_lengths is not None:
             room = tl.minimum(room, _at(max_lengths, row) - _at(outputs.lengths, row))
-        own, start = tl.load(address(found, (row, 0))) != 0, tl.load(address(found, (row, 1)))
+        own = tl.load(address(found, (row, 0))) != 0
+        start = tl.load(address(found, (row, 1)))
         taken = tl.maximum(tl.minimum(room, tl.load(address(found, (row, 2)))), 0)
         guesses = fetch(prompts.tokens, (row, start + each), (each < taken) & ~own).to(tl.int64)
         guesses += fetch(outputs.tokens, (row, start + each), (each < taken) & own)
@@ -149,14 +158,17 @@ def _verify_drafts(
     stopped: View,
 ) -> None:
     rows, places, held, inside = tile_of(tiles, tl.program_id(0))
-    earlier, before = tl.program_id(0) * tiles.HEIGHT, tl.cast(0, tl.int64)
+    earlier = tl.program_id(0) * tiles.HEIGHT
+    before = tl.cast(0, tl.int64)
     for first in range(0, earlier, _BLOCK):
         some = first + tl.arange(0, _BLOCK)
         before += tl.sum(fetch(drafts.lengths, (some,), some < earlier).to(tl.int64))
     counts = fetch(drafts.lengths, (rows,), held).to(tl.int64)
-    used, guessed = places < counts, places + 1 < counts
+    used = places < counts
+    guessed = places + 1 < counts
     tokens = fetch(targets, (before + tl.cumsum(counts, 0) - counts + places,), used).to(tl.int64)
-    wrong, ends = ~guessed | (tokens != fetch(drafts.tokens, (rows, places + 1), guessed)), _is_stop(tokens, stops)
+    wrong = ~guessed | (tokens != fetch(drafts.tokens, (rows, places + 1), guessed))
+    ends = _is_stop(tokens, stops)
     if remaining is not None:
         spent = places + 1 >= fetch(remaining, (rows,), held)
         if stops is not None:
@@ -196,7 +208,8 @@ def _limit_thinking(
     stops: _Stops | None,
 ) -> None:
     rows, places, held, _ = tile_of(tiles, tl.program_id(0))
-    counts, budget = fetch(verdict.lengths, (rows,), held), fetch(budgets, (rows,), held)
+    counts = fetch(verdict.lengths, (rows,), held)
+    budget = fetch(budgets, (rows,), held)
     before = fetch(output_lengths, (rows,), held) - counts
     watched = (places < counts) & (fetch(thinking, (rows,), held) != 0)
     tokens = fetch(verdict.tokens, (rows, places), watched)
@@ -222,6 +235,7 @@ def limit_thinking(
     end_id: int,
     stop_ids: torch.Tensor | None,
 ) -> None:
-    tiles, verdict = tiling(*tokens.shape, whole_rows=True, values=512), _Text(view(tokens), view(counts))
+    tiles = tiling(*tokens.shape, whole_rows=True, values=512)
+    verdict = _Text(view(tokens), view(counts))
     others = map(view, (output_lengths, thinking, stopped, budgets))
     launch(_limit_thinking, tiles.grid, tiles, verdict, *others, end_id, _stops(stop_ids))

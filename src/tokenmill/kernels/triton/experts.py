@@ -24,7 +24,8 @@ from .runtime import (
     view,
 )
 
-_NEVER, _LOWEST = tl.constexpr(float("-inf")), tl.constexpr(torch.finfo(torch.float32).min)
+_NEVER = tl.constexpr(float("-inf"))
+_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _CHOICES = tl.constexpr(1024)  # sorted at a time
 
 
@@ -60,7 +61,8 @@ def _in_best_groups(ranks: tl.tensor, exists: tl.tensor, rule: _Rule, BY_TWO: tl
     if BY_TWO and rule.SIZE > 1:
         best = _best(members, members > _NEVER, 2, tl.arange(0, rule.SIZE)[None, None, :])
         group_ranks += tl.max(tl.where(best, _NEVER, members), 2)
-    groups, taken = tl.arange(0, GROUPS)[None, :], tl.zeros((HEIGHT, GROUPS), tl.int1)
+    groups = tl.arange(0, GROUPS)[None, :]
+    taken = tl.zeros((HEIGHT, GROUPS), tl.int1)
     for _ in range(rule.best_groups):
         taken |= _best(group_ranks, ~taken & (groups < rule.groups), 1, groups)
     return exists & tl.reshape(tl.broadcast_to(taken[:, :, None], members.shape), ranks.shape)
@@ -88,7 +90,8 @@ def _route(
     left = (
         _in_best_groups(ranks, exists, rule, bias is not None) if rule.GROUPED else tl.broadcast_to(exists, ranks.shape)
     )
-    choices, picked = tl.arange(0, rule.TOP_K)[None, :], tl.zeros((tiles.HEIGHT, rule.TOP_K), tl.float32)
+    choices = tl.arange(0, rule.TOP_K)[None, :]
+    picked = tl.zeros((tiles.HEIGHT, rule.TOP_K), tl.float32)
     for choice in range(rule.top_k):
         best = _best(ranks, left, 1, places)
         store(experts, (tokens, choice), tl.sum(tl.where(best, expert, 0), 1, keep_dims=True), held)
@@ -112,7 +115,8 @@ def route(
     weights: torch.Tensor,
     experts: torch.Tensor,
 ) -> None:
-    (tokens, top_k), size = experts.shape, logits.shape[1] // groups
+    tokens, top_k = experts.shape
+    size = logits.shape[1] // groups
     constants = power_of_two(size), power_of_two(top_k), best_groups < groups, sigmoid, normalize or ""
     rule = _Rule(size, groups, best_groups, top_k, scale, *map(tl.constexpr, constants))
     tiles = tiling(tokens, groups * power_of_two(size), whole_rows=True, values=512)
@@ -125,7 +129,8 @@ def _sort_by_expert(
     experts: View, choices: tl.tensor, top_k: tl.tensor, tokens: View, rows: View, offsets: View
 ) -> None:
     """Each program places one expert's choices, after those of all lower experts. The last has none."""
-    own, row = tl.program_id(0), 0
+    own = tl.program_id(0)
+    row = 0
     for first in range(0, choices, _CHOICES):
         each = first + tl.arange(0, _CHOICES)
         lower = (each < choices) & (fetch(experts, (each // top_k, each % top_k), each < choices) < own)
@@ -133,7 +138,8 @@ def _sort_by_expert(
     tl.store(offsets.pointer + own, row)
     for first in range(0, choices, _CHOICES):
         each = first + tl.arange(0, _CHOICES)
-        token, choice = each // top_k, each % top_k
+        token = each // top_k
+        choice = each % top_k
         chosen = (each < choices) & (fetch(experts, (token, choice), each < choices) == own)
         places = row + tl.cumsum(chosen.to(tl.int32), 0) - 1
         store(tokens, (places,), token, chosen)
@@ -180,6 +186,7 @@ def combine_experts(
     residual: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    tiles, chosen = tiling(*out.shape), (view(results), view(weights), view(rows), rows.shape[1])
+    tiles = tiling(*out.shape)
+    chosen = (view(results), view(weights), view(rows), rows.shape[1])
     others = view(bias, 2), view(residual), view(out)
     launch(_combine_experts, tiles.grid, tiles, routes_of(Routing(offsets)), *chosen, *others)

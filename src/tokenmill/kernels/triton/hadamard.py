@@ -23,7 +23,8 @@ def _hadamard(
 ) -> None:
     RUN: tl.constexpr = 1 << STAGES
     each, places, held, inside = tile_of(tiles, tl.program_id(0))
-    rows, first = each // blocks, each % blocks * (ORDER * RUN)
+    rows = each // blocks
+    first = each % blocks * (ORDER * RUN)
     if paley is None:
         y = load(x, (rows, first + places), held & inside)
     else:

@@ -38,7 +38,9 @@ def _move_rows(
     ADD: tl.constexpr,
 ) -> None:
     each, columns, held, inside = tile_of(tiles, tl.program_id(0))
-    i, j, row = each // moved // inner, each // moved % inner, each % moved
+    i = each // moved // inner
+    j = each // moved % inner
+    row = each % moved
     values = fetch(source, (i, j, _row(source_rows, i, j, row, held), columns), held & inside)
     place = i, j, _row(target_rows, i, j, row, held), columns
     if ADD:

@@ -80,7 +80,9 @@ def store_codes(out: CodedRows, rows: tl.tensor, columns: tl.tensor, y: tl.tenso
     else:
         y, scales = spread(y, out.GROUP, out.TOP)
         codes = saturated(y, out.TOP)
-        sums, groups, leads = _over_groups(codes, out.GROUP, False), columns // out.GROUP, columns % out.GROUP == 0
+        sums = _over_groups(codes, out.GROUP, False)
+        groups = columns // out.GROUP
+        leads = columns % out.GROUP == 0
         store(out.statistics, (rows, groups, 0), scales, mask & leads)
         store(out.statistics, (rows, groups, 1), scales * sums, mask & leads)
         store(out.statistics, (rows, groups, 2), sums, mask & leads)

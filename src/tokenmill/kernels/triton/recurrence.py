@@ -45,10 +45,13 @@ def _gated_recurrence(
     carry: Carry,
     out: View,
 ) -> None:
-    sequence, head = tl.program_id(0), tl.program_id(1)
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
     rows = tl.arange(0, sizes.KEYS)[:, None]
     columns = tl.program_id(2) * sizes.COLUMNS + tl.arange(0, sizes.COLUMNS)[None, :]
-    held, inside, key_head = rows < sizes.keys, columns < sizes.columns, head // sizes.repeats % sizes.key_heads
+    held = rows < sizes.keys
+    inside = columns < sizes.columns
+    key_head = head // sizes.repeats % sizes.key_heads
     first, length = span_of(carry, sequence)
     memory = load_state(carry, sequence, (head, rows, columns), held & inside)
     for step in range(length):
@@ -85,7 +88,8 @@ def gated_recurrence(
     state_out: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    (key_heads, keys), (heads, values) = k.shape[-2:], v.shape[-2:]
+    key_heads, keys = k.shape[-2:]
+    heads, values = v.shape[-2:]
     height = power_of_two(keys)
     width = min(power_of_two(values), max(_STATE_VALUES // height, 1))
     sizes = _Sizes(keys, values, key_heads, repeats, tl.constexpr(height), tl.constexpr(width))

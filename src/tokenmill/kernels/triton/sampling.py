@@ -11,10 +11,12 @@ import triton.language as tl
 
 from .runtime import View, address, fetch, launch, load, power_of_two, store, view
 
-_NEVER, _HIGHEST = tl.constexpr(float("-inf")), tl.constexpr(torch.finfo(torch.float32).max)
+_NEVER = tl.constexpr(float("-inf"))
+_HIGHEST = tl.constexpr(torch.finfo(torch.float32).max)
 _IN_PROMPT = tl.constexpr(1 << 30)  # marks a token's count
 _HISTORY_AT_ONCE = tl.constexpr(1024)
-_BLOCK, _WARPS = 8192, 16
+_BLOCK = 8192
+_WARPS = 16
 
 
 class _Settings(NamedTuple):
@@ -42,8 +44,10 @@ def _own(values: View) -> tl.tensor:
 
 @triton.jit
 def _count_history(history: View, prompt_lengths: View, lengths: View, counts: View) -> None:
-    row, at = tl.program_id(0), tl.program_id(1) * _HISTORY_AT_ONCE + tl.arange(0, _HISTORY_AT_ONCE)
-    seen, generated = at < _own(lengths), at >= _own(prompt_lengths)
+    row = tl.program_id(0)
+    at = tl.program_id(1) * _HISTORY_AT_ONCE + tl.arange(0, _HISTORY_AT_ONCE)
+    seen = at < _own(lengths)
+    generated = at >= _own(prompt_lengths)
     places = address(counts, (row, fetch(history, (row, at), seen)))
     tl.atomic_or(places, _IN_PROMPT, seen & ~generated, sem="relaxed")
     tl.atomic_add(places, 1, seen & generated, sem="relaxed")
@@ -108,7 +112,9 @@ def _keep_best(
     while low < high:
         middle = 0.5 * low + 0.5 * high
         middle = tl.where((low <= middle) & (middle < high), middle, low)
-        mass, next_up, next_down = tl.cast(0, tl.float64), high, low
+        mass = tl.cast(0, tl.float64)
+        next_up = high
+        next_down = low
         for first in range(0, vocabulary, BLOCK):
             z = _block(work, first, vocabulary, BLOCK)[1]
             mass += tl.sum(tl.where(z > middle, _weight(z, peak, temperature, COUNT), 0.0).to(tl.float64))
@@ -117,8 +123,10 @@ def _keep_best(
         if mass >= goal:
             low = next_up
         else:
-            high, above = next_down, mass
-    each, ties = _weight(low, peak, temperature, COUNT).to(tl.float64), 0
+            high = next_down
+            above = mass
+    each = _weight(low, peak, temperature, COUNT).to(tl.float64)
+    ties = 0
     for first in range(0, vocabulary, BLOCK):
         ids, z = _block(work, first, vocabulary, BLOCK)
         tied = (z == low).to(tl.int32)
@@ -139,7 +147,8 @@ def _mix(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _uniform(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
     """As the reference's."""
-    seed, steps = seed.to(tl.int64).to(tl.uint64), (position.to(tl.int64) + 1).to(tl.uint64)
+    seed = seed.to(tl.int64).to(tl.uint64)
+    steps = (position.to(tl.int64) + 1).to(tl.uint64)
     bits = _mix(_mix(seed) + steps * tl.full((), 0x9E3779B97F4A7C15, tl.uint64)) >> 11
     return bits.to(tl.float64) * tl.full((), 2.0**-53, tl.float64)
 
@@ -183,7 +192,10 @@ def _sample(
     out: View,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, peak, floor, token = tl.program_id(0), tl.cast(_NEVER, tl.float32), tl.cast(_HIGHEST, tl.float32), 0
+    row = tl.program_id(0)
+    peak = tl.cast(_NEVER, tl.float32)
+    floor = tl.cast(_HIGHEST, tl.float32)
+    token = 0
     for first in range(0, vocabulary, BLOCK):
         ids = first + tl.arange(0, BLOCK)
         z = tl.where(ids < vocabulary, _tamed(load(logits, (row, ids), ids < vocabulary)), _NEVER)
@@ -192,7 +204,8 @@ def _sample(
         store(work, (row, ids), z, ids < vocabulary)
         best = tl.max(z)
         if best > peak:
-            peak, token = best, tl.min(tl.where(z == best, ids, vocabulary))
+            peak = best
+            token = tl.min(tl.where(z == best, ids, vocabulary))
         floor = tl.minimum(floor, tl.min(tl.where(z > _NEVER, z, _HIGHEST)))
     tl.debug_barrier()
     if (_own(settings.temperature) > 0) & (peak > _NEVER):
@@ -220,7 +233,8 @@ def sample(
     frequency: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    (rows, vocabulary), penalties = logits.shape, None
+    rows, vocabulary = logits.shape
+    penalties = None
     if history is not None:
         counts = view(logits.new_zeros(logits.shape, dtype=torch.int32))
         grid = rows, -(-history.shape[1] // _HISTORY_AT_ONCE.value)
@@ -234,7 +248,9 @@ def sample(
 
 @triton.jit
 def _token_logprobs(logits: View, vocabulary: tl.tensor, tokens: View, out: View, BLOCK: tl.constexpr) -> None:
-    row, peak, total = tl.program_id(0), tl.cast(_NEVER, tl.float32), tl.cast(0, tl.float32)
+    row = tl.program_id(0)
+    peak = tl.cast(_NEVER, tl.float32)
+    total = tl.cast(0, tl.float32)
     for first in range(0, vocabulary, BLOCK):
         z = _block(logits, first, vocabulary, BLOCK)[1].to(tl.float32)
         higher = tl.maximum(peak, tl.max(z))

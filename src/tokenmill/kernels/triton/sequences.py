@@ -31,7 +31,8 @@ def carry_of(out: torch.Tensor, starts: torch.Tensor | None, *others: torch.Tens
 def span_of(carry: Carry, sequence: tl.tensor) -> tl.tuple:
     """(its first token, its length)"""
     if carry.starts is None:
-        first, length = tl.cast(0, tl.int64), tl.cast(carry.length, tl.int32)
+        first = tl.cast(0, tl.int64)
+        length = tl.cast(carry.length, tl.int32)
     else:
         first = tl.load(address(carry.starts, (sequence,))).to(tl.int64)
         length = (tl.load(address(carry.starts, (sequence + 1,))) - first).to(tl.int32)

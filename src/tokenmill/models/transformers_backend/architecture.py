@@ -35,7 +35,8 @@ def _is_named(config_class: type, model_class: type, architectures: list[str]) -
 
 def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """Of the config and of the model."""
-    own, kind = checkpoint.config.section("auto_map"), checkpoint.config.text("model_type")
+    own = checkpoint.config.section("auto_map")
+    kind = checkpoint.config.text("model_type")
     known = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401  # its `get` misses lazy entries
     if "AutoModelForCausalLM" in own and trust_remote_code:
         config_class = known if known and "AutoConfig" not in own else _own_class(checkpoint, "AutoConfig")
@@ -56,7 +57,8 @@ def _settings(checkpoint: Checkpoint) -> Any:
     """As transformers reads them: a null differs from an absent key, and {"__float__": "Infinity"} is a number."""
     text = (checkpoint.folder / "config.json").read_bytes()
     values = json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
-    added, saved = values.get("rope_scaling"), values.get("rope_parameters")
+    added = values.get("rope_scaling")
+    saved = values.get("rope_parameters")
     if isinstance(added, dict) and isinstance(saved, dict):  # transformers would drop the base with the rest of `saved`
         values["rope_scaling"] = {key: saved[key] for key in UNSCALED_KEYS if key in saved} | added
     return values

@@ -41,7 +41,8 @@ class _Causal(NamedTuple):
 def _mask(*, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any) -> _Causal:
     """Tries the model's pattern at both edges of the window or, if it declares none, far beyond any."""
     reach = local_size or 1 << 30
-    queries, first = torch.tensor([[reach], [reach + 1]]), torch.tensor(0)
+    queries = torch.tensor([[reach], [reach + 1]])
+    first = torch.tensor(0)
     keys = torch.tensor([0, 1, 2, reach - 1, reach, reach + 1, reach + 2])
     expected = (keys <= queries) & (keys > queries - reach) if local_size else keys <= queries
     if not (mask_function(first, first, queries, keys) == expected).all():
@@ -71,11 +72,14 @@ def _attention(
     if not isinstance(attention_mask, _Causal):
         raise Unsupported("it makes its own attention masks")
     batch, next_cache = _step.get()
-    (_, kv_heads, _, size), value_size = key.shape, value.shape[3]
+    _, kv_heads, _, size = key.shape
+    value_size = value.shape[3]
     if value_size > size:
         raise Unsupported("its values are longer than its keys")
     value = torch.nn.functional.pad(value, (0, size - value_size)) if value_size < size else value
-    q, k, v = _by_token(query), _by_token(key), _by_token(value)
+    q = _by_token(query)
+    k = _by_token(key)
+    v = _by_token(value)
     lse = None if s_aux is None else q.new_empty(q.shape[:2])
     scoring: dict[str, Any] = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "lse_out": lse}
     mixed = attend(q, k, v, batch, next_cache(FullKV(kv_heads, size)), **scoring)

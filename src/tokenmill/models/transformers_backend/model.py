@@ -64,7 +64,8 @@ class TransformersModel:
         return weights.held(self._skeleton, stored)
 
     def load(self, loader: Loader) -> None:
-        files, skeleton = loader.tensors, self._skeleton
+        files = loader.tensors
+        skeleton = self._skeleton
         assert isinstance(files, SafeTensors)
         with _inference():
             with self._refusing():
@@ -93,7 +94,8 @@ class TransformersModel:
         return [*trial.run_trial(lambda *step: self._head(self._run_body(*step)), tokens, expected)]
 
     def _run_body(self, batch: ForwardBatch, next_cache: attention.NextCache) -> torch.Tensor:
-        tokens, positions = batch.tokens.long()[None], batch.positions.long()[None]
+        tokens = batch.tokens.long()[None]
+        positions = batch.positions.long()[None]
         with attention.stepping(batch, next_cache):
             # Without a mask, transformers would look for packed sequences in the positions.
             output = self._body(

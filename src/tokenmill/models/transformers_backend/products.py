@@ -120,12 +120,14 @@ def take_over(model: nn.Module, readers: Mapping[int, Reader]) -> None:
 
 def pack(model: Any, loader: Loader) -> list[str]:
     """Returns the names of the matrices that had to stay in float32, not counting embeddings and routers."""
-    head, top_k = model.get_output_embeddings(), getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
+    head = model.get_output_embeddings()
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
     experts = [module for module in model.modules() if isinstance(module, Experts)]
     shares = {one: top_k / len(module.up) for module in experts for one in (*module.up, *module.down)}
     unpacked = []
     for name, module in model.named_modules():
-        routes, looked_up = name.endswith(_ROUTERS), isinstance(module, nn.Embedding)
+        routes = name.endswith(_ROUTERS)
+        looked_up = isinstance(module, nn.Embedding)
         if isinstance(module, Projection) and not module.exposed:
             # As in our own families: an error in a router picks other experts, and one in the head is not damped.
             quant = None if routes else loader.quant and "q8_0" if module is head else loader.quant

@@ -49,7 +49,8 @@ def run_trial(
         layers.append((state, state.allocate(len(tokens), PRECISIONS["f32"])))
         return layers[-1][1]
 
-    known, logits = (cache for _, cache in layers), torch.empty_like(expected)
+    known = (cache for _, cache in layers)
+    logits = torch.empty_like(expected)
     with ops.use_reference():  # so that no kernel is compiled for this alone
         for spans, next_cache in zip(_STEPS, (new_cache, lambda _: next(known)), strict=True):
             batch = _plan(tokens, spans)

@@ -37,7 +37,8 @@ class Built(NamedTuple):
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The engine has its own progress line, and its own words for missing and unused tensors."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -177,7 +178,8 @@ def build(skeleton: Any, config: Any, files: SafeTensors, origin: str) -> Built:
 
 def check(built: Built, files: SafeTensors, origin: str) -> None:
     """transformers fills what it cannot load with random numbers, and drops what it has no place for."""
-    model, report = built.model, built.report
+    model = built.model
+    report = built.report
     if report["missing_keys"]:
         raise ValueError(f"{origin} lacks the tensor {min(report['missing_keys'])}")
     if report["mismatched_keys"]:

@@ -114,13 +114,12 @@ def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int
                 first = max(start, panel * PANEL)
                 count = min(stop, (panel + 1) * PANEL) - first
                 row = a.v.data + offsets[VALUES_AT + panel] + (first - panel * PANEL) * a.v.token_stride
-                values, ahead = (
-                    _spaced(row + channel, PANEL, tile.panels),
-                    _listed(a.k.data + fetched, next_keys, tile.panels),
-                )
+                values = _spaced(row + channel, PANEL, tile.panels)
+                ahead = _listed(a.k.data + fetched, next_keys, tile.panels)
                 fetched += PANEL * PANEL
                 if fetched >= a.v.size * PANEL:
-                    next_keys, fetched = next_keys + tile.panels, 0
+                    next_keys = next_keys + tile.panels
+                    fetched = 0
                 total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead, False)
         else:
             staged = work + a.at.values + channel // PANEL * VALUE_PANEL + start * PANEL
@@ -165,7 +164,8 @@ def soften(scores: Ptr, stop: int, low: int, high: int, partial: Ptr) -> None:
     for i in range(0, BLOCK, lanes):
         peaks = _combined(peaks, load(scores + i, lanes), maximum)
     peak = max_lanes(peaks)
-    shift, total = where(peak > -math.inf, peak, 0.0), full(0, F32, PANEL)
+    shift = where(peak > -math.inf, peak, 0.0)
+    total = full(0, F32, PANEL)
     for i in range(0, stop, lanes):
         weights = exp(load(scores + i, lanes) - shift)
         store(scores + i, weights)
@@ -185,9 +185,11 @@ def clear(a: Problem, total: Ptr) -> None:
 def fold(a: Problem, total: Ptr, partial: Ptr) -> None:
     if partial[WEIGHT] == 0:
         return  # the row sees no key of this block
-    old, new = load(total + PEAK, 1), load(partial + PEAK, 1)
+    old = load(total + PEAK, 1)
+    new = load(partial + PEAK, 1)
     lesser = exp(-absolute(new - old))
-    keep, take = where(new > old, lesser, 1.0), where(new > old, 1.0, lesser)
+    keep = where(new > old, lesser, 1.0)
+    take = where(new > old, 1.0, lesser)
     store(total + PEAK, maximum(new, old))
     store(total + WEIGHT, fma(load(total + WEIGHT, 1), keep, load(partial + WEIGHT, 1) * take))
     for i in range(VALUES, a.partial_size, PANEL):
@@ -197,7 +199,8 @@ def fold(a: Problem, total: Ptr, partial: Ptr) -> None:
 @inline
 def finish(a: Problem, total: Ptr, token: int, head: int) -> None:
     weight = load(total + WEIGHT, 1)
-    inverse, out = where(weight == 0.0, 0.0, 1.0 / weight), head_at(a.out, token, head)
+    inverse = where(weight == 0.0, 0.0, 1.0 / weight)
+    out = head_at(a.out, token, head)
     for i in range(0, a.v.size, PANEL):
         store_part(out + i, load(total + VALUES + i, PANEL) * inverse, a.v.size - i)
     if a.lse is not None:

@@ -74,17 +74,23 @@ def paged_attention(
 ) -> None:
     if q.shape[0] == 0:
         return
-    target, threads, v = settings().target, settings().threads, pages_of(v_cache)
+    target = settings().target
+    threads = settings().threads
+    v = pages_of(v_cache)
     factors: Any = q, k_cache, q_tail, k_tail
     if paired := target.pair_dot and all(map(_is_in_pairs, factors)):
         q, k_cache, q_tail, k_tail = (None if x is None else x.view(torch.float32) for x in factors)  # type: ignore[assignment]
-    (tokens, heads, depth), k, (count, most_pages) = q.shape, pages_of(k_cache), sequences.page_table.shape
+    tokens, heads, depth = q.shape
+    k = pages_of(k_cache)
+    count, most_pages = sequences.page_table.shape
     kv_heads = v_cache.shape[1]
-    group, depth = heads // kv_heads, depth if q_tail is None else depth + q_tail.shape[2]
+    group = heads // kv_heads
+    depth = depth if q_tail is None else depth + q_tail.shape[2]
     threads = threads if tokens * heads * most_pages * k.page_size * depth >= LEAST_WORK else 1
     in_place = not paired and k_tail is None and sequences.kv_starts is None and _lies_in_vectors(k, v)
     tall, short = _tiles(target, group, v.size, in_place)
-    few_rows, partial_size = max(group, _FEW_ROWS), PANEL + round_up(v.size, tall.panels * PANEL)
+    few_rows = max(group, _FEW_ROWS)
+    partial_size = PANEL + round_up(v.size, tall.panels * PANEL)
     fitting_rows = _CHUNK_FLOATS_PER_LANE * target.lanes // (depth + partial_size)
     chunk_rows = round_up(max(min(fitting_rows, tokens * heads // (4 * threads)), few_rows), tall.rows)
     at = _workspace(chunk_rows, depth, partial_size, tall.rows)
@@ -96,7 +102,8 @@ def paged_attention(
     split_heads = min(count, (shares - 1) // kv_heads) * kv_heads * (blocks > 1)
     partials = split_heads * blocks * min(few_rows, tokens * group) * partial_size
 
-    slopes, bias = scoring.slopes, scoring.bias
+    slopes = scoring.slopes
+    bias = scoring.bias
     problem = Problem(
         heads_of(q),
         k,

@@ -35,10 +35,12 @@ def merge(a: _Merge, task: int, scratch: Ptr) -> None:
     size = a.merged.out.size
     for token in rows_for(a.share, task):
         for head in range(a.merged.out.heads):
-            one, other = load(row_at(a.first.lse, token) + head, 1), load(row_at(a.second.lse, token) + head, 1)
+            one = load(row_at(a.first.lse, token) + head, 1)
+            other = load(row_at(a.second.lse, token) + head, 1)
             peak = maximum(one, other)
             shift = where(peak > -math.inf, peak, 0.0)
-            one, other = exp(one - shift), exp(other - shift)
+            one = exp(one - shift)
+            other = exp(other - shift)
             inverse = where(one + other == 0.0, 0.0, 1.0 / (one + other))
             for i in range(0, size, WIDTH):
                 y = _weighted(a.first, token, head, i, one * inverse) + _weighted(

@@ -12,10 +12,14 @@ PANELS = BLOCK // PANEL
 VALUE_PANEL = (BLOCK + 1) * PANEL  # staged values; the spare line keeps the panels out of each other's cache sets
 
 # A partial is a row of floats: a header of one vector, then the weighted sum of values.
-PEAK, WEIGHT, VALUES = 0, 1, PANEL
+PEAK = 0
+WEIGHT = 1
+VALUES = PANEL
 
 # Three tables of an offset for each panel of a block, relative to the keys' and the values' base address.
-KEYS_AT, NEXT_KEYS_AT, VALUES_AT = 0, PANELS, 2 * PANELS
+KEYS_AT = 0
+NEXT_KEYS_AT = PANELS
+VALUES_AT = 2 * PANELS
 
 
 class Workspace(NamedTuple):

@@ -31,7 +31,8 @@ def _position(a: Problem, sequence: int, row: int) -> int:
 
 @inline
 def _first_key(a: Problem, sequence: int, position: int) -> int:
-    start, absolute = max(position - a.behind, 0), position if a.earlier is None else position + a.earlier[sequence]
+    start = max(position - a.behind, 0)
+    absolute = position if a.earlier is None else position + a.earlier[sequence]
     return start if a.period is None else max(start, position - absolute % a.period)
 
 
@@ -79,8 +80,10 @@ def _load_head(a: Problem, to: Ptr, q: Heads, token: int, head: int) -> None:
 def _load_queries(a: Problem, work: Ptr, sequence: int, kv_head: int, first_row: int, rows: int, height: int) -> None:
     """The last tile is filled up with repeats of the last row."""
     for index in range((rows + height - 1) // height * height):
-        row, to = first_row + min(index, rows - 1), work + a.at.queries + index * a.depth
-        token, head = a.query_starts[sequence] + row // a.group, kv_head * a.group + row % a.group
+        row = first_row + min(index, rows - 1)
+        to = work + a.at.queries + index * a.depth
+        token = a.query_starts[sequence] + row // a.group
+        head = kv_head * a.group + row % a.group
         _load_head(a, to, a.q, token, head)
         if a.q_tail is not None:
             _load_head(a, to + a.q.size, a.q_tail, token, head)
@@ -118,9 +121,12 @@ def _attend(
 
     If `saved` is not negative, the partials go there instead of being folded.
     """
-    (first_row, rows), (first_block, blocks) = chunk, run
-    table, length = row_at(a.page_table, sequence), a.kv_lengths[sequence]
-    offsets, skipped = local(I64, 3 * PANELS), 0 if a.kv_starts is None else a.kv_starts[sequence]
+    first_row, rows = chunk
+    first_block, blocks = run
+    table = row_at(a.page_table, sequence)
+    length = a.kv_lengths[sequence]
+    offsets = local(I64, 3 * PANELS)
+    skipped = 0 if a.kv_starts is None else a.kv_starts[sequence]
     _load_queries(a, work, sequence, head, first_row, rows, tile.rows)
     for row in range(rows):
         clear(a, work + a.at.totals + row * a.partial_size)
@@ -134,17 +140,21 @@ def _attend(
         for top in range(0, rows, tile.rows):
             count = min(tile.rows, rows - top)
             start, stop = _visible(a, sequence, first_row + top, count)
-            start, stop = max(start - origin, 0), min(stop - origin, BLOCK)
+            start = max(start - origin, 0)
+            stop = min(stop - origin, BLOCK)
             if start >= stop:
-                start, stop = 0, 0
+                start = 0
+                stop = 0
             score(a, tile, work, offsets, work + a.at.queries + top * a.depth, start, stop)
             for i in range(count):
                 row = first_row + top + i
-                scores, partial = work + a.at.scores + i * BLOCK, work + a.at.partials + i * a.partial_size
+                scores = work + a.at.scores + i * BLOCK
+                partial = work + a.at.partials + i * a.partial_size
                 position = _position(a, sequence, row)
                 if a.softcap is not None or a.slopes is not None or a.bias is not None:
                     adjust(a, scores, start, stop, position - origin, _terms(a, sequence, head, row, origin))
-                first, last = _first_key(a, sequence, position), min(position + a.beyond, length - 1)
+                first = _first_key(a, sequence, position)
+                last = min(position + a.beyond, length - 1)
                 soften(scores, stop, first - origin, last - origin, partial)
             weigh(a, tile, work, offsets, start, stop)
             if saved >= 0:
@@ -161,15 +171,19 @@ def _attend(
 @Kernel
 def attend(a: Problem, task: int, scratch: Ptr) -> None:
     """A sequence has a piece of work for each KV head and each run of blocks (if it is split) or chunk of rows."""
-    work, per_piece = view(scratch, F32), _blocks_per_piece(a)
-    piece, passed, saved = claim(a), 0, 0
+    work = view(scratch, F32)
+    per_piece = _blocks_per_piece(a)
+    piece = claim(a)
+    passed = 0
+    saved = 0
     for sequence in range(a.sequences):
         rows = _row_count(a, sequence)
         first_block, blocks = _decode_blocks(a, sequence)
         split = blocks > per_piece
         parts = (blocks + per_piece - 1) // per_piece if split else (rows + a.chunk_rows - 1) // a.chunk_rows
         while piece < passed + parts * a.kv_heads:
-            part, head = (piece - passed) // a.kv_heads, (piece - passed) % a.kv_heads
+            part = (piece - passed) // a.kv_heads
+            head = (piece - passed) % a.kv_heads
             if rows <= a.few_rows:
                 skipped = part * per_piece
                 to = saved + (head * blocks + skipped) * rows if split else -1
@@ -187,14 +201,19 @@ def attend(a: Problem, task: int, scratch: Ptr) -> None:
 @Kernel
 def fold_splits(a: Problem, task: int, scratch: Ptr) -> None:
     """A piece of work is a run of rows of one KV head of a split sequence."""
-    total, per_piece = view(scratch, F32), _blocks_per_piece(a)
-    piece, passed, saved = claim(a), 0, 0
+    total = view(scratch, F32)
+    per_piece = _blocks_per_piece(a)
+    piece = claim(a)
+    passed = 0
+    saved = 0
     for sequence in range(a.sequences):
-        rows, blocks = _row_count(a, sequence), _decode_blocks(a, sequence)[1]
+        rows = _row_count(a, sequence)
+        blocks = _decode_blocks(a, sequence)[1]
         if blocks > per_piece:
             parts = (rows + _ROWS_TO_FOLD - 1) // _ROWS_TO_FOLD
             while piece < passed + parts * a.kv_heads:
-                head, top = (piece - passed) // parts, (piece - passed) % parts * _ROWS_TO_FOLD
+                head = (piece - passed) // parts
+                top = (piece - passed) % parts * _ROWS_TO_FOLD
                 for row in range(top, min(top + _ROWS_TO_FOLD, rows)):
                     clear(a, total)
                     for block in range(head * blocks, (head + 1) * blocks):

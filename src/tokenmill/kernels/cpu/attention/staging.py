@@ -15,7 +15,8 @@ _AHEAD = 2 * PANEL  # tokens
 @inline
 def locate(a: Problem, offsets: Ptr, table: Ptr, head: int, origin: int, length: int) -> None:
     """Fills the tables of offsets for the block at `origin`. Panels past the sequence's end repeat its last."""
-    page, row = origin // a.k.page_size, origin % a.k.page_size
+    page = origin // a.k.page_size
+    row = origin % a.k.page_size
     for panel in range(2 * PANELS):
         offsets[KEYS_AT + panel] = table[page] * a.k.page_stride + head * a.k.head_stride + row
         if panel < PANELS:
@@ -64,11 +65,14 @@ def _fetch_panel(a: Problem, table: Ptr, head: int, position: int, count: int) -
 @routine
 def stage(a: Problem, work: Ptr, table: Ptr, head: int, origin: int, start: int, end: int) -> None:
     """Stages the block that begins at row `origin` of a sequence's pages, from `start` up to the last row, `end`."""
-    stop, width = min(end, BLOCK), a.partial_size - VALUES
-    page, row = (origin + start) // a.v.page_size, (origin + start) % a.v.page_size
+    stop = min(end, BLOCK)
+    width = a.partial_size - VALUES
+    page = (origin + start) // a.v.page_size
+    row = (origin + start) % a.v.page_size
     for first in range(start // PANEL * PANEL, stop, PANEL):
         _fetch_panel(a, table, head, origin + first + _AHEAD, min(end - first - _AHEAD, PANEL))
-        keys, rows = work + a.at.keys + first * a.depth, work + a.at.staging
+        keys = work + a.at.keys + first * a.depth
+        rows = work + a.at.staging
         _stage_key_panel(a.k, keys, rows, table, head, origin + first, stop - first)
         if a.k_tail is not None:
             _stage_key_panel(a.k_tail, keys + a.k.size * PANEL, rows, table, head, origin + first, stop - first)

@@ -119,7 +119,8 @@ def fold_constants(function: ir.FunctionIR, arguments: Sequence[types.Type]) -> 
             if counts[node.target.name] == 1 and node.target.name not in known:
                 value = _evaluate(node.value, known, arguments)
                 if value is not _UNKNOWN:
-                    known[node.target.name], progress = value, True
+                    known[node.target.name] = value
+                    progress = True
         for block in function.blocks.values():
             branch = block.terminator
             if isinstance(branch, ir.Branch) and _is_constant(known.get(branch.cond.name, _UNKNOWN)):

@@ -50,7 +50,8 @@ _compiled: dict[Any, compiler.CompileResult] = {}
 
 
 def compile_routine(routine: Routine, arguments: Sequence[types.Type]) -> compiler.CompileResult:
-    names, constants = inspect.signature(routine.function).parameters, constant_names(routine.function)
+    names = inspect.signature(routine.function).parameters
+    constants = constant_names(routine.function)
     if len(names) != len(arguments):
         raise errors.TypingError(f"{routine} takes {len(names)} arguments, not {len(arguments)}")
     arguments = tuple(
@@ -61,7 +62,9 @@ def compile_routine(routine: Routine, arguments: Sequence[types.Type]) -> compil
     if key not in _compiled:
         flags = compiler.Flags()
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-        flags.forceinline, flags.error_model, flags.nrt = routine.inline, "numpy", False
+        flags.forceinline = routine.inline
+        flags.error_model = "numpy"
+        flags.nrt = False
         function = compiler.run_frontend(routine.function)
         fold_constants(function, arguments)
         _compiled[key] = compiler.compile_ir(
@@ -111,7 +114,8 @@ def call_signature(callee: ConstantType, arguments: Sequence[types.Type], keywor
 
 @lower_builtin(ConstantType, ConstantType, types.VarArg(types.Any))
 def _lower_call(context: Any, into: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
-    callee, arguments = signature.args[0].value, signature.args[1:]
+    callee = signature.args[0].value
+    arguments = signature.args[1:]
     if isinstance(callee, Primitive):
         return _emit(callee, context, into, arguments, values[1:])[1]
     compiled = compile_routine(callee, arguments)

@@ -42,10 +42,12 @@ def _optimised(body: Routine, layout: Layout, symbol: str, target: Target) -> tu
     machine = target_machine(target)
     llvm.initialize_native_asmparser()  # for inline assembly
     linked = llvm.parse_assembly("")
-    linked.triple, linked.data_layout = target.triple, str(machine.target_data)
+    linked.triple = target.triple
+    linked.data_layout = str(machine.target_data)
     for library in _reachable(_entry_point(body, layout, symbol, target)):
         module = llvm.parse_assembly(library.get_llvm_str())
-        module.triple, module.data_layout = linked.triple, linked.data_layout
+        module.triple = linked.triple
+        module.data_layout = linked.data_layout
         linked.link_in(module)
     for value in (*linked.functions, *linked.global_variables):
         if not value.is_declaration and value.name != symbol:

@@ -14,7 +14,9 @@ from ..simd.vector import Ptr, Scalar, Vec, builder, row_type
 
 class VecType(types.Type):
     def __init__(self, dtype: DType, rows: int, lanes: int) -> None:
-        self.dtype, self.rows, self.lanes = dtype, rows, lanes
+        self.dtype = dtype
+        self.rows = rows
+        self.lanes = lanes
         super().__init__(f"Vec[{dtype}, {rows}, {lanes}]")
 
 

@@ -11,7 +11,8 @@ from ..simd.dtypes import BY_NAME, F32, I64
 from ..simd.markers import Const
 from ..simd.record import Layout, Slot
 
-_as_float, _as_integer = struct.Struct("=f4x").pack, struct.Struct("=q").unpack
+_as_float = struct.Struct("=f4x").pack
+_as_integer = struct.Struct("=q").unpack
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -69,7 +70,8 @@ def _describe(arguments: Any, start: int) -> tuple[Layout, int]:
     fields = arguments._asdict() | {name: Slot(index, I64) for index, name in enumerate(integers)}
     used = len(integers)
     for name in others:
-        value, size = fields[name], 1
+        value = fields[name]
+        size = 1
         if isinstance(value, torch.Tensor):
             fields[name] = Slot(used, BY_NAME[str(value.dtype).removeprefix("torch.")], is_pointer=True)
         elif type(value) in (int, float):

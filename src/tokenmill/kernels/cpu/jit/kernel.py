@@ -41,7 +41,8 @@ class Kernel(Generic[Arguments]):
         code = self._variants.get(tuple(key))
         if code is None:
             layout = layout_of(arguments)
-            entry, name = entry_point(self.body, layout, current.target), self.body.function.__name__
+            entry = entry_point(self.body, layout, current.target)
+            name = self.body.function.__name__
             code = self._variants[tuple(key)] = Code(
                 entry, f"{name}({_summary(layout)})", _pointer_slots(layout), team.run
             )

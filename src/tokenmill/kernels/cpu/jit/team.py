@@ -69,7 +69,9 @@ def _wait_for_tickets(state: Ptr, count: int) -> None:
 @routine
 def _work(state: Ptr, thread: int) -> bool:
     """Runs tasks until no ticket is left. Returns whether there was any."""
-    row, first, program_first = 0, 0, -1
+    row = 0
+    first = 0
+    program_first = -1
     while True:
         ticket = atomic_load(state + _NEXT)
         if ticket >= atomic_load(state + _END) or thread >= atomic_load(state + _THREADS):
@@ -78,7 +80,9 @@ def _work(state: Ptr, thread: int) -> bool:
             continue
         # The program cannot end while this thread holds one of its tickets, so from here on it is safe to read.
         if program_first != state[_FIRST]:
-            row, first, program_first = state[_PROGRAM], state[_FIRST], state[_FIRST]
+            row = state[_PROGRAM]
+            first = state[_FIRST]
+            program_first = state[_FIRST]
         while ticket >= first + pointer(row, I64)[TASKS]:
             first += pointer(row, I64)[TASKS]
             row += 8 * pointer(row, I64)[WORDS]
@@ -90,7 +94,9 @@ def _work(state: Ptr, thread: int) -> bool:
 @inline
 def _lead(unused: None, thread: int, shared: Ptr) -> None:
     state = view(shared, I64)
-    words, end, at = pointer(state[_PROGRAM], I64), state[_END], 0
+    words = pointer(state[_PROGRAM], I64)
+    end = state[_END]
+    at = 0
     state[_FIRST] = end
     while at < state[_SIZE]:
         words[at + CLAIMED] = 0
@@ -145,7 +151,8 @@ class Team:
             lead(0, 0, self._address)
 
     def _grow(self, threads: int, scratch_bytes: int) -> None:
-        self._scratch, self._scratch_bytes = [_aligned(scratch_bytes) for _ in range(threads)], scratch_bytes
+        self._scratch = [_aligned(scratch_bytes) for _ in range(threads)]
+        self._scratch_bytes = scratch_bytes
         for thread, scratch in enumerate(self._scratch):
             self._state[_SCRATCH + thread] = scratch.ctypes.data
         for thread in range(len(self._alarms) + 1, threads):

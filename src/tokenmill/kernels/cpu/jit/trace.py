@@ -31,7 +31,8 @@ class Trace(Recording):
         self.inputs = len(inputs)
         self.checks: list[tuple[Callable[..., None], Sequence[Any]]] = []
         self.written: set[int] = set()  # indices of inputs
-        self._traced, self._tasks = Program(), 0
+        self._traced = Program()
+        self._tasks = 0
         self._addresses: list[tuple[int, torch.Tensor]] = []  # (word of the program, what it points to)
 
     def add_launch(
@@ -68,12 +69,14 @@ class Trace(Recording):
         The other allocations are parts of one block. The function holds no input or allocation of the traced call.
         """
         given = [*range(self.inputs), *results]
-        places, size = {index: (position, 0) for position, index in enumerate(given)}, 0
+        places = {index: (position, 0) for position, index in enumerate(given)}
+        size = 0
         for index in sorted(set(range(len(self.tensors))) - set(given)):
             places[index], size = (len(given), size), size + round_up(self.tensors[index].nbytes, CACHE_LINE)
         if size > _MOST_INTERMEDIATE_BYTES:
             raise NotRecordable("the call has large intermediate results")
-        patches, constants = [], []
+        patches = []
+        constants = []
         for word, x in self._addresses:
             if origin := self.origin(x):
                 base, start = places[origin[0]]

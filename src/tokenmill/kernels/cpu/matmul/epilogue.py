@@ -46,7 +46,8 @@ def _scaled(y: Vec, scale: Any, expert: int) -> Vec:
 @routine
 def finish(a: Output, expert: int, panel: int, first: int, count: int, sums: Ptr, gate_sums: Ptr | None) -> None:
     column = panel * PANEL
-    left, bias_at = a.columns - column, expert * a.columns + column
+    left = a.columns - column
+    bias_at = expert * a.columns + column
     for row in range(count):
         y = _biased(sums + row * PANEL, a.bias, bias_at, left)
         if gate_sums is not None:

@@ -48,10 +48,12 @@ def prepare(
 ) -> Inputs:
     format = w.format
     if isinstance(x, torch.Tensor) and format.input_group and not weight_only:
-        values, x = x, QuantizedRows.empty(x.shape, x.dtype, format.input_group, empty)
+        values = x
+        x = QuantizedRows.empty(x.shape, x.dtype, format.input_group, empty)
         quantize_rows(values, None, routing, x)
     elif isinstance(x, QuantizedTensor) and _takes_codes(x, format, target):
-        codes, x = x, QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)
+        codes = x
+        x = QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)
         share = Share.of(*codes.shape)
         regroup.launch(share.tasks, _Regroup(share, pages_of(codes), Quantized.of(x)))
     if isinstance(x, QuantizedRows):

@@ -34,8 +34,11 @@ def linear(
     rows, columns = out.shape
     if rows == 0:
         return
-    operand, target, threads = _operand(weight), settings().target, settings().threads
-    w, panels = operand.packed, -(-columns // PANEL)
+    operand = _operand(weight)
+    target = settings().target
+    threads = settings().threads
+    w = operand.packed
+    panels = -(-columns // PANEL)
     threads = threads if rows * columns * w.depth >= LEAST_WORK else 1
     inputs = prepare(x, w, weight_only, Routing(offsets), target)
     tall, abreast = (
@@ -44,9 +47,11 @@ def linear(
     row_bytes = inputs.stride * inputs.staged_type.size if inputs.staged_type else w.depth * inputs.data.element_size()  # type: ignore[union-attr]
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // row_bytes
     most_rows = min(max(fitting_rows, 4 * tall if operand.loose is None or panels <= _FEW_PANELS else 16 * tall), 256)
-    unit, experts = 2 if gate is None else 1, 1 if offsets is None else offsets.shape[0] - 1
+    unit = 2 if gate is None else 1
+    experts = 1 if offsets is None else offsets.shape[0] - 1
     if offsets is not None:  # how rows fall to experts is known only to the kernel
-        block_rows, tasks = round_up(most_rows, tall), threads
+        block_rows = round_up(most_rows, tall)
+        tasks = threads
         runs = Runs(panels, unit, 1, -(-4 * threads // min(experts, rows)))
     else:
         blocks = max(-(-rows // most_rows), min(threads, rows // 4) if panels <= _FEW_PANELS else 1)

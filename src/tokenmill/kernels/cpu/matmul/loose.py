@@ -74,15 +74,23 @@ def _matrices(x: torch.Tensor) -> _Matrices:
 
 def describe(weight: torch.Tensor | QuantizedTensor) -> tuple[Weight, Loose]:
     """For [rows, width] or [experts, rows, width]. float16 is staged as float32."""
-    format, (*_, rows, width) = format_of(weight), weight.shape
+    format = format_of(weight)
+    *_, rows, width = weight.shape
     if isinstance(weight, torch.Tensor):
         format = format if format.inputs_per_line == 2 else WeightFormat(torch.float32)
-        depth, groups, per_word = round_up(width, format.inputs_per_line), 0, format.inputs_per_line
-        values, scales, lines = _matrices(weight), None, depth // per_word
+        depth = round_up(width, format.inputs_per_line)
+        groups = 0
+        per_word = format.inputs_per_line
+        values = _matrices(weight)
+        scales = None
+        lines = depth // per_word
     else:
         depth, size = grouping(width, format.group or "row")
-        groups, per_word, lines = depth // size, 4, depth * format.bits // 32
-        values, scales = _matrices(weight.codes), _matrices(scaled_by_row(weight).scales)
+        groups = depth // size
+        per_word = 4
+        lines = depth * format.bits // 32
+        values = _matrices(weight.codes)
+        scales = _matrices(scaled_by_row(weight).scales)
     loose = Loose(values, scales, rows, per_word, values.column_stride > 1, round_up(lines, PANEL))
     return Weight(None, None, None, depth, groups, groups * PANEL, *steps_of(format)), loose
 
@@ -95,10 +103,8 @@ def stage_floats(w: Weight, loose: Loose) -> int:
 @primitive
 def _words(at: Ptr, per_word: int, count: Any = None) -> Vec:
     """A register of a row, of which only `count` elements are read if that is given."""
-    source, lanes = (
-        at if at.dtype in (F32, F16) else view(at, U8 if per_word == 4 else U16),
-        per_word * register_lanes(),
-    )
+    source = at if at.dtype in (F32, F16) else view(at, U8 if per_word == 4 else U16)
+    lanes = per_word * register_lanes()
     return bitcast(load(source, lanes) if count is None else load_part(source, lanes, count), U32)
 
 
@@ -130,7 +136,9 @@ def _whole_square(at: Ptr, stride: int, per_word: int, ahead: Ptr) -> Vec:
 def _stage_lines(w: Loose, bits: Const, expert: int, index: int, to: Ptr) -> None:
     """Rows and inputs past the weight's edge are zeros."""
     side = register_lanes()
-    stride, width, edge = w.values.row_stride, w.values.columns, to + w.lines * PANEL
+    stride = w.values.row_stride
+    width = w.values.columns
+    edge = to + w.lines * PANEL
     for top in range(0, PANEL, side):
         source = w.values.data + expert * w.values.expert_stride + (index * PANEL + top) * stride
         rows = w.rows - index * PANEL - top
@@ -151,7 +159,8 @@ def _interleaved(at: Ptr, stride: int, per_word: int, rows: Any, inputs: Any) ->
     """One line, of which only so many `rows` and `inputs` exist."""
     if per_word == 1:
         return bitcast(load_part(at, PANEL, where(inputs > 0, rows, 0)), U32)
-    source, line = view(at, U8 if per_word == 4 else U16), full(0, U32, PANEL)
+    source = view(at, U8 if per_word == 4 else U16)
+    line = full(0, U32, PANEL)
     for i in range(per_word):
         line |= cast(load_part(source + i * stride, PANEL, where(inputs > i, rows, 0)), U32) << 32 // per_word * i
     return line
@@ -159,9 +168,11 @@ def _interleaved(at: Ptr, stride: int, per_word: int, rows: Any, inputs: Any) ->
 
 @routine
 def _stage_transposed(w: Loose, expert: int, index: int, to: Ptr) -> None:
-    source, stride = w.values.data + expert * w.values.expert_stride + index * PANEL, w.values.column_stride
+    source = w.values.data + expert * w.values.expert_stride + index * PANEL
+    stride = w.values.column_stride
     for line in range(w.lines):
-        at, inputs = source + line * w.per_word * stride, w.values.columns - line * w.per_word
+        at = source + line * w.per_word * stride
+        inputs = w.values.columns - line * w.per_word
         for i in range(w.per_word):
             prefetch(at + i * stride + 2 * PANEL)
         store(to + line * PANEL, _interleaved(at, stride, w.per_word, w.rows - index * PANEL, inputs))
@@ -187,7 +198,8 @@ def staged_panel(loose: Loose, w: Weight, expert: int, index: int, stage: Ptr, s
         _stage_transposed(loose, expert, index, view(stage, U32))
     else:
         _stage_lines(loose, w.format.bits, expert, index, view(stage, U32))
-    lines, scales = view(stage, _line_type(w.format)), stage + loose.lines * PANEL
+    lines = view(stage, _line_type(w.format))
+    scales = stage + loose.lines * PANEL
     if loose.scales is None:
         return lines, None, None, sums
     _stage_scales(loose.scales, loose.rows, expert, w.groups, index, scales)
@@ -203,7 +215,8 @@ class _Repack(NamedTuple):
 
 @Kernel
 def repack_panels(a: _Repack, task: int, scratch: Ptr) -> None:
-    w, stage = a.out, view(scratch, F32)
+    w = a.out
+    stage = view(scratch, F32)
     for panel in rows_for(a.share, task):
         lines, scales, _, _ = staged_panel(a.loose, w, panel // a.panels, panel % a.panels, stage, stage)
         copy(row_at(w.panels, panel), lines, w.depth // w.step * w.step_bytes)

@@ -53,10 +53,13 @@ class Product(NamedTuple):
 
 @inline
 def _run_of(runs: Runs, index: int) -> tuple[int, int]:
-    round, part, units = index // runs.each, index % runs.each, (runs.panels + runs.unit - 1) // runs.unit
+    round = index // runs.each
+    part = index % runs.each
+    units = (runs.panels + runs.unit - 1) // runs.unit
     left = units >> 2 * round
     size = left if round == runs.rounds - 1 else left - (left >> 2)
-    start, stop = units - left + size * part // runs.each, units - left + size * (part + 1) // runs.each
+    start = units - left + size * part // runs.each
+    stop = units - left + size * (part + 1) // runs.each
     return start * runs.unit, min(stop * runs.unit, runs.panels)
 
 
@@ -67,12 +70,15 @@ def _sweep(x: Inputs, block: Ptr, w: Weight, panels: Panels, first: int, count: 
     One row fetches a little ahead of itself. The passes of several share the fetching of the next panel, and so keep
     memory busy throughout.
     """
-    rest, size = count % tall, w.depth // w.step * w.step_bytes
+    rest = count % tall
+    size = w.depth // w.step * w.step_bytes
     passes = count // tall + rest // 4 + rest % 4 // 2 + rest % 2
-    ahead, pace = size if count > 1 else _PREFETCH_BYTES, (w.step_bytes + passes - 1) // passes
+    ahead = size if count > 1 else _PREFETCH_BYTES
+    pace = (w.step_bytes + passes - 1) // passes
     row = 0
     while row < count:
-        below, values = moved_down(panels, row), block + row * x.stride
+        below = moved_down(panels, row)
+        values = block + row * x.stride
         if count - row >= tall:
             tile(x, values, w, below, first + row, tall, ahead, pace)
             row += tall
@@ -127,9 +133,11 @@ def _multiply_piece(a: Product, expert: int, first_row: int, rows: int, piece: i
     """One block of an expert's rows, times one run of its panels. An odd panel out is paired with itself."""
     blocks = (rows + a.block_rows - 1) // a.block_rows
     skipped = piece % blocks * a.block_rows
-    first, count = first_row + skipped, min(a.block_rows, rows - skipped)
+    first = first_row + skipped
+    count = min(a.block_rows, rows - skipped)
     start, stop = _run_of(a.runs, piece // blocks)
-    pairs, other_sums = stop - start if a.gate is not None else (stop - start + 1) // 2, scratch + a.block_rows * PANEL
+    pairs = stop - start if a.gate is not None else (stop - start + 1) // 2
+    other_sums = scratch + a.block_rows * PANEL
     block = _block(a, first, count if pairs else 0, other_sums + a.block_rows * PANEL + 2 * a.stage_floats)
     for index in range(start, start + pairs):
         partner = index if a.gate is not None or index + pairs == stop else index + pairs
@@ -147,7 +155,8 @@ def multiply(a: Product, task: int, scratch: Ptr) -> None:
     if a.offsets is None:
         _multiply_piece(a, 0, 0, a.rows, task, view(scratch, F32))
         return
-    piece, passed = claim(a), 0
+    piece = claim(a)
+    passed = 0
     for expert in range(a.experts):
         rows = a.offsets[expert + 1] - a.offsets[expert]
         pieces = (rows + a.block_rows - 1) // a.block_rows * a.runs.rounds * a.runs.each

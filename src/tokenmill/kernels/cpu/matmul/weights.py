@@ -161,10 +161,12 @@ def _codes_of(x: Vec, format: WeightFormat) -> Vec:
 
 @Kernel
 def quantize_panels(a: _Quantize, task: int, scratch: Ptr) -> None:
-    w, size = a.w, group_size(a.w)
+    w = a.w
+    size = group_size(a.w)
     for panel in rows_for(a.share, task):
         for lane in range(min(PANEL, a.rows - panel * PANEL)):
-            values, codes = row_at(a.values, panel * PANEL + lane), row_at(w.panels, panel) + STEP * lane
+            values = row_at(a.values, panel * PANEL + lane)
+            codes = row_at(w.panels, panel) + STEP * lane
             for group in range(w.groups):
                 start = group * size
                 scale = _scale_of(values + start, size, a.width - start, w.format)

@@ -33,7 +33,8 @@ from .layout import BETA, KEY_WEIGHTS, QUERY, QUERY_WEIGHTS, Records
 @inline
 def _weigh(r: Records, record: Ptr, earlier: Ptr, s: int, own: bool) -> None:
     """Decays the key of token `s` by a later token, if it is not that token's `own`, and notes both weights."""
-    by_key, by_query = full(0, F32, WIDTH), full(0, F32, WIDTH)
+    by_key = full(0, F32, WIDTH)
+    by_query = full(0, F32, WIDTH)
     for i in range(0, r.size, WIDTH):
         key = load(earlier + r.key + i, WIDTH)
         if not own:
@@ -94,14 +95,16 @@ def _solve(records: Ptr, pitch: int, values: Ptr, recalled: Vec) -> Vec:
 def _store_outputs(records: Ptr, pitch: int, values: Ptr, from_state: Ptr, written: Vec) -> None:
     rows = split_rows(written)
     for t in range(written.rows):
-        start, weights = load(from_state + t * written.lanes, written.lanes), records + t * pitch + QUERY_WEIGHTS
+        start = load(from_state + t * written.lanes, written.lanes)
+        weights = records + t * pitch + QUERY_WEIGHTS
         store(values + t * pitch, _add_weighted(start, weights, 1, join_rows(rows[: t + 1])))
 
 
 @routine
 def leap(r: Records, records: Ptr, column: int, tile: Ptr) -> None:
     """Takes a tile of the state through a chunk that `relate` has prepared."""
-    values, from_state = records + r.values + column, local(F32, r.chunk * r.lanes)
+    values = records + r.values + column
+    from_state = local(F32, r.chunk * r.lanes)
     store(from_state, _times_tile(r, records + QUERY, tile), r.lanes)
     if r.delta:
         written = _solve(records, r.pitch, values, _times_tile(r, records + r.probe, tile))

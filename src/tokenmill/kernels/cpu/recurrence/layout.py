@@ -36,7 +36,8 @@ def tile_lanes(target: Target) -> int:
 
 @functools.lru_cache(maxsize=64)
 def records_for(target: Target, delta: bool, size: int, columns: int) -> Records:
-    lanes, row = tile_lanes(target), -(-size // WIDTH) * WIDTH
+    lanes = tile_lanes(target)
+    row = -(-size // WIDTH) * WIDTH
     chunk = min(target.registers * target.lanes // (2 * lanes), _LONGEST_CHUNK)
     key, decay, probe, values = (QUERY + rows * row for rows in (1, 2, 3, 4))
     return Records(delta, lanes, chunk, size, key, decay, probe, values, values + columns)

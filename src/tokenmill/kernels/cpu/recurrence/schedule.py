@@ -64,10 +64,12 @@ def _advance(r: Records, records: Ptr, count: int, columns: int, tiles: Ptr, chu
 @routine
 def _run_in_tiles(a: _Recurrence, records: Ptr, unit: int) -> None:
     """Keeps the state in scratch, each tile contiguous: at their own stride, its rows would crowd a few cache sets."""
-    r, s = a.records, a.sequences
+    r = a.records
+    s = a.sequences
     sequence, head, first = _place_of(a, unit)
     start, stop = span_of(s, sequence)
-    columns, tiles = min(a.band, a.columns - first), records + BLOCK * r.pitch
+    columns = min(a.band, a.columns - first)
+    tiles = records + BLOCK * r.pitch
     for row in range(r.size):
         for column in range(0, columns, r.lanes):
             to = tiles + column * r.size + row * r.lanes
@@ -86,13 +88,16 @@ def _run_in_tiles(a: _Recurrence, records: Ptr, unit: int) -> None:
 @inline
 def _run_directly(a: _Recurrence, records: Ptr, unit: int) -> None:
     """Decoding is bound by the traffic of states, so this copies none, and fetches the next unit's as it goes."""
-    r, s = a.records, a.sequences
+    r = a.records
+    s = a.sequences
     if s.before is not None and s.after is not None:
         sequence, head, first = _place_of(a, unit)
         next_sequence, next_head, _ = _place_of(a, unit + 1)
         start, stop = span_of(s, sequence)
-        count, columns = stop - start, min(a.band, a.columns - first)
-        before, after = state_at(s, s.before, sequence, head) + first, state_at(s, s.after, sequence, head) + first
+        count = stop - start
+        columns = min(a.band, a.columns - first)
+        before = state_at(s, s.before, sequence, head) + first
+        after = state_at(s, s.after, sequence, head) + first
         upcoming = state_at(s, s.before, next_sequence, next_head) + first * r.size
         stage(a.inputs, r, records, sequence, head, start, count, first, columns)
         for i in range(0, columns, r.lanes):
@@ -135,11 +140,18 @@ def gated_recurrence(
     state_out: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    key_shape, shape, packed, current = k.shape, v.shape, starts is not None, settings()
-    key_heads, size, heads, columns = key_shape[-2], key_shape[-1], shape[-2], shape[-1]
+    key_shape = k.shape
+    shape = v.shape
+    packed = starts is not None
+    current = settings()
+    key_heads = key_shape[-2]
+    size = key_shape[-1]
+    heads = shape[-2]
+    columns = shape[-1]
     sequences = Sequences.of(shape, starts, slots, fresh, state, state_out)
     # Each band stages the keys again, so heads are split only when there are too few for the threads.
-    lanes, bands = tile_lanes(current.target), -(-current.threads // heads)
+    lanes = tile_lanes(current.target)
+    bands = -(-current.threads // heads)
     band = -(-columns // (bands * lanes)) * lanes
     records = records_for(current.target, beta is not None, size, band)
     units = sequences.total * heads * -(-columns // band)

@@ -61,10 +61,15 @@ def stage(
     """Fills the records of `count` tokens from `start`, with `columns` of their values from `column`."""
     key_head = head // x.repeats % x.key_heads
     for t in range(count):
-        record, token, ahead = records + t * r.pitch, start + t, min(_TOKENS_AHEAD, count - 1 - t)
-        q, k = token_at(x.q, sequence, token, key_head), token_at(x.k, sequence, token, key_head)
-        v, decays = token_at(x.v, sequence, token, head) + column, token_at(x.decay, sequence, token, head)
-        q_scale, k_scale = _inverse_norm(x, q, r.size) * x.scale, _inverse_norm(x, k, r.size)
+        record = records + t * r.pitch
+        token = start + t
+        ahead = min(_TOKENS_AHEAD, count - 1 - t)
+        q = token_at(x.q, sequence, token, key_head)
+        k = token_at(x.k, sequence, token, key_head)
+        v = token_at(x.v, sequence, token, head) + column
+        decays = token_at(x.decay, sequence, token, head)
+        q_scale = _inverse_norm(x, q, r.size) * x.scale
+        k_scale = _inverse_norm(x, k, r.size)
         decay = full(_factor(r, load(decays, 1)), F32, WIDTH)
         for i in range(0, r.size, WIDTH):
             prefetch(q + ahead * x.q.token_stride + i)

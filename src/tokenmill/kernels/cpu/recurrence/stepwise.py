@@ -27,11 +27,13 @@ def step_through(
     recalled = _recall(r, records, before, stride) if r.delta else full(0, F32, r.lanes)
     source = before
     for t in range(count):
-        record, following = records + t * r.pitch, records + min(t + 1, count - 1) * r.pitch
+        record = records + t * r.pitch
+        following = records + min(t + 1, count - 1) * r.pitch
         written = load(record + r.values + column, r.lanes)
         if r.delta:
             written = (written - recalled) * load(record + BETA, 1)
-        output, recalled = full(0, F32, r.lanes), full(0, F32, r.lanes)
+        output = full(0, F32, r.lanes)
+        recalled = full(0, F32, r.lanes)
         for i in range(r.size):
             if ahead is not None:
                 prefetch(ahead + i * r.lanes, r.lanes)

@@ -27,7 +27,9 @@ def _widen(x: Vec) -> Vec:
     code = change_type(bitcast(x, _CODE[x.dtype.bits]), U32)
     if x.dtype == BF16:
         return bitcast(code << 16, F32)
-    sign_bit, mantissa, bias = x.dtype.bits - 1, _MANTISSA_BITS[x.dtype], _EXPONENT_BIAS[x.dtype]
+    sign_bit = x.dtype.bits - 1
+    mantissa = _MANTISSA_BITS[x.dtype]
+    bias = _EXPONENT_BIAS[x.dtype]
     magnitude = code & ((1 << sign_bit) - 1)
     normal = (magnitude << (23 - mantissa)) + ((127 - bias) << 23)
     subnormal = bitcast(change_type(bitcast(magnitude, I32), F32) * 2.0 ** (1 - bias - mantissa), U32)
@@ -45,11 +47,13 @@ def _narrow(x: Vec, dtype: DType) -> Vec:
     if dtype == F16 and current_target().converts_half:
         halves = [emit.fptrunc(part, _half_row(x.lanes)) for part in x.parts]
         return Vec(F16, x.lanes, [emit.bitcast(half, row_type(F16, x.lanes)) for half in halves])
-    bits, sign_bit = bitcast(x, U32), dtype.bits - 1
+    bits = bitcast(x, U32)
+    sign_bit = dtype.bits - 1
     if dtype == BF16:
         code = _round_off(bits, 16)
     else:
-        mantissa, bias = _MANTISSA_BITS[dtype], _EXPONENT_BIAS[dtype]
+        mantissa = _MANTISSA_BITS[dtype]
+        bias = _EXPONENT_BIAS[dtype]
         magnitude = minimum(absolute(x), F8_MAX if dtype == F8 else 65536.0)  # FP8 saturates; 65536 encodes as inf
         normal = _round_off(bitcast(magnitude, U32) - ((127 - bias) << 23), 23 - mantissa)
         subnormal = bitcast(round_to_int(magnitude * 2.0 ** (bias + mantissa - 1)), U32)
@@ -60,7 +64,8 @@ def _narrow(x: Vec, dtype: DType) -> Vec:
 
 def _to_bfloat16_natively(x: Vec) -> Vec:
     """The instruction would flush subnormal numbers to zero, so a row that has any takes the long way."""
-    emit, mask = builder(), row_type(MASK, x.lanes)
+    emit = builder()
+    mask = row_type(MASK, x.lanes)
     subnormal = call(f"llvm.is.fpclass.v{x.lanes}f32", mask, x.value, I32.llvm(_SUBNORMAL_CLASSES))
     with emit.if_else(any_lane(Vec(MASK, x.lanes, [subnormal])).element.value, likely=False) as (rare, usual):
         with rare:

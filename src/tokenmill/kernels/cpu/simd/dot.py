@@ -118,7 +118,8 @@ def _sdot(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
 
 
 def _plain(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
-    w, x = bitcast(w, I16), bitcast(x, I16)
+    w = bitcast(w, I16)
+    x = bitcast(x, I16)
     return (w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8)
 
 

@@ -71,7 +71,8 @@ def join_lanes(pieces: Sequence[Vec]) -> Vec:
     """Sets tiles of one shape side by side. Their number is a power of two."""
     if len(pieces) == 1:
         return pieces[0]
-    left, right = join_lanes(pieces[: len(pieces) // 2]), join_lanes(pieces[len(pieces) // 2 :])
+    left = join_lanes(pieces[: len(pieces) // 2])
+    right = join_lanes(pieces[len(pieces) // 2 :])
     joined = [shuffle(a, b, range(2 * left.lanes)) for a, b in zip(left.parts, right.parts, strict=True)]
     return Vec(left.dtype, 2 * left.lanes, joined)
 
@@ -97,12 +98,14 @@ def transpose(x: Vec) -> Vec:
 
     The first two rounds stay within 128-bit quarters, where shuffles are cheap, and the rest move whole quarters.
     """
-    size, rows = x.lanes, list(x.parts)
+    size = x.lanes
+    rows = list(x.parts)
 
     def exchange(distance: int, pick: Callable[[int, int], int]) -> None:
         for top in range(size):
             if not top & distance:
-                a, b = rows[top], rows[top + distance]
+                a = rows[top]
+                b = rows[top + distance]
                 rows[top], rows[top + distance] = (
                     shuffle(a, b, [pick(i, half) for i in range(size)]) for half in (0, 1)
                 )

@@ -71,10 +71,8 @@ def _masked(name: str, at: Ptr, count: Vec, x: Vec) -> ir.Value:
     """Loads over `x`, or stores it, in the first `count` lanes. `count` is less than there are."""
     mask = (iota(x.lanes) < change_type(maximum(count, 0), I32)).value
     kind = row_type(at.dtype, x.lanes)
-    name, place = (
-        f"llvm.masked.{name}.v{x.lanes}{kind.element.intrinsic_name}.p0",
-        (view(at, U8).value, I32.llvm(1), mask),
-    )
+    name = f"llvm.masked.{name}.v{x.lanes}{kind.element.intrinsic_name}.p0"
+    place = (view(at, U8).value, I32.llvm(1), mask)
     return call(name, kind, *place, x.value) if "load" in name else call(name, ir.VoidType(), x.value, *place)
 
 
@@ -85,7 +83,8 @@ def _has_masks(lanes: int) -> bool:
 @primitive
 def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
     """One row, of which only the first `count` elements are read. `count` may be any number."""
-    emit, count = builder(), as_vec(count, I64)
+    emit = builder()
+    count = as_vec(count, I64)
     with emit.if_else((count >= lanes).value, likely=True) as (whole, partial):
         with whole:
             arrivals = [(_read(at, lanes).value, emit.block)]
@@ -104,7 +103,8 @@ def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
 @primitive
 def store_part(at: Ptr, x: Vec, count: Any) -> None:
     """Writes only the first `count` elements of one row. `count` may be any number."""
-    x, count = cast(x, at.dtype), as_vec(count, I64)
+    x = cast(x, at.dtype)
+    count = as_vec(count, I64)
     with builder().if_else((count >= x.lanes).value, likely=True) as (whole, partial):
         with whole:
             store(at, x)
@@ -156,7 +156,9 @@ def prefetch(at: Ptr, count: int = 1) -> None:
 
     They go to the second-level cache. The first can wait for too few lines at once to keep memory busy.
     """
-    read, second_level, data = I32.llvm(0), I32.llvm(2), I32.llvm(1)
+    read = I32.llvm(0)
+    second_level = I32.llvm(2)
+    data = I32.llvm(1)
     for offset in range(0, count * at.dtype.size, CACHE_LINE):
         call("llvm.prefetch.p0", ir.VoidType(), (view(at, U8) + offset).value, read, second_level, data)
 

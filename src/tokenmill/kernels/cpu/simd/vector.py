@@ -171,7 +171,8 @@ def as_vec(operand: Operand, dtype: DType) -> Vec:
 
 def change_type(x: Vec, dtype: DType) -> Vec:
     """Converts as C does, among the types that have arithmetic."""
-    emit, source = builder(), x.dtype
+    emit = builder()
+    source = x.dtype
     if source.llvm == dtype.llvm:
         return Vec(dtype, x.lanes, x.parts)
     if source.kind == "float" and dtype.kind == "float":
@@ -209,7 +210,8 @@ def elementwise(emit: Callable[..., ir.Value], *operands: Operand, result: DType
     """Applies `emit` to each row of the broadcast operands, all but masks converted to their common type."""
     dtype = common_type(*operands)
     tiles = [x if isinstance(x, Vec) and x.dtype == MASK else as_vec(x, dtype) for x in operands]
-    rows, lanes = max(x.rows for x in tiles), max(x.lanes for x in tiles)
+    rows = max(x.rows for x in tiles)
+    lanes = max(x.lanes for x in tiles)
     if any(x.rows not in (1, rows) or x.lanes not in (1, lanes) for x in tiles):
         raise TypeError(f"cannot broadcast tiles of shapes {[(x.rows, x.lanes) for x in tiles]}")
     return Vec(result or dtype, lanes, [emit(*(broadcast_row(x, row, lanes) for x in tiles)) for row in range(rows)])

@@ -23,10 +23,17 @@ from ..simd import (
     view,
 )
 
-KEY, COUNT, STEP, ENTRY_WORDS = 0, 1, 2, 4
+KEY = 0
+COUNT = 1
+STEP = 2
+ENTRY_WORDS = 4
 ROW, FLAGS = 6, 7  # counted in int32
-USED, CHANGED, EXPORTED, PINNED = 1, 2, 4, 8
-NO_ROW, NEEDS_ROW = -1, -2
+USED = 1
+CHANGED = 2
+EXPORTED = 4
+PINNED = 8
+NO_ROW = -1
+NEEDS_ROW = -2
 KEYS_PER_TASK = 1024
 AHEAD = 8  # keys between asking for memory and using it
 _LOW_HALF = (1 << 32) - 1
@@ -72,7 +79,8 @@ def find_entries(a: Search, task: int, scratch: Ptr) -> None:
         for i in range(first, stop):
             prefetch(index.entries + ((index.buckets[a.found[i] & index.mask] & _LOW_HALF) - 1) * ENTRY_WORDS)
         for i in range(first, stop):
-            tag, place = a.found[i] >> 32, a.found[i] & index.mask
+            tag = a.found[i] >> 32
+            place = a.found[i] & index.mask
             bucket = index.buckets[place]
             while bucket != 0:
                 if bucket >> 32 == tag and index.entries[((bucket & _LOW_HALF) - 1) * ENTRY_WORDS + KEY] == a.keys[i]:
@@ -95,7 +103,8 @@ def add_entries(a: Addition, task: int, scratch: Ptr) -> None:
         upcoming = index.entries[a.entries[min(i + AHEAD, a.size - 1)] * ENTRY_WORDS + KEY]
         prefetch(index.buckets + (_hashed(upcoming, index.salt) & index.mask))
         code = _hashed(index.entries[a.entries[i] * ENTRY_WORDS + KEY], index.salt)
-        place, bucket = code & index.mask, code >> 32 << 32 | a.entries[i] + 1
+        place = code & index.mask
+        bucket = code >> 32 << 32 | a.entries[i] + 1
         while index.buckets[place] != 0 or compare_and_swap(index.buckets + place, 0, bucket) != 0:
             place = (place + 1) & index.mask
 
@@ -153,7 +162,8 @@ class Batch(NamedTuple):
 
 @Kernel
 def deduplicate(a: Batch, task: int, scratch: Ptr) -> None:
-    seen, found = view(scratch, I32), 0
+    seen = view(scratch, I32)
+    found = 0
     for place in range(a.mask + 1):
         seen[place] = -1
     for i in range(a.size):

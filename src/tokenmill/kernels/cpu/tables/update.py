@@ -123,12 +123,15 @@ def update_rows(a: Update, task: int, scratch: Ptr) -> None:
     for i in own_keys(task, a.size):
         if a.rows[i] < 0:
             continue
-        row, upcoming = row_at(a.table, a.rows[i]), row_at(a.table, a.rows[min(i + _AHEAD, a.size - 1)])
+        row = row_at(a.table, a.rows[i])
+        upcoming = row_at(a.table, a.rows[min(i + _AHEAD, a.size - 1)])
         for j in range(0, a.width, WIDTH):
             for part in range(a.slots + 1):
                 prefetch(upcoming + part * a.width + j)
-            at, left = row + j, a.width - j
-            w, g = load_part(at, WIDTH, left), load_part(row_at(a.gradients, i) + j, WIDTH, left) * a.scale
+            at = row + j
+            left = a.width - j
+            w = load_part(at, WIDTH, left)
+            g = load_part(row_at(a.gradients, i) + j, WIDTH, left) * a.scale
             first = load_part(at + a.width, WIDTH, left) if a.slots > 0 else g
             second = load_part(at + 2 * a.width, WIDTH, left) if a.slots > 1 else g
             third = load_part(at + 3 * a.width, WIDTH, left) if a.slots > 2 else g

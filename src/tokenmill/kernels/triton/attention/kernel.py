@@ -102,11 +102,15 @@ def attend(
     sequence, first_row = find_tile(batch.query_starts, batch.sequences, latest_first, tile.GROUP, tile.HEIGHT)
     if sequence >= batch.sequences:
         return
-    kv_head, rows = tl.program_id(1), first_row + tl.arange(0, tile.HEIGHT)[:, None]
-    start, length = _of_sequence(batch.query_starts, sequence), _of_sequence(batch.kv_lengths, sequence)
+    kv_head = tl.program_id(1)
+    rows = first_row + tl.arange(0, tile.HEIGHT)[:, None]
+    start = _of_sequence(batch.query_starts, sequence)
+    length = _of_sequence(batch.kv_lengths, sequence)
     tokens = _of_sequence(batch.query_starts, sequence + 1) - start
-    query, head = rows // tile.GROUP, kv_head * tile.GROUP + rows % tile.GROUP
-    held, position = query < tokens, length + _of_sequence(batch.later, sequence) - tokens + query
+    query = rows // tile.GROUP
+    head = kv_head * tile.GROUP + rows % tile.GROUP
+    held = query < tokens
+    position = length + _of_sequence(batch.later, sequence) - tokens + query
     low, high = _visible(scores, position, _of_sequence(batch.earlier, sequence), length)
     begin, end = _own_keys(tl.min(low), tl.max(tl.where(held, high, 0)), tile.KEYS)
     all_from, all_until = tl.max(tl.where(held, low, 0)), tl.minimum(tl.min(high), end)  # every row sees these
@@ -118,13 +122,17 @@ def attend(
     if scores.slopes is not None:
         slopes = _LOG2_E * load(scores.slopes, (sequence, head), held)
     WIDTH: tl.constexpr = keys.WIDTH if values is None else values.WIDTH
-    peak, total = tl.full((tile.HEIGHT,), _NEVER, tl.float32), tl.zeros((tile.HEIGHT,), tl.float32)
+    peak = tl.full((tile.HEIGHT,), _NEVER, tl.float32)
+    total = tl.zeros((tile.HEIGHT,), tl.float32)
     mixed = tl.zeros((tile.HEIGHT, WIDTH), tl.float32)
 
     for first in range(begin, end, tile.KEYS):
         each = first + tl.arange(0, tile.KEYS)
-        key, exists, stored = each[None, :], each[:, None] < end, skipped + each[:, None]
-        page, row = fetch(batch.page_table, (sequence, stored // keys.rows), exists), stored % keys.rows
+        key = each[None, :]
+        exists = each[:, None] < end
+        stored = skipped + each[:, None]
+        page = fetch(batch.page_table, (sequence, stored // keys.rows), exists)
+        row = stored % keys.rows
         k = read_tokens(keys, page, kv_head, row, exists).to(tile.OPERAND)
         s = dot(queries, tl.trans(k), None)
         if q_tail is not None:
@@ -142,12 +150,15 @@ def attend(
 
         higher = tl.maximum(peak, tl.max(s, 1))
         base = tl.where(higher == _NEVER, 0.0, higher)
-        weights, kept = tl.exp2(s - base[:, None]), tl.exp2(peak - base)
-        peak, total = higher, total * kept + tl.sum(weights, 1)
+        weights = tl.exp2(s - base[:, None])
+        kept = tl.exp2(peak - base)
+        peak = higher
+        total = total * kept + tl.sum(weights, 1)
         v = k if values is None else read_tokens(values, page, kv_head, row, exists).to(tile.OPERAND)
         mixed = dot(weights.to(tile.OPERAND), v, mixed * kept[:, None])
 
-    channels, size = tl.arange(0, WIDTH)[None, :], keys.SIZE if values is None else values.SIZE
+    channels = tl.arange(0, WIDTH)[None, :]
+    size = keys.SIZE if values is None else values.SIZE
     mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
     store(out, (tl.program_id(2), start + query, head, channels), mixed, held & (channels < size))
     if lse is not None:

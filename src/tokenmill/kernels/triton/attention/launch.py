@@ -28,9 +28,12 @@ class _Shape(NamedTuple):
 
 def _shape(gpu: Hardware, rows: int, key_width: int, value_width: int, shared: bool, operand: torch.dtype) -> _Shape:
     """`rows` is what a sequence has for one KV head, on average. If `shared`, the keys are the values."""
-    exact, wide = operand == torch.float32, value_width > _WIDEST_USUAL_HEAD
+    exact = operand == torch.float32
+    wide = value_width > _WIDEST_USUAL_HEAD
     height = min(power_of_two(rows), 8 * _SUMS_FOR_A_WARP // value_width, 32 if exact else 128)
-    height, keys, buffers = max(height, _SMALLEST), 32 if wide else 64, 2
+    height = max(height, _SMALLEST)
+    keys = 32 if wide else 64
+    buffers = 2
     size = 8 if exact else 2  # three products in TF32 keep two parts of each float32
     # Decoding also hides the memory's latency behind other programs, so two must fit a processor.
     budget = gpu.shared_bytes // 2 if height == _SMALLEST and not wide else gpu.shared_bytes
@@ -59,21 +62,28 @@ def paged_attention(
     out: torch.Tensor,
     lse: torch.Tensor | None,
 ) -> None:
-    (tokens, heads, _), (_, kv_heads, page_size, _), (count, pages) = q.shape, k_cache.shape, sequences.page_table.shape
+    tokens, heads, _ = q.shape
+    _, kv_heads, page_size, _ = k_cache.shape
+    count, pages = sequences.page_table.shape
     if not tokens:
         return
     floats = {x.dtype for x in (q, q_tail, k_cache, k_tail, v_cache) if isinstance(x, torch.Tensor)}
-    operand, group, shared = q.dtype if len(floats) == 1 else torch.float32, heads // kv_heads, v_cache is k_cache
-    keys, values = pages_of(k_cache, _SMALLEST), pages_of(v_cache, _SMALLEST)
+    operand = q.dtype if len(floats) == 1 else torch.float32
+    group = heads // kv_heads
+    shared = v_cache is k_cache
+    keys = pages_of(k_cache, _SMALLEST)
+    values = pages_of(v_cache, _SMALLEST)
     tail = None if k_tail is None else pages_of(k_tail, _SMALLEST)
-    gpu, key_width = hardware(q.device), keys.WIDTH.value + (tail.WIDTH.value if tail else 0)
+    gpu = hardware(q.device)
+    key_width = keys.WIDTH.value + (tail.WIDTH.value if tail else 0)
     shape = _shape(gpu, -(-tokens * group // count), key_width, values.WIDTH.value, shared, operand)
 
     tiles = most_tiles(tokens * group, count, shape.height)
     busy = max(-(-tokens * group // shape.height), min(count, tokens)) * kv_heads
     wanted = gpu.processors * (4 if shape.height <= 32 else 1) // busy
     splits = max(min(wanted, pages * page_size // _KEYS_FOR_A_SPLIT, _MOST_SPLITS), 1)
-    parts, part_lse = out, lse
+    parts = out
+    part_lse = lse
     if splits > 1:
         parts, part_lse = (q.new_empty((splits, *s), dtype=torch.float32) for s in (out.shape, out.shape[:2]))
 

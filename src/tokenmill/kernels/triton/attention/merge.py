@@ -21,8 +21,10 @@ def _merge_splits(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0), tl.program_id(1)
-    split, channels = tl.arange(0, SPLITS)[:, None], tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    split = tl.arange(0, SPLITS)[:, None]
+    channels = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
     sums = tl.load(address(part_lse, (split, token, head)), split < splits, _NEVER)
     peak = tl.max(sums)
     weights = tl.exp(sums - tl.where(peak == _NEVER, 0.0, peak))
@@ -47,11 +49,15 @@ def _merge_attention(
     tiles: Tiling, heads: tl.tensor, first: View, first_lse: View, second: View, second_lse: View, out: View, lse: View
 ) -> None:
     each, channels, held, inside = tile_of(tiles, tl.program_id(0))
-    token, head = each // heads, each % heads
-    one, other = load(first_lse, (token, head), held), load(second_lse, (token, head), held)
+    token = each // heads
+    head = each % heads
+    one = load(first_lse, (token, head), held)
+    other = load(second_lse, (token, head), held)
     peak = tl.maximum(one, other)
     base = tl.where(peak == _NEVER, 0.0, peak)
-    weight, other_weight, place = tl.exp(one - base), tl.exp(other - base), (token, head, channels)
+    weight = tl.exp(one - base)
+    other_weight = tl.exp(other - base)
+    place = (token, head, channels)
     mixed = weight * load(first, place, held & inside & (one != _NEVER))
     mixed += other_weight * load(second, place, held & inside & (other != _NEVER))
     total = weight + other_weight
@@ -69,5 +75,6 @@ def merge_attention(
     lse: torch.Tensor,
 ) -> None:
     tokens, heads, size = out.shape
-    tiles, tensors = tiling(tokens * heads, size, whole_rows=True), (first, first_lse, second, second_lse, out, lse)
+    tiles = tiling(tokens * heads, size, whole_rows=True)
+    tensors = (first, first_lse, second, second_lse, out, lse)
     launch(_merge_attention, tiles.grid, tiles, heads, *map(view, tensors), warps=tiles.warps)

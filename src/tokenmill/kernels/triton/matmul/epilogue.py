@@ -29,7 +29,8 @@ class Finish(NamedTuple):
 def finish_of(epilogue: Epilogue, out: torch.Tensor) -> Finish:
     bias, gate_bias, activation, last, residual, *factors = epilogue
     scales, residual_scales = ((1.0, view(x)) if isinstance(x, torch.Tensor) else (x, None) for x in factors)
-    terms, constants = (view(bias, 2), view(gate_bias, 2), view(residual)), (activation or "", last)
+    terms = (view(bias, 2), view(gate_bias, 2), view(residual))
+    constants = (activation or "", last)
     return Finish(*terms, *scales, *residual_scales, view(out), *map(tl.constexpr, constants))
 
 
@@ -93,5 +94,6 @@ def finish_product(
 ) -> None:
     """The parts are float32 [splits, rows, columns]."""
     splits, rows, columns = parts.shape
-    tiles, routes = tiling(rows, columns), routes_of(Routing(offsets))
+    tiles = tiling(rows, columns)
+    routes = routes_of(Routing(offsets))
     launch(_finish_product, tiles.grid, tiles, routes, view(parts), view(gate_parts), finish, splits)

@@ -56,7 +56,8 @@ def _step(
     codes = read_tile(w, expert, outputs[:, None], inside[:, None], start, sizes.depth, tile.DEPTH)
     weights = tl.trans(_converted(codes, tile.OPERAND))
     if tile.STEPWISE:
-        step, mask = dot(inputs, weights, None).to(tl.float32), inside & (start < sizes.depth)
+        step = dot(inputs, weights, None).to(tl.float32)
+        mask = inside & (start < sizes.depth)
         if w.scales is not None:
             step *= read_factors(w, w.scales, expert, outputs, start, mask)[None, :]
         if w.minimums is not None:
@@ -104,17 +105,23 @@ def multiply(
     With several splits, the sums go to `parts` [weight or gate, splits, rows, columns] and there is no `finish`.
     """
     if offsets is None:
-        expert, first, stop = tl.cast(0, tl.int32), tl.program_id(0).to(tl.int64) * tile.HEIGHT, sizes.rows
+        expert = tl.cast(0, tl.int32)
+        first = tl.program_id(0).to(tl.int64) * tile.HEIGHT
+        stop = sizes.rows
     else:
         expert, within = find_tile(offsets, sizes.experts, tl.program_id(0), 1, tile.HEIGHT)
         if expert >= sizes.experts:
             return
-        first, stop = tl.load(address(offsets, (expert,))) + within, tl.load(address(offsets, (expert + 1,)))
-    rows, outputs = first + tl.arange(0, tile.HEIGHT)[:, None], tl.program_id(1) * tile.WIDTH + tl.arange(0, tile.WIDTH)
-    held, begin = rows < stop, tl.program_id(2) * sizes.share
+        first = tl.load(address(offsets, (expert,))) + within
+        stop = tl.load(address(offsets, (expert + 1,)))
+    rows = first + tl.arange(0, tile.HEIGHT)[:, None]
+    outputs = tl.program_id(1) * tile.WIDTH + tl.arange(0, tile.WIDTH)
+    held = rows < stop
+    begin = tl.program_id(2) * sizes.share
 
     SUMS: tl.constexpr = tl.int32 if tl.int8 == tile.OPERAND and not tile.STEPWISE else tl.float32
-    sums, gate_sums = tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS), tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS)
+    sums = tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS)
+    gate_sums = tl.zeros((tile.HEIGHT, tile.WIDTH), SUMS)
     end = tl.minimum(begin + sizes.share, sizes.depth)
     for turn in tl.range(begin, end, tile.DEPTH * tile.STEPS, num_stages=tile.STAGES):  # the scales are sent ahead too
         for step in tl.static_range(tile.STEPS):
@@ -125,7 +132,8 @@ def multiply(
             if gate is not None:
                 gate_sums = _step(gate_sums, inputs, scales, gate, expert, outputs, start, sizes, tile)
 
-    columns, inside = outputs[None, :], outputs[None, :] < sizes.columns
+    columns = outputs[None, :]
+    inside = outputs[None, :] < sizes.columns
     y = _scaled(sums, x, w, expert, rows, columns, held, inside, tile)
     gated = None if gate is None else _scaled(gate_sums, x, gate, expert, rows, columns, held, inside, tile)
     if finish is not None:

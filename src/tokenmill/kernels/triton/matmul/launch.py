@@ -76,10 +76,13 @@ def _shape(gpu: Hardware, rows: int, depth: int, operand: torch.dtype, stepwise:
     """`rows` is what an expert has on average, and `depth` the deepest step that the groups allow."""
     size = 8 if operand == torch.float32 else operand.itemsize  # three products in TF32 keep two parts of each float32
     if rows <= _FEW_ROWS:
-        height, width, turn = _FEW_ROWS, 64, 256 // size
+        height = _FEW_ROWS
+        width = 64
+        turn = 256 // size
     else:
         height = min(power_of_two(rows), 64 if stepwise or size == 8 else 128)
-        width, turn = 64 if matrices > 1 or size == 8 else 128, max(128 // size, 32)
+        width = 64 if matrices > 1 or size == 8 else 128
+        turn = max(128 // size, 32)
     for_an_input = size * (height + matrices * width)  # bytes of shared memory, in one stage
     if 4 * turn * for_an_input > gpu.shared_bytes:  # three stages, and room for the rest
         turn = max(turn // 2, _SHALLOWEST_BYTE_STEP)
@@ -98,17 +101,22 @@ def linear(
     offsets: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    (rows, columns), depth, experts = out.shape, x.shape[-1], 1 if offsets is None else offsets.shape[0] - 1
+    rows, columns = out.shape
+    depth = x.shape[-1]
+    experts = 1 if offsets is None else offsets.shape[0] - 1
     if not rows:
         return
     plain = isinstance(x, torch.Tensor) and isinstance(weight, torch.Tensor) and offsets is None
     if plain and x.dtype == weight.dtype and x.dtype in _HALVES:  # type: ignore[union-attr]
         _by_torch(x, weight, gate, epilogue, out)  # type: ignore[arg-type]
         return
-    inputs, w = operand_of(_as_taken(x, weight, weight_only, offsets)), operand_of(weight, experts)
-    gpu, matrices = hardware(out.device), 1 if gate is None else 2
+    inputs = operand_of(_as_taken(x, weight, weight_only, offsets))
+    w = operand_of(weight, experts)
+    gpu = hardware(out.device)
+    matrices = 1 if gate is None else 2
     step = math.gcd(inputs.GROUP.value, w.GROUP.value, _DEEPEST_STEP)
-    operand, stepwise = _operand_type(inputs, w, step), bool(inputs.GROUP.value or w.GROUP.value or w.minimums)
+    operand = _operand_type(inputs, w, step)
+    stepwise = bool(inputs.GROUP.value or w.GROUP.value or w.minimums)
     shape = _shape(gpu, -(-rows // experts), step, operand, stepwise, matrices)
 
     grid = most_tiles(rows, experts, shape.height), -(-columns // shape.width)
@@ -116,7 +124,8 @@ def linear(
     splits = max(min(wanted, depth // _DEPTH_FOR_A_SPLIT, _MOST_SPLITS), 1)
     sizes = Sizes(rows, columns, depth, round_up(-(-depth // splits), shape.depth * shape.steps), experts)
     parts = out.new_empty((matrices, splits, rows, columns), dtype=torch.float32) if splits > 1 else None
-    finish, tile = finish_of(epilogue, out), Tile(*map(tl.constexpr, (*shape[:5], TYPES[operand], stepwise)))
+    finish = finish_of(epilogue, out)
+    tile = Tile(*map(tl.constexpr, (*shape[:5], TYPES[operand], stepwise)))
     factors = inputs, w, None if gate is None else operand_of(gate, experts)
     results = (finish, None) if parts is None else (None, view(parts))
     launch(

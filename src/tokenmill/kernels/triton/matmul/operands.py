@@ -11,7 +11,8 @@ from ....formats.weights import UNIT_LINES
 from ..codec import unpacked
 from ..runtime import View, fetch, load, view
 
-_PANEL, _UNIT_LINES = tl.constexpr(PANEL), tl.constexpr(UNIT_LINES)
+_PANEL = tl.constexpr(PANEL)
+_UNIT_LINES = tl.constexpr(UNIT_LINES)
 _EACH_BYTE = tl.constexpr(0x01010101)
 
 
@@ -42,7 +43,8 @@ class Operand(NamedTuple):
 
 
 def _packed(x: PackedWeight, experts: int) -> Operand:
-    format, rows = x.format, x.shape[0] // experts
+    format = x.format
+    rows = x.shape[0] // experts
     if not format.bits:
         return Operand(view(x.data), None, None, rows, *map(tl.constexpr, (True, 0, False, 0, 0, x.data.shape[3])))
     scales, minimums = (
@@ -61,7 +63,8 @@ def operand_of(x: Matrix | QuantizedRows, experts: int = 1) -> Operand:
         return Operand(view(x, 3), None, None, 0, *map(tl.constexpr, (False, 0, False, 0, 0, 1)))
     if isinstance(x, QuantizedRows):
         x = QuantizedTensor(x.data, x.statistics[..., 0])
-    group, height = x.group_size if x.scales.shape[-1] > 1 else 0, x.block[0] if x.block else 1
+    group = x.group_size if x.scales.shape[-1] > 1 else 0
+    height = x.block[0] if x.block else 1
     constants = False, 4 if x.nibbles else 8, x.codes.is_floating_point(), 0, group, height
     return Operand(view(x.codes, 3), Factors(view(x.scales, 3), None), None, 0, *map(tl.constexpr, constants))
 
@@ -71,7 +74,9 @@ def _packed_codes(
     x: Operand, rows: tl.tensor, held: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """Four codes at a time are put together in a word, which is then taken apart."""
-    panel, lane, steps = rows // _PANEL, rows % _PANEL, start // 4 + tl.arange(0, DEPTH // 4)[None, :]
+    panel = rows // _PANEL
+    lane = rows % _PANEL
+    steps = start // 4 + tl.arange(0, DEPTH // 4)[None, :]
     if x.BITS == 8:
         words = fetch(x.data, (panel, steps, lane), held & (4 * steps < depth))
     else:
@@ -126,7 +131,8 @@ def read_factors(
         values = load(factors.data, (expert, rows // x.BLOCK, group), mask)
     else:
         rows += expert * x.expert_rows
-        panel, lane = rows // _PANEL, rows % _PANEL
+        panel = rows // _PANEL
+        lane = rows % _PANEL
         if factors.units is None:
             values = load(factors.data, (panel, group, lane), mask)
         else:

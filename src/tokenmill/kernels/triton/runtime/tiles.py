@@ -62,9 +62,11 @@ def routes_of(routing: Routing) -> Routes:
 @triton.jit
 def routed(routes: Routes, rows: tl.tensor, held: tl.tensor) -> tl.tuple:
     """For each output row: (its input row, its expert, whether it is to be written)"""
-    experts, sources = tl.zeros_like(rows), rows
+    experts = tl.zeros_like(rows)
+    sources = rows
     if routes.offsets is not None:
-        first, last = tl.load(routes.offsets.pointer), tl.load(address(routes.offsets, (routes.experts,)))
+        first = tl.load(routes.offsets.pointer)
+        last = tl.load(address(routes.offsets, (routes.experts,)))
         held = held & (first <= rows) & (rows < last)
         for bit in tl.static_range(routes.BITS - 1, -1, -1):
             later = experts + (1 << bit)
@@ -86,7 +88,9 @@ def find_tile(starts: View, segments: tl.tensor, tile: tl.tensor, UNIT: tl.const
 
     Returns (the segment of `tile`, or `segments` if there is none; the tile's first row within it).
     """
-    segment, before, total = 0, 0, 0
+    segment = 0
+    before = 0
+    total = 0
     for first in range(0, segments, _SEGMENTS):
         each = first + tl.arange(0, _SEGMENTS)
         exists = each < segments
