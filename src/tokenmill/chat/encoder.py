@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import limits
 from ..checkpoints import Tokenizer
+from ..decoding import Markers
 
 if TYPE_CHECKING:
     from .template import ChatTemplate
@@ -25,12 +26,16 @@ def _are_calls(calls: Any) -> bool:
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._templates: dict[str, ChatTemplate] = {}
 
     @property
     def has_template(self) -> bool:
-        return self._tokenizer.chat_template is not None
+        return self.tokenizer.chat_template is not None
+
+    def reasoning_markers(self, eos_ids: frozenset[int]) -> Markers | None:
+        """Returns the tokens that enclose the model's reasoning, if its vocabulary has them."""
+        return Markers.of(self.tokenizer, eos_ids)
 
     def encode(
         self,
@@ -59,9 +64,9 @@ class ChatEncoder:
     def _template(self, with_tools: bool) -> "ChatTemplate":
         from .template import ChatTemplate
 
-        source = (with_tools and self._tokenizer.tool_template) or self._tokenizer.chat_template
+        source = (with_tools and self.tokenizer.tool_template) or self.tokenizer.chat_template
         if source is None:
             raise ValueError("this model has no chat template, so it takes only raw text")
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._tokenizer)
+            self._templates[source] = ChatTemplate(source, self.tokenizer)
         return self._templates[source]

@@ -155,7 +155,8 @@ def _start(
             f"max_context is {context}, but the model's context is {model.max_context} (max_position_embeddings, "
             "with any scaling of RoPE)"
         )
-    tokenizer = checkpoint.tokenizer()
+    chat = ChatEncoder(checkpoint.tokenizer())
+    tokenizer = chat.tokenizer
     defaults = _defaults(checkpoint)
     eos_ids = _eos_ids(checkpoint, tokenizer)
 
@@ -197,12 +198,12 @@ def _start(
     return Loaded(
         engine,
         tokenizer,
-        ChatEncoder(tokenizer),
+        chat,
         Grammars(tokenizer, model.vocab_size, eos_ids),
         options.prefix_cache,
         defaults,
         eos_ids,
-        Markers.of(tokenizer, eos_ids),
+        chat.reasoning_markers(eos_ids),
         model.vocab_size,
         room.context,
         device,
