@@ -11,8 +11,7 @@ from .. import ops
 from ..formats import Group, WeightFormat
 from ..formats.input_transform import PLAIN, InputTransform
 from ..formats.weights import format_of
-from ..ops._dispatch import allocator
-from ..ops._reorder import reorder
+from ..ops.internal import allocator, reorder
 from ..parallel import WHOLE, Shard
 
 Rows: TypeAlias = torch.Tensor | ops.QuantizedRows

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import ops, runtime
-from ..ops._dispatch import allocator
+from ..ops.internal import allocator
 from ..parallel import ExpertParallelism, balance
 from ..parallel.communicator import even_cuts, plain
 from .experts import ExpertSizes, ExpertStack
