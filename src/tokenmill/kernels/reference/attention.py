@@ -42,10 +42,13 @@ def paged_attention(
             scores = scores - wide(scoring.slopes[b % len(scoring.slopes)])[:, None] * distance.abs()
         if scoring.bias is not None:
             scores = scores + wide(scoring.bias[b % len(scoring.bias), :, : stop - start, :length]).transpose(0, 1)
-        scores = scores.masked_fill((distance > scoring.before) | (distance < -scoring.after), -torch.inf)
+        hidden = (distance > scoring.before) | (distance < -scoring.after)
         if scoring.chunk is not None:
             absolute = positions if sequences.earlier is None else positions + sequences.earlier[b]
-            scores = scores.masked_fill(distance > absolute % scoring.chunk, -torch.inf)
+            hidden |= distance > absolute % scoring.chunk
+        scores = scores.masked_fill(hidden, -torch.inf)
+        # Pages that no query sees may have been freed and hold NaN, which a probability of 0 would not cancel.
+        v = v.masked_fill(hidden.all(0).T[..., None], 0)
         total = scores.logsumexp(-1)
         weights = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
         out[start:stop] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)

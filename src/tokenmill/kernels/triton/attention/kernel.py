@@ -112,7 +112,8 @@ def attend(
     held = query < tokens
     position = length + _of_sequence(batch.later, sequence) - tokens + query
     low, high = _visible(scores, position, _of_sequence(batch.earlier, sequence), length)
-    begin, end = _own_keys(tl.min(low), tl.max(tl.where(held, high, 0)), tile.KEYS)
+    first_visible = tl.min(low)
+    begin, end = _own_keys(first_visible, tl.max(tl.where(held, high, 0)), tile.KEYS)
     all_from, all_until = tl.max(tl.where(held, low, 0)), tl.minimum(tl.min(high), end)  # every row sees these
     skipped = _of_sequence(batch.kv_starts, sequence).to(tl.int32)
 
@@ -129,7 +130,8 @@ def attend(
     for first in range(begin, end, tile.KEYS):
         each = first + tl.arange(0, tile.KEYS)
         key = each[None, :]
-        exists = each[:, None] < end
+        # Pages before the window may have been freed and hold NaN, which a probability of 0 would not cancel.
+        exists = (first_visible <= each[:, None]) & (each[:, None] < end)
         stored = skipped + each[:, None]
         page = fetch(batch.page_table, (sequence, stored // keys.rows), exists)
         row = stored % keys.rows
