@@ -11,6 +11,7 @@ from ._cache import copy_pages, read_cache, rope, rope_write_kv, write_kv
 from ._collective import expert_parallel_moe, linear_all_reduce, ring_attention
 from ._dispatch import use_reference
 from ._drafts import limit_thinking, propose_ngrams, verify_drafts
+from ._elementwise import add, cast, gather, mul
 from ._experts import fused_moe, grouped_linear, mul_mat_id
 from ._hadamard import hadamard
 from ._linear import linear, matmul
@@ -36,9 +37,11 @@ __all__ = [
     "QuantizedTensor",
     "acc",
     "activate",
+    "add",
     "advance_glm_positions",
     "alibi_slopes",
     "attention",
+    "cast",
     "causal_conv",
     "causal_mask",
     "chunk_starts",
@@ -51,6 +54,7 @@ __all__ = [
     "fused_moe",
     "gated_delta_rule",
     "gated_linear_attention",
+    "gather",
     "get_rows",
     "grouped_linear",
     "hadamard",
@@ -61,6 +65,7 @@ __all__ = [
     "matmul",
     "merge_attention",
     "mla_attention",
+    "mul",
     "mul_mat_id",
     "multimodal_positions",
     "next_glm_positions",

@@ -41,7 +41,7 @@ def _check_indices(source: torch.Tensor, source_rows: Any, target_rows: Any, tar
 
 
 _embedding = operator("embedding", mutates=["out"], check_values=_check_ids)
-_move_rows = operator("move_rows", mutates=["target"], check_values=_check_indices)
+move_rows = operator("move_rows", mutates=["target"], check_values=_check_indices)
 
 
 @shortcut
@@ -75,11 +75,11 @@ def embedding(
     return result
 
 
-def _with_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
+def with_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
     return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
 
 
-def _check_table(name: str, x: Any, least_rank: int) -> tuple[torch.dtype, ...]:
+def check_table(name: str, x: Any, least_rank: int) -> tuple[torch.dtype, ...]:
     """Returns the dtypes that its rows can be converted to and from."""
     check(name, x, STORED)
     if not least_rank <= x.ndim <= 4:
@@ -112,7 +112,7 @@ def get_rows(
     """
     if isinstance(source, PackedExperts):
         return _packed_rows(source, indices, dtype, out)
-    dtypes = _check_table("source", source, 2)
+    dtypes = check_table("source", source, 2)
     indices = readable("indices", indices, INDICES, (*source.shape[:-2], None), source.device)
     if dtype is not None and dtype not in dtypes:
         raise TypeError(f"dtype cannot be {dtype} for a source of {source.dtype}")
@@ -120,7 +120,7 @@ def get_rows(
     result = output("out", out, shape, dtype or source.dtype, source.device, (dtype,) if dtype else dtypes)
     if out is not None:
         check_apart("out", out, source=source, indices=indices)
-    _move_rows(_with_rank(unit_stride(source), 4), _with_rank(indices, 3), None, False, _with_rank(result, 4))
+    move_rows(with_rank(unit_stride(source), 4), with_rank(indices, 3), None, False, with_rank(result, 4))
     return result
 
 
@@ -139,7 +139,7 @@ def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) 
     `target`, which is returned. A row that is named twice gets the later values; on a GPU or under `torch.compile`,
     each element gets either's.
     """
-    dtypes = _check_table("target", target, 2)
+    dtypes = check_table("target", target, 2)
     check_writable("target", target)
     *lead, _, width = target.shape
     source = readable("source", source, dtypes, (*lead, None, width), target.device)
@@ -149,13 +149,13 @@ def set_rows(target: torch.Tensor, source: torch.Tensor, indices: torch.Tensor) 
     check_apart("target", target, source=source, indices=indices)
     in_order = not torch.compiler.is_compiling() and indices.is_cpu and is_rare_case(_names_a_row_twice, indices)
     with runtime.configured(fixed_threads=1) if in_order else contextlib.nullcontext():
-        _move_rows(_with_rank(source, 4), None, _with_rank(indices, 3), False, _with_rank(target, 4))
+        move_rows(with_rank(source, 4), None, with_rank(indices, 3), False, with_rank(target, 4))
     return target
 
 
 def _into_view(target: Any, source: Any, strides: Any, offset: Any, in_place: bool, add: bool) -> torch.Tensor:
     check("target", target, FLOATS if add else STORED)
-    _check_table("source", source, 1)
+    check_table("source", source, 1)
     source = readable("source", source, FLOATS if target.dtype in FLOATS else (target.dtype,), None, target.device)
     if not target.is_contiguous():
         raise ValueError("target must be contiguous")
@@ -172,7 +172,7 @@ def _into_view(target: Any, source: Any, strides: Any, offset: Any, in_place: bo
     if source.numel():
         view = result.view(-1)[offset:].as_strided(source.shape, (*strides, 1))
         check_writable("the view that strides describe", view)
-        _move_rows(_with_rank(source, 4), None, None, add, _with_rank(view, 4))
+        move_rows(with_rank(source, 4), None, None, add, with_rank(view, 4))
     return result
 
 

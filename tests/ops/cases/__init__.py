@@ -4,11 +4,12 @@ A builder takes a `Draw` and a dtype, and returns keyword arguments. Only sizes,
 case compiles once.
 """
 
-from . import attention, caches, drafts, experts, products, recurrent, rows
+from . import attention, caches, drafts, elementwise, experts, products, recurrent, rows
 from .attention import paged
 from .draw import BF16, DTYPES, F8, F16, F32, Case, Draw
 from .products import FORMATS, coded_weight
 
-CASES = [case for family in (products, rows, experts, caches, attention, recurrent, drafts) for case in family.CASES]
+_FAMILIES = products, rows, elementwise, experts, caches, attention, recurrent, drafts
+CASES = [case for family in _FAMILIES for case in family.CASES]
 
 __all__ = ["BF16", "CASES", "DTYPES", "F8", "F16", "F32", "FORMATS", "Case", "Draw", "coded_weight", "paged"]
