@@ -102,7 +102,7 @@ def test_invalid_bytes_in_an_argument_are_named(arguments, name):
 def heard(llm, monkeypatch):
     """What the commands, run in this process, give the model."""
     prompts = []
-    monkeypatch.setattr(text, "load_model", lambda options: llm)
+    monkeypatch.setattr(text, "load_model", lambda model, engine: llm._loaded)
     monkeypatch.setattr(text, "_answer", lambda llm, prompt, params: prompts.append(prompt) or "answer")
     return prompts
 
@@ -191,7 +191,7 @@ def test_standard_input_can_be_left_unread_closed_or_unreadable(heard, pipe, mon
 
 # The whole command but for a model, which repeats a hostile text and reports what it was told.
 _PARROT = f"""
-import fcntl, sys, termios, time, types
+import fcntl, sys, termios, time
 from tokenmill import cli
 from tokenmill.cli import text
 
@@ -201,9 +201,9 @@ def answer(llm, messages, params):
     time.sleep(600 * (told == "slowly"))
     return ""
 
-def start(options):
+def start(*options):
     print("loading", flush=True)
-    return types.SimpleNamespace(_loaded=types.SimpleNamespace(chat=types.SimpleNamespace(has_template=True))), None
+    return None, None, True
 
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 text._start, text._answer = start, answer

@@ -12,6 +12,7 @@ import torch
 
 from ..decoding import SamplingParams
 from ..engine import LLM
+from ..engine.setup import Loaded
 from ..runtime.devices import wait_for
 from .workloads import Workload
 
@@ -21,14 +22,15 @@ class Tokenmill:
 
     name = "tokenmill"
 
-    def __init__(self, llm: LLM, precision: str) -> None:
-        self._llm = llm
+    def __init__(self, loaded: Loaded, precision: str) -> None:
+        self._llm = LLM(loaded)
+        self._vocab_size = loaded.vocab_size
         self.precision = precision
-        self.weight_bytes = llm._loaded.streamed_bytes
+        self.weight_bytes = loaded.streamed_bytes
 
     def speed(self, workload: Workload) -> float:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
-        prompts = workload.prompts(self._llm._loaded.vocab_size)
+        prompts = workload.prompts(self._vocab_size)
         start = time.perf_counter()
         return workload.speed(start, [time.perf_counter() for _ in self._llm.stream(prompts, params)])
 

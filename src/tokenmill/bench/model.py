@@ -2,12 +2,14 @@
 
 import importlib.util
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint
-from ..engine import LLM
+from ..engine.config import EngineConfig
+from ..engine.setup import start
 from ..progress import stage
 from .contenders import CTranslate2, Tokenmill, Transformers
 from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name
@@ -82,9 +84,7 @@ def _results(
 
 def measure(
     model: str,
-    quant: str | None,
-    threads: int | None,
-    device: str,
+    config: EngineConfig,
     workloads: Sequence[str],
     rounds: int,
     peers: Peers,
@@ -94,15 +94,17 @@ def measure(
     chosen = [workload_named(name) for name in dict.fromkeys(workloads or WORKLOADS)]
     checkpoint = Checkpoint(model, progress=True)
     gguf = checkpoint.gguf_file
-    _check_peers(peers, checkpoint, device)
-    peer_file = llama_cpp_file(peers.llama_cpp, model, quant, gguf) if peers.llama_cpp else None
-    llm = LLM(model, quant=quant, threads=threads, device=device, prefix_cache=False, progress=True)
-    threads = llm._loaded.threads
-    where = llm._loaded.device
-    _check_fit(chosen, llm.max_context)
-    contenders: list[Contender] = [Tokenmill(llm, quant or (precision_in_name(gguf) if gguf else "unquantised"))]
+    _check_peers(peers, checkpoint, config.device)
+    peer_file = llama_cpp_file(peers.llama_cpp, model, config.quant, gguf) if peers.llama_cpp else None
+    loaded = start(model, replace(config, prefix_cache=False), progress=True)
+    threads = loaded.threads
+    where = loaded.device
+    _check_fit(chosen, loaded.context)
+    contenders: list[Contender] = [
+        Tokenmill(loaded, config.quant or (precision_in_name(gguf) if gguf else "unquantised"))
+    ]
     if peers.llama_cpp and peer_file:
-        streamed = llm._loaded.streamed_bytes / llm._loaded.weight_bytes
+        streamed = loaded.streamed_bytes / loaded.weight_bytes
         contenders.append(LlamaCpp(peers.llama_cpp, peer_file, threads, streamed))
     if peers.transformers is not False and _is_installed("transformers") and not (gguf or checkpoint.quantization):
         contenders.append(Transformers(checkpoint.local_name, threads, where))
@@ -122,7 +124,7 @@ def measure(
             for contender in contenders * (not on_cpu):  # new sizes compile kernels and capture graphs
                 contender.speed(workload)
             runs = [[contender.speed(workload) for contender in contenders] for _ in range(rounds)]
-        results += _results(workload, contenders, runs, llm._loaded.cache_bytes_per_token, bandwidth)
+        results += _results(workload, contenders, runs, loaded.cache_bytes_per_token, bandwidth)
         if watched:
             peaks[workload.name] = resident_bytes(peak=True)
     report = {
@@ -136,7 +138,7 @@ def measure(
     }
     if perplexity:
         text = reference_text()
-        tokens = llm._loaded.tokenizer.encode(text)[: min(_PERPLEXITY_TOKENS, llm.max_context)]
+        tokens = loaded.tokenizer.encode(text)[: min(_PERPLEXITY_TOKENS, loaded.context)]
         with stage("Measuring perplexity", True):
             report["perplexity"] = {f"{c.name} {c.precision}": c.perplexity(text, tokens) for c in contenders}
     return report

@@ -1,11 +1,14 @@
 """`tokenmill bench model --speculate`: the speed of real answers with guesses and without."""
 
 import time
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from ..decoding import SamplingParams, Speculation
+from ..decoding import SamplingParams
 from ..engine import LLM, Completion
+from ..engine.config import EngineConfig
+from ..engine.setup import start
 from ..progress import stage
 from .machine import describe_device
 
@@ -67,17 +70,16 @@ def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
     return (len(timed) - 1) / (last - first), chunk.completion
 
 
-def measure(
-    model: str, quant: str | None, threads: int | None, device: str, speculate: Speculation, rounds: int
-) -> dict[str, Any]:
-    guessing, plain = (
-        LLM(model, quant=quant, threads=threads, device=device, speculate=one, progress=True)
-        for one in (speculate, None)
-    )
+def measure(model: str, config: EngineConfig, rounds: int) -> dict[str, Any]:
+    """Times each task with the speculation that `config` asks for, and with none."""
+    assert config.speculate is not None
+    loaded = start(model, config, progress=True)
+    speculative = LLM(loaded)
+    plain = LLM(start(model, replace(config, speculate=None), progress=True))
     results = []
     for task in TASKS:
         with stage(f"Timing {task}", True):
-            runs = [(*_answer(plain, task), *_answer(guessing, task)) for _ in range(rounds)]
+            runs = [(*_answer(plain, task), *_answer(speculative, task)) for _ in range(rounds)]
         slow, expected, fast, answers = zip(*runs, strict=True)
         results.append(
             {
@@ -93,7 +95,7 @@ def measure(
         )
     settings = {
         "model": model,
-        "method": speculate.method,
-        **describe_device(plain._loaded.device, plain._loaded.threads),
+        "method": config.speculate.method,
+        **describe_device(loaded.device, loaded.threads),
     }
     return settings | {"rounds": rounds, "results": results}

@@ -1,4 +1,4 @@
-"""`bench`."""
+"""The commands under `bench`."""
 
 import csv
 import json
@@ -10,18 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option, Typer
 
 from ..bench import tables
-from .options import (
-    DEFAULT_MODEL,
-    Device,
-    DraftModel,
-    DraftTokens,
-    Json,
-    Model,
-    Quant,
-    Speculate,
-    Threads,
-    speculation_of,
-)
+from .options import DEFAULT_MODEL, Json, Model, OptionValues, engine_config, engine_options, with_option_groups
 
 app = Typer(no_args_is_help=True, help="Measure speed.", rich_markup_mode=None)
 
@@ -34,11 +23,11 @@ def _show(report: dict[str, Any], as_json: bool, as_table: Callable[[dict[str, A
 
 
 @app.command("model")
+@with_option_groups(engine=engine_options("quant", "threads", "device", "speculate"))
 def model_command(
+    *,
     model: Model = DEFAULT_MODEL,
-    quant: Quant = None,
-    threads: Threads = None,
-    device: Device = "auto",
+    engine: OptionValues,
     workload: Annotated[
         list[str] | None,
         Option(help="prefill, decode, batch or deep; prefill=8192 sets the prompt. May be repeated; by default, all."),
@@ -52,9 +41,6 @@ def model_command(
         Path | None, Option(help="A folder with llama.cpp in build/bin, and (unless --model is one) the GGUF files.")
     ] = None,
     perplexity: Annotated[bool, Option("--perplexity", help="Also measure each engine's perplexity.")] = False,
-    speculate: Speculate = None,
-    draft_model: DraftModel = None,
-    draft_tokens: DraftTokens = None,
     as_json: Json = False,
 ) -> None:
     """Time a model on four workloads, beside other engines.
@@ -64,13 +50,14 @@ def model_command(
     from ..bench import model as whole_model
     from ..bench import speculation
 
-    if settings := speculation_of(speculate, draft_model, draft_tokens):
+    config = engine_config(engine)
+    if config.speculate:
         if workload or transformers or ctranslate2 or llama_cpp or perplexity:
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
-        _show(speculation.measure(model, quant, threads, device, settings, rounds), as_json, tables.print_speculation)
+        _show(speculation.measure(model, config, rounds), as_json, tables.print_speculation)
     else:
-        peers = whole_model.Peers(transformers, ctranslate2, llama_cpp)
-        report = whole_model.measure(model, quant, threads, device, workload or [], rounds, peers, perplexity)
+        peers = whole_model.Peers(transformers=transformers, ctranslate2=ctranslate2, llama_cpp=llama_cpp)
+        report = whole_model.measure(model, config, workload or [], rounds, peers, perplexity)
         _show(report, as_json, tables.print_model)
 
 
@@ -86,11 +73,12 @@ def chart_command(
 
 
 @app.command("ops")
+@with_option_groups(engine=engine_options("threads", "device"))
 def ops_command(
     name: Annotated[str | None, Argument(help="A benchmark's name, or the start of several; by default, all.")] = None,
+    *,
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], Option(help="Of the floats.")] = "bfloat16",
-    threads: Threads = None,
-    device: Device = "auto",
+    engine: OptionValues,
     rounds: Annotated[int, Option(min=1, help="Timings of each form on each shape.")] = 5,
     compiled: Annotated[bool, Option("--compile", help="Also time torch.compile; it needs a C++ compiler.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
@@ -101,15 +89,15 @@ def ops_command(
 
     from ..bench.machine import describe_limits
     from ..bench.operators.measure import mean_ratio, measure
-    from ..engine.config import check_device
     from ..engine.placement import find_device
 
     if as_csv and as_json:
         raise ValueError("choose --csv or --json, not both")
-    where = find_device(check_device(device, threads))
+    config = engine_config(engine)
+    where = find_device(config.device)
     rows = measure(name, getattr(torch, dtype), rounds, compiled, where)
     done = []
-    limits = describe_limits(where, threads)
+    limits = describe_limits(where, config.threads)
     if as_json:
         done = list(rows)
         print(json.dumps(limits | {"dtype": dtype, "results": done, "mean_eager_ratio": mean_ratio(done)}, indent=2))
@@ -126,12 +114,14 @@ def ops_command(
 
 
 @app.command("embedding")
+@with_option_groups(engine=engine_options("threads"))
 def embedding_command(
+    *,
     keys: Annotated[int, Option(min=1, help="In the table.")] = 1_000_000,
     dim: Annotated[int, Option(min=1, help="Values in a row.")] = 64,
     batch: Annotated[int, Option(min=1, help="Keys in a lookup.")] = 65536,
     zipf: Annotated[float, Option(min=0, help="The exponent of the keys' popularity. 0 is uniform.")] = 1.0,
-    threads: Annotated[int | None, Option(min=1, help="By default, the usable physical cores.")] = None,
+    engine: OptionValues,
     rounds: Annotated[int, Option(min=1, help="Timings of each table.")] = 9,
     peers: Annotated[bool, Option(help="Compare with nn.Embedding, and with FBGEMM if it is installed.")] = True,
     as_json: Json = False,
@@ -139,6 +129,7 @@ def embedding_command(
     """Time a hash embedding's lookup, backward pass and Adam step."""
     from ..bench.embedding import measure
 
+    threads = engine_config(engine).threads
     _show(measure(keys, dim, batch, zipf, threads, rounds, peers), as_json, tables.print_embedding)
 
 

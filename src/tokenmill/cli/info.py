@@ -1,4 +1,4 @@
-"""`info`."""
+"""The command `info`, which describes this machine and the kernels that it runs."""
 
 import json
 from importlib.metadata import version
@@ -8,15 +8,16 @@ from typer import Option
 
 from .. import __version__
 from ..host import available_memory, processor_name, usable_cores
-from .options import Device, Json, KVCache, Quant, Threads
+from .options import Json, OptionValues, engine_options, load_model, with_option_groups
+
+_ENGINE_OPTIONS = engine_options()
 
 
+@with_option_groups(engine=_ENGINE_OPTIONS)
 def info(
+    *,
     model: Annotated[str | None, Option(help="Also load this model, and list the kernels of its decode step.")] = None,
-    quant: Quant = None,
-    kv_cache: KVCache = "auto",
-    threads: Threads = None,
-    device: Device = "auto",
+    engine: OptionValues,
     as_json: Json = False,
 ) -> None:
     """Show the processor, the instruction set, the threads and the kernels chosen."""
@@ -25,8 +26,9 @@ def info(
     from ..runtime import settings
     from ..runtime.isa import runnable_targets
 
-    if model is None and (quant, kv_cache, threads, device) != (None, "auto", None, "auto"):
-        raise ValueError("--quant, --kv-cache, --threads and --device need --model")
+    for option in _ENGINE_OPTIONS:
+        if model is None and engine[option.name] != option.default:
+            raise ValueError(f"--{option.name.replace('_', '-')} needs --model")
     target = settings().target
     byte_rows, byte_panels = byte_tile(target)
     float_rows, float_panels = float_tile(target)
@@ -44,9 +46,7 @@ def info(
         "kernel cache": str(cache_folder() or "none"),
     }
     if model is not None:
-        from .. import LLM
-
-        loaded = LLM(model, quant=quant, kv_cache=kv_cache, threads=threads, device=device, progress=True)._loaded
+        loaded = load_model(model, engine)
         facts |= {
             "threads": loaded.threads,
             "device": str(loaded.device),

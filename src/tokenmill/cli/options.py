@@ -1,56 +1,116 @@
-"""Options that several commands share."""
+"""Options that several commands share. The engine's are derived from `EngineConfig`."""
 
+import functools
 import inspect
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from ..engine.config import OPTIONS, EngineConfig
+
 if TYPE_CHECKING:
-    from .. import LLM, Speculation
+    from ..engine.setup import Loaded
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str, Option(help="A Hugging Face Hub name, a folder, or a GGUF file.")]
-Quant = Annotated[str | None, Option(help="q8_0, q4_0 or w8a8. By default, the checkpoint's precision.")]
-KVCache = Annotated[str, Option(help="auto (16-bit), f16, bf16, f32, int8, int4 or mixed.")]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N. auto is the CPU.")]
-Threads = Annotated[int | None, Option(help="By default, the physical cores that this process may use.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let a checkpoint run its own Python code.")]
-Speculate = Annotated[str | None, Option(help="Guess tokens ahead, by ngram, mtp or hybrid. It changes no output.")]
-DraftModel = Annotated[str | None, Option(help="Guess them with this smaller model.")]
-DraftTokens = Annotated[int | None, Option(help="The most guesses for a sequence in one step.")]
-TensorParallel = Annotated[int, Option(help="Cut each layer over so many processes.")]
-ExpertParallel = Annotated[int, Option(help="Spread whole experts over so many processes.")]
-RedundantExperts = Annotated[int, Option(help="Further slots in each layer, for copies of the busiest experts.")]
-RebalanceTokens = Annotated[
-    int | None, Option(help="Tokens between rebalancings of experts; by default 65536. 0 is never.")
-]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-
-def load_model(options: dict[str, Any]) -> "LLM":
-    """A command's options are spelt as in Python, so those that `LLM` takes go to it by name."""
-    from .. import LLM
-
-    given = {name: options[name] for name in options.keys() & inspect.signature(LLM).parameters}
-    given["speculate"] = speculation_of(options["speculate"], options["draft_model"], options["draft_tokens"])
-    if (period := given.pop("rebalance_tokens")) is not None:
-        given["rebalance_tokens"] = period or None
-    return LLM(**given, progress=True)
+OptionGroup = list[inspect.Parameter]
+OptionValues = Mapping[str, Any]  # what a command receives for a group, by the options' names in Python
+_Command = Callable[..., None]
 
 
-def only_follows(options: dict[str, Any]) -> bool:
-    """Under torchrun, all ranks but the first take no prompt and no port."""
+def _parameter(name: str, annotation: Any, help: str, default: Any = None) -> inspect.Parameter:
+    spellings = [f"--{name.replace('_', '-')}"] if default is False else []  # such a switch needs no --no- form
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[annotation, Option(*spellings, help=help)],
+    )
+
+
+def engine_options(*names: str) -> OptionGroup:
+    """Returns the named options of the engine, or all of them. `speculate` brings two that complete a `Speculation`."""
+    group = []
+    for name in names or OPTIONS:
+        option = OPTIONS[name]
+        if name == "speculate":
+            group += [
+                _parameter(name, str | None, option.help),
+                _parameter("draft_model", str | None, "Speculate with this smaller model as the drafter."),
+                _parameter("draft_tokens", int | None, "The most draft tokens for a sequence in one step."),
+            ]
+        else:
+            group.append(_parameter(name, option.annotation, option.help, option.default))
+    return group
+
+
+_FROM_MODEL = "By default, as the model's generation config says."
+SAMPLING_OPTIONS = [  # fields of `SamplingParams`
+    _parameter("max_tokens", int | None, "By default, until the model stops or the context is full."),
+    _parameter("temperature", float | None, f"0 is greedy. {_FROM_MODEL}"),
+    _parameter("top_k", int | None, f"Sample among this many best tokens. {_FROM_MODEL}"),
+    _parameter("top_p", float | None, f"Sample among the best tokens that hold this share. {_FROM_MODEL}"),
+    _parameter("min_p", float | None, f"Drop tokens below this share of the best one's probability. {_FROM_MODEL}"),
+    _parameter("repetition_penalty", float | None, f"Above 1, discourages tokens seen so far. {_FROM_MODEL}"),
+    _parameter("presence_penalty", float, "Subtracted from the logit of each token in the output.", 0.0),
+    _parameter("frequency_penalty", float, "Subtracted once for each time that a token is in the output.", 0.0),
+    _parameter("seed", int | None, "Makes sampling repeatable."),
+    _parameter("stop", list[str] | None, "Text that ends the output. May be repeated."),
+    _parameter("thinking_budget", int | None, "The most tokens that a reasoning model may think for."),
+]
+
+
+def with_option_groups(**groups: OptionGroup) -> Callable[[_Command], _Command]:
+    """Shows Typer a group's options in place of the keyword-only parameter of that name, which gets their values."""
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def gather(**values: Any) -> None:
+            grouped = {name: {one.name: values.pop(one.name) for one in group} for name, group in groups.items()}
+            command(**values, **grouped)
+
+        declared = inspect.signature(command).parameters
+        parameters = [one for name, parameter in declared.items() for one in groups.get(name, [parameter])]
+        gather.__dict__["__signature__"] = inspect.Signature(parameters)
+        gather.__annotations__ = {one.name: one.annotation for one in parameters}
+        return gather
+
+    return decorate
+
+
+def engine_config(engine: OptionValues) -> EngineConfig:
+    """Checks the values of `engine_options`. This imports torch, which takes seconds."""
+    from ..decoding import Speculation
+
+    values = dict(engine)
+    draft_model = values.pop("draft_model", None)
+    draft_tokens = values.pop("draft_tokens", None)
+    if values.get("speculate") is not None or draft_model is not None:
+        values["speculate"] = Speculation(
+            values["speculate"] or "model",
+            model=draft_model,
+            max_tokens=Speculation.max_tokens if draft_tokens is None else draft_tokens,
+        )
+    elif draft_tokens is not None:
+        raise ValueError("--draft-tokens needs --speculate or --draft-model")
+    if values.get("rebalance_tokens") == 0:
+        values["rebalance_tokens"] = None
+    return EngineConfig(**values)
+
+
+def load_model(model: str, engine: OptionValues) -> "Loaded":
+    """Starts an engine, and reports its progress on stderr. On a follower rank it never returns."""
+    from ..engine.setup import start
+
+    return start(model, engine_config(engine), progress=True)
+
+
+def is_follower_rank(engine: OptionValues) -> bool:
+    """Whether torchrun started this process as a rank other than the first, which takes no prompt and no port."""
     from ..parallel import is_follower
 
-    return is_follower(max(options["tensor_parallel"], options["expert_parallel"]))
-
-
-def speculation_of(method: Any, model: str | None, tokens: int | None) -> "Speculation | None":
-    from .. import Speculation
-
-    if method is None and model is None:
-        if tokens is not None:
-            raise ValueError("--draft-tokens needs --speculate or --draft-model")
-        return None
-    return Speculation(method or "model", model=model, max_tokens=Speculation.max_tokens if tokens is None else tokens)
+    return is_follower(max(engine["tensor_parallel"], engine["expert_parallel"]))

@@ -1,4 +1,4 @@
-"""`quantize`. The report goes to stdout, and progress to stderr."""
+"""The command `quantize`. Its report goes to stdout, and progress to stderr."""
 
 import json
 import signal
@@ -9,11 +9,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..files import read_text
-from .options import DEFAULT_MODEL, Json, Model, Threads
+from .options import DEFAULT_MODEL, Json, Model, OptionValues, engine_config, engine_options, with_option_groups
 
 
+@with_option_groups(engine=engine_options("threads"))
 def quantize(
     output: Annotated[Path, Argument(help="A new or empty folder.")],
+    *,
     model: Model = DEFAULT_MODEL,
     quant: Annotated[str | None, Option(help="q8_0, q4_0 or w8a8.")] = None,
     experts: Annotated[
@@ -27,7 +29,7 @@ def quantize(
     evaluation: Annotated[
         Path | None, Option(help="A file of text to measure the loss on. By default, Python's language reference.")
     ] = None,
-    threads: Threads = None,
+    engine: OptionValues,
     as_json: Json = False,
 ) -> None:
     """Write a quantised checkpoint, and report what it loses."""
@@ -36,11 +38,9 @@ def quantize(
     from .. import quantize as quantizer
     from .. import runtime
     from ..bench.model import reference_text
-    from ..decoding.params import check_number
     from ..host import usable_cores
-    from ..runtime.settings import MAX_THREADS
 
-    check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    threads = engine_config(engine).threads
     samples = read_text(calibration.expanduser()) if calibration else None
     recipe = quantizer.Recipe(quant, experts, samples, calibration_tokens)
     text = read_text(evaluation.expanduser()) if evaluation else reference_text()

@@ -1,4 +1,4 @@
-"""`serve`. The address and any faults go to stderr."""
+"""The command `serve`. Its address and any faults go to stderr."""
 
 import os
 import socket
@@ -9,47 +9,20 @@ from typer import Option
 from .. import limits
 from .options import (
     DEFAULT_MODEL,
-    Device,
-    DraftModel,
-    DraftTokens,
-    ExpertParallel,
-    KVCache,
     Model,
-    Quant,
-    RebalanceTokens,
-    RedundantExperts,
-    Speculate,
-    TensorParallel,
-    Threads,
-    TrustRemoteCode,
+    OptionValues,
+    engine_options,
+    is_follower_rank,
     load_model,
-    only_follows,
+    with_option_groups,
 )
 
 
+@with_option_groups(engine=engine_options())
 def serve(
+    *,
     model: Model = DEFAULT_MODEL,
-    quant: Quant = None,
-    kv_cache: KVCache = "auto",
-    speculate: Speculate = None,
-    draft_model: DraftModel = None,
-    draft_tokens: DraftTokens = None,
-    threads: Threads = None,
-    device: Device = "auto",
-    tensor_parallel: TensorParallel = 1,
-    expert_parallel: ExpertParallel = 1,
-    redundant_experts: RedundantExperts = 0,
-    rebalance_tokens: RebalanceTokens = None,
-    trust_remote_code: TrustRemoteCode = False,
-    max_context: Annotated[
-        int | None, Option(help="The most tokens in a sequence. By default, the model's limit.")
-    ] = None,
-    cache_tokens: Annotated[
-        int | None, Option(help="The cache's capacity. By default, it follows the free memory.")
-    ] = None,
-    step_tokens: Annotated[int, Option(help="The most tokens in one step.")] = 512,
-    max_sequences: Annotated[int, Option(help="The most sequences in one step.")] = 64,
-    prefix_cache: Annotated[bool, Option(help="Reuse the work done for prompts that begin alike.")] = True,
+    engine: OptionValues,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
@@ -72,7 +45,6 @@ def serve(
     drain_seconds: Annotated[float, Option(min=0, help="How long requests may run on after SIGTERM.")] = 30,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    options = dict(locals())
     from ..server import Settings, bind, run
 
     settings = Settings(
@@ -82,10 +54,10 @@ def serve(
         allowed_origins=allow_origin or [],
         allowed_hosts=allow_host or [],
         max_body_bytes=max_body_bytes,
-        max_sequences=max_sequences,
+        max_sequences=engine["max_sequences"],
         max_queue=max_queue,
         drain_seconds=drain_seconds,
     )
     # The port comes first, so that one in use is reported before a long load.
-    with socket.socket() if only_follows(options) else bind(host, port) as listener:
-        run(load_model(options)._loaded, settings, listener)
+    with socket.socket() if is_follower_rank(engine) else bind(host, port) as listener:
+        run(load_model(model, engine), settings, listener)

@@ -1,84 +1,228 @@
-"""The engine's options, checked."""
+"""The engine's options. Each is declared once, here, and `LLM` and the commands derive their parameters from it.
 
+`tokenmill --help` reads this module, so whatever needs torch is imported only when a value is checked.
+"""
+
+import difflib
+import inspect
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from ..cache import PAGE_SIZE, PRECISIONS
-from ..decoding import Speculation
-from ..decoding.params import check_flag, check_integer, check_number
-from ..formats import QUANTIZATIONS
-from ..runtime.settings import MAX_THREADS
+if TYPE_CHECKING:
+    from ..decoding import Speculation
 
-REBALANCE_TOKENS = 65536
-_MOST = 1 << 16
+_MAX_COUNT = 1 << 16
 
-
-def check_device(device: str, threads: int | None) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        raise ValueError(f"device must be one of auto, cpu, cuda and cuda:N, not {device!r}")
-    if threads is not None and device.startswith("cuda"):
-        raise ValueError("threads is for the CPU, so it does not combine with a GPU")
-    return device
+_Check = Callable[[str, Any], None]  # takes the option's name and its value
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
+def _integer(low: int, high: int | None = None, *, optional: bool = False) -> _Check:
+    def check(name: str, value: Any) -> None:
+        from ..decoding.params import check_integer
+
+        if not (optional and value is None):
+            check_integer(name, value, low, high)
+
+    return check
+
+
+def _check_flag(name: str, value: Any) -> None:
+    from ..decoding.params import check_flag
+
+    check_flag(name, value)
+
+
+def _check_choice(name: str, value: Any, choices: list[str | None]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def _check_quant(name: str, value: Any) -> None:
+    from ..formats import QUANTIZATIONS
+
+    _check_choice(name, value, [*QUANTIZATIONS, None])
+
+
+def _check_kv_cache(name: str, value: Any) -> None:
+    from ..cache import PRECISIONS
+
+    _check_choice(name, value, [*PRECISIONS])
+
+
+def _check_speculate(name: str, value: Any) -> None:
+    from ..decoding import Speculation
+
+    if not isinstance(value, Speculation | None):
+        raise TypeError(f"{name} must be the name of a method, or a Speculation, not {value!r}")
+
+
+def _check_threads(name: str, value: Any) -> None:
+    from ..runtime import MAX_THREADS
+
+    _integer(1, MAX_THREADS, optional=True)(name, value)
+
+
+def _check_device(name: str, value: Any) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value):
+        raise ValueError(f"{name} must be one of auto, cpu, cuda and cuda:N, not {value!r}")
+
+
+def _check_cache_tokens(name: str, value: Any) -> None:
+    from ..cache import PAGE_SIZE
+
+    _integer(1, 2**31 - PAGE_SIZE, optional=True)(name, value)
+
+
+def _option(default: Any, check: _Check, help: str, *, accepts: str | None = None) -> Any:
+    """Declares a field of `EngineConfig`. `accepts` is the type that users may pass, where that is wider."""
+    return field(default=default, metadata={"check": check, "help": help, "accepts": accepts})
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """As `LLM` documents them."""
+    """The checked options of an engine. A new field becomes a keyword of `LLM` and an option of the commands."""
 
-    quant: str | None
-    kv_cache: str
-    threads: int | None
-    device: str
-    max_context: int | None
-    cache_tokens: int | None
-    step_tokens: int
-    max_sequences: int
-    prefix_cache: bool
-    trust_remote_code: bool
-    speculate: Speculation | None
-    tensor_parallel: int
-    expert_parallel: int
-    redundant_experts: int
-    rebalance_tokens: int | None
+    quant: str | None = _option(
+        None, _check_quant, "Quantise the weights to q8_0, q4_0 or w8a8. By default, they keep their precision."
+    )
+    kv_cache: str = _option(
+        "auto",
+        _check_kv_cache,
+        "The KV cache's type: auto (16-bit), f16, bf16, f32, int8, int4 or mixed (int4, and 16-bit for recent tokens).",
+    )
+    speculate: "Speculation | None" = _option(  # noqa: RUF009
+        None,
+        _check_speculate,
+        "The method of speculative decoding: ngram, mtp or hybrid. It changes no output.",
+        accepts="str | Speculation | None",
+    )
+    threads: int | None = _option(
+        None,
+        _check_threads,
+        "CPU threads of each rank. By default, the physical cores that this process may use, divided among the ranks.",
+    )
+    device: str = _option("auto", _check_device, "Where to compute: cpu, cuda or cuda:N. auto is the CPU.")
+    max_context: int | None = _option(
+        None,
+        _integer(1, optional=True),
+        "The most tokens in a sequence, prompt and output together. By default, the model's limit.",
+    )
+    cache_tokens: int | None = _option(
+        None,
+        _check_cache_tokens,
+        "The KV cache's capacity. By default, what half of the free memory holds. On the CPU, only the part in use is "
+        "resident.",
+    )
+    step_tokens: int = _option(
+        512, _integer(1, _MAX_COUNT), "The token budget of one step. Longer prompts take a chunked prefill."
+    )
+    max_sequences: int = _option(64, _integer(1, _MAX_COUNT), "The most sequences in one step. Others wait their turn.")
+    prefix_cache: bool = _option(
+        True, _check_flag, "Reuse the KV cache of earlier prompts that began alike. It changes no output."
+    )
+    trust_remote_code: bool = _option(
+        False, _check_flag, "Let a checkpoint of an unknown architecture run the Python code that comes with it."
+    )
+    tensor_parallel: int = _option(
+        1,
+        _integer(1, _MAX_COUNT),
+        "Shard each layer over so many processes, called ranks. The engine starts them, unless torchrun has.",
+    )
+    expert_parallel: int = _option(
+        1, _integer(1, _MAX_COUNT), "Spread whole experts over so many ranks, which are those of tensor parallelism."
+    )
+    redundant_experts: int = _option(
+        0, _integer(0, _MAX_COUNT), "Further slots in each layer, for replicas of the busiest experts."
+    )
+    rebalance_tokens: int | None = _option(
+        65536,
+        _integer(1, optional=True),
+        "After so many tokens, experts move if that evens out the ranks' load. None, or 0 in a command, is never.",
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            option.metadata["check"](option.name, getattr(self, option.name))
+        if self.threads is not None and self.device.startswith("cuda"):
+            raise ValueError("threads is for the CPU, so it does not combine with a GPU")
+        if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
+            raise ValueError(
+                "tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal"
+            )
+        rebalancing_is_set = self.rebalance_tokens not in (None, EngineConfig.rebalance_tokens)
+        if self.expert_parallel == 1 and (self.redundant_experts or rebalancing_is_set):
+            raise ValueError("redundant_experts and rebalance_tokens need expert_parallel")
 
     @property
     def ranks(self) -> int:
+        """The number of processes that share the model (the world size)."""
         return int(max(self.tensor_parallel, self.expert_parallel))
 
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """Builds the config from what a user passes, which may hold a method's name or a `torch.device`."""
+        from ..decoding import Speculation
+
+        for name in keywords:
+            if name not in OPTIONS:
+                close = difflib.get_close_matches(name, OPTIONS, n=1)
+                advice = f"did you mean {close[0]!r}?" if close else f"the engine's options are {', '.join(OPTIONS)}"
+                raise TypeError(f"unexpected keyword argument {name!r}; {advice}")
+        values = dict(keywords)
+        if "device" in values:
+            values["device"] = str(values["device"])
+        if isinstance(values.get("speculate"), str):
+            values["speculate"] = Speculation(values["speculate"])
+        return cls(**values)
+
     def to_json(self) -> dict[str, Any]:
-        """As JSON holds them, without paths or NumPy's integers."""
+        """Returns the options as JSON values: paths become strings, and NumPy's integers become Python's."""
         text = json.dumps(asdict(self), default=lambda x: os.fspath(x) if isinstance(x, os.PathLike) else int(x))
         return dict(json.loads(text))
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
+        """Rebuilds the config that `to_json` described."""
+        from ..decoding import Speculation
+
         nested: dict[str, Any] = {"speculate": values["speculate"] and Speculation(**values["speculate"])}
         return cls(**values | nested)
 
-    def __post_init__(self) -> None:
-        check_device(self.device, self.threads)
-        for name, choices in (("quant", [*QUANTIZATIONS, None]), ("kv_cache", [*PRECISIONS])):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {getattr(self, name)!r}")
-        for name in ("prefix_cache", "trust_remote_code"):
-            check_flag(name, getattr(self, name))
-        if not isinstance(self.speculate, Speculation | None):
-            raise TypeError(f"speculate must be the name of a method, or a Speculation, not {self.speculate!r}")
-        check_number("threads", self.threads, 1, MAX_THREADS, whole=True)
-        check_number("max_context", self.max_context, 1, whole=True)
-        check_number("cache_tokens", self.cache_tokens, 1, 2**31 - PAGE_SIZE, whole=True)
-        for name in ("step_tokens", "max_sequences", "tensor_parallel", "expert_parallel"):
-            check_integer(name, getattr(self, name), 1, _MOST)
-        check_integer("redundant_experts", self.redundant_experts, 0, _MOST)
-        check_number("rebalance_tokens", self.rebalance_tokens, 1, whole=True)
-        if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
-            raise ValueError(
-                "tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal"
+
+class EngineOption(NamedTuple):
+    """One field of `EngineConfig`, as an interface presents it."""
+
+    annotation: Any
+    default: Any
+    help: str
+
+
+OPTIONS = {
+    option.name: EngineOption(
+        annotation=option.metadata["accepts"] or option.type, default=option.default, help=option.metadata["help"]
+    )
+    for option in fields(EngineConfig)
+}
+
+
+def takes_engine_options(function: _Function) -> _Function:
+    """Spells out a function's `**options` in its signature and its docstring, for `help` and `inspect`."""
+    signature = inspect.signature(function)
+    parameters = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+    lines = [inspect.getdoc(function) or ""]
+    for name, option in OPTIONS.items():
+        parameters.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation
             )
-        if self.expert_parallel == 1 and (
-            self.redundant_experts or self.rebalance_tokens not in (None, REBALANCE_TOKENS)
-        ):
-            raise ValueError("redundant_experts and rebalance_tokens need expert_parallel")
+        )
+        lines.append(textwrap.fill(f"{name}: {option.help}", width=112, subsequent_indent="    "))
+    function.__dict__["__signature__"] = signature.replace(parameters=parameters)
+    function.__doc__ = "\n".join(lines)
+    return function

@@ -6,15 +6,15 @@ import numbers
 import os
 import sys
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from ..chat.encoder import Message
-from ..decoding import SamplingParams, Speculation
+from ..decoding import SamplingParams
 from . import admission
-from .config import REBALANCE_TOKENS, EngineConfig
+from .config import EngineConfig, takes_engine_options
 from .outputs import Chunk, Completion
 from .request import Request, RequestGroup
-from .setup import start
+from .setup import Loaded, start
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
@@ -36,67 +36,24 @@ def _as_batch(prompts: Any) -> list[Any]:
 class LLM:
     """A model, loaded and ready to generate. Threads may share one; their requests are batched together.
 
-    model: a Hugging Face Hub name, a folder or a GGUF file.
-    quant: "q8_0", "q4_0" or "w8a8". None keeps the checkpoint's precision.
-    kv_cache: "auto" (16-bit), "f16", "bf16", "f32", "int8", "int4" or "mixed" (int4, and 16-bit for recent tokens).
-        On the CPU, with all but "mixed", a request's results are the same however the work is arranged.
-    speculate: "ngram", "mtp", "hybrid" or a `Speculation`. It is one more way to arrange the work.
-    threads: of each rank; by default, the physical cores that this process may use, divided among a machine's ranks.
-    device: "cpu", "cuda" or "cuda:N". "auto" is the CPU.
-    max_context: the most tokens in a sequence, prompt and output together; by default the model's limit.
-    cache_tokens: the cache's capacity; by default what half of the free memory holds. On the CPU, only the part in use
-        is resident.
-    step_tokens: the most tokens in one step. Longer prompts are computed in chunks.
-    max_sequences: the most sequences in one step. Others wait their turn.
-    prefix_cache: whether a prompt reuses the cache of earlier ones that began alike. It changes no result.
-    trust_remote_code: whether a checkpoint of an unknown architecture may run the Python code that comes with it.
-    tensor_parallel: over how many processes, called ranks, each layer is cut. They are started here, and end with this
-        object. Under `torchrun` they are its processes, and on all but the first this call never returns.
-    expert_parallel: over how many ranks whole experts are spread. They are the same ranks.
-    redundant_experts: further slots in each layer, for copies of the busiest experts.
-    rebalance_tokens: after so many tokens, experts move if that evens out the ranks' load. None keeps them in place.
-    progress: whether to report downloading, loading and compiling on stderr; by default, if that is a terminal.
+    On the CPU, with any `kv_cache` but "mixed", a request's results are the same however the work is arranged.
+    Ranks that this object starts end with it. Under `torchrun`, on all ranks but the first, the call never returns.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        quant: str | None = None,
-        kv_cache: str = "auto",
-        speculate: str | Speculation | None = None,
-        threads: int | None = None,
-        device: str = "auto",
-        max_context: int | None = None,
-        cache_tokens: int | None = None,
-        step_tokens: int = 512,
-        max_sequences: int = 64,
-        prefix_cache: bool = True,
-        trust_remote_code: bool = False,
-        tensor_parallel: int = 1,
-        expert_parallel: int = 1,
-        redundant_experts: int = 0,
-        rebalance_tokens: int | None = REBALANCE_TOKENS,
-        progress: bool | None = None,
-    ) -> None:
-        options = EngineConfig(
-            quant,
-            kv_cache,
-            threads,
-            str(device),
-            max_context,
-            cache_tokens,
-            step_tokens,
-            max_sequences,
-            prefix_cache,
-            trust_remote_code,
-            Speculation(cast(Any, speculate)) if isinstance(speculate, str) else speculate,
-            tensor_parallel,
-            expert_parallel,
-            redundant_experts,
-            rebalance_tokens,
-        )
-        self._loaded = start(model, options, bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress)
+    @takes_engine_options
+    def __init__(self, model: str | os.PathLike[str] | Loaded, *, progress: bool | None = None, **options: Any) -> None:
+        """Loads the model and compiles its kernels.
+
+        model: A Hugging Face Hub name, a folder or a GGUF file. The commands pass an engine that they have started.
+        progress: Report downloading, loading and compiling on stderr. By default, if that is a terminal.
+        """
+        if isinstance(model, Loaded):
+            if options:
+                raise TypeError("an engine that has started takes no options")
+            self._loaded = model
+        else:
+            progress = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+            self._loaded = start(model, EngineConfig.from_keywords(options), progress)
 
     @property
     def max_context(self) -> int:
