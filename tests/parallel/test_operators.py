@@ -26,7 +26,7 @@ def assert_all_close(results, expected, atol=2e-5):
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_a_sum_is_taken_in_order_of_rank(ranks, in_memory, tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_memory, "TRAY_BYTES", 1 << 16)
+    monkeypatch.setattr(shared_memory, "BUFFER_BYTES", 1 << 16)
     batches = [torch.randn(ranks, size) for size in (0, 1, 7, 12_000, 50_000, *[3] * 30)]
 
     def summed(group):

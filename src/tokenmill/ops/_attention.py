@@ -1,4 +1,7 @@
-"""Attention. The three forms differ only in where the keys lie, and share their options and their kernels."""
+"""Flash attention with an online softmax, over a paged cache, plain tensors or latents.
+
+The three forms differ only in where the keys lie, and share their options and their kernels.
+"""
 
 from typing import Any, TypeAlias
 
@@ -56,7 +59,8 @@ _attend = operator("paged_attention", mutates=["out", "lse"], check_values=_chec
 _merge_attention = operator("merge_attention", mutates=["out", "lse"])
 
 
-def _reach(window: Any, causal: bool) -> tuple[int, int]:
+def _window_bounds(window: Any, causal: bool) -> tuple[int, int]:
+    """Returns how many keys a query sees before its own position, and how many after it."""
     if window is None:
         return INT32_MAX, 0 if causal else INT32_MAX
     sides = (window - 1, window - 1) if type(window) is int else window
@@ -67,9 +71,19 @@ def _reach(window: Any, causal: bool) -> tuple[int, int]:
 
 
 def _scoring(
-    q: torch.Tensor, count: int, scale: Any, causal: bool, window: Any, softcap: Any, slopes: Any, bias: Any
+    q: torch.Tensor,
+    count: int,
+    *,
+    scale: Any,
+    causal: bool,
+    window: Any = None,
+    chunk: Any = None,
+    softcap: Any = None,
+    slopes: Any = None,
+    bias: Any = None,
 ) -> Scoring:
-    _, heads, size = q.shape
+    """Checks the options that shape the scores of `count` sequences."""
+    _, heads, head_dim = q.shape
     if slopes is not None:
         shape = (count, heads) if getattr(slopes, "ndim", 1) == 2 else (heads,)
         slopes = readable("alibi_slopes", slopes, FLOAT32, shape, q.device)
@@ -78,17 +92,21 @@ def _scoring(
         bias = readable("bias", bias, FLOATS, (None,) * 4, q.device)
         check_broadcasts("bias", bias.shape[:2], (count, heads))
     softcap = None if softcap is None else number("softcap", softcap, 0, strictly=True)
-    return Scoring(
-        size**-0.5 if scale is None else number("scale", scale), softcap, slopes, bias, *_reach(window, causal)
-    )
+    scale = head_dim**-0.5 if scale is None else number("scale", scale)
+    before, after = _window_bounds(window, causal)
+    if chunk is not None:
+        check_count("chunk", chunk, INT32_MAX)
+        if not causal:
+            raise ValueError("chunk needs causal")
+    return Scoring(scale=scale, softcap=softcap, slopes=slopes, bias=bias, before=before, after=after, chunk=chunk)
 
 
 def _check_caches(q: torch.Tensor, k_cache: Any, v_cache: Any, k_name: str, v_name: str) -> None:
-    _, heads, size = q.shape
-    check_cache(k_name, k_cache, (None, None, None, size), q.device)
+    _, heads, head_dim = q.shape
+    check_cache(k_name, k_cache, (None, None, None, head_dim), q.device)
     pages, kv_heads, page_size, _ = k_cache.shape
     check_cache(v_name, v_cache, (pages, kv_heads, page_size, None), q.device)
-    if 0 in (heads, size, kv_heads, v_cache.shape[3]):
+    if 0 in (heads, head_dim, kv_heads, v_cache.shape[3]):
         raise ValueError(f"q {list(q.shape)} or {v_name} {list(v_cache.shape)} has no heads or no channels")
     if heads % kv_heads:
         raise ValueError(f"q has {heads} heads, which is no multiple of the {kv_heads} in {k_name}")
@@ -98,12 +116,13 @@ def _sequences(page_table: Any, query_starts: Any, kv_lengths: Any, device: torc
     page_table = readable("page_table", page_table, INDICES, (None, None), device)
     count = page_table.shape[0]
     query_starts = readable("query_starts", query_starts, INDICES, (count + 1,), device)
-    return Sequences(page_table, query_starts, readable("kv_lengths", kv_lengths, INDICES, (count,), device))
+    kv_lengths = readable("kv_lengths", kv_lengths, INDICES, (count,), device)
+    return Sequences(page_table=page_table, query_starts=query_starts, kv_lengths=kv_lengths)
 
 
-def _outputs(q: torch.Tensor, size: int, out: Any, lse_out: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
+def _outputs(q: torch.Tensor, head_dim: int, out: Any, lse_out: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
     rows = q.shape[:-1]
-    result = output("out", out, (*rows, size), q.dtype, q.device)
+    result = output("out", out, (*rows, head_dim), q.dtype, q.device)
     if out is not None:
         check_apart("out", out, q=q, **inputs)
     if lse_out is not None:
@@ -132,13 +151,13 @@ def paged_attention(
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention of packed queries over a paged cache. Any mix of prefilling and decoding sequences is one call.
+    """Computes attention of packed queries over a paged cache. One call takes any mix of prefill and decode.
 
-    q: [tokens, heads, size]. Sequence b owns tokens `query_starts[b]` to `query_starts[b + 1]`, and they are the last
-        of its `kv_lengths[b]` positions. Query head h reads KV head `h // (heads / kv_heads)`.
-    k_cache, v_cache: [pages, kv_heads, page size, size or value size], floats or `QuantizedTensor`, with any strides.
+    q: [tokens, heads, head_dim]. Sequence b owns tokens `query_starts[b]` to `query_starts[b + 1]`, and they are the
+        last of its `kv_lengths[b]` positions. Query head h reads KV head `h // (heads / kv_heads)`.
+    k_cache, v_cache: [pages, kv_heads, page size, head_dim or v_head_dim], floats or `QuantizedTensor`, of any strides.
         Position p of sequence b is in page `page_table[b, p // page size]`. What lies past its length is never used.
-    scale: multiplies q . k; by default 1 / sqrt(size).
+    scale: multiplies q . k; by default 1 / sqrt(head_dim).
     window: a query sees keys less than this far away, so if causal, `window` keys with its own. A pair gives how many
         keys it sees before and after its own, with None for all.
     chunk: positions are cut into runs of this length, and a causal query sees only keys of its own run.
@@ -149,17 +168,22 @@ def paged_attention(
         mixed-precision cache. It does not combine with `bias`.
     lse_out: float32 [tokens, heads]; receives the natural log-sum-exp of each query's scores.
 
-    Returns `out` or a new tensor [tokens, heads, value size] in q's dtype. A query that sees no key gets 0, and -inf.
+    Returns `out` or a new tensor [tokens, heads, v_head_dim] in q's dtype. A query that sees no key gets 0, and -inf.
     """
     check("q", q, FLOATS, (None, None, None))
     _check_caches(q, k_cache, v_cache, "k_cache", "v_cache")
     sequences = _sequences(page_table, query_starts, kv_lengths, q.device)
-    scoring = _scoring(q, page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
-    if chunk is not None:
-        check_count("chunk", chunk, INT32_MAX)
-        if not causal:
-            raise ValueError("chunk needs causal")
-        scoring = Scoring(*scoring[:6], chunk)
+    scoring = _scoring(
+        q,
+        page_table.shape[0],
+        scale=scale,
+        causal=causal,
+        window=window,
+        chunk=chunk,
+        softcap=softcap,
+        slopes=alibi_slopes,
+        bias=bias,
+    )
     inputs: dict[str, Any] = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
     inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}
     if older is None:
@@ -172,22 +196,30 @@ def paged_attention(
     inputs |= dict(zip(_OLDER_NAMES, older, strict=True))
     result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
     if chunk is not None:
-        sequences = Sequences(*sequences[:3], earlier=first[2].kv_lengths)
+        sequences = Sequences(
+            page_table=sequences.page_table,
+            query_starts=sequences.query_starts,
+            kv_lengths=sequences.kv_lengths,
+            earlier=first[2].kv_lengths,
+        )
     _attend_to_both(unit_stride(q), first, (k_cache, v_cache, sequences), scoring, result, lse)
     return result
 
 
-def _older_keys(q: torch.Tensor, older: Any, value_size: int, recent: Sequences) -> _Keys:
+def _older_keys(q: torch.Tensor, older: Any, v_head_dim: int, recent: Sequences) -> _Keys:
     if not isinstance(older, tuple | list) or len(older) != 4:
         raise TypeError("older must be (k_cache, v_cache, page_table, kv_lengths)")
     k_cache, v_cache, page_table, kv_lengths = older
     _check_caches(q, k_cache, v_cache, "older k_cache", "older v_cache")
-    if v_cache.shape[3] != value_size:
-        raise ValueError(f"older v_cache must have the value size {value_size}, not {v_cache.shape[3]}")
+    if v_cache.shape[3] != v_head_dim:
+        raise ValueError(f"older v_cache must have the value size {v_head_dim}, not {v_cache.shape[3]}")
     count = recent.page_table.shape[0]
     page_table = readable("older page_table", page_table, INDICES, (count, None), q.device)
     kv_lengths = readable("older kv_lengths", kv_lengths, INDICES, (count,), q.device)
-    return k_cache, v_cache, Sequences(page_table, recent.query_starts, kv_lengths, later=recent.kv_lengths)
+    sequences = Sequences(
+        page_table=page_table, query_starts=recent.query_starts, kv_lengths=kv_lengths, later=recent.kv_lengths
+    )
+    return k_cache, v_cache, sequences
 
 
 def _attend_to_both(
@@ -220,12 +252,12 @@ def attention(
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`paged_attention` over keys and values that lie in plain tensors.
+    """Computes `paged_attention` over keys and values that lie in plain tensors.
 
-    Padded: q, k and v are [sequences, tokens, heads, size]. With `kv_lengths`, only so many keys of each are used.
-    Packed: they are [tokens, heads, size], and `query_starts` and `kv_starts` [sequences + 1] cut them into sequences.
+    Padded: q, k and v are [sequences, tokens, heads, head_dim]. With `kv_lengths`, only so many keys of each count.
+    Packed: they are [tokens, heads, head_dim], and `query_starts` and `kv_starts` [sequences + 1] delimit sequences.
 
-    Returns `out` or a new tensor, in q's shape but for the value size. `lse_out` has that shape without the size.
+    Returns `out` or a new tensor, in q's shape but for v_head_dim. `lse_out` has that shape without v_head_dim.
     """
     packed = query_starts is not None or kv_starts is not None
     for name, x in (("q", q), ("k", k), ("v", v)):
@@ -245,7 +277,10 @@ def attention(
     keys = keys.transpose(1, 2)
     values = values.transpose(1, 2)
     _check_caches(rows, keys, values, "k", "v")
-    scoring = _scoring(rows, sequences.page_table.shape[0], scale, causal, window, softcap, alibi_slopes, bias)
+    count = sequences.page_table.shape[0]
+    scoring = _scoring(
+        rows, count, scale=scale, causal=causal, window=window, softcap=softcap, slopes=alibi_slopes, bias=bias
+    )
     indices = {"query_starts": query_starts, "kv_starts": kv_starts, "kv_lengths": kv_lengths}
     result, lse = _outputs(q, v.shape[-1], out, lse_out, k=k, v=v, alibi_slopes=alibi_slopes, bias=bias, **indices)
     flat = [result, lse] if packed else [_by_token("out", result), None if lse is None else _by_token("lse_out", lse)]
@@ -260,22 +295,31 @@ def _by_token(name: str, x: torch.Tensor) -> torch.Tensor:
 
 
 def _packed(query_starts: Any, kv_starts: Any, device: torch.device) -> Sequences:
-    """All keys are one page."""
+    """Describes packed (variable-length) sequences as a paged cache whose one page holds all the keys."""
     query_starts = readable("query_starts", query_starts, INDICES, (None,), device)
     kv_starts = readable("kv_starts", kv_starts, INDICES, query_starts.shape, device)
     if query_starts.shape[0] == 0:
         raise ValueError("query_starts is empty")
-    return Sequences(kv_starts.new_zeros(kv_starts.shape[0] - 1, 1), query_starts, kv_starts.diff(), kv_starts)
+    return Sequences(
+        page_table=kv_starts.new_zeros(kv_starts.shape[0] - 1, 1),
+        query_starts=query_starts,
+        kv_lengths=kv_starts.diff(),
+        kv_starts=kv_starts,
+    )
 
 
 def _padded(q: torch.Tensor, k: torch.Tensor, kv_lengths: Any) -> Sequences:
-    """Each sequence is a page."""
+    """Describes padded sequences as a paged cache with a page for each sequence."""
     count = q.shape[0]
     device = q.device
     check("k", k, FLOATS, (count, None, None, None))
     lengths = steps(count, 0, device, k.shape[1]) if kv_lengths is None else kv_lengths
     lengths = readable("kv_lengths", lengths, INDICES, (count,), device)
-    return Sequences(steps(count, 1, device)[:, None], steps(count + 1, q.shape[1], device), lengths)
+    return Sequences(
+        page_table=steps(count, 1, device)[:, None],
+        query_starts=steps(count + 1, q.shape[1], device),
+        kv_lengths=lengths,
+    )
 
 
 @shortcut
@@ -293,7 +337,7 @@ def mla_attention(
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Multi-head latent attention with its up-projections absorbed: the latent is both the key and the value.
+    """Computes multi-head latent attention (MLA) with its up-projections absorbed: the latent is both key and value.
 
     q, q_rope: [tokens, heads, latent size or rope size], already rotated.
     latent_cache, rope_cache: [pages, 1, page size, latent size or rope size].
@@ -305,7 +349,7 @@ def mla_attention(
     _check_caches(q, latent_cache, latent_cache, "latent_cache", "latent_cache")
     check_cache("rope_cache", rope_cache, (*latent_cache.shape[:3], q_rope.shape[2]), q.device)
     sequences = _sequences(page_table, query_starts, kv_lengths, q.device)
-    scoring = Scoring(number("scale", scale), None, None, None, *_reach(None, causal))
+    scoring = _scoring(q, page_table.shape[0], scale=number("scale", scale), causal=causal)
     inputs = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths, "q_rope": q_rope}
     result, lse = _outputs(q, q.shape[2], out, lse_out, latent_cache=latent_cache, rope_cache=rope_cache, **inputs)
     _attend(unit_stride(q), latent_cache, q_rope, rope_cache, latent_cache, sequences, scoring, result, lse)
@@ -322,10 +366,10 @@ def merge_attention(
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention over two disjoint sets of keys together, from that over each.
+    """Merges attention over two disjoint sets of keys into that over both, as an online softmax does.
 
-    Outputs are [tokens, heads, size] and their log-sum-exps float32 [tokens, heads]. A side whose log-sum-exp is -inf
-    adds nothing. Returns (output, log-sum-exp); `out` and `lse_out` may be either side's tensors.
+    Outputs are [tokens, heads, head_dim] and their log-sum-exps float32 [tokens, heads]. A side whose log-sum-exp is
+    -inf adds nothing. Returns (output, log-sum-exp); `out` and `lse_out` may be either side's tensors.
     """
     check("first", first, FLOATS, (None, None, None))
     shape = first.shape

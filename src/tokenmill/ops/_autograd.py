@@ -63,7 +63,7 @@ def _base_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def sources_among(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors that autograd follows through this call."""
+    """Returns the tensors that autograd follows through this call."""
     return [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
 
 

@@ -17,7 +17,7 @@ from ._weights import weight_of
 
 
 def _normed(x: torch.Tensor, norm: Any, norm_out: Any, weights: Sequence[Matrix]) -> Input:
-    """x after the norm, quantised once if all the weights take it in the same groups."""
+    """Returns x after the norm, quantised once if all the weights take it in the same groups."""
     check_rows("x", x)
     groups = {format_of(weight).input_group for weight in weights}
     group = groups.pop() if len(groups) == 1 else None
@@ -51,7 +51,7 @@ def project(
     norm: Norm | None = None,
     norm_out: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
-    """A norm of `x` [..., width], then a `linear` with each weight, as for queries, keys and values.
+    """Applies a norm to `x` [..., width], and then a `linear` with each weight, as for queries, keys and values.
 
     `norm_out` receives the normalised x. Returns a new tensor [..., out_features] in x's dtype for each weight.
     """

@@ -1,4 +1,4 @@
-"""Paged caches: writing tokens, with their rotation or without, reading them back, and copying pages."""
+"""RoPE and the paged KV cache: writing tokens, rotated or not, reading them back, and copying pages."""
 
 import collections
 from collections.abc import Sequence
@@ -33,7 +33,10 @@ def _check_slots(cache: Cache, slots: torch.Tensor | None) -> None:
 
 
 def check_slots_to_write(cache: Cache, slots: torch.Tensor | None) -> None:
-    """Threads would race for a slot that is named twice, and could leave one token's key beside another's value."""
+    """Refuses a slot that lies outside the cache or is named twice.
+
+    Threads would race for a repeated slot, and could leave one token's key beside another's value.
+    """
     if slots is not None and (values := slots.tolist()):
         pages, _, page_size, _ = cache.shape
         if max(values) >= pages * page_size:
@@ -58,30 +61,54 @@ store = operator("rope_and_store", mutates=["q", "first", "second"], check_value
 read = operator("read_cache", mutates=["out"], check_values=_check_slots)
 
 
-def _rotation(name: str, x: Any, cos: Any, sin: Any, positions: Any, tables: Any, interleaved: bool) -> Rotation:
+def _rotation(
+    name: str,
+    x: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any,
+    *,
+    tables: Any,
+    interleaved: bool,
+    norms: dict[str, Any],
+    norm_last: bool,
+) -> Rotation:
+    """Checks the arguments of RoPE on `x`. `norms` holds the norm of the queries, and any of the keys, by name."""
     check(name, x, FLOATS, (None, None, None))
     check_writable(name, x)
-    tokens, _, size = x.shape
+    tokens, _, head_dim = x.shape
     device = x.device
     cos = readable("cos", cos, FLOATS, (None, None) if tables is None else (None, None, None), device)
-    if cos.shape[-1] % 2 or cos.shape[-1] > size:
-        raise ValueError(f"cos has {cos.shape[-1]} columns; it needs an even number, at most the head size {size}")
+    if cos.shape[-1] % 2 or cos.shape[-1] > head_dim:
+        raise ValueError(f"cos has {cos.shape[-1]} columns; it needs an even number, at most the head size {head_dim}")
     sin = readable("sin", sin, FLOATS, cos.shape, device)
     positions = readable("positions", positions, INDICES, (tokens,), device)
     tables = None if tables is None else readable("tables", tables, INDICES, (tokens,), device)
     check_apart(name, x, cos=cos, sin=sin, positions=positions, tables=tables)
-    return Rotation(cos, sin, positions, tables, bool(interleaved))
+    if norm_last and all(norm is None for norm in norms.values()):
+        raise ValueError(f"norm_last needs {' or '.join(norms)}")
+    q_norm, *k_norm = [norm_of(argument, norm, head_dim, device) for argument, norm in norms.items()]
+    return Rotation(
+        cos=cos,
+        sin=sin,
+        positions=positions,
+        tables=tables,
+        interleaved=bool(interleaved),
+        q_norm=q_norm,
+        k_norm=k_norm[0] if k_norm else None,
+        norm_last=bool(norm_last),
+    )
 
 
 def _destination(k: torch.Tensor, v: torch.Tensor | None, k_cache: Any, v_cache: Any, slots: Any) -> Destination:
-    tokens, heads, size = k.shape
+    tokens, heads, head_dim = k.shape
     device = k.device
-    check_cache("k_cache", k_cache, (None, heads, None, size), device)
+    check_cache("k_cache", k_cache, (None, heads, None, head_dim), device)
     if (v is None) != (v_cache is None):
         raise ValueError("give both v and v_cache, or neither")
     if v is not None:
         check_cache("v_cache", v_cache, (*k_cache.shape[:3], v.shape[2]), device)
-    return Destination(k_cache, v_cache, readable("slots", slots, INDICES, (tokens,), device))
+    return Destination(k_cache=k_cache, v_cache=v_cache, slots=readable("slots", slots, INDICES, (tokens,), device))
 
 
 def _check_writable(to: Destination, **indices: Any) -> None:
@@ -106,18 +133,16 @@ def rope(
     norm: Norm | None = None,
     norm_last: bool = False,
 ) -> torch.Tensor:
-    """Rotates the first R channels of `x` [tokens, heads, size] in place, and returns it.
+    """Rotates the first R channels of `x` [tokens, heads, head_dim] in place, and returns it.
 
     cos, sin: [P, R], as from `rope_tables`; token t uses row `positions[t]`. Channel i pairs with i + R / 2 or, if
         `interleaved`, channel 2i with 2i + 1.
     tables: [tokens]. cos and sin are then [any, P, R], and token t uses the table `tables[t]`.
     norm: normalises each head before the rotation or, with `norm_last`, after it.
     """
-    rotation = _rotation("x", x, cos, sin, positions, tables, interleaved)
-    if norm is not None:
-        rotation = Rotation(*rotation[:5], norm_of("norm", norm, x.shape[2], x.device), None, bool(norm_last))
-    elif norm_last:
-        raise ValueError("norm_last needs norm")
+    rotation = _rotation(
+        "x", x, cos, sin, positions, tables=tables, interleaved=interleaved, norms={"norm": norm}, norm_last=norm_last
+    )
     store(x, None, None, rotation, None, None)
     return x
 
@@ -126,7 +151,7 @@ def rope(
 def write_kv(
     k: torch.Tensor, v: torch.Tensor | None, k_cache: Cache, v_cache: Cache | None, slots: torch.Tensor
 ) -> None:
-    """Writes `k` and `v` [tokens, heads, size] into caches [pages, heads, page size, size] of any strides.
+    """Writes `k` and `v` [tokens, heads, head_dim] into caches [pages, heads, page size, head_dim] of any strides.
 
     Token t goes to page `slots[t] // page size`, row `slots[t] % page size`, converted to the cache's dtype, or
     quantised if the cache is a `QuantizedTensor`. A negative slot skips its token. Slots must differ from each other.
@@ -157,20 +182,18 @@ def rope_write_kv(
     norm_last: bool = False,
     also: tuple[Cache, Cache | None, torch.Tensor] | None = None,
 ) -> None:
-    """`rope` on `q` in place, and `write_kv` of the rotated `k` and of `v`, in one launch. `k` is not changed.
+    """Fuses `rope` on `q`, in place, with `write_kv` of the rotated `k` and of `v`. `k` is not changed.
 
     q_norm, k_norm: normalise each head before the rotation or, with `norm_last`, after it.
     also: a second (k_cache, v_cache, slots) that receives the same values, as a mixed-precision cache needs.
     """
-    rotation = _rotation("q", q, cos, sin, positions, tables, interleaved)
-    tokens, _, size = q.shape
+    norms = {"q_norm": q_norm, "k_norm": k_norm}
+    rotation = _rotation(
+        "q", q, cos, sin, positions, tables=tables, interleaved=interleaved, norms=norms, norm_last=norm_last
+    )
+    tokens, _, head_dim = q.shape
     device = q.device
-    if q_norm is not None or k_norm is not None:
-        norms = norm_of("q_norm", q_norm, size, device), norm_of("k_norm", k_norm, size, device)
-        rotation = Rotation(*rotation[:5], *norms, bool(norm_last))
-    elif norm_last:
-        raise ValueError("norm_last needs q_norm or k_norm")
-    k = readable("k", k, FLOATS, (tokens, None, size), device)
+    k = readable("k", k, FLOATS, (tokens, None, head_dim), device)
     v = _values(v, k)
     if also is not None and (not isinstance(also, tuple | list) or len(also) != 3):
         raise TypeError("also must be (k_cache, v_cache, slots)")
@@ -188,16 +211,16 @@ def rope_write_kv(
 def read_cache(
     cache: Cache, slots: torch.Tensor, *, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The values [tokens, heads, size] that a cache holds in `slots` [tokens], dequantised if need be.
+    """Reads the values [tokens, heads, head_dim] that a cache holds in `slots` [tokens], dequantised if need be.
 
     A negative slot's row is left alone in `out`, and is zeros in a new result. Returns `out`, or a new tensor in
     `dtype`: by default the cache's, or float32 if that is quantised.
     """
     check_cache("cache", cache, (None,) * 4, None)
     slots = readable("slots", slots, INDICES, (None,), cache.device)
-    _, heads, _, size = cache.shape
+    _, heads, _, head_dim = cache.shape
     dtype = result_dtype(dtype, out, cache.dtype if isinstance(cache, torch.Tensor) else torch.float32)
-    result = output("out", out, (slots.shape[0], heads, size), dtype, cache.device)
+    result = output("out", out, (slots.shape[0], heads, head_dim), dtype, cache.device)
     if out is None:
         zero_rows_of_no_slot(result, slots)
     else:
@@ -252,7 +275,8 @@ def copy_pages(
     if len(receivers) != len(parts):
         raise ValueError(f"into must match caches, which hold {len(parts)} tensors, but it holds {len(receivers)}")
     check("sources", sources, INDICES, (None,))
-    sources, targets = unit_stride(sources), readable("targets", targets, INDICES, sources.shape, sources.device)
+    sources = unit_stride(sources)
+    targets = readable("targets", targets, INDICES, sources.shape, sources.device)
     for part, receiver in zip(parts, receivers, strict=True):
         check(name, receiver, (part.dtype,), (None, *part.shape[1:]))
         check_writable(name, receiver, any_strides=True)

@@ -38,7 +38,7 @@ def check_shape(name: str, actual: Sequence[int], shape: Shape | None) -> None:
 
 
 def _holds_its_values(x: torch.Tensor) -> bool:
-    """A subclass that computes for itself, such as DTensor, has no memory that a kernel could read."""
+    """Whether a kernel can read `x` from its memory. It cannot for a subclass such as DTensor, or a negated view."""
     return not x.is_neg() and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
@@ -58,7 +58,7 @@ def check(
 
 
 def check_rows(name: str, x: Any) -> None:
-    """Floats [..., width]."""
+    """Refuses anything but floats [..., width] with a width above zero."""
     check(name, x, FLOATS)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"{name} must have a last dimension that is not empty, but its shape is {list(x.shape)}")
@@ -67,7 +67,7 @@ def check_rows(name: str, x: Any) -> None:
 def readable(
     name: str, x: Any, dtypes: Collection[torch.dtype], shape: Shape | None, device: torch.device
 ) -> torch.Tensor:
-    """The checked tensor, copied if its last dimension is not contiguous."""
+    """Checks a tensor and returns it, copied if its last dimension is not contiguous."""
     check(name, x, dtypes, shape, device)
     return unit_stride(x)
 
@@ -83,7 +83,7 @@ def unit_stride(x: torch.Tensor) -> torch.Tensor:
 
 
 def as_matrix(x: Any) -> Any:
-    """[rows, width] with contiguous rows: a view if there is one. None stays None."""
+    """Returns `x` as [rows, width] with contiguous rows, and as a view if there is one. None stays None."""
     return None if x is None else unit_stride(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
 
 
@@ -111,7 +111,7 @@ def output(
     device: torch.device,
     dtypes: Collection[torch.dtype] = FLOATS,
 ) -> torch.Tensor:
-    """The caller's tensor, in any of `dtypes`, or else a new one in `dtype`."""
+    """Checks and returns the caller's `out`, which may have any of `dtypes`, or else allocates one in `dtype`."""
     if out is None:
         return allocator(device)(shape, dtype)
     check(name, out, dtypes, shape, device)
@@ -132,7 +132,7 @@ def _has_even_rows(x: torch.Tensor) -> bool:
 
 
 def rows_to_write(out: torch.Tensor) -> torch.Tensor:
-    """`out` as a matrix or, if it is something like the heads of a fused projection, a copy for `write_back`."""
+    """Returns `out` as a matrix or, if it is like the heads of a fused projection, a copy for `write_back`."""
     return out if out.ndim == 2 else out.reshape(-1, out.shape[-1])
 
 
@@ -142,7 +142,7 @@ def write_back(out: torch.Tensor, rows: torch.Tensor) -> None:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Errs towards yes, but tells apart slices of the columns of one matrix."""
+    """Whether two tensors may share memory. It errs towards yes, but tells apart column slices of one matrix."""
     one = a.untyped_storage()
     other = b.untyped_storage()
     if (
@@ -218,7 +218,7 @@ def on_host(x: torch.Tensor) -> np.ndarray:
 
 
 def within(values: torch.Tensor | np.ndarray, low: float, high: float) -> bool:
-    """Both ends are allowed."""
+    """Whether all values lie between `low` and `high`, both included."""
     if isinstance(values, torch.Tensor) and 0 < values.numel() <= _FEW and not values.is_floating_point():
         listed = values.tolist() if values.ndim == 1 else values.reshape(-1).tolist()
         return bool(low <= min(listed) and max(listed) <= high)

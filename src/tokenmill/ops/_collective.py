@@ -18,16 +18,17 @@ from ._routing import combine_experts, sort_by_expert
 from ._rows import embedding
 from ._weights import weight_of
 
-_BLOCKS, _FEWEST_ROWS = 4, 128  # by default
+_DEFAULT_BLOCKS = 4
+_MIN_DEFAULT_BLOCK_ROWS = 128
 
 
 def summed_in_blocks(
     communicator: Communicator, rows: int, block: int | None, compute: Callable[[slice], torch.Tensor]
 ) -> torch.Tensor:
-    """The sum over the ranks of `compute` on all rows. Each block travels while the next is computed."""
+    """All-reduces `compute` over all rows, block by block, so that communication overlaps the next block's work."""
     if block is not None:
         check_count("block", block, INT32_MAX)
-    block = block or max(-(-rows // _BLOCKS), _FEWEST_ROWS)
+    block = block or max(-(-rows // _DEFAULT_BLOCKS), _MIN_DEFAULT_BLOCK_ROWS)
     parts = []
     pending = []
     for start in range(0, max(rows, 1), block):
@@ -63,7 +64,7 @@ def linear_all_reduce(
     dtype: torch.dtype | None = None,
     block: int | None = None,
 ) -> torch.Tensor:
-    """The sum over the ranks of `linear`, where each holds some of the inputs of `x` and `weight`.
+    """Computes a row parallel `linear` and its all-reduce: each rank holds some of the inputs of `x` and `weight`.
 
     Each rank's `bias` and `residual` enter the sum, so give them on one rank only.
     block: rows that are summed while the next are computed; by default a quarter of them, and at least 128.
@@ -106,9 +107,9 @@ def ring_attention(
     softcap: float | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`attention` over sequences whose tokens are divided among the ranks: each holds one run, in order of rank.
+    """Computes `attention` with context parallelism: each rank holds one run of every sequence, in order of rank.
 
-    q, k, v: [sequences, own tokens, heads, size]. Runs may differ in length, and may be empty.
+    q, k, v: [sequences, own tokens, heads, head_dim]. Runs may differ in length, and may be empty.
     lse_out: float32 [sequences, own tokens, heads].
 
     Keys and values go round the ranks, each run travelling while the last is attended to, so a rank never holds more
@@ -136,7 +137,8 @@ def ring_attention(
             comes = not causal or hop < communicator.rank
             sent = [0] * communicator.ranks
             received = [0] * communicator.ranks
-            sent[after], received[before] = len(run) * leaves, lengths[origin - 1] * comes
+            sent[after] = len(run) * leaves
+            received[before] = lengths[origin - 1] * comes
             coming, work = communicator.start_exchange(run[: sent[after]], sent, received)
         keys, values = run.transpose(0, 1).split_with_sizes([k.shape[3], v.shape[3]], 3)
         if hop == 0:
@@ -165,7 +167,7 @@ def expert_parallel_moe(
     residual: torch.Tensor | None = None,
     **options: Any,
 ) -> torch.Tensor:
-    """`fused_moe`, where each rank has tokens of its own and a run of the experts, in order of rank.
+    """Computes `fused_moe` with expert parallelism: each rank has its own tokens and a run of experts, in rank order.
 
     x, weights, experts, residual: for this rank's tokens, which may be none. `experts` counts over all ranks.
     up, down: this rank's experts. `options` are the activation, gate, biases and smoothing, as in `fused_moe`.

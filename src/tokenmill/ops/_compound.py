@@ -54,7 +54,7 @@ def check_broadcasts(name: str, actual: Any, shape: Any) -> None:
 
 
 def flattened(x: QuantizedTensor) -> QuantizedTensor:
-    """[rows, width], with contiguous rows."""
+    """Returns `x` as [rows, width], with contiguous rows."""
     x = scaled_by_row(x)
     scales = x.scales if x.codes.ndim == 2 else x.scales.expand(*x.shape[:-1], -1).flatten(0, -2)
     return replace(x, codes=unit_stride(x.codes.flatten(0, -2)), scales=scales)
@@ -71,7 +71,7 @@ def check_cache(name: str, cache: Any, shape: Shape, device: torch.device | None
 
 
 def check_cache_writable(name: str, cache: Any, **indices: Any) -> None:
-    """`indices` say where a kernel reads or writes, so the write must not be able to change them."""
+    """Refuses a cache that cannot be written, or that overlaps the `indices` by which a kernel reads or writes."""
     parts = [cache] if isinstance(cache, torch.Tensor) else [cache.codes]
     if isinstance(cache, QuantizedTensor) and not cache.static:
         check_shape(f"{name}.scales", cache.scales.shape, (*cache.shape[:-1], None))
@@ -88,7 +88,7 @@ def norm_of(name: str, norm: Any, width: int, device: torch.device) -> Norm | No
         raise TypeError(f"{name} must be a Norm, not {type(norm).__name__}")
     weight = optional(f"{name}.weight", norm.weight, FLOATS, (width,), device)
     shift = optional(f"{name}.shift", norm.shift, FLOATS, (width,), device)
-    return Norm(weight, shift, number(f"{name}.eps", norm.eps, 0), bool(norm.centered))
+    return Norm(weight=weight, shift=shift, eps=number(f"{name}.eps", norm.eps, 0), centered=bool(norm.centered))
 
 
 _UNROUTED = Routing()
@@ -100,11 +100,11 @@ def routing_of(offsets: Any, tokens: Any, device: torch.device) -> Routing:
     offsets = optional("offsets", offsets, INDICES, (None,), device)
     if offsets is not None and offsets.shape[0] == 0:
         raise ValueError("offsets is empty")
-    return Routing(offsets, optional("tokens", tokens, INDICES, (None,), device))
+    return Routing(offsets=offsets, sources=optional("tokens", tokens, INDICES, (None,), device))
 
 
 def per_expert(name: str, vectors: Any, routing: Routing, width: int, device: torch.device) -> torch.Tensor | None:
-    """One vector [width] for all rows or, with offsets, [experts, width]."""
+    """Checks one vector [width] for all rows or, with offsets, [experts, width]."""
     if vectors is None:
         return None
     if routing.offsets is not None and getattr(vectors, "ndim", 1) == 2:

@@ -28,6 +28,7 @@ def use_reference() -> contextlib.AbstractContextManager[None]:
 
 
 def allocator(device: torch.device) -> Callable[[Sequence[int], torch.dtype], torch.Tensor]:
+    """Returns a `torch.empty` for `device` that draws on the active recording's pool, if there is one."""
     if device.type == "cpu" and not torch.compiler.is_compiling():
         return runtime.empty
     return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
@@ -39,7 +40,10 @@ def _cached_steps(count: int, step: int, first: int) -> torch.Tensor:
 
 
 def steps(count: int, step: int, device: torch.device, first: int = 0) -> torch.Tensor:
-    """Read-only int64 first, first + step and so on. Short ones on the CPU take no torch call, so can be recorded."""
+    """Returns a read-only int64 arange: `first`, `first + step` and so on.
+
+    A short one on the CPU takes no torch call, so it can be recorded.
+    """
     if torch.compiler.is_compiling() or device.type != "cpu" or not 0 < count <= _CACHED_STEPS:
         if step and not torch.compiler.is_compiling():
             return torch.arange(first, first + count * step, step, device=device)  # on a GPU, one launch
@@ -52,7 +56,7 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def _written_parts(x: Any) -> list[torch.Tensor]:
-    """The tensors that a kernel changes when it writes to the argument `x`."""
+    """Returns the tensors that a kernel changes when it writes to the argument `x`."""
     if isinstance(x, Destination):
         return _written_parts(x.k_cache) + _written_parts(x.v_cache)
     if isinstance(x, QuantizedTensor) and x.static:
@@ -63,7 +67,7 @@ def _written_parts(x: Any) -> list[torch.Tensor]:
 def operator(
     name: str, *, mutates: Sequence[str], check_values: Callable[..., None] | None = None
 ) -> Callable[..., None]:
-    """The function that runs `name` on the backend for the device of its first argument.
+    """Returns the function that runs `name` on the backend for the device of its first argument.
 
     Shapes and dtypes are the caller's to check. `check_values` takes the arguments that it names and looks at their
     contents. A recording or a CUDA graph skips it, since the contents are not there yet: whoever replays must

@@ -1,7 +1,7 @@
 """Speculative decoding for an engine that keeps its batch in tensors. All tensors are int32 or int64.
 
-Row b of `drafts` [sequences, width] holds the sequence's last accepted token and then its guesses, `counts[b]` entries
-in all. A count of 0 marks an idle row.
+Row b of `drafts` [sequences, width] holds the sequence's last accepted token and then its draft tokens, `counts[b]`
+entries in all. A count of 0 marks an idle row.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from ._dispatch import allocator, operator
 from ._shortcut import shortcut
 
 
-class Verdict(NamedTuple):
+class VerifiedDrafts(NamedTuple):
     tokens: torch.Tensor
     counts: torch.Tensor
     stopped: torch.Tensor
@@ -57,7 +57,7 @@ _limit_thinking = operator(
 
 
 def _check_written(matrix: str, written: dict[str, Any], **read: Any) -> None:
-    """`written` has one `matrix`, and otherwise an entry for each of its rows."""
+    """Checks the tensors that a call writes: one `matrix`, and vectors with an entry for each of its rows."""
     first = written[matrix]
     check(matrix, first, INDICES, (None, None))
     for name, tensor in written.items():
@@ -81,12 +81,12 @@ def propose_ngrams(
     max_lengths: torch.Tensor | None = None,
     step_tokens: int = 1024,
 ) -> None:
-    """Extends `drafts` and `counts` in place by what followed the output's last tokens before.
+    """Extends `drafts` and `counts` in place by prompt lookup: with what followed the output's last tokens before.
 
-    prompts, outputs: [sequences, any], with their lengths [sequences]. An output includes the guesses so far.
+    prompts, outputs: [sequences, any], with their lengths [sequences]. An output includes the draft tokens so far.
     min_ngram, max_ngram: the longest match between these wins; then the prompt before the output; then the leftmost.
         The output's last token is never a source.
-    max_lengths: [sequences]; no output and its new guesses together get longer.
+    max_lengths: [sequences]; no output and its new draft tokens together get longer.
     step_tokens: rows are extended in order, while the counts so far and one token for each later row stay within it.
     """
     _check_written("drafts", {"drafts": drafts, "counts": counts})
@@ -115,8 +115,8 @@ def verify_drafts(
     *,
     stop_ids: torch.Tensor | None = None,
     remaining: torch.Tensor | None = None,
-) -> Verdict:
-    """Accepts each row's targets up to and with the first that was not guessed, which keeps the model's distribution.
+) -> VerifiedDrafts:
+    """Accepts each row's targets up to and with the first that was not drafted, which keeps the model's distribution.
 
     targets: [sum of counts]: what `sample` drew from the logits after each entry of `drafts`, row after row.
     stop_ids: [any]; an accepted one ends its row.
@@ -134,11 +134,13 @@ def verify_drafts(
     stop_ids = optional("stop_ids", stop_ids, INDICES, (None,), device)
     remaining = optional("remaining", remaining, INDICES, (rows,), device)
     allocate = allocator(device)
-    verdict = Verdict(
-        allocate((rows, width), torch.int64), allocate((rows,), torch.int32), allocate((rows,), torch.int32)
+    verified = VerifiedDrafts(
+        tokens=allocate((rows, width), torch.int64),
+        counts=allocate((rows,), torch.int32),
+        stopped=allocate((rows,), torch.int32),
     )
-    _verify_drafts(drafts, counts, targets, stop_ids, remaining, *verdict)
-    return verdict
+    _verify_drafts(drafts, counts, targets, stop_ids, remaining, *verified)
+    return verified
 
 
 @shortcut

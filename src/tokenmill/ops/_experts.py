@@ -1,4 +1,4 @@
-"""The products of a mixture of experts. `_routing` describes sorted rows and their offsets."""
+"""The grouped matmuls of a mixture of experts. `_routing` describes sorted rows and their offsets."""
 
 import torch
 
@@ -33,8 +33,9 @@ def grouped_linear(
     dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`linear` on `x` [rows, in_features], where rows `offsets[e]` to `offsets[e + 1]` take expert e's weights.
+    """Computes a grouped GEMM: a `linear` in which rows `offsets[e]` to `offsets[e + 1]` take expert e's weights.
 
+    x: [rows, in_features].
     Weights are [experts, out_features, in_features]: floats, a `QuantizedTensor`, or from `pack_experts`. Biases are
     [experts, out_features]. `smooth` may be [experts, in_features], and the scales float32 [experts].
 
@@ -44,8 +45,26 @@ def grouped_linear(
     if isinstance(x, Input) and len(x.shape) != 2:
         raise ValueError(f"x must have shape [rows, in_features], not {list(x.shape)}")
     offsets = readable("offsets", offsets, INDICES, (weight.shape[0] + 1,), weight.device)
-    epilogue = Epilogue(bias, gate_bias, activation, False, residual, scale, residual_scale)
-    return multiply(x, weight, gate, epilogue, smooth, weight_only, offsets, dtype, out, zero_skipped=True)
+    epilogue = Epilogue(
+        bias=bias,
+        gate_bias=gate_bias,
+        activation=activation,
+        residual=residual,
+        scale=scale,
+        residual_scale=residual_scale,
+    )
+    return multiply(
+        x,
+        weight,
+        epilogue,
+        gate=gate,
+        smooth=smooth,
+        weight_only=weight_only,
+        offsets=offsets,
+        dtype=dtype,
+        out=out,
+        zero_skipped=True,
+    )
 
 
 def _sorted_input(
@@ -87,7 +106,7 @@ def fused_moe(
     total_experts: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The weighted sum of the chosen experts' feed-forward blocks, for `x` [tokens, width], plus `residual`.
+    """Computes the weighted sum of the chosen experts' MLPs, for `x` [tokens, hidden_size], plus `residual`.
 
     weights, experts: [tokens, top_k], as from `route`.
     up, gate, down: the experts from `first_expert` on, of `total_experts` (by default, these are the last). Choices of
@@ -99,32 +118,32 @@ def fused_moe(
     """
     up = weight_of("up", up, 3, None)
     down = weight_of("down", down, 3, up.device)
-    held, inner, width = up.shape
-    check("x", x, FLOATS, (None, width), up.device)
+    local_experts, intermediate_size, hidden_size = up.shape
+    check("x", x, FLOATS, (None, hidden_size), up.device)
     check("experts", experts, INDICES, (x.shape[0], None), x.device)
     check("weights", weights, FLOATS, experts.shape, x.device)
-    if down.shape[0] != held or down.shape[2] != inner:
-        raise ValueError(f"down must have shape [{held}, any, {inner}], not {list(down.shape)}")
-    for name, bias, size in (("up_bias", up_bias, inner), ("down_bias", down_bias, down.shape[1])):
+    if down.shape[0] != local_experts or down.shape[2] != intermediate_size:
+        raise ValueError(f"down must have shape [{local_experts}, any, {intermediate_size}], not {list(down.shape)}")
+    for name, bias, size in (("up_bias", up_bias, intermediate_size), ("down_bias", down_bias, down.shape[1])):
         if bias is not None:
-            check(name, bias, FLOATS, (held, size), x.device)
-    for name, smooth, size in (("up_smooth", up_smooth, width), ("down_smooth", down_smooth, inner)):
+            check(name, bias, FLOATS, (local_experts, size), x.device)
+    for name, smooth, size in (("up_smooth", up_smooth, hidden_size), ("down_smooth", down_smooth, intermediate_size)):
         if smooth is not None:
-            check(name, smooth, FLOATS, (size,) if getattr(smooth, "ndim", 1) == 1 else (held, size), x.device)
+            check(name, smooth, FLOATS, (size,) if getattr(smooth, "ndim", 1) == 1 else (local_experts, size), x.device)
     check_count("first_expert", first_expert, MOST_EXPERTS - 1, least=0)
-    total = first_expert + held if total_experts is None else total_experts
+    total = first_expert + local_experts if total_experts is None else total_experts
     check_count("total_experts", total, MOST_EXPERTS)
-    if first_expert + held > total:
-        raise ValueError(f"total_experts is {total}, but the {held} experts given start at {first_expert}")
+    if first_expert + local_experts > total:
+        raise ValueError(f"total_experts is {total}, but the {local_experts} experts given start at {first_expert}")
     result = output("out", out, (x.shape[0], down.shape[1]), x.dtype, x.device)
     tokens, rows, offsets = sort_by_expert(experts, total)
     if x.shape[0] == 0:
         return result
-    own = offsets[first_expert : first_expert + held + 1]
+    own = offsets[first_expert : first_expert + local_experts + 1]
     inputs = _sorted_input(x, up, tokens, own, up_smooth, weight_only)
-    first = Epilogue(up_bias, gate_bias, activation)
-    hidden = multiply(inputs, up, gate, first, None, weight_only, own, torch.float32, None)
-    results = multiply(hidden, down, None, Epilogue(down_bias), down_smooth, weight_only, own, None, None)
+    first = Epilogue(bias=up_bias, gate_bias=gate_bias, activation=activation)
+    hidden = multiply(inputs, up, first, gate=gate, weight_only=weight_only, offsets=own, dtype=torch.float32)
+    results = multiply(hidden, down, Epilogue(bias=down_bias), smooth=down_smooth, weight_only=weight_only, offsets=own)
     return combine_experts(results, weights, rows, offsets=own, residual=residual, out=result)
 
 
@@ -137,13 +156,13 @@ def mul_mat_id(weight: Experts, x: torch.Tensor, experts: torch.Tensor, *, weigh
     """
     weight = weight_of("weight", weight, 3, None)
     check("experts", experts, INDICES, (None, None), weight.device)
-    count, columns, width = weight.shape
+    count, out_features, in_features = weight.shape
     tokens, top_k = experts.shape
     shared = getattr(x, "ndim", 0) == 3 and x.shape[1] == 1
-    check("x", x, FLOATS, (tokens, 1 if shared else top_k, width), weight.device)
+    check("x", x, FLOATS, (tokens, 1 if shared else top_k, in_features), weight.device)
     sources, rows, offsets = sort_by_expert(experts if shared else experts.reshape(-1, 1), count)
     if tokens == 0:
-        return x.new_empty(0, top_k, columns)
+        return x.new_empty(0, top_k, out_features)
     inputs = _sorted_input(x.flatten(0, 1), weight, sources, offsets, None, weight_only)
-    results = multiply(inputs, weight, None, Epilogue(), None, weight_only, offsets, None, None)
+    results = multiply(inputs, weight, Epilogue(), weight_only=weight_only, offsets=offsets)
     return embedding(rows.view(tokens, top_k), results)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls (GEMM and GEMV) with fused epilogues."""
 
 from typing import Any
 
@@ -66,8 +66,15 @@ def linear(
 
     Sums are float32. Returns `out`, or a new tensor in `dtype`: by default x's, or float32 for a `QuantizedTensor`.
     """
-    epilogue = Epilogue(bias, gate_bias, activation, False, residual, scale, residual_scale)
-    return multiply(x, weight, gate, epilogue, smooth, weight_only, None, dtype, out)
+    epilogue = Epilogue(
+        bias=bias,
+        gate_bias=gate_bias,
+        activation=activation,
+        residual=residual,
+        scale=scale,
+        residual_scale=residual_scale,
+    )
+    return multiply(x, weight, epilogue, gate=gate, smooth=smooth, weight_only=weight_only, dtype=dtype, out=out)
 
 
 def check_input(x: Input) -> torch.dtype:
@@ -81,7 +88,7 @@ def check_input(x: Input) -> torch.dtype:
 
 
 def _as_operand(x: Any, weight: Matrix, smooth: Any, weight_only: bool, offsets: Any) -> Input:
-    """A matrix, in a form that `weight` takes."""
+    """Returns `x` as a matrix, in a form that `weight` takes."""
     if weight_only or smooth is not None:
         name = "weight_only" if weight_only else "smooth"
         if not isinstance(x, torch.Tensor) or not format_of(weight).bits or (weight_only and smooth is not None):
@@ -121,23 +128,31 @@ def _checked_epilogue(given: Epilogue, outputs: Any, shape: Any, device: torch.d
     if residual is None and not (type(residual_scale) is float and residual_scale == 1.0):
         raise ValueError("residual_scale needs a residual")
     residual = as_matrix(optional("residual", residual, FLOATS, shape, device))
-    return Epilogue(bias, gate_bias, activation, last, residual, scale, residual_scale)
+    return Epilogue(
+        bias=bias,
+        gate_bias=gate_bias,
+        activation=activation,
+        last=last,
+        residual=residual,
+        scale=scale,
+        residual_scale=residual_scale,
+    )
 
 
 def multiply(
     x: Any,
     weight: Any,
-    gate: Any,
     epilogue: Epilogue,
-    smooth: Any,
-    weight_only: bool,
-    offsets: Any,
-    dtype: Any,
-    out: Any,
     *,
+    gate: Any = None,
+    smooth: Any = None,
+    weight_only: bool = False,
+    offsets: Any = None,
+    dtype: Any = None,
+    out: Any = None,
     zero_skipped: bool = False,
 ) -> torch.Tensor:
-    """Checks and launches any product. With `offsets`, which the caller has checked, the weights are stacks.
+    """Checks and launches any matmul. With `offsets`, which the caller has checked, the weights are stacks.
 
     zero_skipped: rows of no expert are zeros in a new result. Otherwise the caller must not read them.
     """
@@ -146,9 +161,9 @@ def multiply(
     rank = 2 if offsets is None else 3
     *lead, features = x.shape
     weight = weight_of("weight", weight, rank, device)
-    *outputs, depth = weight.shape
-    if features != depth:
-        raise ValueError(f"x has {features} features, but weight takes {depth}")
+    *outputs, in_features = weight.shape
+    if features != in_features:
+        raise ValueError(f"x has {features} features, but weight takes {in_features}")
     matrix = weight.stacked if isinstance(weight, PackedExperts) else weight
     if gate is not None:
         gate = weight_of("gate", gate, rank, device)
@@ -202,8 +217,8 @@ def matmul(
     check("a", a, (*FLOATS, torch.int8))
     if a.ndim not in (2, 3) or a.shape[-1] == 0:
         raise ValueError(f"a must be a matrix or a batch of them, with at least one column, not {list(a.shape)}")
-    *batch, rows, depth = a.shape
-    check("b", b, FLOATS if a.dtype in FLOATS else (torch.int8,), (*batch, depth, None), a.device)
+    *batch, rows, in_features = a.shape
+    check("b", b, FLOATS if a.dtype in FLOATS else (torch.int8,), (*batch, in_features, None), a.device)
     shape = (*batch, rows, b.shape[-1])
     alpha = number("alpha", alpha)
     beta = number("beta", beta)
@@ -219,7 +234,14 @@ def matmul(
         return result
     offsets = steps(batch[0] + 1, rows, a.device) if batch else None
     biases = bias.expand(*batch, -1).contiguous() if bias is not None else None
-    epilogue = Epilogue(biases, None, activation, True, None if beta == 0 else as_matrix(addend), alpha, beta)
+    epilogue = Epilogue(
+        bias=biases,
+        activation=activation,
+        last=True,
+        residual=None if beta == 0 else as_matrix(addend),
+        scale=alpha,
+        residual_scale=beta,
+    )
     weight = weight_of("b", _as_codes(b.mT), a.ndim, a.device)
     _linear(_as_codes(as_matrix(a)), weight, None, False, epilogue, offsets, output_matrix("out", result))
     return result

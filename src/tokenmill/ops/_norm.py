@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""RMSNorm and LayerNorm, fused with the residual add before them and the quantisation after them."""
 
 from typing import Any, Literal
 
@@ -106,7 +106,8 @@ def _norm(
             check_apart(name, written, or_same=True, x=x, residual=residual)
             check_apart(name, written, **given, sum_out=sum_out if name == "out" else None)
     rows = rows_to_write(result) if isinstance(result, torch.Tensor) else result
-    _normalize(as_matrix(x), bias, as_matrix(residual), Norm(weight, shift, eps, centered), smooth, sums, rows)
+    norm = Norm(weight=weight, shift=shift, eps=eps, centered=centered)
+    _normalize(as_matrix(x), bias, as_matrix(residual), norm, smooth, sums, rows)
     for written, matrix in ((sum_out, sums), (out, rows)):
         if isinstance(written, torch.Tensor) and isinstance(matrix, torch.Tensor):
             write_back(written, matrix)

@@ -25,7 +25,7 @@ def _segment_positions(name: str, segment: Any) -> torch.Tensor:
 def multimodal_positions(
     segments: Sequence[int | tuple[int, int, int] | tuple[int, int, int, float]], *, device: torch.device | str = "cpu"
 ) -> torch.Tensor:
-    """Int64 [3, tokens]: the (t, h, w) positions of a sequence, for `rope_tables` with `sections`.
+    """Returns a sequence's (t, h, w) positions for M-RoPE, int64 [3, tokens], for `rope_tables` with `sections`.
 
     A segment is a number of text tokens, whose three positions are equal, or the (t, h, w) grid of the tokens of an
     image or a video, after its patches are merged. A fourth number spaces the frames: frame f is at time
@@ -44,7 +44,7 @@ def multimodal_positions(
 
 
 def next_glm_positions(positions: torch.Tensor) -> torch.Tensor:
-    """GLM's positions for the first generated token, a new [B, rows, 1], from those of the prompt, [B, rows, S].
+    """Returns GLM's positions for the first generated token, a new [B, rows, 1], from the prompt's, [B, rows, S].
 
     That is the last column, with 1 added to the second row, the position within the block, if there are two rows.
     """

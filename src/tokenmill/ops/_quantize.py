@@ -119,7 +119,8 @@ def quantize_groups(x: torch.Tensor, group: int | None = None, *, codes: str = "
     dtype = torch.float8_e4m3fn if codes == "fp8" else torch.int8
     data = allocate((*lead, width // 2 if nibbles else width), dtype)
     result = QuantizedTensor(data, allocate((*lead, width // (group or width)), torch.float32), nibbles=nibbles)
-    store(None, as_matrix(x)[:, None], None, None, Destination(as_cache(flattened(result)), None, None), None)
+    destination = Destination(k_cache=as_cache(flattened(result)), v_cache=None, slots=None)
+    store(None, as_matrix(x)[:, None], None, None, destination, None)
     return result
 
 

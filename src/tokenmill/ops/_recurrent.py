@@ -48,7 +48,7 @@ _gated_recurrence = operator("gated_recurrence", mutates=["state_out", "out"], c
 
 
 def _check_tokens(name: str, x: Any, starts: Any, *dimensions: str) -> None:
-    """Floats whose last `dimensions` are not empty, batched or, with `starts`, packed."""
+    """Checks for floats whose last `dimensions` are not empty, batched or, with `starts`, packed."""
     check(name, x, FLOATS)
     shape = x.shape
     lead = ("sequences", "length") if starts is None else ("tokens",)
@@ -129,7 +129,9 @@ def causal_conv(
     Returns `out`, which may be `x`, or a new tensor like x. A sequence has the same bits at once or in any pieces.
     """
     _check_tokens("x", x, starts, "channels")
-    x, channels, device = unit_stride(x), x.shape[-1], x.device
+    x = unit_stride(x)
+    channels = x.shape[-1]
+    device = x.device
     check("weight", weight, FLOATS, (channels, None), device)
     taps = weight.shape[1]
     if taps == 0:
@@ -154,27 +156,28 @@ def _recur(
     starts: torch.Tensor | None,
     *carry: Any,
 ) -> torch.Tensor:
-    """`gates` holds the decay under its argument's name, and then beta if this is the delta rule."""
+    """Checks and launches either recurrence. `gates` holds the decay by its argument's name, and then any beta."""
     _check_tokens("q", q, starts, "key heads", "size")
     _check_tokens("v", v, starts, "heads", "value size")
-    *lead, key_heads, size = q.shape
-    heads, columns = v.shape[-2:]
+    *lead, key_heads, head_dim = q.shape
+    heads, v_head_dim = v.shape[-2:]
     device = q.device
-    q, k = unit_stride(q), readable("k", k, FLOATS, q.shape, device)
-    v = readable("v", v, FLOATS, (*lead, heads, columns), device)
+    q = unit_stride(q)
+    k = readable("k", k, FLOATS, q.shape, device)
+    v = readable("v", v, FLOATS, (*lead, heads, v_head_dim), device)
     if heads % key_heads:
         raise ValueError(f"v has {heads} heads, which is no multiple of the {key_heads} in q and k")
     name, decay = next(iter(gates.items()))
     if isinstance(decay, torch.Tensor) and decay.ndim == len(lead) + 2:
-        decay = readable(name, decay, FLOATS, (*lead, heads, 1 if decay.shape[-1] == 1 else size), device)
+        decay = readable(name, decay, FLOATS, (*lead, heads, 1 if decay.shape[-1] == 1 else head_dim), device)
     else:
         check(name, decay, FLOATS, (*lead, heads), device)
     if "beta" in gates:
         check("beta", gates["beta"], FLOATS, (*lead, heads), device)
-    scale = size**-0.5 if scale is None else number("scale", scale)
+    scale = head_dim**-0.5 if scale is None else number("scale", scale)
     check_choice("head_order", head_order, ("grouped", "tiled"))
     repeats = heads // key_heads if head_order == "grouped" else 1
-    carried = _carry({"q": q, "k": k, "v": v, **gates}, "v", (heads, size, columns), starts, *carry)
+    carried = _carry({"q": q, "k": k, "v": v, **gates}, "v", (heads, head_dim, v_head_dim), starts, *carry)
     _gated_recurrence(q, k, v, decay, gates.get("beta"), scale, eps, repeats, bool(stepwise), *carried)
     return carried[-1]  # type: ignore[no-any-return]
 
@@ -198,7 +201,7 @@ def gated_linear_attention(
 ) -> torch.Tensor:
     """For each token and head: S = decay[:, None] * S + outer(k, v), and out = scale * q @ S.
 
-    decay: [..., heads] or [..., heads, size]; the factor itself, not its logarithm.
+    decay: [..., heads] or [..., heads, head_dim]; the factor itself, not its logarithm.
 
     The other arguments and the result are those of `gated_delta_rule`: only `state_out` and `out` are written.
     """
@@ -229,16 +232,16 @@ def gated_delta_rule(
 
     Below, ... is [sequences, length], or with `starts` [tokens].
 
-    q, k: [..., key heads, size]. v: [..., heads, value size]. beta: [..., heads].
-    log_decay: [..., heads], [..., heads, 1] or, for each key channel, [..., heads, size]. It may be -inf.
-    scale: by default 1 / sqrt(size).
+    q, k: [..., key heads, head_dim]. v: [..., heads, v_head_dim]. beta: [..., heads].
+    log_decay: [..., heads], [..., heads, 1] or, for each key channel, [..., heads, head_dim]. It may be -inf.
+    scale: by default 1 / sqrt(head_dim).
     l2_norm_eps: if given, q and k are first divided by sqrt(their sum of squares + l2_norm_eps).
     head_order: head h reads key head `h // (heads / key heads)` if "grouped", and `h % key heads` if "tiled".
     stepwise: gives a sequence the same bits at once or in any pieces. Otherwise all but short sequences go in chunks,
         which is faster and differs by rounding. Neither depends on the threads or the other sequences.
     starts: [sequences + 1]. Sequence b owns tokens `starts[b]` to `starts[b + 1]`, which may be none.
-    state: float32 [sequences, heads, size, value size]: S before the first token, by default zeros. It is only read.
-        Any strides work, and contiguous rows are fastest.
+    state: float32 [sequences, heads, head_dim, v_head_dim]: S before the first token, by default zeros. It is only
+        read. Any strides work, and contiguous rows are fastest.
     state_out: like `state`; receives S after the last token. Pass `state` itself to update that in place.
     slots: [sequences], all different. The states are then pools of any one length, and sequence b has row `slots[b]`.
     fresh: bool or integer [sequences]. Where it is set, the sequence starts from zeros, whatever `state` holds.

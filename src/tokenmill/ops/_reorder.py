@@ -1,4 +1,4 @@
-"""Permuting the inputs of a product. It serves the engine's layers, and is not public."""
+"""Permutes the inputs of a matmul, as GPTQ's act-order needs. It serves the layers, and is not public."""
 
 import torch
 

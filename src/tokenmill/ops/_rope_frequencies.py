@@ -13,7 +13,7 @@ _Scaled = tuple[torch.Tensor, float]  # frequencies, and the factor on cos and s
 
 
 def geometric(width: int, base: float | torch.Tensor) -> torch.Tensor:
-    """In float32 and in this order of operations, since those are the roundings that models were trained with."""
+    """Returns the unscaled frequencies, in float32 and by this order of operations, as models were trained."""
     device = base.device if isinstance(base, torch.Tensor) else "cpu"
     return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
 
@@ -30,7 +30,7 @@ def _blend(frequencies: torch.Tensor, factor: float, kept: torch.Tensor) -> torc
 def _ramp_ends(
     width: int, base: float, original_length: int, beta_fast: float, beta_slow: float, truncate: bool
 ) -> tuple[float, float]:
-    """The pairs that make `beta_fast` and `beta_slow` turns within the original length."""
+    """Returns the pairs that make `beta_fast` and `beta_slow` turns within the original length."""
     low, high = (
         width // 2 * math.log(original_length / (2 * math.pi * turns)) / math.log(base)
         for turns in (beta_fast, beta_slow)
@@ -156,7 +156,7 @@ def rope_frequencies(
     ext_factor: float | None = None,
     device: torch.device | str = "cpu",
 ) -> tuple[torch.Tensor, float]:
-    """(frequencies, scale) for `rope_tables`: float32 [width / 2], and the factor on cos and sin.
+    """Returns (frequencies, scale) for `rope_tables`: float32 [width / 2], and the factor on cos and sin.
 
     Unscaled, pair i has frequency `base ** (-2i / width)`. Every `scaling` needs `factor`, by which the context grows,
     and the last four need `original_length`, the context in training. An option of another scaling is refused.

@@ -55,7 +55,7 @@ def rope_tables(
     sections: Sequence[int] | None = None,
     interleave_sections: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Float32 (cos, sin), each [P, 2 * pairs] and times `scale`, for `positions` [P] and `frequencies` [pairs].
+    """Returns float32 (cos, sin), each [P, 2 * pairs] and times `scale`, for `positions` [P] and `frequencies` [pairs].
 
     Angles are float32 products, as in the training of the common models, so `frequencies` must be float32.
 

@@ -64,13 +64,15 @@ def route(
     normalize: Literal["chosen", "all"] | None = None,
     scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(float32 weights, int32 experts), each [tokens, top_k] and best first, for `logits` [tokens, experts].
+    """Routes each token to its `top_k` experts, by `logits` [tokens, experts].
 
     mask: [tokens, experts]; multiplies the scores.
     bias: [experts]; added to the scores for ranking only. Among equal ranks the lower expert wins.
     groups: equal runs of experts, of which only the `best_groups` may be chosen from. A group ranks as its best
         expert does or, with a bias, as its best two together.
     normalize: divides the weights by the sum of the "chosen" scores or of "all". Then `scale` multiplies them.
+
+    Returns (float32 weights, int32 experts), each [tokens, top_k] and best first.
     """
     check_rows("logits", logits)
     logits = readable("logits", logits, FLOATS, (None, None), logits.device)
@@ -109,14 +111,18 @@ def sort_by_expert(experts: torch.Tensor, count: int) -> SortedRows:
     """Sorts the choices `experts` [tokens, top_k] among `count` experts.
 
     Returns the named tuple (tokens, rows, offsets), all int32: [tokens * top_k], the token of each sorted row, with
-    which `embedding(tokens, x)` gathers the inputs; [tokens, top_k], the sorted row of each choice; and [count + 1].
+    which `gather(x, tokens)` gathers the inputs; [tokens, top_k], the sorted row of each choice; and [count + 1].
     """
     check("experts", experts, INDICES, (None, None))
     check_count("count", count, MOST_EXPERTS)
     if experts.shape[1] == 0 or experts.numel() >= 2**31:
         raise ValueError(f"experts must hold a choice for each token and fewer than 2^31, not {list(experts.shape)}")
     allocate = allocator(experts.device)
-    result = SortedRows(*(allocate(shape, torch.int32) for shape in ((experts.numel(),), experts.shape, (count + 1,))))
+    result = SortedRows(
+        tokens=allocate((experts.numel(),), torch.int32),
+        rows=allocate(experts.shape, torch.int32),
+        offsets=allocate((count + 1,), torch.int32),
+    )
     _sort_by_expert(unit_stride(experts), *result)
     return result
 

@@ -53,7 +53,7 @@ def embedding(
     dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Rows of `weight` [vocabulary, width], plain or packed, for int32 or int64 `ids` [...]. Returns [..., width].
+    """Looks up int32 or int64 `ids` [...] in `weight` [vocab_size, width], plain or packed. Returns [..., width].
 
     first_id: `weight` is a shard that starts at this id. Ids outside it give zeros, so the shards' results add up.
 
@@ -80,7 +80,7 @@ def with_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 def check_table(name: str, x: Any, least_rank: int) -> tuple[torch.dtype, ...]:
-    """Returns the dtypes that its rows can be converted to and from."""
+    """Checks a tensor of up to 4 dimensions, and returns the dtypes that its rows can be converted to and from."""
     check(name, x, STORED)
     if not least_rank <= x.ndim <= 4:
         raise ValueError(f"{name} must have {least_rank} to 4 dimensions, but its shape is {list(x.shape)}")

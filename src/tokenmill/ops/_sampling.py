@@ -82,7 +82,7 @@ def sample(
     penalties: Penalties | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Picks a token for each row of `logits` [rows, vocabulary], which is not changed. Returns int64 [rows].
+    """Picks a token for each row of `logits` [rows, vocab_size], which is not changed. Returns int64 [rows].
 
     Each setting is a number or a tensor [rows]: float32, or integers for `top_k`, `seeds` and `positions`. They apply
     in this order: penalties; temperature (0 takes the largest logit); `top_k` (0 is no limit); `top_p`, the fewest best
@@ -125,7 +125,7 @@ def sample(
 
 @shortcut
 def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """log_softmax(logits)[row, tokens[row]] as float32 [rows], for `logits` [rows, vocabulary]."""
+    """log_softmax(logits)[row, tokens[row]] as float32 [rows], for `logits` [rows, vocab_size]."""
     logits = _logits(logits)
     tokens = readable("tokens", tokens, INDICES, logits.shape[:1], logits.device)
     result = output("out", out, logits.shape[:1], torch.float32, logits.device, FLOAT32)

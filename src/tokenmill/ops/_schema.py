@@ -26,7 +26,7 @@ PARTS = 4
 
 
 def tensors_in(x: Any) -> list[torch.Tensor]:
-    """The tensors in an argument, which may be a tuple, a list or one of the records in `formats`."""
+    """Returns the tensors in an argument, which may be a tuple, a list or one of the records in `formats`."""
     if isinstance(x, torch.Tensor):
         return [x]
     if not isinstance(x, tuple | list):

@@ -17,7 +17,7 @@ def alibi_slopes(
     original_length: int | None = None,
     device: torch.device | str | None = None,
 ) -> torch.Tensor:
-    """Float32 [count]: the slopes of `count` of a model's `heads`, from `first` on; by default, of all the rest.
+    """Returns float32 ALiBi slopes for `count` of a model's `heads`, from `first` on; by default, for all the rest.
 
     With P the largest power of two that is at most `heads`, head h < P has slope `2 ** (-max_bias * (h + 1) / P)`. The
     others fall between those, at `2 ** (-max_bias * (h - P + 1/2) / P)`.
@@ -53,7 +53,7 @@ def alibi_slopes(
 def causal_mask(
     lengths: torch.Tensor, size: int, *, dtype: torch.dtype = torch.float32, fill: float = -10000.0
 ) -> torch.Tensor:
-    """An additive mask [B, size, size] for sequences of `lengths` [B] that are padded on the right to `size`.
+    """Returns an additive mask [B, size, size] for sequences of `lengths` [B] that are padded on the right to `size`.
 
     Entry [b, i, j] is 0 if `j <= i < lengths[b]`, and otherwise `fill`. So a row of padding holds only `fill`, which
     may be -inf, but a softmax of such a row is then NaN.

@@ -53,7 +53,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]
 
 
 def _overlaps(addresses: list[int], reaches: list[int]) -> tuple[int, ...]:
-    """For each tensor that starts within the reach of those before it in memory: itself, their first, and the gap."""
+    """Lists each tensor that starts inside those before it in memory: its index, their first's, and the gap."""
     found: tuple[int, ...] = ()
     first = end = 0
     for index in sorted(range(len(addresses)), key=addresses.__getitem__):
@@ -87,7 +87,7 @@ def _is_index(x: torch.Tensor) -> bool:
 
 
 def _checked_tensor(trace: Trace, x: torch.Tensor) -> Builder:
-    """An input, a view of indices in one, a constant, or else just the shape."""
+    """Rebuilds an argument of a value check: an input, a view of indices in one, a constant, or just its shape."""
     for index, given in enumerate(trace.tensors[: trace.inputs]):
         if x is given:
             return itemgetter(index)
@@ -103,7 +103,7 @@ def _checked_tensor(trace: Trace, x: torch.Tensor) -> Builder:
 
 
 def _needs_checking(trace: Trace, arguments: Sequence[Any]) -> bool:
-    """Indices that are constants, or that the call's own kernels make, need no check."""
+    """Whether a check reads the caller's indices. Constants, and those that the call's kernels make, need none."""
     origins = [trace.origin(x) for x in tensors_in(arguments) if _is_index(x)]
     return not origins or any(origin and origin[0] < trace.inputs for origin in origins)
 
@@ -113,7 +113,7 @@ def _picker(indices: list[int]) -> Callable[[list[torch.Tensor]], Sequence[torch
 
 
 def _allocator_like(x: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """`empty_like` is the quickest allocation, but its model has to be kept."""
+    """Returns an allocator of tensors like `x`. `empty_like` is the quickest, but keeps `x`, so serves small ones."""
     small = x.nbytes <= _MOST_MODEL_BYTES
     return functools.partial(torch.empty_like, x) if small else functools.partial(fresh, x.shape, x.dtype)
 
@@ -128,7 +128,7 @@ def _decline_if(test: Callable[..., bool], *arguments: Any) -> None:
 
 
 def is_rare_case(test: Callable[..., bool], *arguments: Any) -> bool:
-    """`test(*arguments)`, which may read indices. A trace takes it for false, and serves only calls where it is."""
+    """Runs `test`, which may read indices. A trace takes it for false, and serves only the calls where it is."""
     if recording := runtime.active_recording():
         recording.add_check(functools.partial(_decline_if, test), arguments)
         return False
@@ -176,7 +176,10 @@ class _Signature:
 
 
 def shortcut(operator: Callable[P, R]) -> Callable[P, R]:
-    """`operator` may look at the contents of tensors only through `check_values` and `is_rare_case`."""
+    """Decorates a public operator, so that repeated calls replay its traced launches.
+
+    The operator may look at the contents of tensors only through `check_values` and `is_rare_case`.
+    """
     signatures: dict[tuple[Any, ...], _Signature] = {}
     name = operator.__name__
     guarded_operator = guarded(operator)

@@ -26,7 +26,7 @@ def _in_lines(x: torch.Tensor, transposable: bool) -> torch.Tensor:
 
 
 def weight_of(name: str, weight: Any, rank: int, device: torch.device | None) -> Any:
-    """A checked matrix (rank 2) or stack of experts (rank 3), copied only if neither rows nor inputs are contiguous."""
+    """Checks a matrix (rank 2) or a stack of experts (rank 3). It is copied if neither dimension is contiguous."""
     if isinstance(weight, PackedWeight if rank == 2 else PackedExperts):
         if device is not None and weight.device != device:
             raise ValueError(f"{name} is on {weight.device}, but the other arguments are on {device}")
@@ -108,7 +108,7 @@ def pack_weight(weight: Matrix | Sequence[Matrix], quant: str | None = None) -> 
 @guarded
 @torch.no_grad()
 def pack_experts(weights: torch.Tensor | QuantizedTensor, quant: str | None = None) -> PackedExperts:
-    """`pack_weight` for [experts, out_features, in_features]."""
+    """Does what `pack_weight` does, for a stack [experts, out_features, in_features]."""
     packed = _pack("weights", weights, 3, quant)
     experts, rows, width = weights.shape
     return PackedExperts((experts, rows, width), packed)

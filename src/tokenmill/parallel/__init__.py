@@ -1,4 +1,4 @@
-"""Several processes, called ranks, that hold one model between them."""
+"""Tensor parallelism and expert parallelism: several processes, called ranks, hold one model between them."""
 
 from .balance import ExpertParallelism
 from .communicator import Communicator

@@ -1,4 +1,7 @@
-"""Which expert lies in which slot. Each rank owns a run of slots, and a busy expert may fill several."""
+"""Load balancing for expert parallelism (EPLB): which logical expert lies in which physical slot.
+
+Each rank owns a run of slots, and a busy expert may have replicas in several.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from .communicator import Communicator
 
 @dataclass
 class ExpertParallelism:
-    """How whole experts are spread over ranks, and how that has gone."""
+    """The settings of expert parallelism, and the statistics that its layers keep."""
 
     communicator: Communicator
     redundant: int  # slots in each layer beyond one for each expert
@@ -21,17 +24,17 @@ class ExpertParallelism:
     layers: dict[str, tuple[np.ndarray, np.ndarray, Sequence[int]]] = field(default_factory=dict)
 
     def worst_imbalance(self) -> float:
-        """Any thread may ask, even during a step."""
+        """Returns the highest `imbalance` of any layer. Any thread may ask, even during a step."""
         return max([1.0, *(imbalance(*layer) for layer in self.layers.values())])
 
 
 def first_layout(experts: int, cuts: Sequence[int]) -> np.ndarray:
-    """The expert in each slot, before any load is known. Rank r owns slots `cuts[r]` to `cuts[r + 1]`."""
+    """Returns the expert in each slot, before any load is known. Rank r owns slots `cuts[r]` to `cuts[r + 1]`."""
     return np.arange(cuts[-1]) % experts
 
 
 def imbalance(layout: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> float:
-    """The busiest rank's load over the mean. An expert's replicas share its load evenly."""
+    """Returns the busiest rank's load over the mean. An expert's replicas share its load evenly."""
     each = np.add.reduceat((loads / np.bincount(layout))[layout], cuts[:-1])
     return float(each.max() / each.mean()) if each.any() else 1.0
 
@@ -43,15 +46,15 @@ def _replicas(loads: np.ndarray, slots: int, ranks: int) -> np.ndarray:
     return counts
 
 
-def _even_out(held: list[list[int]], weights: np.ndarray) -> None:
+def _even_out(assigned: list[list[int]], weights: np.ndarray) -> None:
     """Swaps an expert of the busiest rank with another rank's, while that lowers the busier of the two."""
-    for _ in range(sum(map(len, held))):
-        totals = np.array([weights[experts].sum() for experts in held])
+    for _ in range(sum(map(len, assigned))):
+        totals = np.array([weights[experts].sum() for experts in assigned])
         busiest = int(totals.argmax())
         best = totals[busiest] * (1 - 1e-9)
         swap = None
-        for other, experts in enumerate(held):
-            moved = weights[held[busiest]][:, None] - weights[experts]
+        for other, experts in enumerate(assigned):
+            moved = weights[assigned[busiest]][:, None] - weights[experts]
             peaks = np.maximum(totals[busiest] - moved, totals[other] + moved)
             if other != busiest and peaks.min() < best:
                 best = peaks.min()
@@ -59,25 +62,28 @@ def _even_out(held: list[list[int]], weights: np.ndarray) -> None:
         if swap is None:
             return
         other, i, j = swap
-        held[busiest][i], held[other][j] = held[other][j], held[busiest][i]
+        assigned[busiest][i], assigned[other][j] = assigned[other][j], assigned[busiest][i]
 
 
 def balanced_layout(old: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
-    """Spare slots go to the highest load per replica. Then each replica, heaviest first, goes to the lightest rank."""
-    room = np.diff(cuts)
-    counts = _replicas(loads, len(old), len(room))
+    """Returns the expert in each slot, for these `loads`.
+
+    Spare slots go to the highest load per replica. Then each replica, heaviest first, goes to the lightest rank.
+    """
+    capacities = np.diff(cuts)
+    counts = _replicas(loads, len(old), len(capacities))
     weights = loads / counts
-    totals = np.zeros(len(room))
-    held: list[list[int]] = [[] for _ in room]
+    totals = np.zeros(len(capacities))
+    assigned: list[list[int]] = [[] for _ in capacities]
     for expert in sorted(np.repeat(np.arange(len(loads)), counts).tolist(), key=lambda expert: -weights[expert]):
-        free = (rank for rank in range(len(room)) if len(held[rank]) < room[rank])
-        rank = min(free, key=lambda rank: (expert in held[rank], totals[rank]))
-        held[rank].append(expert)
+        free = (rank for rank in range(len(capacities)) if len(assigned[rank]) < capacities[rank])
+        rank = min(free, key=lambda rank: (expert in assigned[rank], totals[rank]))
+        assigned[rank].append(expert)
         totals[rank] += weights[expert]
-    _even_out(held, weights)
+    _even_out(assigned, weights)
 
     layout = np.full_like(old, -1)
-    for experts, (start, stop) in zip(held, itertools.pairwise(cuts), strict=True):
+    for experts, (start, stop) in zip(assigned, itertools.pairwise(cuts), strict=True):
         for slot in range(start, stop):  # an expert that stays on its rank keeps its slot
             if old[slot] in experts:
                 layout[slot] = old[slot]
@@ -87,7 +93,10 @@ def balanced_layout(old: np.ndarray, loads: np.ndarray, cuts: Sequence[int]) -> 
 
 
 def moves_between(old: np.ndarray, new: np.ndarray, cuts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """(source slots, target slots), in order of source rank and then of target. A rank copies from itself if it can."""
+    """Returns the source and target slots of the copies that turn the layout `old` into `new`.
+
+    They are in order of source rank and then of target. A rank copies from itself if it can.
+    """
     rank_of = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
     targets = np.flatnonzero(old != new)
     sources = np.array(

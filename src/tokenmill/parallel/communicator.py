@@ -15,11 +15,12 @@ _SMALL_BYTES = 32 << 10  # up to here, a second round trip would cost more than 
 
 
 def plain(x: torch.Tensor) -> Any:
-    """A view for copies and sums. On the CPU it is NumPy's, since torch's threads would take another rank's cores."""
+    """Returns a view for copies and sums: NumPy's on the CPU, where torch's threads would take other ranks' cores."""
     return x.numpy() if x.is_cpu and x.dtype != torch.bfloat16 else x
 
 
 def even_cuts(count: int, parts: int) -> list[int]:
+    """Returns the `parts + 1` bounds that divide `count` items as evenly as can be."""
     return [count * part // parts for part in range(parts + 1)]
 
 
@@ -28,6 +29,8 @@ def sizes_between(cuts: Sequence[int]) -> list[int]:
 
 
 class Communicator:
+    """One rank's end of a process group: all-to-all, all-gather, broadcast and all-reduce."""
+
     def __init__(self, group: Any, finish: Callable[[Any], object] = lambda work: work.wait()) -> None:
         """`finish` waits for a collective that has been started."""
         self._group = group
@@ -37,13 +40,16 @@ class Communicator:
 
     @classmethod
     def over(cls, name: str, group: Any) -> "Communicator":
-        """For a group that the user gives."""
+        """Checks and wraps a process group that the user has passed as the argument `name`."""
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{name} must be a torch.distributed process group, not {type(group).__name__}")
         return cls(group)
 
     def start_exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> tuple[torch.Tensor, Any]:
-        """Sends each rank its run of `sent` rows. Returns (the runs that arrive, in order of rank; the work)."""
+        """Starts an all-to-all, in which rank r is sent the next `sent[r]` rows of `x` and sends `received[r]`.
+
+        Returns the tensor that the rows arrive in, in order of rank, and the work to `finish`.
+        """
         arrivals = x.new_empty((sum(received), *x.shape[1:]))
         row = math.prod(x.shape[1:]) * x.element_size()
         parts = ((rows.view(-1) if rows.numel() else rows.new_empty(0)).view(torch.uint8) for rows in (arrivals, x))
@@ -51,25 +57,26 @@ class Communicator:
         return arrivals, self._group.alltoall_base(*parts, *sizes, dist.AllToAllOptions())
 
     def exchange(self, x: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Runs the all-to-all of `start_exchange` to its end."""
         arrivals, work = self.start_exchange(x, sent, received)
         self.finish(work)
         return arrivals
 
     def gather(self, x: torch.Tensor, counts: Sequence[int] | None = None) -> torch.Tensor:
-        """All ranks' rows, in order of rank. `counts` says how many each has, if they differ."""
+        """All-gathers the ranks' rows, in order of rank. `counts` says how many each has, if they differ."""
         copies = x.new_empty((self.ranks, *x.shape))
         plain(copies)[:] = plain(x)
         return self.exchange(copies.flatten(0, 1), [len(x)] * self.ranks, counts or [len(x)] * self.ranks)
 
-    def all_gather_object(self, facts: Any) -> list[Any]:
-        """Every rank's `facts`, which JSON must be able to hold. The group must take tensors on the CPU."""
-        text = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Returns every rank's `value`, which JSON must be able to hold. The group must take tensors on the CPU."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         lengths = self.gather(torch.tensor([len(text)])).tolist()
         return [json.loads(part.numpy().tobytes()) for part in self.gather(text, lengths).split(lengths)]
 
     @contextlib.contextmanager
     def all_succeeding(self) -> Iterator[None]:
-        """Around work that needs no other rank. If it is refused on one, all raise that one's error."""
+        """Surrounds work that needs no other rank. If it is refused on one, all raise that one's error."""
         try:
             yield
         except (TypeError, ValueError, OSError, MemoryError) as error:
@@ -80,22 +87,22 @@ class Communicator:
             raise ValueError(errors[0])
 
     def share_rows(self, x: torch.Tensor, cuts: Sequence[int]) -> None:
-        """Rank r has rows `cuts[r]` to `cuts[r + 1]`, and all receive all."""
+        """All-gathers in place: rank r has rows `cuts[r]` to `cuts[r + 1]` of `x`, and receives the others."""
         plain(x)[:] = plain(self.gather(x[cuts[self.rank] : cuts[self.rank + 1]], sizes_between(cuts)))
 
     def broadcast(self, x: torch.Tensor) -> None:
-        """From rank 0."""
+        """Overwrites `x` with rank 0's."""
         if x.numel():
             options = dist.BroadcastOptions()
             options.rootRank = 0
             self.finish(self._group.broadcast([x], options))
 
     def start_sum(self, x: torch.Tensor) -> Any:
-        """The library's own all-reduce."""
+        """Starts the library's own all-reduce of `x`, and returns the work to `finish`."""
         return self._group.allreduce([x])
 
     def sum(self, x: torch.Tensor) -> None:
-        """On the CPU, values are added in order of rank.
+        """All-reduces `x` in place. On the CPU, values are added in order of rank.
 
         Gloo's all-reduce orders them by their place in the tensor, so a token's bits would depend on its batch.
         """
@@ -106,13 +113,13 @@ class Communicator:
             return
         flat = x.view(-1)
         cuts = even_cuts(x.numel(), self.ranks)
-        at_once = self.ranks == 2 or x.nbytes <= _SMALL_BYTES
-        own = flat if at_once else flat[cuts[self.rank] : cuts[self.rank + 1]]
-        terms = self.gather(flat) if at_once else self.exchange(flat, sizes_between(cuts), [len(own)] * self.ranks)
+        one_shot = self.ranks == 2 or x.nbytes <= _SMALL_BYTES
+        own = flat if one_shot else flat[cuts[self.rank] : cuts[self.rank + 1]]
+        terms = self.gather(flat) if one_shot else self.exchange(flat, sizes_between(cuts), [len(own)] * self.ranks)
         total = plain(own)
         first, *others = plain(terms.view(self.ranks, -1))
         total[:] = first
         for term in others:
             total += term
-        if not at_once:
+        if not one_shot:
             self.share_rows(flat, cuts)

@@ -1,4 +1,4 @@
-"""The ranks of one engine: their process groups, and the pulse by which each knows that the others live."""
+"""The ranks of one engine: their process groups, and the heartbeat by which each knows that the others live."""
 
 import contextlib
 import ctypes
@@ -17,10 +17,10 @@ from .communicator import Communicator, dist
 from .launch import Launch
 from .shared_memory import SharedMemoryCommunicator
 
-_PULSE_SECONDS = 1.0
-_SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
-_PATIENCE = timedelta(days=3650)  # an idle rank waits for orders as long as the pulse goes on
-_GLANCE = timedelta(seconds=0.5)
+_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_TIMEOUT = timedelta(seconds=20)  # after which a rank counts as dead
+_IDLE_TIMEOUT = timedelta(days=3650)  # an idle rank waits for messages as long as the heartbeat goes on
+_GLANCE = timedelta(seconds=0.5)  # between two checks of the heartbeat, during a collective
 
 
 class RanksLost(ConnectionError):
@@ -28,7 +28,10 @@ class RanksLost(ConnectionError):
 
 
 class GroupCoordinator:
-    """Rank 0 gives orders. `control` carries those between hosts, and `communicator` tensors between devices."""
+    """Owns an engine's process groups and its heartbeat.
+
+    `control` carries rank 0's messages between hosts, and `communicator` carries tensors between devices.
+    """
 
     def __init__(self, launch: Launch, store: Any, device: torch.device) -> None:
         self.launch = launch
@@ -39,18 +42,20 @@ class GroupCoordinator:
         self._store = store
         self._closing = threading.Event()
         self._lock = threading.Lock()
-        self._owner = os.getpid()
-        self.control = self.communicator = Communicator(orders := self._gloo("control"), self._finish)
-        self._pulse = self._gloo("pulse")
+        self._owner_pid = os.getpid()
+        control_group = self._gloo("control")
+        self.control = Communicator(control_group, self._finish)
+        self.communicator = self.control
+        self._heartbeat_group = self._gloo("heartbeat")
         self._nccl = None
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL
             self._nccl = nccl(dist.PrefixStore("tensors", store), self.rank, self.ranks, nccl.Options())
             self.communicator = Communicator(self._nccl)  # its waits are the GPU's, not the host's
-        self._watch = threading.Thread(target=self._keep_pulse, name="ranks' pulse", daemon=True)
-        self._watch.start()
+        self._heartbeat_thread = threading.Thread(target=self._run_heartbeat, name="heartbeat", daemon=True)
+        self._heartbeat_thread.start()
         if device.type == "cpu" and launch.folder is not None:
-            self.communicator = SharedMemoryCommunicator(orders, self._finish, self.check, Path(launch.folder))
+            self.communicator = SharedMemoryCommunicator(control_group, self._finish, self.check, Path(launch.folder))
 
     def _gloo(self, name: str) -> Any:
         gloo = dist.ProcessGroupGloo
@@ -60,24 +65,27 @@ class GroupCoordinator:
         else:
             options = gloo._Options()  # the only way to stay on loopback without changing the environment
             options._devices = [gloo.create_device(hostname="127.0.0.1")]
-            options._timeout = 3 * _SILENCE
+            options._timeout = 3 * _HEARTBEAT_TIMEOUT
             group = gloo(store, self.rank, self.ranks, options)
-        group._set_default_timeout(_SILENCE if name == "pulse" else _PATIENCE)
+        group._set_default_timeout(_HEARTBEAT_TIMEOUT if name == "heartbeat" else _IDLE_TIMEOUT)
         return group
 
-    def _keep_pulse(self) -> None:
-        """Rank 0 sets the pace, and says with its last beat that the end is meant."""
+    def _run_heartbeat(self) -> None:
+        """All-reduces a flag once a beat. Rank 0 sets the pace, and raises the flag to announce a clean shutdown."""
         ending = torch.zeros(1, dtype=torch.int32, device="cpu")
         try:
             while not (ending.item() or self.failure):
-                ending[0] = self.rank == 0 and self._closing.wait(_PULSE_SECONDS)
-                self._pulse.allreduce([ending]).wait()
+                ending[0] = self.rank == 0 and self._closing.wait(_HEARTBEAT_SECONDS)
+                self._heartbeat_group.allreduce([ending]).wait()
             self.dismissed = not self.failure
         except RuntimeError:
             self.fail()
 
     def fail(self, cause: str | None = None) -> RanksLost:
-        """Ends the ranks that we started. Those of `torchrun` notice that the pulse has stopped."""
+        """Marks the group as lost, ends the ranks that we started, and returns the error to raise.
+
+        The ranks of `torchrun` notice that the heartbeat has stopped.
+        """
         with self._lock:
             if self.failure is None:
                 if cause is None and self.launch.children:
@@ -91,11 +99,12 @@ class GroupCoordinator:
         return RanksLost(f"the model's ranks are lost: {self.failure}")
 
     def check(self) -> None:
+        """Raises `RanksLost` if a rank has failed or the group has shut down."""
         if self.failure or self.dismissed:
             raise self.fail("they have been dismissed")
 
     def _finish(self, work: Any) -> None:
-        """A rank that is cut off closes no socket, so only the pulse would notice."""
+        """Waits for a collective, and watches the heartbeat, since a rank that is cut off closes no socket."""
         while True:
             try:
                 work.wait(_GLANCE)
@@ -103,7 +112,7 @@ class GroupCoordinator:
             except RuntimeError as error:
                 if work.is_completed():
                     try:
-                        work.wait()  # it may have finished just after the glance
+                        work.wait()  # it may have finished just after the timeout
                         return
                     except RuntimeError:
                         raise self.fail() from error
@@ -111,11 +120,15 @@ class GroupCoordinator:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Around work that all ranks do together. Ctrl-C waits for its end, and an error is the end of the crew."""
+        """Surrounds work that all ranks do in lockstep. An error in it fails the whole group.
+
+        Every Ctrl-C waits for its end, even a second one, which could interrupt the step of a single process.
+        """
         self.check()
         interrupts: list[int] = []
         handler = signal.getsignal(signal.SIGINT)
-        if deferred := callable(handler) and threading.current_thread() is threading.main_thread():
+        deferred = callable(handler) and threading.current_thread() is threading.main_thread()
+        if deferred:
             signal.signal(signal.SIGINT, lambda number, frame: interrupts.append(number))
         try:
             yield
@@ -131,9 +144,9 @@ class GroupCoordinator:
             signal.raise_signal(signal.SIGINT)
 
     def dismiss(self) -> None:
-        """Only rank 0 has a say, and no forked copy of it."""
-        if self.rank == 0 and os.getpid() == self._owner:
+        """Shuts all ranks down. It does nothing on other ranks than 0, or in a forked copy of rank 0."""
+        if self.rank == 0 and os.getpid() == self._owner_pid:
             self._closing.set()
-            if threading.current_thread() is not self._watch:
-                self._watch.join(2 * _PULSE_SECONDS)
+            if threading.current_thread() is not self._heartbeat_thread:
+                self._heartbeat_thread.join(2 * _HEARTBEAT_SECONDS)
             self.launch.stop_children()

@@ -1,4 +1,4 @@
-"""How ranks come to be: rank 0 starts them on this machine, or `torchrun` has started them all."""
+"""Launch and rendezvous: rank 0 starts the other ranks on this machine, or `torchrun` has started them all."""
 
 import contextlib
 import itertools
@@ -15,8 +15,8 @@ from typing import Any
 from .communicator import dist
 
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_MEETING = timedelta(minutes=30)  # other machines may still be downloading
-_meetings = itertools.count()
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)  # other machines may still be downloading
+_rendezvous_numbers = itertools.count()
 
 
 def _under_torchrun() -> bool:
@@ -36,34 +36,42 @@ class Launch:
     ranks: int
     local_rank: int
     local_ranks: int  # on this machine
-    folder: str | None = None  # that holds the meeting, if all are on this machine
+    folder: str | None = None  # of the rendezvous, if all are on this machine
     children: "list[subprocess.Popen[bytes]]" = field(default_factory=list)
     _scratch: "tempfile.TemporaryDirectory[str] | None" = None
 
     @classmethod
     def planned(cls, ranks: int) -> "Launch":
-        """Starts nothing yet."""
+        """Finds this process's rank, from `torchrun`'s variables if it has set them. It starts nothing yet."""
         if ranks == 1 or not _under_torchrun():
-            return cls(0, ranks, 0, ranks)
+            return cls(rank=0, ranks=ranks, local_rank=0, local_ranks=ranks)
         rank = int(os.environ["RANK"])
-        world = int(os.environ["WORLD_SIZE"])
-        if world != ranks:
-            raise ValueError(f"the model is to be split over {ranks} ranks, but torchrun has started {world}")
-        return cls(rank, ranks, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        world_size = int(os.environ["WORLD_SIZE"])
+        if world_size != ranks:
+            raise ValueError(f"the model is to be split over {ranks} ranks, but torchrun has started {world_size}")
+        return cls(
+            rank=rank,
+            ranks=ranks,
+            local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+            local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        )
 
     def meet(self, module: str, job: dict[str, Any]) -> Any:
-        """Returns the ranks' store. If they are ours to start, each runs `module` and reads `job` from its input."""
+        """Joins the rendezvous and returns its store.
+
+        If the ranks are ours to start, each runs `module` and reads `job` from its standard input.
+        """
         if self.folder is None and _under_torchrun():
-            store, _, _ = next(dist.rendezvous("env://", timeout=_MEETING))
+            store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            return dist.PrefixStore(f"tokenmill/{attempt}/{next(_meetings)}", store)
+            return dist.PrefixStore(f"tokenmill/{attempt}/{next(_rendezvous_numbers)}", store)
         if self.folder is None:
             self._scratch = tempfile.TemporaryDirectory(prefix="tokenmill-", ignore_cleanup_errors=True)
             self.folder = self._scratch.name
             for rank in range(1, self.ranks):
                 self._start(module, job | {"rank": rank, "ranks": self.ranks, "folder": self.folder})
         store = dist.FileStore(os.path.join(self.folder, "store"), -1)
-        store.set_timeout(_MEETING)
+        store.set_timeout(_RENDEZVOUS_TIMEOUT)
         store.set(f"here/{self.rank}", "")
         while self.children and not store.check([f"here/{rank}" for rank in range(self.ranks)]):
             if ended := self.ended():
@@ -72,7 +80,7 @@ class Launch:
         return store
 
     def _start(self, module: str, job: dict[str, Any]) -> None:
-        """In a session of its own, so that a signal for our whole group leaves it to us when the rank ends."""
+        """Starts a rank in a session of its own, so that a signal for our process group does not end it before us."""
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))),
             "OMP_NUM_THREADS": "1",

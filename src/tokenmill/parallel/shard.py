@@ -1,4 +1,4 @@
-"""Which part of a layer a rank holds, and how the parts' results come together. All of it can be recorded."""
+"""Tensor parallelism: which part of a layer a rank holds, and how the results come together in a recorded step."""
 
 import itertools
 from typing import NamedTuple, TypeVar
@@ -16,16 +16,19 @@ _TOLERATED_EXCESS = 1.05  # of the largest part over an even one
 
 
 class Shard(NamedTuple):
+    """One rank's place in a tensor parallel group."""
+
     rank: int = 0
     ranks: int = 1
     communicator: Communicator | None = None
 
     def of(self, units: int, unit_size: int = 1) -> slice:
+        """Returns this rank's elements, where `units` runs of `unit_size` are divided evenly and none is cut."""
         cuts = even_cuts(units, self.ranks)
         return slice(cuts[self.rank] * unit_size, cuts[self.rank + 1] * unit_size)
 
     def of_channels(self, count: int) -> slice:
-        """Cuts between the largest groups that leave the parts about even."""
+        """Returns this rank's channels, cut between the largest quantisation groups that leave the parts about even."""
         fair = [
             size
             for size in _GROUPS
@@ -36,27 +39,30 @@ class Shard(NamedTuple):
         return slice(own.start, min(own.stop, count))
 
     def of_heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
-        """(query heads, KV heads). With more ranks than KV heads, several hold one, and divide its query heads."""
-        group = heads // kv_heads
+        """Returns this rank's query heads and KV heads.
+
+        With more ranks than KV heads, each KV head is replicated on several ranks, which divide its query heads.
+        """
+        queries_per_kv = heads // kv_heads
         if self.ranks <= kv_heads:
-            return range(heads)[self.of(kv_heads, group)], range(kv_heads)[self.of(kv_heads)]
+            return range(heads)[self.of(kv_heads, queries_per_kv)], range(kv_heads)[self.of(kv_heads)]
         head = self.rank * kv_heads // self.ranks
         peers = [rank for rank in range(self.ranks) if rank * kv_heads // self.ranks == head]
-        own = Shard(peers.index(self.rank), len(peers)).of(group)
-        return range(head * group, (head + 1) * group)[own], range(head, head + 1)
+        own = Shard(rank=peers.index(self.rank), ranks=len(peers)).of(queries_per_kv)
+        return range(head * queries_per_kv, (head + 1) * queries_per_kv)[own], range(head, head + 1)
 
     def once(self, term: T) -> T | None:
-        """For what must enter a sum over the ranks only once."""
+        """Returns `term` on rank 0 and None elsewhere, so that it enters an all-reduce only once."""
         return term if self.rank == 0 else None
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """All-reduces `x` in place, and returns it."""
         if (communicator := self.communicator) is not None:
             runtime.host_step(lambda: communicator.sum(x))
         return x
 
     def gather_columns(self, part: torch.Tensor, out: torch.Tensor) -> None:
-        """Each rank has the columns `of` the matrix `out`. Only rank 0 receives them."""
+        """Gathers each rank's `part` of the columns of the matrix `out`. Only rank 0 receives them."""
         communicator = self.communicator
         rows = len(out)
         assert communicator is not None
