@@ -6,21 +6,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cache import PAGE_SIZE, PagePool, SlotPool
-from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Group, Sequence
-from tokenmill.engine.snapshots import SnapshotScheduler
+from tokenmill.cache import PAGE_SIZE
+from tokenmill.engine.sequence import SequenceGroup, SequenceState
+
+from .test_scheduler import scheduler_with
 
 _distinct = itertools.count(1)
 
 
-class Pausable(Group):
+class Pausable(SequenceGroup):
     paused = False
 
 
 class Simulation:
-    def __init__(self, pages=10_000, step_tokens=512, max_sequences=64):
-        self.scheduler = Scheduler(PagePool(pages, pages), step_tokens, max_sequences)
+    def __init__(self, pages=10_000, step_tokens=512, max_sequences=64, **cache):
+        self.scheduler = scheduler_with(pages, pages, step_tokens, max_sequences, **cache)
         self.sizes = []  # of each step
         self.ended = []  # requests, in order
 
@@ -29,7 +29,7 @@ class Simulation:
         for _ in range(prompts):
             tokens = [0] * shared + [next(_distinct)] * (prompt - shared)
             for _ in range(n):
-                self.scheduler.add(Sequence(tokens, group=group, max_tokens=output))
+                self.scheduler.add(SequenceState(tokens, group=group, max_tokens=output))
         return group
 
     def step(self):
@@ -38,10 +38,10 @@ class Simulation:
         for span in spans:
             sequence = span.sequence
             assert not sequence.blocked
-            assert sequence.computed == span.start < span.stop <= len(sequence.pages) * PAGE_SIZE
+            assert sequence.computed == span.start < span.stop
             if span.stop == len(sequence.tokens):
                 sequence.tokens.append(next(_distinct))
-            self.scheduler.settle(span, span.stop)
+            self.scheduler.cache.commit(sequence, span.stop, span.stop)
             if len(sequence.tokens) == sequence.max_length:
                 self.scheduler.remove(sequence)
                 self.ended += [sequence.group] * (not sequence.group.unfinished)
@@ -152,9 +152,7 @@ def test_a_flood_of_small_requests_starves_no_large_one(pages):
 @pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("shape", [{"prompt": 3000}, {"output": 400}], ids=str)
 def test_a_request_that_small_ones_displace_again_and_again_still_ends(shape, recurrent):
-    simulation = Simulation(max_sequences=4)
-    if recurrent:  # whose state is lost with its place
-        simulation.scheduler = SnapshotScheduler(PagePool(10_000, 10_000), SlotPool(4, 4), 512, 4)
+    simulation = Simulation(max_sequences=4, recurrent=recurrent)  # whose state is lost with its place
     large = simulation.send(**shape)
     for _ in range(600):
         while len(simulation.scheduler.groups) < 7:
@@ -214,4 +212,4 @@ def test_any_traffic_ends_within_the_limits_and_frees_everything(traffic, pages,
         for group in groups:
             group.paused = False
     assert max(simulation.sizes, default=0) <= step_tokens
-    assert (scheduler.pool.free, scheduler.waiting, scheduler.groups, scheduler._clients) == (pages, 0, {}, {})
+    assert (scheduler.cache.pages_used, scheduler.waiting, scheduler.groups, scheduler._clients) == (0, 0, {}, {})

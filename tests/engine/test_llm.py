@@ -19,7 +19,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 def idle(llm):
     scheduler = llm._loaded.engine.scheduler
-    return not scheduler.running and not scheduler.waiting and scheduler.pool.free == scheduler.pool.capacity
+    return not scheduler.running and not scheduler.waiting and not scheduler.cache.pages_used
 
 
 def test_no_helper_is_public(llm):

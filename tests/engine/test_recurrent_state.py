@@ -57,5 +57,5 @@ def test_snapshots_are_evicted_and_every_slot_comes_back(checkpoints, alone):
     outputs = llm.generate([prompts[-1], prompts[0]], PARAMS)
     assert outputs == alone(prompts[-1]) + alone(prompts[0])
     assert [out.cached_tokens for out in outputs] == [16, 0]
-    slots = llm._loaded.engine.scheduler._slots
-    assert sorted([*slots._free, *slots._snapshots.values()]) == list(range(slots.capacity))
+    slots = llm._loaded.engine.cache._recurrent
+    assert sorted([*slots._free, *slots._snapshots.values()]) == list(range(2 + 4))

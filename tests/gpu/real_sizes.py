@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tokenmill import ops
-from tokenmill.cache import PRECISIONS, FullKV, LatentKV
+from tokenmill.cache import PRECISIONS, KVCacheSpec, LatentCacheSpec
 from tokenmill.formats import QUANTIZATIONS, PackedExperts, PackedWeight, WeightFormat
 from tokenmill.ops._reorder import reorder
 
@@ -23,7 +23,7 @@ FORMATS = QUANTIZATIONS | {
 
 def _pages(kv_cache, state=None):
     precision = PRECISIONS[kv_cache]._replace(dtype=torch.bfloat16)
-    return (state or FullKV(8, 128)).allocate(4096, precision, device=META)[:2]
+    return (state or KVCacheSpec(8, 128)).allocate(4096, precision, device=META)[:2]
 
 
 def _plan(sequences):
@@ -36,7 +36,7 @@ def attention(kv_cache, tokens, sequences):
 
 def mla(heads):
     queries = halves(16, heads, 512), halves(16, heads, 64)
-    ops.mla_attention(*queries, *_pages("bf16", LatentKV(512, 64)), *_plan(16), scale=0.1)
+    ops.mla_attention(*queries, *_pages("bf16", LatentCacheSpec(512, 64)), *_plan(16), scale=0.1)
 
 
 def rope_write_kv(kv_cache):

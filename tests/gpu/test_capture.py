@@ -12,7 +12,7 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 from tokenmill import LLM, ops
-from tokenmill.engine.worker import Shape
+from tokenmill.cache import BatchDescriptor
 from tokenmill.runtime.devices import setting, trusted
 
 from ..engine.families import FAMILIES
@@ -55,10 +55,10 @@ def test_a_step_reads_nothing_back(tmp_path, launches, family):
         loaded = LLM(folder, device="cuda", **SMALL | options)._loaded
         loaded.engine.compile_all()
         assert {"embedding", "normalize", "attend", "sample"} <= {*loaded.kernels}
-        runner, steps = loaded.engine._runner, []
+        worker, steps = loaded.engine._runner.worker, []
         for _ in range(2):
             launches.clear()
-            runner.replayer.run_once(runner.step, Shape(tokens=70, sequences=3, sampled=2, outputs=5))
+            worker.replayer.run_once(worker.forward, BatchDescriptor(tokens=70, sequences=3, sampled=2, outputs=5))
             steps.append(list(launches))
         assert steps[0] == steps[1] != []
 

@@ -1,31 +1,49 @@
-"""What sequences remember between steps, and who owns which page."""
+"""The KV cache: what each layer keeps, who holds which page, and the batch that tells a model where to find them."""
 
-from typing import TypeAlias
-
-from .batch import ForwardBatch
-from .kv import PAGE_SIZE, PRECISIONS, FullKV, KVPages, LatentKV, PagedState, Precision
-from .pool import PagePool, new_root
-from .recent import RecentPages
-from .recurrent import RecurrentState, SlotPool, StateSlots
-
-State: TypeAlias = PagedState | RecurrentState  # describes what a layer remembers
-Memory: TypeAlias = KVPages | StateSlots  # holds it
+from .batch import INPUTS, BatchDescriptor, BatchEntry, ForwardBatch, Step, write_ragged
+from .config import KVCacheConfig, plan_cache
+from .group import CachedSequence, new_root
+from .manager import Admission, KVCacheManager
+from .spec import (
+    PAGE_SIZE,
+    PRECISIONS,
+    CacheSpec,
+    KVCacheSpec,
+    KVPages,
+    LatentCacheSpec,
+    LayerCache,
+    PagedCacheSpec,
+    Precision,
+    RecurrentCacheSpec,
+    StateSlots,
+    Visibility,
+    pages_for,
+)
 
 __all__ = [
+    "INPUTS",
     "PAGE_SIZE",
     "PRECISIONS",
+    "Admission",
+    "BatchDescriptor",
+    "BatchEntry",
+    "CacheSpec",
+    "CachedSequence",
     "ForwardBatch",
-    "FullKV",
+    "KVCacheConfig",
+    "KVCacheManager",
+    "KVCacheSpec",
     "KVPages",
-    "LatentKV",
-    "Memory",
-    "PagePool",
-    "PagedState",
+    "LatentCacheSpec",
+    "LayerCache",
+    "PagedCacheSpec",
     "Precision",
-    "RecentPages",
-    "RecurrentState",
-    "SlotPool",
-    "State",
+    "RecurrentCacheSpec",
     "StateSlots",
+    "Step",
+    "Visibility",
     "new_root",
+    "pages_for",
+    "plan_cache",
+    "write_ragged",
 ]

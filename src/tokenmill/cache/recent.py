@@ -1,45 +1,47 @@
-"""The pages in which a mixed-precision cache keeps each running sequence's last tokens."""
+"""The pages in which a mixed-precision cache keeps each running sequence's last tokens as floats."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
-
-from .kv import PAGE_SIZE
+from .batch import RecentPages
+from .group import CachedSequence, CacheGroup
 from .pool import PagePool
-
-Key = TypeVar("Key", bound=Hashable)
-
-
-@dataclass
-class Window:
-    first: int  # the position at the start of the first page
-    stop: int
-    pages: list[int] = field(default_factory=list)
+from .spec import PAGE_SIZE, pages_for
 
 
-class RecentPages(Generic[Key]):
-    """Sized for the fullest step, so the scheduler need not know of it. Tokens from a prefix hit are never here."""
+def most_recent_pages(length: int, step_tokens: int, sequences: int) -> int:
+    """Returns the most pages that so many sequences hold together, if each keeps its last `length` tokens."""
+    return sequences * (length // PAGE_SIZE + 3) + pages_for(step_tokens)
 
-    def __init__(self, length: int, step_tokens: int, max_sequences: int) -> None:
+
+class RecentTokensGroup(CacheGroup):
+    """Its pool is large enough for the fullest step. Nothing is shared, so tokens from a prefix hit are never here."""
+
+    def __init__(self, pool: PagePool, length: int) -> None:
+        self._pool = pool
         self._length = length
-        self.most_each = (length + step_tokens) // PAGE_SIZE + 3
-        self.pool = PagePool(max_sequences * (length // PAGE_SIZE + 3) + step_tokens // PAGE_SIZE + 1)
-        self._windows: dict[Key, Window] = {}
+        self._firsts: dict[CachedSequence, int] = {}
+        self._pages: dict[CachedSequence, list[int]] = {}
 
-    def keep_only(self, computed: Callable[[Key], int | None]) -> None:
-        """Drops the pages that their sequences no longer need. `computed` is None for one that has stopped running."""
-        for sequence, window in list(self._windows.items()):
-            start = computed(sequence)
-            if start is not None and window.first <= start <= window.stop:
-                aged = max(start - self._length - window.first, 0) // PAGE_SIZE
-                self.pool.give_back(window.pages[:aged])
-                window.first, window.pages = window.first + aged * PAGE_SIZE, window.pages[aged:]
-            else:
-                self.pool.give_back(self._windows.pop(sequence).pages)
+    def recent_pages(self, sequence: CachedSequence) -> RecentPages:
+        return RecentPages(first=self._firsts[sequence], pages=self._pages[sequence])
 
-    def extend(self, sequence: Key, start: int, stop: int) -> Window:
-        window = self._windows.setdefault(sequence, Window(start, start))
-        window.stop = stop
-        while window.first + len(window.pages) * PAGE_SIZE < stop:
-            window.pages.append(self.pool.take())
-        return window
+    def start(self, sequence: CachedSequence, hit: int, common: int) -> None:
+        self._firsts[sequence] = hit * PAGE_SIZE
+        self._pages[sequence] = []
+
+    def schedule(self, sequence: CachedSequence, stop: int) -> None:
+        pages = self._pages[sequence]
+        pages += [self._pool.allocate() for _ in range(pages_for(stop - self._firsts[sequence]) - len(pages))]
+
+    def reserve_lookahead(self, sequence: CachedSequence, count: int) -> int:
+        """Draft tokens stay within a page, so that they meet the cache as they would one by one."""
+        return min(count, -len(sequence.tokens) % PAGE_SIZE)
+
+    def commit(self, sequence: CachedSequence) -> None:
+        pages = self._pages[sequence]
+        aged = max(sequence.computed - self._length - self._firsts[sequence], 0) // PAGE_SIZE
+        self._pool.free(pages[:aged])
+        del pages[:aged]
+        self._firsts[sequence] += aged * PAGE_SIZE
+
+    def free(self, sequence: CachedSequence) -> None:
+        del self._firsts[sequence]
+        self._pool.free(self._pages.pop(sequence))

@@ -1,73 +1,100 @@
-"""The state of recurrent layers, which has one size however long the sequence, and who owns which slot of it."""
+"""The group of recurrent layers, whose state cannot be cut back to a shorter prefix as pages can."""
 
 import collections
-import math
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
-
-from ..runtime.memory import CPU, large_zeros
+from .group import CachedSequence, CacheGroup
+from .spec import PAGE_SIZE
 
 
-class StateSlots(NamedTuple):
-    inputs: torch.Tensor  # [slots, taps - 1, channels]: what the convolution saw last
-    memory: torch.Tensor  # [slots, heads, key size, value size]
+@dataclass
+class _State:
+    slot: int
+    pauses: set[int]  # the positions at which a snapshot is to be taken
+    backup: int | None = None  # a slot with the state from before a step that has draft tokens
 
 
-@dataclass(frozen=True)
-class RecurrentState:
-    inputs: tuple[int, int]
-    memory: tuple[int, int, int]
+class RecurrentGroup(CacheGroup):
+    """A sequence resumes only where a snapshot of the state was kept.
 
-    @property
-    def bytes_per_slot(self) -> int:
-        return 4 * (math.prod(self.inputs) + math.prod(self.memory))
-
-    def allocate(self, slots: int, device: torch.device = CPU) -> StateSlots:
-        shapes = self.inputs, self.memory
-        return StateSlots(*(large_zeros((slots, *shape), torch.float32, device) for shape in shapes))
-
-
-class SlotPool:
-    """Hands out slot numbers, and keeps snapshots under the page pool's names for prefixes.
-
-    It moves no data: whoever runs the next step first carries out `copies`, in order.
+    Steps pause to take one at the two places where others are likely to go on from: where a prompt parts from earlier
+    ones, and at the end of its last full page. Whoever runs the next step first carries out `copies`, in order.
     """
 
-    def __init__(self, working: int, snapshots: int) -> None:
-        self.capacity = working + snapshots
-        self._most_snapshots = snapshots
+    def __init__(self, working_slots: int, snapshots: int) -> None:
         self.copies: list[tuple[int, int]] = []  # (source, target)
-        self._free = list(reversed(range(self.capacity)))
-        self._snapshots: collections.OrderedDict[Hashable, int] = collections.OrderedDict()  # the oldest use first
+        self.awaited: set[bytes] = set()  # prefixes that will have a snapshot after the next step
+        self._most_snapshots = snapshots
+        self._free = list(reversed(range(working_slots + snapshots)))
+        self._snapshots: collections.OrderedDict[bytes, int] = collections.OrderedDict()  # the oldest use first
+        self._states: dict[CachedSequence, _State] = {}
 
-    def __contains__(self, prefix: Hashable) -> bool:
-        return prefix in self._snapshots
+    def slot(self, sequence: CachedSequence) -> int:
+        return self._states[sequence].slot
 
-    def take(self) -> int:
-        return self._free.pop()
-
-    def give_back(self, slot: int) -> None:
-        self._free.append(slot)
-
-    def duplicate(self, slot: int) -> int:
-        copy = self.take()
+    def _duplicate(self, slot: int) -> int:
+        copy = self._free.pop()
         self.copies.append((slot, copy))
         return copy
 
-    def save(self, prefix: Hashable, slot: int) -> None:
+    def longest_hit(self, sequence: CachedSequence, most: int) -> int:
+        hashes = sequence.page_hashes(most)
+        return next((pages for pages in range(most, 0, -1) if hashes[pages - 1] in self._snapshots), 0)
+
+    def start(self, sequence: CachedSequence, hit: int, common: int) -> None:
+        if hit:
+            prefix = _prefix(sequence, hit * PAGE_SIZE)
+            self._snapshots.move_to_end(prefix)
+            slot = self._duplicate(self._snapshots[prefix])
+        else:
+            slot = self._free.pop()
+        ends = common, (len(sequence.tokens) - 1) // PAGE_SIZE
+        self._states[sequence] = _State(slot=slot, pauses={pages * PAGE_SIZE for pages in ends if pages > hit})
+
+    def chunk_end(self, sequence: CachedSequence, stop: int) -> int:
+        """Returns where a step that could go to position `stop` must pause."""
+        return min([stop, *(pause for pause in self._states[sequence].pauses if pause > sequence.computed)])
+
+    def schedule(self, sequence: CachedSequence, stop: int) -> None:
+        if stop in self._states[sequence].pauses:
+            self.awaited.add(_prefix(sequence, stop))
+
+    def back_up(self, sequence: CachedSequence) -> None:
+        state = self._states[sequence]
+        state.backup = self._duplicate(state.slot)
+
+    def roll_back(self, sequence: CachedSequence, valid: int, stop: int) -> int:
+        """Returns up to where a step is kept. State that has seen a wrong token gives way to its backup."""
+        state = self._states[sequence]
+        if state.backup is None:
+            return valid
+        if valid < stop:
+            state.slot, state.backup = state.backup, state.slot
+        self._free.append(state.backup)
+        state.backup = None
+        return valid if valid == stop else sequence.computed
+
+    def commit(self, sequence: CachedSequence) -> None:
+        state = self._states[sequence]
+        if sequence.computed not in state.pauses:
+            return
+        prefix = _prefix(sequence, sequence.computed)
+        self.awaited.discard(prefix)
         if prefix not in self._snapshots:
             if len(self._snapshots) == self._most_snapshots:
-                self.give_back(self._snapshots.popitem(last=False)[1])
-            self._snapshots[prefix] = self.duplicate(slot)
+                self._free.append(self._snapshots.popitem(last=False)[1])
+            self._snapshots[prefix] = self._duplicate(state.slot)
 
-    def resume(self, prefix: Hashable) -> int:
-        self._snapshots.move_to_end(prefix)
-        return self.duplicate(self._snapshots[prefix])
+    def free(self, sequence: CachedSequence) -> None:
+        state = self._states.pop(sequence)
+        self._free += [slot for slot in (state.slot, state.backup) if slot is not None]
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._free += self._snapshots.values()
         self._snapshots.clear()
         self.copies.clear()
+        self.awaited.clear()
+
+
+def _prefix(sequence: CachedSequence, length: int) -> bytes:
+    return sequence.page_hashes(length // PAGE_SIZE)[length // PAGE_SIZE - 1]

@@ -19,7 +19,7 @@ from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .drafting import Speculator
 from .request import Request
-from .runner import Feed, ModelRunner
+from .runner import ModelInput, ModelRunner
 from .scheduler import ScheduledTokens, Scheduler
 from .signals import DeferredSignals
 
@@ -59,7 +59,8 @@ class Engine:
         self.scheduler = scheduler
         self._runner = runner
         self._sampler = sampler
-        self.ranks = runner.room.ranks
+        self.ranks = runner.ranks
+        self.cache = scheduler.cache
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
         self._pid = os.getpid()
         self._lock = threading.Lock()  # held through a step, and never waited for
@@ -90,13 +91,18 @@ class Engine:
 
     def status(self) -> Status:
         scheduler = self.scheduler
-        pool = self.scheduler.pool
-        waiting = scheduler.waiting + len(self._arrived)
-        pages = pool.capacity - pool.free, pool.capacity
-        spread = self.ranks and self.ranks.spread
-        experts = (spread.moves, spread.worst_imbalance()) if spread else (0, 1.0)
-        guesses = self._drafted, self._confirmed
-        return Status(len(scheduler.running), waiting, *pages, scheduler.preemptions, *guesses, *experts)
+        spread = self.ranks.spread if self.ranks else None
+        return Status(
+            running=len(scheduler.running),
+            waiting=scheduler.waiting + len(self._arrived),
+            pages_used=self.cache.pages_used,
+            pages_total=self.cache.pages_total,
+            preemptions=scheduler.preemptions,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._confirmed,
+            expert_moves=spread.moves if spread else 0,
+            expert_imbalance=spread.worst_imbalance() if spread else 1.0,
+        )
 
     def check_ranks(self) -> None:
         """Raises `RanksLost` if one has died, even while the engine is idle."""
@@ -121,7 +127,7 @@ class Engine:
         """A forked child has its own copy of the cache, so it may go on with an engine that was at rest."""
         if os.getpid() == self._pid:
             return
-        if self.ranks or is_gpu(self._runner.room.device):
+        if self.ranks or is_gpu(self._runner.device):
             raise RuntimeError("an LLM on a GPU or on several ranks cannot be used in a forked process")
         if self._lock.locked() or self._arrived or self.scheduler.groups:
             raise RuntimeError("this LLM was generating when the process was forked; make a new one in the child")
@@ -162,7 +168,8 @@ class Engine:
                     self._step(signals)
             except BaseException:
                 self._remove_finished(self.scheduler.running)
-                self.scheduler.start_over()
+                self.scheduler.preempt_all()
+                self.cache.reset()
                 raise
             finally:
                 self._unlock()
@@ -195,7 +202,8 @@ class Engine:
         began = time.perf_counter()
         drafts = self._speculator.draft(spans) if self._speculator else {}
         guesses = {request: draft.tokens for request, draft in drafts.items() if draft.tokens}
-        widened = [self.scheduler.widen(s, len(guesses[s.sequence])) if s.sequence in guesses else s for s in spans]
+        for request in guesses:
+            self.cache.add_drafts(request)
         ready, hidden = self._run(spans, guesses, signals)
         grace = _MASK_GRACE * (time.perf_counter() - began)
         self._sample(ready, guesses, max(grace, _LONE_MASK_SECONDS) if len(self.scheduler.groups) == 1 else grace)
@@ -207,8 +215,8 @@ class Engine:
         ]
         if self._speculator:
             self._speculator.follow(drafts, settled, hidden)
-        for span, (request, _, valid) in zip(widened, settled, strict=True):
-            self.scheduler.settle(span, valid)
+        for (request, _, stop), (_, _, valid) in zip(spans, settled, strict=True):
+            self.cache.commit(request, valid, stop + len(guesses.get(request, _NO_GUESSES)))
             if valid == len(request.tokens) and not request.finished:
                 request.end_without_output()
             if request.finished:
@@ -221,32 +229,33 @@ class Engine:
 
         The logits have a row for each request that draws, and then those after each one's guesses.
         """
-        feeds = [
-            Feed(request, start, request.tokens[start:stop] + guesses.get(request, _NO_GUESSES))
+        inputs = [
+            ModelInput(request, start, request.tokens[start:stop] + guesses.get(request, _NO_GUESSES))
             for request, start, stop in spans
         ]
         ready: dict[Request, int] = {}
         guessed: list[int] = []
         scored: list[tuple[int, Request, int]] = []  # row, its request, the token that follows it
         row = 0
-        for (request, start, stop), feed in zip(spans, feeds, strict=True):
+        for (request, start, stop), given in zip(spans, inputs, strict=True):
             scored += [(row + p - start, request, request.tokens[p + 1]) for p in request.unscored(start, stop)]
             if stop == len(request.tokens) and request.job.max_tokens:
                 ready[request] = row + stop - start - 1
-            guessed += range(row + stop - start, row + len(feed.tokens))
-            row += len(feed.tokens)
+            guessed += range(row + stop - start, row + len(given.tokens))
+            row += len(given.tokens)
 
         whole = self._speculator and self._speculator.wants_hidden
         wanted = [row for row, _, _ in scored]
+        copies = self.cache.take_state_copies()
         with signals.interruptible():
-            hidden = self._runner.run(feeds, [*ready.values(), *guessed], range(row) if whole else wanted)
+            hidden = self._runner.run(inputs, [*ready.values(), *guessed], range(row) if whole else wanted, copies)
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]
             for (_, request, _), score in zip(
                 scored, self._runner.score(hidden[wanted] if whole else hidden, asked), strict=True
             ):
                 request.job.prompt_scores.append(score)
-        return list(ready), hidden.split_with_sizes([len(feed.tokens) for feed in feeds]) if whole else ()
+        return list(ready), hidden.split_with_sizes([len(given.tokens) for given in inputs]) if whole else ()
 
     def _sample(self, requests: list[Request], guesses: Guesses, mask_seconds: float) -> None:
         """Draws a token for each request, and then another for as long as it drew what was guessed.
@@ -257,8 +266,8 @@ class Engine:
         rows = dict(zip(guesses, starts, strict=False))
         sources: list[int] = []
         for request, tokens in guesses.items():
-            request.drafted = request.drafted + len(tokens)
-            self._drafted = self._drafted + len(tokens)
+            request.drafted += len(tokens)
+            self._drafted += len(tokens)
         deadline = time.perf_counter() + mask_seconds
         for depth in itertools.count():
             if not requests:
@@ -266,8 +275,8 @@ class Engine:
             confirmed = []
             for request, (token, score) in zip(requests, self._sampler(requests, sources), strict=True):
                 right = token in guesses.get(request, _NO_GUESSES)[depth : depth + 1]
-                request.confirmed = request.confirmed + right
-                self._confirmed = self._confirmed + right
+                request.confirmed += right
+                self._confirmed += right
                 request.accept(token, score)
                 self._awaiting_masks += [request] * bool(request.mask_asked)
                 confirmed += [request] * right

@@ -3,14 +3,14 @@
 import collections
 from collections.abc import Mapping
 
-from .sequence import Group, Sequence, Share
+from .sequence import SequenceGroup, SequenceState, Share
 
 _MUCH = 8  # so many times the size makes one request much larger than another
 _USUAL_OUTPUT = 256  # tokens
 _LEAST_PROGRESS = 64  # tokens, between one displacement of a sequence and the next
 
 
-def prefill_order(backlogs: Mapping[Group, int], step: int) -> list[Group]:
+def prefill_order(backlogs: Mapping[SequenceGroup, int], step: int) -> list[SequenceGroup]:
     """Takes the prompt tokens that each request has left, oldest first, and returns the requests in order of service.
 
     That is shortest remaining work first, where a client's requests weigh the more, the more of them there are. The
@@ -22,7 +22,7 @@ def prefill_order(backlogs: Mapping[Group, int], step: int) -> list[Group]:
     return sorted(backlogs, key=lambda group: (group is not overdue, backlogs[group] * rivals[group.client]))
 
 
-def prefill_allowance(group: Group, smallest_other: int, step_tokens: int) -> int:
+def prefill_allowance(group: SequenceGroup, smallest_other: int, step_tokens: int) -> int:
     """Returns how many prompt tokens a request may put into a step that it shares with a request of the given size.
 
     The others wait for all of a step, so a prompt goes in small chunks while a much smaller request is beside it.
@@ -32,16 +32,16 @@ def prefill_allowance(group: Group, smallest_other: int, step_tokens: int) -> in
     return max(smallest_other, step_tokens // _MUCH, 1)
 
 
-def is_much_shorter(sequence: Sequence, other: Sequence) -> bool:
+def is_much_shorter(sequence: SequenceState, other: SequenceState) -> bool:
     return _MUCH * len(sequence.tokens) <= len(other.tokens)
 
 
-def preemption_rank(sequence: Sequence) -> tuple[bool, int, int]:
+def preemption_rank(sequence: SequenceState) -> tuple[bool, int, int]:
     """The running sequence of the highest rank is the first to give way, and among equals the youngest."""
     return sequence.stalled, sequence.group.client_share.running, sequence.group.running
 
 
-def protection(resumed: Sequence) -> int:
+def protection(resumed: SequenceState) -> int:
     """Returns how far a sequence that resumes must come before it is displaced for its size again.
 
     It gains as much as it has lost, which with recurrent layers can be all. So it ends, however many short ones come.
@@ -56,7 +56,7 @@ def _holds_too_much(share: Share, rival: Share) -> bool:
     return share.running >= rival.running + 2 and share.unfinished > rival.unfinished
 
 
-def may_displace(waiting: Sequence, running: Sequence) -> bool:
+def may_displace(waiting: SequenceState, running: SequenceState) -> bool:
     """Whether a waiting sequence may have the place and the pages of a running one, which goes on later."""
     ours = waiting.group
     theirs = running.group

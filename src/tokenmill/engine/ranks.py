@@ -18,8 +18,8 @@ from ..models import Decoder, Model
 from ..parallel import ExpertParallelism, GroupCoordinator, Launch, RanksLost, Shard
 from ..runtime.devices import is_gpu
 from .config import EngineConfig
+from .messages import Message, blank_message, decode_message, encode_message
 
-_ORDER_LENGTH = 8
 _OWN_CHOICE = ("threads", "device")  # options that may differ between ranks
 
 
@@ -58,7 +58,7 @@ class Ranks:
             launch.stop_children()
             raise
         self.communicator = coordinator.communicator
-        self._workers = list[Callable[[Sequence[int]], None]]()
+        self._executors = list[Callable[[Message], None]]()
         self._numbers = itertools.count()
         self.dismiss = weakref.finalize(self, coordinator.dismiss)
         self.can_record = not (is_gpu(device) and options.expert_parallel > 1)  # the host reads the routing
@@ -81,37 +81,37 @@ class Ranks:
         shard = placement.shard if whole else Shard(self.communicator.rank, self.communicator.ranks, self.communicator)
         return placement._replace(shard=shard, spread=self.spread)
 
-    def enrol(self, obey: Callable[[Sequence[int]], None]) -> int:
-        """Returns the worker's number, which is the same on all ranks."""
+    def enrol(self, obey: Callable[[Message], None]) -> int:
+        """Returns the executor's number, which is the same on all ranks."""
         if self.coordinator.rank:  # rank 0 keeps none, since a cycle would delay the others' end
-            self._workers.append(obey)
+            self._executors.append(obey)
         return next(self._numbers)
 
     @contextlib.contextmanager
-    def carrying_out(self, *order: int) -> Iterator[None]:
+    def carrying_out(self, executor: int, message: Message) -> Iterator[None]:
+        """Surrounds work that all ranks do together. On rank 0, it first sends the others the message."""
         with self.coordinator.in_step():
             if self.coordinator.rank == 0:
-                self.coordinator.control.broadcast(torch.tensor([*order, *[0] * _ORDER_LENGTH][:_ORDER_LENGTH]))
+                self.coordinator.control.broadcast(encode_message(executor, message))
             yield
 
-    def share(self, arrays: Sequence[np.ndarray]) -> None:
-        """Overwrites int32 arrays with rank 0's, in one message."""
-        message = np.concatenate([array.ravel() for array in arrays])
-        self.coordinator.control.broadcast(torch.from_numpy(message))
-        for array, values in zip(arrays, np.split(message, np.cumsum([a.size for a in arrays])), strict=False):
-            array[...] = values.reshape(array.shape)
+    def broadcast_arrays(self, arrays: Sequence[np.ndarray]) -> None:
+        """Overwrites arrays of any types with rank 0's, in one message."""
+        packed = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+        self.coordinator.control.broadcast(torch.from_numpy(packed))
+        for array, part in zip(arrays, np.split(packed, np.cumsum([a.nbytes for a in arrays])), strict=False):
+            array[...] = part.view(array.dtype).reshape(array.shape)
 
     def follow(self) -> NoReturn:
         """Obeys until rank 0 ends, and then ends the process. Gloo would wait for an order that never comes."""
         try:
             while True:
-                self.coordinator.control.broadcast(order := torch.zeros(_ORDER_LENGTH, dtype=torch.int64))
-                worker, *rest = order.tolist()
-                self._workers[worker](rest)
+                self.coordinator.control.broadcast(words := blank_message())
+                executor, message = decode_message(words)
+                self._executors[executor](message)
         except RanksLost as error:
-            if (
-                not self.coordinator.dismissed and self.coordinator.launch.folder is None
-            ):  # one that we started leaves that to rank 0
+            started_by_us = self.coordinator.launch.folder is not None  # then rank 0 reports it
+            if not self.coordinator.dismissed and not started_by_us:
                 print(f"Error on rank {self.coordinator.rank}: {error}", file=sys.stderr)
         except BaseException:
             traceback.print_exc()

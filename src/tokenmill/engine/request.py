@@ -9,14 +9,14 @@ from .. import limits
 from ..decoding import LogitBias, SamplingParams, Score, TextStream, Thinking
 from ..structured_output import Matcher
 from .outputs import Chunk, Completion, FinishReason
-from .sequence import Group, Sequence
+from .sequence import SequenceGroup, SequenceState
 
 _ALTERNATIVES_PER_TOKEN = 4  # finding so many of the best tokens is charged as much as computing a position
 _STALLED_SECONDS = 0.05  # of waiting for one mask
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the samples of one seed: far from any gap between seeds that people choose
 
 
-class RequestGroup(Group):
+class RequestGroup(SequenceGroup):
     """All samples of one call or HTTP request. Their reader counts the chunks that it has dealt with in `read`."""
 
     def __init__(self, deliver: Callable[[Chunk], None], client: Hashable = None) -> None:
@@ -49,14 +49,13 @@ class ParentRequest:
     prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them
 
 
-class Request(Sequence):
+class Request(SequenceState):
     def __init__(
         self, job: ParentRequest, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
     ) -> None:
         super().__init__(job.prompt, job.cache_salt, job.group, job.max_tokens)
         self.job = job
         self.params = job.params
-        self.prompt_length = len(job.prompt)
         self.stop_ids = job.stop_ids
         self.matcher = matcher
         self.thinking = thinking
@@ -194,7 +193,7 @@ class Request(Sequence):
             prompt_top_logprobs=prompt_tops,
             prompt_index=self.job.index,
             sample_index=self._sample,
-            cached_tokens=self.found or 0,
+            cached_tokens=self.cached_tokens or 0,
             reasoning_tokens=self.thinking.tokens if self.thinking else 0,
             drafted_tokens=self.drafted,
             accepted_tokens=self.confirmed,

@@ -1,4 +1,4 @@
-"""Turns the tokens of a step into a plan, and runs the model on it."""
+"""Turns the tokens of a step into a batch, and has a model run on it."""
 
 import collections
 import time
@@ -6,26 +6,26 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, Precision, SlotPool
+from ..cache import PAGE_SIZE, BatchEntry, CachedSequence, CacheSpec, KVCacheConfig, KVCacheManager, Step
 from ..decoding import Score, best_tokens
 from ..models import Model
 from ..runtime.devices import wait_for
 from ..runtime.memory import large_zeros
-from . import sequence as scheduled
 from .cost import StepCost
-from .worker import RunnerLimits, Shape, Worker
+from .executor import Executor, MultiRankExecutor
+from .ranks import Ranks
+from .worker import Worker
 
 _SCORED_AT_ONCE = 64  # rows of logits; a whole prompt's could take gigabytes
 
 
-class Feed(NamedTuple):
+class ModelInput(NamedTuple):
     """Tokens that go into a sequence's cache from position `start` on."""
 
-    sequence: scheduled.Sequence
+    sequence: CachedSequence
     start: int
     tokens: "array[int]"
 
@@ -34,89 +34,77 @@ class Feed(NamedTuple):
         return self.start + len(self.tokens)
 
 
-def _slots(pages: Sequence[int], positions: range) -> list[int]:
-    return [pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in positions]
+class ModelRunner:
+    """Runs one network: the model, or one that drafts for it. All have their pages from the same manager."""
 
-
-class ModelRunner(Worker):
-    def __init__(self, model: Model, precision: Precision, room: RunnerLimits, slots: SlotPool | None = None) -> None:
-        self._slots = slots or SlotPool(0, 0)
-        self._mixed = precision.recent > 0
-        super().__init__(model, precision, room, self._slots.capacity)
-        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, room.device)
+    def __init__(
+        self,
+        model: Model,
+        specs: Sequence[CacheSpec],
+        cache: KVCacheManager,
+        config: KVCacheConfig,
+        *,
+        max_sampled: int,
+        device: torch.device,
+        ranks: Ranks | None,
+    ) -> None:
+        """`config` is the manager's, with this network's own precision, context and tokens in a step."""
+        self.model = model
+        self.cache = cache
+        self.config = config
+        self.device = device
+        self.ranks = ranks
+        can_record = ranks is None or ranks.can_record
+        self.worker = Worker(model, specs, config, max_sampled=max_sampled, device=device, can_record=can_record)
+        self.logits = self.worker.logits
+        self.executor = MultiRankExecutor(self.worker, ranks) if ranks else Executor(self.worker)
+        self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, device)
         self.cost = StepCost()
         self.timed = False  # whether steps report to `cost`, for which the host must wait for a GPU
 
-    def run(self, feeds: Sequence[Feed], sampled: list[int], kept: Sequence[int] = ()) -> torch.Tensor:
+    def run(
+        self,
+        inputs: Sequence[ModelInput],
+        sampled: Sequence[int],
+        kept: Sequence[int] = (),
+        state_copies: Sequence[tuple[int, int]] = (),
+    ) -> torch.Tensor:
         """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
 
-        Rows count the tokens of all feeds, end to end.
+        Rows count the tokens of all inputs, end to end.
         """
-        host = self._host
-        row = 0
-        for index, (sequence, start, tokens) in enumerate(feeds):
-            # A replay checks nothing. Token ids were checked on arrival, and pages come from the pool.
-            stop = start + len(tokens)
-            if not 0 <= start < stop <= min(self.room.context, len(sequence.pages) * PAGE_SIZE):
-                raise RuntimeError(f"positions {start} to {stop} were scheduled without room for them")
-            pages = -(-stop // PAGE_SIZE)
-            host.page_table[index, :pages] = sequence.pages[:pages]
-            positions = range(start, stop)
-            rows = slice(row, row + stop - start)
-            host.tokens[rows] = tokens
-            host.positions[rows] = positions
-            host.slots[rows] = _slots(sequence.pages, positions)
-            row = host.query_starts[index + 1] = rows.stop
-            host.kv_lengths[index] = stop
-        if self._mixed:
-            self._plan_recent(feeds)
-        copies = self._plan_recurrent(feeds) if self._recurrent else []
-        shape = Shape(row, len(feeds), len(sampled), len(sampled) + len(kept))
-        host.output_rows[: shape.outputs] = [*sampled, *kept]
+        step = Step([self._entry(one) for one in inputs], sampled_rows=sampled, hidden_rows=kept)
         began = time.perf_counter()
-        hidden = self.execute(shape, max(feed.stop for feed in feeds), np.array(copies, np.int32).reshape(-1, 2))
-        if self.timed and self.replayer.replayed and sampled:
-            wait_for(self.room.device)
-            self.cost.observe(row, time.perf_counter() - began)
+        hidden = self.executor.execute_model(step, state_copies)
+        if self.timed and self.worker.replayer.replayed and sampled:
+            wait_for(self.device)
+            self.cost.observe(step.descriptor.tokens, time.perf_counter() - began)
         return hidden
 
+    def _entry(self, given: ModelInput) -> BatchEntry:
+        """A replay checks nothing. Token ids were checked on arrival, and pages come from the pools."""
+        entry = self.cache.batch_entry(*given)
+        allocated = min(map(len, entry.page_tables)) * PAGE_SIZE
+        if not 0 <= given.start < given.stop <= min(self.config.context, allocated):
+            raise RuntimeError(f"positions {given.start} to {given.stop} were scheduled without room for them")
+        return entry._replace(recent=None) if entry.recent and not self.config.precision.recent else entry
+
     def compile(self) -> collections.Counter[str]:
-        if self.model.recordable:
-            return super().compile()
-        trial = scheduled.Sequence([0])
-        trial.pages.append(0)
-        self.run([Feed(trial, 0, trial.tokens)], [0])
-        return collections.Counter()
-
-    def guessable(self, length: int) -> int:
-        """How many guesses may follow `length` tokens, and still meet the cache as they would one by one."""
-        return -length % PAGE_SIZE if self._mixed else self.room.context - length
-
-    def _plan_recent(self, feeds: Sequence[Feed]) -> None:
-        host = self._host
-        self._recent.keep_only(lambda sequence: sequence.computed if sequence.pages else None)
-        for index, feed in enumerate(feeds):
-            window = self._recent.extend(feed.sequence, feed.start, feed.stop)
-            rows = slice(*host.query_starts[index : index + 2])
-            positions = range(feed.start - window.first, feed.stop - window.first)
-            host.recent_table[index, : len(window.pages)] = window.pages
-            host.recent_slots[rows] = _slots(window.pages, positions)
-            host.older_lengths[index], host.recent_lengths[index] = window.first, positions.stop
-
-    def _plan_recurrent(self, feeds: Sequence[Feed]) -> list[tuple[int, int]]:
-        """Returns the copies between slots that must come first."""
-        for index, feed in enumerate(feeds):
-            self._host.state_slots[index], self._host.fresh[index] = feed.sequence.slot, feed.start == 0
-        copies = [(source, target) for source, target in self._slots.copies if source != target]
-        self._slots.copies.clear()
-        return copies
+        """Makes the kernels ready. A model that cannot be recorded has to run a step for that."""
+        if not self.model.recordable:
+            trial = CachedSequence([0])
+            self.cache.admit(trial)
+            self.run([ModelInput(trial, 0, trial.tokens[: self.cache.schedule(trial, 1)])], sampled=[0])
+            self.cache.free(trial)
+        return self.worker.compile()
 
     def score(self, hidden: torch.Tensor, wanted: Sequence[tuple[int, int]]) -> list[Score]:
         """For each row of `hidden`, `wanted` has the token to score and how many of the best ones to list."""
         scores: list[Score] = []
         for start in range(0, len(wanted), _SCORED_AT_ONCE):
             tokens, counts = zip(*wanted[start : start + _SCORED_AT_ONCE], strict=True)
-            logits = self.project(hidden[start : start + len(tokens)], self._scored_logits[: len(tokens)])
+            rows = hidden[start : start + len(tokens)]
+            logits = self.executor.compute_logits(rows, self._scored_logits[: len(tokens)])
             logprobs = ops.token_logprobs(logits, torch.tensor(tokens, dtype=torch.int32, device=logits.device))
             scores += map(Score, logprobs.tolist(), map(best_tokens, logits, counts))
         return scores

@@ -1,23 +1,19 @@
-"""Decides which tokens each step computes: continuous batching with chunked prefill. There are no tensors here.
+"""Decides which tokens each step computes: continuous batching with chunked prefill. This is policy only.
 
 Each step lets sequences catch up with their tokens, within one budget. Those that are one token behind always do, and
 the others share the rest by the rules in `fairness`. Prefill, decode and recomputing after preemption are all that one
 case.
-
-A page is published as soon as it is scheduled to be filled: a step writes all its keys before it reads any, so the
-sequences that follow in the same step can share it. That is how the samples of one prompt come to compute it once.
 """
 
 import collections
-from array import array
 from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, TypeVar, cast
 
-from ..cache import PAGE_SIZE, PagePool
+from ..cache import PAGE_SIZE, Admission, KVCacheManager
 from . import fairness
-from .sequence import Group, Sequence, Share
+from .sequence import SequenceGroup, SequenceState, Share
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=SequenceState)
 
 # After a request has found nothing to displace, it waits so long that about this many try in a step.
 _CLAIMS_PER_STEP = 16
@@ -33,16 +29,16 @@ class ScheduledTokens(NamedTuple, Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """No sequence may be longer than the whole pool. Then one can always run, and all finish."""
+    """No sequence may be longer than the cache's context. Then one can always run, and all finish."""
 
-    def __init__(self, pool: PagePool, step_tokens: int, max_sequences: int) -> None:
-        self.pool = pool
-        self.groups: dict[Group, None] = {}  # that have unfinished sequences, oldest first
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.cache = cache
+        self.groups: dict[SequenceGroup, None] = {}  # that have unfinished sequences, oldest first
         self.running: list[S] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
-        self._step_tokens = step_tokens
-        self._places = min(max_sequences, step_tokens)
+        self._step_tokens = cache.config.step_tokens
+        self._places = min(cache.config.max_sequences, self._step_tokens)
         self._clients: dict[Hashable, Share] = {}
         self._step = 0
         self._decoding: dict[S, None] = {}  # in this step
@@ -56,27 +52,23 @@ class Scheduler(Generic[S]):
             self.groups[group] = None
             group.client_share = self._clients.setdefault(group.client, Share())
             group.last_prefill = self._step
-        is_twin = bool(group.waiting) and next(reversed(group.waiting)).tokens == sequence.tokens
-        group.enqueue(sequence, len(sequence.tokens) % PAGE_SIZE if is_twin else self._uncached(sequence))
+        previous = next(reversed(group.waiting), None)
+        if previous and (previous.tokens, previous.cache_salt) == (sequence.tokens, sequence.cache_salt):
+            sequence.known_hashes = previous.known_hashes.copy()
+            group.enqueue(sequence, len(sequence.tokens) % PAGE_SIZE)  # another sample of the same prompt
+        else:
+            group.enqueue(sequence, len(sequence.tokens) - self.cache.cached_tokens(sequence))
         group.prompt_tokens += len(sequence.tokens)
         group.unfinished += 1
         group.client_share.unfinished += 1
         self.waiting += 1
-
-    def _uncached(self, sequence: S) -> int:
-        prefix = sequence.prefixes[0]
-        pages = 0
-        while known := self.pool.find(prefix, sequence.page_tokens(pages)):
-            prefix = known.name
-            pages = pages + 1
-        return len(sequence.tokens) - min(pages * PAGE_SIZE, sequence.reusable())
 
     def remove(self, sequence: S) -> None:
         group = sequence.group
         if sequence in group.waiting:
             group.dequeue(sequence)
             self.waiting -= 1
-        elif sequence.pages:
+        elif sequence.is_running:
             self._stop(sequence)
         else:
             return
@@ -93,9 +85,9 @@ class Scheduler(Generic[S]):
         """Returns the next step's spans. There are none if all that is unfinished is blocked."""
         self._step += 1
         for sequence in list(self.running):
-            if sequence.pages and not sequence.blocked:
+            if sequence.is_running and not sequence.blocked:
                 self._find_pages(sequence)
-        behind: dict[Group, list[S]] = collections.defaultdict(list)
+        behind: dict[SequenceGroup, list[S]] = collections.defaultdict(list)
         for sequence in self.running:
             if sequence.blocked:
                 continue
@@ -106,14 +98,14 @@ class Scheduler(Generic[S]):
         try:
             if behind or self.waiting:
                 self._schedule_prefills(behind)
-            decodes = [self._span(sequence, len(sequence.tokens)) for sequence in self._decoding]
+            decodes = [self._schedule_tokens(sequence, len(sequence.tokens)) for sequence in self._decoding]
             return [*decodes, *self._prefills.values()]
         finally:
             self._decoding = {}
             self._prefills = {}
             self._short_of_pages = None
 
-    def _backlogs(self, behind: dict[Group, list[S]]) -> dict[Group, int]:
+    def _backlogs(self, behind: dict[SequenceGroup, list[S]]) -> dict[SequenceGroup, int]:
         """Returns the tokens left to compute, for each request that may get some of them into this step."""
         has_place = len(self.running) < self._places
         if not (behind or self._decoding) and any(sequence.stalled for sequence in self.running):
@@ -125,7 +117,7 @@ class Scheduler(Generic[S]):
             if group in behind or (group.waiting and (has_place or group.next_claim <= self._step) and not group.paused)
         }
 
-    def _schedule_prefills(self, behind: dict[Group, list[S]]) -> None:
+    def _schedule_prefills(self, behind: dict[SequenceGroup, list[S]]) -> None:
         if not (backlogs := self._backlogs(behind)):
             return
         sizes = {own.group: max(own.group.prompt_tokens, len(own.tokens)) for own in self._decoding}
@@ -137,7 +129,7 @@ class Scheduler(Generic[S]):
             for sequence in self._candidates(group, behind.get(group, []), is_oldest=group is oldest):
                 budget = min(self._step_tokens - len(self._decoding) - spent, allowance)
                 affordable = -(-budget // sequence.token_cost)
-                span = self._span(sequence, min(len(sequence.tokens), sequence.computed + affordable))
+                span = self._schedule_tokens(sequence, min(len(sequence.tokens), sequence.computed + affordable))
                 cost = min((span.stop - span.start) * sequence.token_cost, budget)
                 self._prefills[sequence] = span
                 group.last_prefill = self._step
@@ -149,9 +141,9 @@ class Scheduler(Generic[S]):
                         return
                     break
 
-    def _candidates(self, group: Group, behind: list[S], *, is_oldest: bool) -> Iterator[S]:
+    def _candidates(self, group: SequenceGroup, behind: list[S], *, is_oldest: bool) -> Iterator[S]:
         """Yields the request's running sequences that are behind, and then admits its waiting ones, one by one."""
-        yield from (sequence for sequence in behind if sequence.pages)
+        yield from (sequence for sequence in behind if sequence.is_running)
         while group.waiting:
             sequence = cast(S, next(iter(group.waiting)))
             if sequence.must_wait() or not self._may_pass(sequence):
@@ -175,39 +167,12 @@ class Scheduler(Generic[S]):
         waits_for_others = any(not fairness.is_much_shorter(other, starved) for other in self.running)
         return waits_for_others and fairness.is_much_shorter(sequence, starved)
 
-    def reserve(self, sequence: S, count: int) -> int:
-        """Finds room for up to `count` positions past its tokens, in pages that are free. Returns how many."""
-        length = len(sequence.tokens)
-        wanted = -(-(length + count) // PAGE_SIZE) - len(sequence.pages)
-        sequence.pages.extend(self.pool.take() for _ in range(min(wanted, self.pool.free)))
-        return min(count, len(sequence.pages) * PAGE_SIZE - length)
-
-    def widen(self, span: ScheduledTokens[S], count: int) -> ScheduledTokens[S]:
-        """Adds reserved positions, which may turn out to hold the wrong tokens."""
-        return ScheduledTokens(span.sequence, span.start, span.stop + count)
-
-    def settle(self, span: ScheduledTokens[S], valid: int) -> None:
-        """After a step. The span's positions from `valid` on are taken back."""
-        sequence = span.sequence
-        sequence.computed = valid
-        self._publish(sequence, valid)
-        if (spare := -sequence.pages_short()) > 0:
-            self.pool.give_back(sequence.pages[-spare:])
-            del sequence.pages[-spare:]
-
-    def start_over(self) -> None:
-        """After a step that did not end: the pages that it was to fill are published, and hold nothing."""
+    def preempt_all(self) -> None:
         while self.running:
             self._preempt(self.running[-1])
-        self.pool.forget()
 
-    def _span(self, sequence: S, stop: int) -> ScheduledTokens[S]:
-        self._publish(sequence, stop)
-        return ScheduledTokens(sequence, sequence.computed, stop)
-
-    def _publish(self, sequence: S, stop: int) -> None:
-        for page in sequence.pages[len(sequence.prefixes) - 1 : stop // PAGE_SIZE]:
-            sequence.prefixes.append(self.pool.publish(*sequence.next_page(), page))
+    def _schedule_tokens(self, sequence: S, stop: int) -> ScheduledTokens[S]:
+        return ScheduledTokens(sequence, sequence.computed, self.cache.schedule(sequence, stop))
 
     def _admit(self, sequence: S) -> bool:
         """Finds it a place and pages, if need be from requests that hold more than their share."""
@@ -233,18 +198,15 @@ class Scheduler(Generic[S]):
         return max(victims, key=fairness.preemption_rank, default=None)
 
     def _start(self, sequence: S) -> bool:
-        while len(sequence.pages) < sequence.reusable() // PAGE_SIZE and (
-            known := self.pool.share(*sequence.next_page())
-        ):
-            sequence.pages.append(known.page)
-            sequence.prefixes.append(known.name)
-        if not self._can_start(sequence):
-            self._release(sequence)
+        admission = self.cache.admit(sequence)
+        if admission is Admission.NO_PAGES:
+            self._short_of_pages = sequence
+        if admission is not Admission.STARTED:
             return False
-        sequence.computed = len(sequence.pages) * PAGE_SIZE
-        sequence.found = sequence.computed if sequence.found is None else sequence.found
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
         sequence.protected_until = fairness.protection(sequence)
-        sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
+        sequence.is_running = True
         sequence.group.dequeue(sequence)
         sequence.group.running += 1
         sequence.group.client_share.running += 1
@@ -252,20 +214,12 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         return True
 
-    def _can_start(self, sequence: S) -> bool:
-        """It holds the pages that it shares."""
-        fits = sequence.pages_short() <= self.pool.free
-        if not fits:
-            self._short_of_pages = sequence
-        return fits
-
     def _find_pages(self, sequence: S) -> None:
         """Preempts sequences until there is room for this one to grow, or until that has come to itself."""
-        while sequence.pages_short() > self.pool.free:
+        while not self.cache.allocate(sequence):
             self._preempt(victim := max(reversed(self.running), key=fairness.preemption_rank))
             if victim is sequence:
                 return
-        sequence.pages.extend(self.pool.take() for _ in range(sequence.pages_short()))
 
     def _preempt(self, sequence: S) -> None:
         """Its full pages stay in the prefix cache, so it computes again only those that others take meanwhile."""
@@ -281,8 +235,5 @@ class Scheduler(Generic[S]):
         self._decoding.pop(sequence, None)
         sequence.group.running -= 1
         sequence.group.client_share.running -= 1
-        self._release(sequence)
-
-    def _release(self, sequence: S) -> None:
-        self.pool.give_back(sequence.pages)
-        sequence.pages, sequence.prefixes, sequence.computed = array("i"), sequence.prefixes[:1], 0
+        sequence.is_running = False
+        self.cache.free(sequence)

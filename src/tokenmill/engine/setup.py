@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import runtime
+from ..cache import KVCacheManager
 from ..chat import ChatEncoder
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
@@ -24,12 +25,13 @@ from ..progress import on_demand, stage
 from ..runtime.devices import is_gpu
 from ..runtime.memory import release_freed
 from .config import EngineConfig
-from .drafting import Speculator, check_can_draft, check_same_vocabulary, drafters_for, head_of
+from .drafting import Speculator, check_can_draft, check_same_vocabulary, drafter_cache_specs, drafters_for, head_of
 from .engine import Engine
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .ranks import Ranks, check_split
 from .runner import ModelRunner
-from .sizing import size_for
+from .scheduler import Scheduler
+from .sizing import bytes_per_token, size_cache
 
 
 @dataclass(frozen=True)
@@ -176,12 +178,13 @@ def _start(
     for source in sources:
         _check_unread(*source, ranks)
     networks = [network for network, _, _ in sources]
-    scheduler, room, slots, bytes_per_token = size_for(
-        [state for one in networks for state in one.states()], options, context, device, ranks
-    )
+    specs = [*model.cache_specs(), *(spec for drafter in networks[1:] for spec in drafter_cache_specs(drafter))]
+    sizes = size_cache(specs, precision, options, context, device, ranks)
+    cache = KVCacheManager(sizes)
     for network in networks:
-        network.set_context(min(room.context, network.max_context))
-    runner = ModelRunner(model, precision, room, slots)
+        network.set_context(min(sizes.context, network.max_context))
+    max_sampled = max(sizes.step_tokens, sizes.max_sequences) if options.speculate else sizes.max_sequences
+    runner = ModelRunner(model, model.cache_specs(), cache, sizes, max_sampled=max_sampled, device=device, ranks=ranks)
     speculator = None
     with (
         on_demand(f"Compiling kernels for {target} (once)", progress) as report,
@@ -190,26 +193,27 @@ def _start(
         if is_gpu(device):
             report("a decode step")
         if settings := options.speculate:
-            drafters = drafters_for(settings, networks[1] if networks[1:] else None, precision, runner)
-            speculator = Speculator(settings, drafters, scheduler, runner)
-        engine = Engine(scheduler, runner, Sampler(runner.logits, room.sequences, room.context), speculator, threads)
+            drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner)
+            speculator = Speculator(settings, drafters, runner)
+        sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
+        engine = Engine(Scheduler(cache), runner, sampler, speculator, threads)
         kernels = engine.compile()
     release_freed()
     return Loaded(
-        engine,
-        tokenizer,
-        chat,
-        Grammars(tokenizer, model.vocab_size, eos_ids),
-        options.prefix_cache,
-        defaults,
-        eos_ids,
-        chat.reasoning_markers(eos_ids),
-        model.vocab_size,
-        room.context,
-        device,
-        threads,
-        sum(loader.weight_bytes for loader in loaders),
-        loaders[0].streamed_bytes,
-        bytes_per_token,
-        kernels,
+        engine=engine,
+        tokenizer=tokenizer,
+        chat=chat,
+        grammars=Grammars(tokenizer, model.vocab_size, eos_ids),
+        prefix_cache=options.prefix_cache,
+        defaults=defaults,
+        eos_ids=eos_ids,
+        markers=chat.reasoning_markers(eos_ids),
+        vocab_size=model.vocab_size,
+        context=sizes.context,
+        device=device,
+        threads=threads,
+        weight_bytes=sum(loader.weight_bytes for loader in loaders),
+        streamed_bytes=loaders[0].streamed_bytes,
+        cache_bytes_per_token=bytes_per_token(specs, precision).total(),
+        kernels=kernels,
     )

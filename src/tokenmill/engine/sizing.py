@@ -1,70 +1,51 @@
-"""Divides the free memory among pages and recurrent states."""
+"""Sizes the cache for the networks that have been loaded, and for the memory that they have left."""
 
+import collections
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from ..cache import PAGE_SIZE, PRECISIONS, PagedState, PagePool, RecurrentState, SlotPool, State
+from ..cache import CacheSpec, KVCacheConfig, PagedCacheSpec, Precision, Visibility, plan_cache
 from .config import EngineConfig
 from .placement import free_memory
 from .ranks import Ranks
-from .request import Request
-from .scheduler import Scheduler
-from .snapshots import SnapshotScheduler
-from .worker import RunnerLimits
-
-_IDLE_SHARE = 16  # by default, prefixes that nobody is using take up to this fraction of the free memory
-_STATE_SHARE = 4  # and recurrent states and their snapshots up to this one
 
 
-class Sizes(NamedTuple):
-    scheduler: Scheduler[Request]
-    room: RunnerLimits
-    slots: SlotPool | None
-    bytes_per_token: int
+def bytes_per_token(specs: Sequence[CacheSpec], precision: Precision) -> collections.Counter[Visibility]:
+    """Returns what a token takes in each group of layers."""
+    sizes: collections.Counter[Visibility] = collections.Counter()
+    for spec in specs:
+        if isinstance(spec, PagedCacheSpec):
+            sizes[spec.visibility] += spec.bytes_per_token(precision)
+    return sizes
 
 
-def _pool(options: EngineConfig, context: int, bytes_per_token: int, free: int) -> PagePool:
-    fitting = free // max(bytes_per_token, 1)
-    if options.cache_tokens is None:
-        idle = fitting // _IDLE_SHARE // PAGE_SIZE * options.prefix_cache
-        wanted = options.max_sequences * -(-context // PAGE_SIZE) + idle
-        return PagePool(max(min(fitting // 2 // PAGE_SIZE, wanted, 2**31 // PAGE_SIZE), 1), idle)
-    if options.cache_tokens > fitting:
-        raise ValueError(f"cache_tokens is {options.cache_tokens}, but the free memory holds only {fitting}")
-    pages = -(-options.cache_tokens // PAGE_SIZE)
-    return PagePool(pages, pages * options.prefix_cache)
-
-
-def size_for(
-    states: Sequence[State], options: EngineConfig, context: int, device: torch.device, ranks: Ranks | None
-) -> Sizes:
+def size_cache(
+    specs: Sequence[CacheSpec],
+    precision: Precision,
+    config: EngineConfig,
+    context: int,
+    device: torch.device,
+    ranks: Ranks | None,
+) -> KVCacheConfig:
     """All ranks have the same page numbers, so the one with the least room decides."""
-    precision = PRECISIONS[options.kv_cache]
-    step_tokens = options.step_tokens
-    sequences = options.max_sequences
-    bytes_per_token = sum(state.bytes_per_token(precision) for state in states if isinstance(state, PagedState))
-    bytes_per_slot = sum(state.bytes_per_slot for state in states if isinstance(state, RecurrentState))
+    by_group = bytes_per_token(specs, precision)
+    sizes = [sum(spec.bytes_per_slot for spec in specs if not isinstance(spec, PagedCacheSpec)), *by_group.values()]
     free = free_memory(device)
     if ranks:
         free //= ranks.coordinator.launch.local_ranks if device.type == "cpu" else 1
-        frees, *needs = zip(
-            *ranks.coordinator.control.all_gather_object([free, bytes_per_token, bytes_per_slot]), strict=True
-        )
+        frees, *needs = zip(*ranks.coordinator.control.all_gather_object([free, *sizes]), strict=True)
         free = min(frees)
-        bytes_per_token, bytes_per_slot = map(max, needs)
-    pool = _pool(options, context, bytes_per_token, free)
-    slots = None
-    scheduler: Scheduler[Request] = Scheduler(pool, step_tokens, sequences)
-    if bytes_per_slot:
-        fitting = free // _STATE_SHARE // bytes_per_slot
-        each = 2 if options.speculate else 1
-        sequences = max(min(sequences, fitting * 3 // 4 // each), 1)
-        slots = SlotPool(sequences * each, max(min(fitting // 4, 4 * sequences), 1))
-        scheduler = SnapshotScheduler(pool, slots, step_tokens, sequences)
-    sampled = max(step_tokens, sequences) if options.speculate else sequences
-    room = RunnerLimits(
-        pool.capacity, min(context, pool.capacity * PAGE_SIZE), step_tokens, sequences, sampled, device, ranks
+        sizes = list(map(max, needs))
+    return plan_cache(
+        bytes_per_token=dict(zip(by_group, sizes[1:], strict=True)),
+        bytes_per_slot=sizes[0],
+        free_bytes=free,
+        precision=precision,
+        context=context,
+        cache_tokens=config.cache_tokens,
+        step_tokens=config.step_tokens,
+        max_sequences=config.max_sequences,
+        prefix_cache=config.prefix_cache,
+        speculates=config.speculate is not None,
     )
-    return Sizes(scheduler, room, slots, bytes_per_token)

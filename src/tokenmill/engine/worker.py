@@ -1,127 +1,101 @@
 """The part of running a model that every rank does: it owns the caches and a step's buffers, and computes."""
 
 import collections
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, ForwardBatch, Memory, PagedState, Precision, RecentPages, StateSlots
-from ..models import Model, MTPHead
+from ..cache import (
+    INPUTS,
+    BatchDescriptor,
+    CacheSpec,
+    ForwardBatch,
+    KVCacheConfig,
+    StateSlots,
+    Step,
+    pages_for,
+    write_ragged,
+)
+from ..models import Model
 from ..runtime.buffers import StaticBuffer
 from ..runtime.memory import large_zeros
 from ..runtime.replay import Replayer
-from .ranks import Ranks
 
 _FEW_TOKENS = 64  # steps up to this size recur even if they are not all decoding
-_BY_TOKEN = ("tokens", "positions", "slots", "recent_slots")
-_STEP, _LOGITS = range(2)
-
-
-class RunnerLimits(NamedTuple):
-    """What a worker is sized for, and where it runs."""
-
-    pages: int
-    context: int
-    step_tokens: int
-    sequences: int
-    sampled: int  # rows of logits
-    device: torch.device
-    ranks: Ranks | None = None
-
-
-class Shape(NamedTuple):
-    tokens: int
-    sequences: int
-    sampled: int  # the first outputs, which also go through the head
-    outputs: int
-
-    def length_of(self, field: str) -> int:
-        """In a plan."""
-        if field == "output_rows":
-            return self.outputs
-        return self.tokens if field in _BY_TOKEN else self.sequences + (field == "query_starts")
 
 
 class Worker:
-    """Its buffers never move, so one recording serves every step of its shape.
+    """Its input buffers never move, so one recording, or one CUDA graph, serves every step with the same sizes."""
 
-    On rank 0, `execute` and `project` first order the other ranks' workers to do the same.
-    """
-
-    def __init__(self, model: Model, precision: Precision, room: RunnerLimits, state_slots: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        specs: Sequence[CacheSpec],
+        config: KVCacheConfig,
+        *,
+        max_sampled: int,
+        device: torch.device,
+        can_record: bool,
+    ) -> None:
+        """`max_sampled` is the most rows of logits in a step."""
         self.model = model
-        self.room = room
-        self._recent: RecentPages[Any] = RecentPages(precision.recent, room.step_tokens, room.sequences)
-        self._caches: list[Memory] = [
-            state.allocate(room.pages, precision, self._recent.pool.capacity, room.device)
-            if isinstance(state, PagedState)
-            else state.allocate(state_slots, room.device)
-            for state in model.states()
-        ]
+        self.config = config
+        self._caches = [config.allocate(spec, device) for spec in specs]
         self._recurrent = [part for cache in self._caches if isinstance(cache, StateSlots) for part in cache]
-        widths = {"page_table": (-(-room.context // PAGE_SIZE),), "recent_table": (self._recent.most_each,)}
-        most = Shape(room.step_tokens, room.sequences, room.sampled, room.sampled + room.step_tokens)
-        self._mailboxes = {
-            name: StaticBuffer((most.length_of(name), *widths.get(name, ())), torch.int32, room.device)
-            for name in ForwardBatch._fields
-        }
-        self._host: Any = ForwardBatch(*(box.array for box in self._mailboxes.values()))  # type: ignore[arg-type]
-        self.logits = large_zeros((room.sampled, model.vocab_size), torch.float32, room.device)
-        self.replayer: Replayer[Shape, torch.Tensor] = Replayer(room.device)
-        self._records = model.recordable and (room.ranks is None or room.ranks.can_record)
-        self._number = room.ranks.enrol(self.obey) if room.ranks else 0
+        largest = BatchDescriptor(
+            tokens=config.step_tokens,
+            sequences=config.max_sequences,
+            sampled=max_sampled,
+            outputs=max_sampled + config.step_tokens,
+        )
+        shapes = self._shapes(largest, config.context)
+        self._buffers = {name: StaticBuffer(shapes[name], INPUTS[name].dtype, device) for name in INPUTS}
+        self._fills = [(self._buffers[name].array, declared.fill) for name, declared in INPUTS.items()]
+        self._is_on_host = all(buffer.tensor is buffer.host for buffer in self._buffers.values())
+        self.logits = large_zeros((max_sampled, model.vocab_size), torch.float32, device)
+        self.replayer: Replayer[BatchDescriptor, torch.Tensor] = Replayer(device)
+        self._records = model.recordable and can_record
+
+    def _shapes(self, descriptor: BatchDescriptor, longest: int) -> dict[str, list[int]]:
+        config = self.config
+        axes = descriptor.axes(
+            groups=len(config.groups), pages=pages_for(longest), recent_pages=config.recent_pages_each
+        )
+        return {name: [axes[axis] for axis in declared.axes] for name, declared in INPUTS.items()}
+
+    def write(self, step: Step) -> None:
+        """Fills the host's side of the buffers."""
+        for array, fill in self._fills:
+            write_ragged(array, fill(step))
+
+    def inputs(self, descriptor: BatchDescriptor, longest: int) -> list[np.ndarray]:
+        """Returns views of what a step uses of the host's buffers."""
+        return [self._buffers[name].corner(*shape) for name, shape in self._shapes(descriptor, longest).items()]
 
     def compile(self) -> collections.Counter[str]:
         """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
-        if self._records:
-            return self.replayer.prepare(self.step, Shape(1, 1, 1, 1)).kernels
-        return collections.Counter()
+        if not self._records:
+            return collections.Counter()
+        return self.replayer.prepare(self.forward, BatchDescriptor(tokens=1, sequences=1, sampled=1, outputs=1)).kernels
 
-    def step(self, shape: Shape) -> torch.Tensor:
-        plan = ForwardBatch(*(box.tensor[: shape.length_of(name)] for name, box in self._mailboxes.items()))
-        hidden = self.model.hidden(plan, self._caches)
-        self.model.logits(hidden[: shape.sampled], self.logits[: shape.sampled])
-        return hidden[shape.sampled :]
+    def forward(self, descriptor: BatchDescriptor) -> torch.Tensor:
+        """Runs the model on the buffers. A recording must serve any context, so page tables have their full width."""
+        shapes = self._shapes(descriptor, self.config.context)
+        views = {name: buffer.tensor[tuple(map(slice, shapes[name]))] for name, buffer in self._buffers.items()}
+        hidden = self.model.hidden(ForwardBatch(**views), self._caches)
+        self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
+        return hidden[descriptor.sampled :]
 
-    @contextlib.contextmanager
-    def _together(self, *order: int) -> Iterator[Ranks | None]:
-        ranks = self.room.ranks
-        with ranks.carrying_out(self._number, *order) if ranks else contextlib.nullcontext():
-            yield ranks
-
-    def execute(self, shape: Shape, longest: int, copies: np.ndarray) -> torch.Tensor:
-        """Runs the plan that rank 0 has written, after the `copies` [any, 2] between slots of recurrent state."""
-        extents = {name: (shape.length_of(name),) for name in self._mailboxes}
-        extents["page_table"] += (-(-longest // PAGE_SIZE),)  # type: ignore[assignment]
-        with self._together(_STEP, *shape, longest, len(copies)) as ranks:
-            if ranks:
-                ranks.share([copies, *(self._mailboxes[name].corner(*sizes) for name, sizes in extents.items())])
-                if isinstance(self.model, MTPHead):
-                    ranks.communicator.broadcast(self.model.inputs[: shape.tokens])
-            for name, sizes in extents.items():
-                self._mailboxes[name].send(*sizes)
-            for source, target in copies.tolist():
-                ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
-            self.model.prepare(longest)
-            if not self._records or shape.tokens > max(shape.sampled, _FEW_TOKENS):
-                return self.replayer.run_once(self.step, shape)
-            return self.replayer.run(self.step, shape, will_recur=shape.tokens == shape.sampled)
-
-    def project(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """The logits of rank 0's `hidden` states, in its `out`."""
-        with self._together(_LOGITS, *hidden.shape) as ranks:
-            if ranks:
-                ranks.communicator.broadcast(hidden := hidden.contiguous())
-            return self.model.logits(hidden, out)
-
-    def obey(self, order: Sequence[int]) -> None:
-        if order[0] == _STEP:
-            *shape, longest, copies = order[1:7]
-            self.execute(Shape(*shape), longest, np.empty((copies, 2), np.int32))
-        else:
-            hidden = self.logits.new_empty(order[1], order[2])
-            self.project(hidden, self.logits.new_empty(order[1], self.model.vocab_size))
+    def execute(self, descriptor: BatchDescriptor, longest: int, copies: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Copies recurrent state between slots, and runs the step. Returns its unsampled outputs' hidden states."""
+        if not self._is_on_host:
+            for name, shape in self._shapes(descriptor, longest).items():
+                self._buffers[name].send(*shape)
+        for source, target in copies:
+            ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
+        self.model.prepare(longest)
+        if not self._records or descriptor.tokens > max(descriptor.sampled, _FEW_TOKENS):
+            return self.replayer.run_once(self.forward, descriptor)
+        return self.replayer.run(self.forward, descriptor, will_recur=descriptor.tokens == descriptor.sampled)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, Memory, State
+from ..cache import CacheSpec, ForwardBatch, LayerCache
 from .linear import Feed, as_type
 from .loader import Loader
 from .norm import RMSNorm
@@ -18,7 +18,7 @@ class Mixer(Protocol):
         """How its input may come quantised or narrowed already. None if it must be float32."""
 
     @property
-    def state(self) -> State: ...
+    def cache_spec(self) -> CacheSpec: ...
 
     def __call__(self, x: Any, batch: ForwardBatch, cache: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
 
@@ -61,7 +61,7 @@ class Block:
     after_mlp: RMSNorm | None = None
 
     def __call__(
-        self, x: torch.Tensor, batch: ForwardBatch, cache: Memory, rows: torch.Tensor | None = None
+        self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Float32 [tokens, width], or only its `rows`."""
         inner = self.mixer(self.mixer_norm.feed(x, self.mixer.group), batch, cache, None if self.after_mixer else x)

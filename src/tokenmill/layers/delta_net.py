@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, RecurrentState, StateSlots
+from ..cache import ForwardBatch, RecurrentCacheSpec, StateSlots
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
@@ -51,7 +51,7 @@ class DeltaNet:
         self._widths = [self._spec.key_heads * size for size in sizes]
         channels = key_heads * sum(sizes)
         memory = self._spec.heads, spec.key_size, spec.value_size
-        self.state = RecurrentState((spec.taps - 1, sum(self._widths)), memory)
+        self.cache_spec = RecurrentCacheSpec((spec.taps - 1, sum(self._widths)), memory)
 
         rows = Part(
             f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]])
@@ -78,7 +78,7 @@ class DeltaNet:
         where: dict[str, Any] = {"starts": batch.query_starts, "slots": batch.state_slots, "fresh": batch.fresh}
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
         qkv = ops.causal_conv(
-            qkv, self.taps, activation=spec.activation, state=cache.inputs, state_out=cache.inputs, **where
+            qkv, self.taps, activation=spec.activation, state=cache.conv_state, state_out=cache.conv_state, **where
         )
         q, k, v = qkv.split_with_sizes(self._widths, 1)
         beta, step = self.gates(x).split_with_sizes([spec.heads] * 2, 1)
@@ -90,8 +90,8 @@ class DeltaNet:
             ops.activate(beta, "sigmoid"),
             l2_norm_eps=1e-6,
             stepwise=True,  # so that no result depends on how a prompt is cut into steps
-            state=cache.memory,
-            state_out=cache.memory,
+            state=cache.ssm_state,
+            state_out=cache.ssm_state,
             **where,
         )
         return self.out(ops.activate(z, "silu", times=self.norm(mixed).flatten(1)), residual=residual)

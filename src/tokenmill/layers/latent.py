@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, KVPages, LatentKV
+from ..cache import ForwardBatch, KVPages, LatentCacheSpec
 from ..ops._dispatch import allocator, steps
 from .linear import Rows
 from .loader import Loader
@@ -20,7 +20,7 @@ _NORM = NormSpec(1e-6)  # whatever the model's other norms use
 class LatentSpec:
     hidden_size: int
     heads: int
-    kv: LatentKV
+    kv: LatentCacheSpec
     query_rank: int | None
     plain_size: int  # the channels of a query that are not rotated
     value_size: int
@@ -46,12 +46,12 @@ def _swapped(x: torch.Tensor) -> torch.Tensor:
 class LatentAttention:
     def __init__(self, loader: Loader, prefix: str, spec: LatentSpec) -> None:
         self._spec = spec
-        self.state = spec.kv
+        self.cache_spec = spec.kv
         heads = spec.heads
         hidden_size = spec.hidden_size
         rank = spec.query_rank
-        latent = spec.kv.size
-        size = spec.plain_size + spec.kv.rope_size
+        latent = spec.kv.kv_lora_rank
+        size = spec.plain_size + spec.kv.rope_dim
         own = loader.shard.of(heads)
         queries = heads * size
         q_rows = loader.shard.of(heads, size)
@@ -63,7 +63,7 @@ class LatentAttention:
             self.q = loader.project(f"{prefix}.q_a_proj", (rank, hidden_size), spec.bias)
             self.q_norm = _NORM.load(loader, f"{prefix}.q_a_layernorm", rank)
             self.q_up = loader.project(f"{prefix}.q_b_proj", (queries, rank), rows=q_rows)
-        self.kv = loader.project(f"{prefix}.kv_a_proj_with_mqa", (latent + spec.kv.rope_size, hidden_size), spec.bias)
+        self.kv = loader.project(f"{prefix}.kv_a_proj_with_mqa", (latent + spec.kv.rope_dim, hidden_size), spec.bias)
         self.kv_norm = _NORM.load(loader, f"{prefix}.kv_a_layernorm", latent)
         self.group = self.q.group if self.q.group == self.kv.group else None
 
@@ -84,8 +84,8 @@ class LatentAttention:
         spec = self._spec
         tokens = x.shape[0]
         q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.feed(self.q(x), self.q_up.group))
-        q, q_rope = q.view(tokens, self._heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_size], 2)
-        latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.size, spec.kv.rope_size], 2)
+        q, q_rope = q.view(tokens, self._heads, -1).split_with_sizes([spec.plain_size, spec.kv.rope_dim], 2)
+        latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.kv_lora_rank, spec.kv.rope_dim], 2)
         for part in (q_rope, k_rope):
             ops.rope(part, spec.rotary.cos, spec.rotary.sin, batch.positions, interleaved=spec.rotary.interleaved)
         write(self.kv_norm(latent[:, 0])[:, None], k_rope, batch, cache)
@@ -106,11 +106,19 @@ class LatentAttention:
         scale = self._spec.scale
         if cache.recent is None:
             ops.mla_attention(
-                q, q_rope, cache.k, cache.v, batch.page_table, starts, batch.kv_lengths, scale=scale, out=out
+                q,
+                q_rope,
+                cache.k,
+                cache.v,
+                batch.page_tables[cache.group],
+                starts,
+                batch.kv_lengths,
+                scale=scale,
+                out=out,
             )
             return
         lse, recent_lse = (allocator(q.device)(q.shape[:2], torch.float32) for _ in range(2))
-        older = cache.k, cache.v, batch.page_table, starts, batch.older_lengths
+        older = cache.k, cache.v, batch.page_tables[cache.group], starts, batch.older_lengths
         newer = cache.recent.k, cache.recent.v, batch.recent_table, starts, batch.recent_lengths
         ops.mla_attention(q, q_rope, *older, scale=scale, causal=False, out=out, lse_out=lse)
         recent = ops.mla_attention(q, q_rope, *newer, scale=scale, lse_out=recent_lse)

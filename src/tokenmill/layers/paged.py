@@ -19,7 +19,7 @@ class QKRope(NamedTuple):
 
 
 def write(k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages) -> None:
-    ops.write_kv(k, v, cache.k, cache.v, batch.slots)
+    ops.write_kv(k, v, cache.k, cache.v, batch.slot_mappings[cache.group])
     if cache.recent is not None:
         ops.write_kv(k, v, cache.recent.k, cache.recent.v, batch.recent_slots)
 
@@ -34,7 +34,16 @@ def _prepare(
         options: dict[str, Any] = {"interleaved": rotary.interleaved, "norm_last": norm_last}
         if not quantized:
             ops.rope_write_kv(
-                q, k, v, *rotation, cache.k, cache.v, batch.slots, q_norm=q_norm, k_norm=k_norm, **options
+                q,
+                k,
+                v,
+                *rotation,
+                cache.k,
+                cache.v,
+                batch.slot_mappings[cache.group],
+                q_norm=q_norm,
+                k_norm=k_norm,
+                **options,
             )
             return
         ops.rope(q, *rotation, norm=q_norm, **options)
@@ -62,7 +71,9 @@ def attend(
     _prepare(q, k, v, batch, cache, turning)
     if cache.recent is None:
         return ops.paged_attention(
-            q, cache.k, cache.v, batch.page_table, batch.query_starts, batch.kv_lengths, **scoring
+            q, cache.k, cache.v, batch.page_tables[cache.group], batch.query_starts, batch.kv_lengths, **scoring
         )
     recent = cache.recent.k, cache.recent.v, batch.recent_table, batch.query_starts, batch.recent_lengths
-    return ops.paged_attention(q, *recent, older=(cache.k, cache.v, batch.page_table, batch.older_lengths), **scoring)
+    return ops.paged_attention(
+        q, *recent, older=(cache.k, cache.v, batch.page_tables[cache.group], batch.older_lengths), **scoring
+    )

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from ..cache import ForwardBatch, Memory, State
+from ..cache import CacheSpec, ForwardBatch, LayerCache
 from ..checkpoints import TensorInfo
 from ..layers import Loader
 
@@ -30,13 +30,13 @@ class Model(Protocol):
     def ignores(self, tensor: str) -> bool:
         """Whether a tensor that `load` did not read is known to belong to something else, such as a vision tower."""
 
-    def states(self) -> list[State]:
+    def cache_specs(self) -> list[CacheSpec]:
         """What each layer remembers."""
 
     def prepare(self, length: int) -> None:
         """Host work before a step whose longest sequence has `length` tokens. It is never recorded."""
 
-    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
+    def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
         """Runs the plan's tokens and writes their state. Returns [len(plan.output_rows), width]."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

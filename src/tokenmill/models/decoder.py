@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, FullKV, Memory, State
+from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, LayerCache
 from ..checkpoints import Config, TensorInfo, Tensors
 from ..layers import (
     AttentionSpec,
@@ -70,12 +70,14 @@ class Decoder:
     def configure(self) -> None:
         """Reads the settings that all layers share."""
         config = self.config
-        self.kv = FullKV(
+        self.kv = KVCacheSpec(
             config.count("num_key_value_heads", self.heads), config.count("head_dim", self.hidden_size // self.heads)
         )
-        if self.heads % self.kv.heads:
+        if self.heads % self.kv.num_kv_heads:
             raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
-        self.tables["rotary"] = self.rotary = Rotary(config, self.kv.size, self.context, interleaved=self.interleaved)
+        self.tables["rotary"] = self.rotary = Rotary(
+            config, self.kv.head_dim, self.context, interleaved=self.interleaved
+        )
 
     def mixer(self, index: int) -> MixerSpec:
         return self.attention()
@@ -176,8 +178,8 @@ class Decoder:
 
     # Running.
 
-    def states(self) -> list[State]:
-        return [block.mixer.state for block in self.blocks]
+    def cache_specs(self) -> list[CacheSpec]:
+        return [block.mixer.cache_spec for block in self.blocks]
 
     def prepare(self, length: int) -> None:
         for table in self.tables.values():
@@ -190,8 +192,8 @@ class Decoder:
             ops.activate(x, None, times=self._embedding_scale.expand(len(x), 1), out=x)
         return x
 
-    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
-        x = self.embed(batch.tokens)
+    def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
+        x = self.embed(batch.input_ids)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, batch, cache, batch.output_rows if block is self.blocks[-1] else None)
         return x

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from ..cache import LatentKV
+from ..cache import LatentCacheSpec
 from ..layers import FeedForwardSpec, LatentSpec, MixerSpec, MoESpec, Rotary
 from .decoder import Decoder
 from .mtp import MTPLayout
@@ -15,9 +15,9 @@ class DeepSeekV2(Decoder):
 
     def configure(self) -> None:
         config = self.config
-        self.latent = LatentKV(config.count("kv_lora_rank"), config.count("qk_rope_head_dim"))
+        self.latent = LatentCacheSpec(config.count("kv_lora_rank"), config.count("qk_rope_head_dim"))
         self.rotary = Rotary(
-            config, self.latent.rope_size, self.context, interleaved=config.flag("rope_interleave", True)
+            config, self.latent.rope_dim, self.context, interleaved=config.flag("rope_interleave", True)
         )
         self.tables["rotary"] = self.rotary
 
@@ -36,7 +36,7 @@ class DeepSeekV2(Decoder):
             plain,
             config.count("v_head_dim"),
             self.rotary,
-            sharpening**2 / math.sqrt(plain + self.latent.rope_size),
+            sharpening**2 / math.sqrt(plain + self.latent.rope_dim),
             config.flag("attention_bias", False),
         )
 

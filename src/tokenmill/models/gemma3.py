@@ -40,7 +40,7 @@ class Gemma3(Decoder):
         settings = Config(
             {"rope_theta": config.positive("rope_local_base_freq", 1e4), "rope_parameters": local}, config.origin
         )
-        self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.size, self.context)
+        self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.head_dim, self.context)
         self.embedding_scale = self.hidden_size**0.5
         self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
 

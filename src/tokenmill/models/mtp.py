@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, Memory, State
+from ..cache import CacheSpec, ForwardBatch, LayerCache
 from ..checkpoints import TensorInfo
 from ..layers import FeedForwardSpec, Loader
 from ..runtime.memory import large_zeros
@@ -63,8 +63,8 @@ class MTPHead:
     def ignores(self, tensor: str) -> bool:
         return True
 
-    def states(self) -> list[State]:
-        return [self._block.mixer.state]
+    def cache_specs(self) -> list[CacheSpec]:
+        return [self._block.mixer.cache_spec]
 
     def prepare(self, length: int) -> None:
         self._main.prepare(length)
@@ -74,10 +74,10 @@ class MTPHead:
         norm = self._main.norm
         ops.rms_norm(hidden, norm.weight, eps=norm.eps, out=self.inputs[row : row + len(hidden)])
 
-    def hidden(self, batch: ForwardBatch, caches: Sequence[Memory]) -> torch.Tensor:
-        tokens = len(batch.tokens)
+    def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
+        tokens = len(batch.input_ids)
         both = torch.empty(tokens, 2, self._main.hidden_size, dtype=torch.float32, device=self.inputs.device)
-        parts = self._main.embed(batch.tokens), self.inputs[:tokens]
+        parts = self._main.embed(batch.input_ids), self.inputs[:tokens]
         for norm, part, half in zip(self._norms, parts, both.unbind(1), strict=True):
             ops.rms_norm(part, norm.weight, eps=norm.eps, out=half)
         return self._final_norm(self._block(self._projection(both.flatten(1)), batch, caches[0], batch.output_rows))

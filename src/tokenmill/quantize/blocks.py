@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cache import PAGE_SIZE, PRECISIONS, ForwardBatch, Memory, RecurrentState, State
+from ..cache import PRECISIONS, BatchEntry, CacheSpec, ForwardBatch, LayerCache, RecurrentCacheSpec, Step, pages_for
 from ..checkpoints import Tensors
 from ..formats import PANEL, CodedMatrix
 from ..models import Decoder
@@ -16,14 +16,13 @@ from .recipe import Recipe, quantized, rotated, rotation_for
 from .statistics import Statistics
 
 
-def _whole_sequence(length: int, state: State) -> tuple[ForwardBatch, Memory]:
+def _whole_sequence(length: int, state: CacheSpec) -> tuple[ForwardBatch, LayerCache]:
     """A step that runs one sequence from its start, and a cache for it."""
-    pages = -(-length // PAGE_SIZE)
-    positions = range(length)
-    known: dict[str, object] = {"positions": positions, "slots": positions, "page_table": [range(pages)]}
-    known |= {"query_starts": [0, length], "kv_lengths": [length], "state_slots": [0], "fresh": [1]}
-    plan = ForwardBatch(*(torch.tensor(known.get(name, []), dtype=torch.int32) for name in ForwardBatch._fields))
-    return plan, state.allocate(1) if isinstance(state, RecurrentState) else state.allocate(pages, PRECISIONS["auto"])
+    pages = pages_for(length)
+    batch = ForwardBatch.build(Step([BatchEntry(token_ids=[0] * length, start=0, page_tables=[range(pages)])]))
+    if isinstance(state, RecurrentCacheSpec):
+        return batch, state.allocate(1)
+    return batch, state.allocate(pages, PRECISIONS["auto"])
 
 
 class _Version:
@@ -34,7 +33,7 @@ class _Version:
         self._block = model.load_block(self.loader, index)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._block(x, *_whole_sequence(len(x), self._block.mixer.state))
+        return self._block(x, *_whole_sequence(len(x), self._block.mixer.cache_spec))
 
     def input_of(self, site: Site, x: torch.Tensor) -> Arrival:
         self.loader.stop = site

@@ -43,16 +43,15 @@ def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> ForwardBa
     rows = _indices(inputs, "lm_head_indices") if prefill else torch.arange(len(tokens), dtype=torch.int32)
     if rows.min() < 0 or rows.max() >= len(tokens):
         raise ValueError(f"lm_head_indices must lie between 0 and {len(tokens) - 1}")
-    fields = {
-        "tokens": tokens,
-        "positions": _indices(inputs, "position_ids", len(tokens)) if prefill else lengths - 1,
-        "slots": _indices(inputs, "slot_mapping", len(tokens)),
-        "query_starts": torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)),
-        "kv_lengths": lengths,
-        "page_table": _indices(inputs, "block_tables").view(len(lengths), -1),
-        "output_rows": rows,
-    }
-    return ForwardBatch(*(fields.get(name, tokens[:0]) for name in ForwardBatch._fields))
+    return ForwardBatch(
+        input_ids=tokens,
+        positions=_indices(inputs, "position_ids", len(tokens)) if prefill else lengths - 1,
+        query_starts=torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)),
+        kv_lengths=lengths,
+        output_rows=rows,
+        slot_mappings=_indices(inputs, "slot_mapping", len(tokens))[None],
+        page_tables=_indices(inputs, "block_tables").view(1, len(lengths), -1),
+    )
 
 
 def table_of(inputs: Mapping[str, Any], key: str, head_size: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ Every token is still drawn by the sampler from the model's own logits. A guess t
 that the logits after it are there already, so no drafter can change a result.
 """
 
-from .sources import check_can_draft, check_same_vocabulary, drafters_for, head_of
+from .sources import check_can_draft, check_same_vocabulary, drafter_cache_specs, drafters_for, head_of
 from .speculator import Speculator
 
-__all__ = ["Speculator", "check_can_draft", "check_same_vocabulary", "drafters_for", "head_of"]
+__all__ = ["Speculator", "check_can_draft", "check_same_vocabulary", "drafter_cache_specs", "drafters_for", "head_of"]

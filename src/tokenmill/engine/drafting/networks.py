@@ -1,6 +1,6 @@
 """Drafters that run a network, a token at a time.
 
-Its cache has the same page numbers as the main model's, and is filled for every page that a step completes. So prefix
+Its layers belong to the cache's group with full attention, and it fills every page that a step completes. So prefix
 hits and preemption work for it too, without the scheduler's knowing.
 """
 
@@ -16,15 +16,15 @@ import torch
 from ...cache import PAGE_SIZE
 from ...models import MTPHead
 from ..request import Request
-from ..runner import Feed, ModelRunner
+from ..runner import ModelInput, ModelRunner
 from ..scheduler import ScheduledTokens
 from .draft import Draft, DraftBudget, Drafter, Kind
 
 _KINDS = [Kind(f"pass {depth}", 0.7) for depth in range(3)]
 
 
-def _last_rows(feeds: Sequence[Feed]) -> list[int]:
-    return [total - 1 for total in itertools.accumulate(len(feed.tokens) for feed in feeds)]
+def _last_rows(inputs: Sequence[ModelInput]) -> list[int]:
+    return [total - 1 for total in itertools.accumulate(len(given.tokens) for given in inputs)]
 
 
 class _Stepwise(Drafter):
@@ -69,32 +69,34 @@ class ModelDrafter(_Stepwise):
         self._settled: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # and in the main one
 
     def _can_draft(self, draft: Draft) -> bool:
-        return len(draft.request.tokens) + len(draft.tokens) <= self._runner.room.context
+        return len(draft.request.tokens) + len(draft.tokens) <= self._runner.config.context
 
-    def _feed(self, request: Request, stop: int, guesses: Sequence[int] = ()) -> Feed:
+    def _input(self, request: Request, stop: int, guesses: Sequence[int] = ()) -> ModelInput:
         """Pages that were complete before this step are filled, if need be by the sequence that they came from."""
         known = self._known.get(request, 0)
         whole_pages = request.computed // PAGE_SIZE * PAGE_SIZE
         start = min(max(known, whole_pages), stop + len(guesses) - 1)
         tokens = [*request.tokens[start:stop], *guesses[max(start - stop, 0) :]]
         self._known[request] = stop + len(guesses)
-        return Feed(request, start, array("i", [min(token, self._runner.model.vocab_size - 1) for token in tokens]))
+        return ModelInput(
+            request, start, array("i", [min(token, self._runner.model.vocab_size - 1) for token in tokens])
+        )
 
     def _predict(self, drafts: Sequence[Draft]) -> None:
-        feeds = [self._feed(draft.request, len(draft.request.tokens), draft.tokens) for draft in drafts]
-        self._runner.run(feeds, _last_rows(feeds))
+        inputs = [self._input(draft.request, len(draft.request.tokens), draft.tokens) for draft in drafts]
+        self._runner.run(inputs, _last_rows(inputs))
 
     def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
-        feeds = []
+        inputs = []
         for request, start, stop in spans:
             resumed = self._settled.get(request) != start
             self._settled[request] = stop
             self._known[request] = known = min(self._known.get(request, 0), start if resumed else stop)
-            end = min(stop, self._runner.room.context)
+            end = min(stop, self._runner.config.context)
             if max(known, start // PAGE_SIZE * PAGE_SIZE) < end // PAGE_SIZE * PAGE_SIZE:
-                feeds.append(self._feed(request, end))
-        if feeds:
-            self._runner.run(feeds, [])
+                inputs.append(self._input(request, end))
+        if inputs:
+            self._runner.run(inputs, [])
 
 
 class MTPDrafter(_Stepwise):
@@ -115,25 +117,25 @@ class MTPDrafter(_Stepwise):
         return bool(draft.tokens) or self._last.get(draft.request, (0,))[0] == len(draft.request.tokens)
 
     def _predict(self, drafts: Sequence[Draft]) -> None:
-        inputs = self._head.inputs[: len(drafts)]
-        torch.stack([self._last[draft.request][1] for draft in drafts], out=inputs)
+        states = self._head.inputs[: len(drafts)]
+        torch.stack([self._last[draft.request][1] for draft in drafts], out=states)
         if not drafts[0].tokens:
-            self._runner.project(inputs, self._runner.logits[: len(drafts)])
+            self._runner.executor.compute_logits(states, self._runner.logits[: len(drafts)])
             return
-        feeds = [Feed(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
-        self._run(feeds, _last_rows(feeds))
+        inputs = [ModelInput(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
+        self._run(inputs, _last_rows(inputs))
 
     def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
-        feeds = []
+        inputs = []
         row = 0
         for (request, start, stop), states in zip(spans, hidden, strict=True):
             if tokens := request.tokens[start + 1 : stop + 1]:
-                feeds.append(Feed(request, start, tokens))
+                inputs.append(ModelInput(request, start, tokens))
                 self._head.receive(states[: len(tokens)], row)
                 row += len(tokens)
-        if feeds:
-            self._run(feeds, [])
+        if inputs:
+            self._run(inputs, [])
 
-    def _run(self, feeds: Sequence[Feed], sampled: list[int]) -> None:
-        for feed, state in zip(feeds, self._runner.run(feeds, sampled, _last_rows(feeds)).clone(), strict=True):
-            self._last[cast(Request, feed.sequence)] = feed.stop + 1, state
+    def _run(self, inputs: Sequence[ModelInput], sampled: list[int]) -> None:
+        for given, state in zip(inputs, self._runner.run(inputs, sampled, _last_rows(inputs)).clone(), strict=True):
+            self._last[cast(Request, given.sequence)] = given.stop + 1, state

@@ -1,6 +1,8 @@
 """From the settings of speculation to drafters, and the networks that they need."""
 
-from ...cache import PAGE_SIZE, Precision
+from dataclasses import replace
+
+from ...cache import PAGE_SIZE, CacheSpec, PagedCacheSpec, Visibility
 from ...checkpoints import Checkpoint, Tokenizer
 from ...decoding.speculation import LOOKUP_METHODS, Speculation
 from ...layers import DeltaNetSpec
@@ -40,17 +42,26 @@ def check_same_vocabulary(draft: Checkpoint, tokenizer: Tokenizer) -> None:
             )
 
 
-def drafters_for(
-    settings: Speculation, network: Model | None, precision: Precision, main: ModelRunner
-) -> list[Drafter]:
+def drafter_cache_specs(network: Model) -> list[CacheSpec]:
+    """A drafter lags behind the model, so its layers keep every page, even those that have a window."""
+    paged = (spec for spec in network.cache_specs() if isinstance(spec, PagedCacheSpec))
+    return [replace(spec, visibility=Visibility()) for spec in paged]
+
+
+def drafters_for(settings: Speculation, network: Model | None, main: ModelRunner) -> list[Drafter]:
     """`network` is the loaded head or draft model. This compiles its kernels."""
     drafters: list[Drafter] = []
     if network is not None:
-        room = main.room
-        context = min(room.context, network.max_context)
-        step_tokens = room.step_tokens + room.sequences * PAGE_SIZE
-        room = room._replace(context=context, step_tokens=step_tokens, sampled=room.sequences)
-        runner = ModelRunner(network, precision._replace(recent=0), room)
+        config = replace(
+            main.config,
+            precision=main.config.precision._replace(recent=0),
+            context=min(main.config.context, network.max_context),
+            step_tokens=main.config.step_tokens + main.config.max_sequences * PAGE_SIZE,
+        )
+        specs = drafter_cache_specs(network)
+        runner = ModelRunner(
+            network, specs, main.cache, config, max_sampled=config.max_sequences, device=main.device, ranks=main.ranks
+        )
         runner.timed = True
         runner.compile()
         if isinstance(network, MTPHead):

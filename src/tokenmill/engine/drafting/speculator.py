@@ -8,7 +8,7 @@ import torch
 from ...decoding import Speculation
 from ..request import Request
 from ..runner import ModelRunner
-from ..scheduler import ScheduledTokens, Scheduler
+from ..scheduler import ScheduledTokens
 from .draft import AcceptanceRate, Draft, DraftBudget, Drafter
 
 _LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it guesses again
@@ -33,12 +33,9 @@ def _round_off(drafts: Sequence[Draft], rows: int) -> None:
 
 
 class Speculator:
-    def __init__(
-        self, settings: Speculation, drafters: Sequence[Drafter], scheduler: Scheduler[Request], runner: ModelRunner
-    ) -> None:
+    def __init__(self, settings: Speculation, drafters: Sequence[Drafter], runner: ModelRunner) -> None:
         self._settings = settings
         self._drafters = drafters
-        self._scheduler = scheduler
         self._runner = runner
         runner.timed = settings.adaptive
         self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
@@ -48,13 +45,13 @@ class Speculator:
     def draft(self, spans: Sequence[ScheduledTokens[Request]]) -> dict[Request, Draft]:
         decoding = [span.sequence for span in spans if _is_decoding(span)]
         rows = sum(stop - start for _, start, stop in spans)
-        spare = self._runner.room.step_tokens - rows
+        spare = self._runner.config.step_tokens - rows
         drafts = []
         for index, request in enumerate(decoding):
             share = min(self._settings.max_tokens, (spare + index) // len(decoding))
-            room = min(share, request.remaining - 1, self._runner.guessable(len(request.tokens)))
+            room = min(share, request.remaining - 1, self._runner.config.context - len(request.tokens))
             odds = self._odds.setdefault(request, AcceptanceRate(_OWN_MEMORY, self._common))
-            drafts.append(Draft(request, self._scheduler.reserve(request, room), odds))
+            drafts.append(Draft(request, self._runner.cache.reserve_lookahead(request, room), odds))
         cost = self._runner.cost
         pace = DraftBudget(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
         for drafter in self._drafters:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...cache import ForwardBatch, FullKV, KVPages
+from ...cache import ForwardBatch, KVCacheSpec, KVPages, Visibility
 from ...layers.paged import attend
 from .architecture import Unsupported
 from .interface import check_options, with_sinks
 
 NAME = "tokenmill_engine"
-NextCache = Callable[[FullKV], KVPages]  # layers ask in the same order in every step
+NextCache = Callable[[KVCacheSpec], KVPages]  # layers ask in the same order in every step
 
 # Not every model hands its keywords down to its attention, so the step travels beside the call.
 _step: ContextVar[tuple[ForwardBatch, NextCache]] = ContextVar("step")
@@ -82,7 +82,9 @@ def _attention(
     v = _by_token(value)
     lse = None if s_aux is None else q.new_empty(q.shape[:2])
     scoring: dict[str, Any] = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "lse_out": lse}
-    mixed = attend(q, k, v, batch, next_cache(FullKV(kv_heads, size)), **scoring)
+    mixed = attend(
+        q, k, v, batch, next_cache(KVCacheSpec(kv_heads, size, visibility=Visibility(attention_mask.window))), **scoring
+    )
     if lse is not None and s_aux is not None:
         mixed = with_sinks(mixed, lse, s_aux)
     return mixed[None, ..., :value_size].contiguous(), None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ... import runtime
-from ...cache import ForwardBatch, State
+from ...cache import CacheSpec, ForwardBatch
 from ...checkpoints import Checkpoint, TensorInfo
 from ...checkpoints.safetensors import SafeTensors
 from ...layers import Loader
@@ -84,7 +84,7 @@ class TransformersModel:
         if loader.quant and unpacked:
             warnings.warn(f"{len(unpacked)} matrices cannot take {loader.quant}, such as {unpacked[0]}", stacklevel=4)
 
-    def _try_out(self) -> list[State]:
+    def _try_out(self) -> list[CacheSpec]:
         """Takes the model's own answer with eager attention, and then switches it to ours."""
         tokens = trial.sample_tokens(self.vocab_size)
         expected = self._model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
@@ -94,7 +94,7 @@ class TransformersModel:
         return [*trial.run_trial(lambda *step: self._head(self._run_body(*step)), tokens, expected)]
 
     def _run_body(self, batch: ForwardBatch, next_cache: attention.NextCache) -> torch.Tensor:
-        tokens = batch.tokens.long()[None]
+        tokens = batch.input_ids.long()[None]
         positions = batch.positions.long()[None]
         with attention.stepping(batch, next_cache):
             # Without a mask, transformers would look for packed sequences in the positions.
@@ -125,7 +125,7 @@ class TransformersModel:
     def set_context(self, length: int) -> None:
         """The model keeps no table by position."""
 
-    def states(self) -> list[State]:
+    def cache_specs(self) -> list[CacheSpec]:
         return self._states
 
     def prepare(self, length: int) -> None:

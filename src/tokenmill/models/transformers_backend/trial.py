@@ -1,12 +1,11 @@
 """No config says all that a model does, so a model has to show that the engine's way of running it changes nothing."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from ... import ops
-from ...cache import PAGE_SIZE, PRECISIONS, ForwardBatch, FullKV, KVPages
+from ...cache import PAGE_SIZE, PRECISIONS, BatchEntry, ForwardBatch, KVCacheSpec, KVPages, Step
 from .architecture import Unsupported
 from .attention import NextCache
 
@@ -21,31 +20,25 @@ def sample_tokens(vocabulary: int) -> torch.Tensor:
     return torch.randint(vocabulary // 4, vocabulary // 2 + 1, (2, _LENGTH), generator=seeded)
 
 
-def _plan(tokens: torch.Tensor, spans: Sequence[range]) -> ForwardBatch:
+def _batch(tokens: torch.Tensor, spans: Sequence[range]) -> ForwardBatch:
     """Sequence i has page i."""
-    places = [(index, position) for index, span in enumerate(spans) for position in span]
-    fields = {
-        "tokens": [int(tokens[place]) for place in places],
-        "positions": [position for _, position in places],
-        "slots": [index * PAGE_SIZE + position for index, position in places],
-        "query_starts": [0, *itertools.accumulate(map(len, spans))],
-        "kv_lengths": [span.stop for span in spans],
-        "page_table": [[index] for index in range(len(spans))],
-        "output_rows": range(len(places)),
-    }
-    return ForwardBatch(*(torch.tensor(fields.get(name, []), dtype=torch.int32) for name in ForwardBatch._fields))
+    entries = [
+        BatchEntry(token_ids=tokens[index, span].tolist(), start=span.start, page_tables=[[index]])
+        for index, span in enumerate(spans)
+    ]
+    return ForwardBatch.build(Step(entries, hidden_rows=range(sum(map(len, spans)))))
 
 
 def run_trial(
     step: Callable[[ForwardBatch, NextCache], torch.Tensor], tokens: torch.Tensor, expected: torch.Tensor
-) -> list[FullKV]:
+) -> list[KVCacheSpec]:
     """Feeds `tokens` to `step` side by side and in pieces, and compares its logits. Returns what each layer caches.
 
     That finds state outside attention, positions taken from the row, and attention that bypasses the interface.
     """
-    layers: list[tuple[FullKV, KVPages]] = []
+    layers: list[tuple[KVCacheSpec, KVPages]] = []
 
-    def new_cache(state: FullKV) -> KVPages:
+    def new_cache(state: KVCacheSpec) -> KVPages:
         layers.append((state, state.allocate(len(tokens), PRECISIONS["f32"])))
         return layers[-1][1]
 
@@ -53,8 +46,8 @@ def run_trial(
     logits = torch.empty_like(expected)
     with ops.use_reference():  # so that no kernel is compiled for this alone
         for spans, next_cache in zip(_STEPS, (new_cache, lambda _: next(known)), strict=True):
-            batch = _plan(tokens, spans)
-            logits[batch.slots // PAGE_SIZE, batch.positions] = step(batch, next_cache)
+            batch = _batch(tokens, spans)
+            logits[batch.slot_mappings[0] // PAGE_SIZE, batch.positions] = step(batch, next_cache)
     if not layers:
         raise Unsupported("it never calls transformers' attention interface")
     expected = expected.log_softmax(-1)

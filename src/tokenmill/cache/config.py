@@ -1,0 +1,109 @@
+"""Sorts a model's layers into groups, and divides the free memory among their pages and the recurrent states."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .paged import most_window_pages
+from .recent import most_recent_pages
+from .spec import PAGE_SIZE, CacheSpec, LayerCache, PagedCacheSpec, Precision, Visibility, pages_for
+
+_PAGE_SHARE = 2  # by default, pages take up to this fraction of the free memory
+_IDLE_SHARE = 16  # and prefixes that nobody is using up to this one
+_STATE_SHARE = 4  # recurrent states and their snapshots take up to this one
+_SNAPSHOTS_PER_SEQUENCE = 4
+_MOST_PAGES = 2**31 // PAGE_SIZE  # slots are int32
+
+
+class PagedGroup(NamedTuple):
+    """Layers that see the same keys. They have the same page numbers, and one page table."""
+
+    visibility: Visibility
+    pages: int
+    idle_pages: int = 0  # see `PagePool`
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVCacheConfig:
+    """The sizes of a cache, which the manager and the workers of all ranks agree on."""
+
+    precision: Precision
+    groups: tuple[PagedGroup, ...]  # that with full attention first
+    context: int  # the most tokens in a sequence
+    step_tokens: int
+    max_sequences: int
+    working_slots: int = 0  # of recurrent state
+    snapshots: int = 0
+
+    @property
+    def recent_pages(self) -> int:
+        return most_recent_pages(self.precision.recent, self.step_tokens, self.max_sequences)
+
+    @property
+    def recent_pages_each(self) -> int:
+        return most_recent_pages(self.precision.recent, self.step_tokens, 1)
+
+    def allocate(self, spec: CacheSpec, device: torch.device) -> LayerCache:
+        """Returns the tensors of a layer."""
+        if not isinstance(spec, PagedCacheSpec):
+            return spec.allocate(self.working_slots + self.snapshots, device)
+        group = [group.visibility for group in self.groups].index(spec.visibility)
+        return spec.allocate(self.groups[group].pages, self.precision, self.recent_pages, device, group)
+
+
+def plan_cache(
+    *,
+    bytes_per_token: Mapping[Visibility, int],
+    bytes_per_slot: int,
+    free_bytes: int,
+    precision: Precision,
+    context: int,
+    cache_tokens: int | None,
+    step_tokens: int,
+    max_sequences: int,
+    prefix_cache: bool,
+    speculates: bool,
+) -> KVCacheConfig:
+    """Sizes the cache for layers that take so many bytes, summed over each group and over the recurrent ones."""
+    bytes_per_token = dict(sorted(bytes_per_token.items(), key=lambda item: item[0].reach or 0)) or {Visibility(): 1}
+
+    def pages_of(visibility: Visibility, pages: int) -> int:
+        """A window needs no more than every sequence can hold at once, and as much again for the prefix cache."""
+        reach = visibility.reach
+        return min(pages, 2 * max_sequences * most_window_pages(reach, step_tokens)) if reach else pages
+
+    def pages_within(budget: int) -> int:
+        def cost(pages: int) -> int:
+            return PAGE_SIZE * sum(size * pages_of(visibility, pages) for visibility, size in bytes_per_token.items())
+
+        return bisect.bisect_right(range(1, _MOST_PAGES + 1), budget, key=cost)
+
+    if cache_tokens is None:
+        idle_pages = free_bytes // _IDLE_SHARE // (PAGE_SIZE * sum(bytes_per_token.values()))
+        wanted = max_sequences * pages_for(context) + idle_pages * prefix_cache
+        pages = max(min(pages_within(free_bytes // _PAGE_SHARE), wanted), 1)
+    else:
+        idle_pages = pages = pages_for(cache_tokens)
+        if pages > (fitting := pages_within(free_bytes)):
+            raise ValueError(f"cache_tokens is {cache_tokens}, but the free memory holds only {fitting * PAGE_SIZE}")
+    groups = tuple(PagedGroup(one, pages_of(one, pages), idle_pages * prefix_cache) for one in bytes_per_token)
+
+    working_slots = snapshots = 0
+    if bytes_per_slot:
+        slots = free_bytes // _STATE_SHARE // bytes_per_slot
+        slots_each = 2 if speculates else 1  # with a backup
+        max_sequences = max(min(max_sequences, slots * 3 // 4 // slots_each), 1)
+        working_slots = max_sequences * slots_each
+        snapshots = max(min(slots // 4, _SNAPSHOTS_PER_SEQUENCE * max_sequences), 1)
+    return KVCacheConfig(
+        precision=precision,
+        groups=groups,
+        context=min(context, pages * PAGE_SIZE),
+        step_tokens=step_tokens,
+        max_sequences=max_sequences,
+        working_slots=working_slots,
+        snapshots=snapshots,
+    )

@@ -1,0 +1,66 @@
+"""Has a step run by the workers of all ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..cache import Step
+from ..models import MTPHead
+from .messages import ComputeLogits, ExecuteModel, Message
+from .ranks import Ranks
+from .worker import Worker
+
+
+def _message_for(step: Step, copies: Sequence[tuple[int, int]]) -> ExecuteModel:
+    longest = max(entry.stop for entry in step.entries)
+    return ExecuteModel(**step.descriptor._asdict(), longest=longest, state_copies=len(copies))
+
+
+class Executor:
+    """Runs everything on the one worker of this process."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+
+    def execute_model(self, step: Step, copies: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """Leaves the sampled rows' logits with the worker, and returns the hidden states of the `hidden_rows`."""
+        self.worker.write(step)
+        return self.worker.execute(step.descriptor, max(entry.stop for entry in step.entries), copies)
+
+    def compute_logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return self.worker.model.logits(hidden, out)
+
+
+class MultiRankExecutor(Executor):
+    """On rank 0, each call first sends a message to the same executor of the other ranks, which `obey` it."""
+
+    def __init__(self, worker: Worker, ranks: Ranks) -> None:
+        super().__init__(worker)
+        self._ranks = ranks
+        self._number = ranks.enrol(self.obey)
+
+    def execute_model(self, step: Step, copies: Sequence[tuple[int, int]]) -> torch.Tensor:
+        self.worker.write(step)
+        return self._execute(_message_for(step, copies), np.array(copies, np.int32).reshape(-1, 2))
+
+    def compute_logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        with self._ranks.carrying_out(self._number, ComputeLogits(*hidden.shape)):
+            self._ranks.communicator.broadcast(hidden := hidden.contiguous())
+            return super().compute_logits(hidden, out)
+
+    def obey(self, message: Message) -> None:
+        match message:
+            case ExecuteModel():
+                self._execute(message, np.empty((message.state_copies, 2), np.int32))
+            case ComputeLogits(rows=rows, hidden_size=hidden_size):
+                logits = self.worker.logits
+                self.compute_logits(logits.new_empty(rows, hidden_size), logits.new_empty(rows, logits.shape[1]))
+
+    def _execute(self, message: ExecuteModel, copies: np.ndarray) -> torch.Tensor:
+        worker = self.worker
+        with self._ranks.carrying_out(self._number, message):
+            self._ranks.broadcast_arrays([copies, *worker.inputs(message.descriptor, message.longest)])
+            if isinstance(worker.model, MTPHead):
+                self._ranks.communicator.broadcast(worker.model.inputs[: message.tokens])
+            return worker.execute(message.descriptor, message.longest, copies.tolist())
