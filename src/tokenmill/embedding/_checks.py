@@ -19,19 +19,19 @@ def integer(name: str, value: Any, allowed: range = range(1, 2**31 - 1)) -> int:
     return int(value)
 
 
-def share(name: str, value: Any) -> float:
+def decay_rate(name: str, value: Any) -> float:
     if number(name, value, 0) >= 1:
         raise ValueError(f"{name} must be below 1, not {value}")
     return float(value)
 
 
-def of_kind(name: str, value: Any, kind: type, example: str) -> None:
+def check_instance(name: str, value: Any, kind: type, example: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be such as tokenmill.embedding.{example}, not {type(value).__name__}")
 
 
 def flat_keys(name: str, keys: Any) -> np.ndarray:
-    """Contiguous int64 on the host."""
+    """Checks a tensor of keys, and returns them as a flat, contiguous int64 array on the host."""
     check(name, keys, INDICES)
     if keys.numel() >= 2**30:
         raise ValueError(f"{name} must hold fewer than 2^30 keys, not {keys.numel()}")

@@ -33,7 +33,7 @@ def _add_file(folder: Path, suffix: str, contents: bytes) -> Path:
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Returns the file's entry for the manifest."""
+    """Writes a data file under a new name, and returns its entry for the manifest."""
     contents = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()})
     return {"name": _add_file(folder, "safetensors", contents).name, "sha256": hashlib.sha256(contents).hexdigest()}
 
@@ -71,6 +71,7 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 
 
 def commit(folder: Path, contents: Mapping[str, Any]) -> None:
+    """Replaces the manifest atomically, and removes the files that the new one does not name."""
     manifest = {"format": FORMAT, "version": VERSION, **contents}
     text = json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1) + "\n"
     partial = _add_file(folder, "partial", text.encode())
@@ -88,6 +89,7 @@ def remove_strays(folder: Path, manifest: Mapping[str, Any]) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Returns the folder's manifest, after checking its version, its checksum and its schema."""
     file = folder / MANIFEST
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}")

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from ..kernels.cpu.tables.update import Rule
-from ._store import Layout, Step, Store
+from ._store import SlotLayout, Step, Store
 
-Group: TypeAlias = Mapping[str, Any]  # one of an optimiser's `param_groups`
+ParamGroup: TypeAlias = Mapping[str, Any]  # one of an optimiser's `param_groups`
 
 FOLLOWED = "torch."  # starts the name of a followed optimiser's state
 TOKEN = "table_token"  # in the optimiser's state for the proxy; it says whose state the table's slots are
 
 
-def _sgd(group: Group, step: int, defaults: Group) -> Step:
+def _sgd(group: ParamGroup, step: int, defaults: ParamGroup) -> Step:
     momentum = float(group["momentum"])
-    rule = Rule("sgd", float(group["lr"]), weight_decay=float(group["weight_decay"]))
+    rule = Rule(name="sgd", rate=float(group["lr"]), weight_decay=float(group["weight_decay"]))
     if not momentum:
-        return Step(rule, Layout(), dense=rule.weight_decay != 0)
+        return Step(rule=rule, layout=SlotLayout(), dense=rule.weight_decay != 0)
     rule = rule._replace(
         name="momentum",
         first_keep=momentum,
@@ -30,32 +30,32 @@ def _sgd(group: Group, step: int, defaults: Group) -> Step:
         second_new=1.0 if group["nesterov"] else 0.0,
         flushes=True,
     )
-    return Step(rule, Layout("torch.momentum", 1), dense=True)
+    return Step(rule=rule, layout=SlotLayout(state="torch.momentum", slots=1), dense=True)
 
 
-def _adagrad(group: Group, step: int, defaults: Group) -> Step:
+def _adagrad(group: ParamGroup, step: int, defaults: ParamGroup) -> Step:
     rate = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
-    rule = Rule("adagrad", rate, eps=float(group["eps"]), weight_decay=float(group["weight_decay"]))
-    layout = Layout("torch.adagrad", 1, first_slot=float(defaults["initial_accumulator_value"]))
-    return Step(rule, layout, dense=rule.weight_decay != 0)
+    rule = Rule(name="adagrad", rate=rate, eps=float(group["eps"]), weight_decay=float(group["weight_decay"]))
+    layout = SlotLayout(state="torch.adagrad", slots=1, first_slot=float(defaults["initial_accumulator_value"]))
+    return Step(rule=rule, layout=layout, dense=rule.weight_decay != 0)
 
 
-def _sparse_adam(group: Group, step: int, defaults: Group) -> Step:
+def _sparse_adam(group: ParamGroup, step: int, defaults: ParamGroup) -> Step:
     first, second = map(float, group["betas"])
     rule = Rule(
-        "adam",
-        float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step),
+        name="adam",
+        rate=float(group["lr"]) * math.sqrt(1 - second**step) / (1 - first**step),
         first_keep=first,
         first_new=1 - first,
         second_keep=second,
         second_new=1 - second,
         eps=float(group["eps"]),
     )
-    return Step(rule, Layout("torch.adam", 2))
+    return Step(rule=rule, layout=SlotLayout(state="torch.adam", slots=2))
 
 
-def _adam(group: Group, step: int, defaults: Group) -> Step:
-    """It differs from SparseAdam in adding eps after the bias correction, and in stepping every row."""
+def _adam(group: ParamGroup, step: int, defaults: ParamGroup) -> Step:
+    """Adam differs from SparseAdam in adding eps after the bias correction, and in stepping every row."""
     rule, layout, *_ = _sparse_adam(group, step, defaults)
     rule = rule._replace(eps=rule.eps * math.sqrt(1 - rule.second_keep**step), flushes=True)
     if group["decoupled_weight_decay"]:
@@ -63,14 +63,14 @@ def _adam(group: Group, step: int, defaults: Group) -> Step:
     else:
         rule = rule._replace(weight_decay=float(group["weight_decay"]))
     if group["amsgrad"]:
-        return Step(rule._replace(name="amsgrad"), Layout("torch.amsgrad", 3), dense=True)
-    return Step(rule, layout, dense=True)
+        return Step(rule=rule._replace(name="amsgrad"), layout=SlotLayout(state="torch.amsgrad", slots=3), dense=True)
+    return Step(rule=rule, layout=layout, dense=True)
 
 
-def _rmsprop(group: Group, step: int, defaults: Group) -> Step:
+def _rmsprop(group: ParamGroup, step: int, defaults: ParamGroup) -> Step:
     rule = Rule(
-        "centered_rmsprop" if group["centered"] else "torch_rmsprop",
-        float(group["lr"]),
+        name="centered_rmsprop" if group["centered"] else "torch_rmsprop",
+        rate=float(group["lr"]),
         first_keep=float(group["alpha"]),
         first_new=1 - float(group["alpha"]),
         second_keep=float(group["momentum"]),
@@ -79,11 +79,11 @@ def _rmsprop(group: Group, step: int, defaults: Group) -> Step:
         flushes=True,
     )
     slots = 3 if group["centered"] else 2 if group["momentum"] else 1
-    return Step(rule, Layout("torch.rmsprop", slots), dense=True)
+    return Step(rule=rule, layout=SlotLayout(state="torch.rmsprop", slots=slots), dense=True)
 
 
 # By exact type, since a subclass may do anything.
-_STEPS: dict[type, Callable[[Group, int, Group], Step]] = {
+_STEPS: dict[type, Callable[[ParamGroup, int, ParamGroup], Step]] = {
     torch.optim.SGD: _sgd,
     torch.optim.Adagrad: _adagrad,
     torch.optim.Adam: _adam,
@@ -93,7 +93,7 @@ _STEPS: dict[type, Callable[[Group, int, Group], Step]] = {
 }
 
 
-def _step_of(optimizer: torch.optim.Optimizer, group: Group, number: int) -> Step:
+def _step_of(optimizer: torch.optim.Optimizer, group: ParamGroup, number: int) -> Step:
     if type(optimizer) not in _STEPS or group.get("differentiable"):
         names = ", ".join(kind.__name__ for kind in _STEPS)
         raise TypeError(
@@ -109,14 +109,17 @@ def _step_of(optimizer: torch.optim.Optimizer, group: Group, number: int) -> Ste
 class SavedSlots(NamedTuple):
     """A table's part of a torch optimiser's `state_dict`."""
 
-    layout: Layout
+    layout: SlotLayout
     steps: int
     keys: np.ndarray | None  # None if the slots were left out, or are another rank's
     slots: np.ndarray | None
 
 
 class Follower:
-    """The slots lie beside the rows, but they are the optimiser's: a new one starts anew, as for any parameter."""
+    """Follows a torch optimiser.
+
+    The slots lie beside the rows, but they are the optimiser's: a new one starts anew, as for any parameter.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -142,7 +145,7 @@ class Follower:
         keys, slots = self._store.read_slots() if with_slots else (None, None)
         return SavedSlots(layout=self._store.layout, steps=self.steps, keys=keys, slots=slots)
 
-    def settle(self) -> None:
+    def apply_loaded(self) -> None:
         """Puts the slots that an optimiser has loaded beside their rows."""
         if (loaded := self.loaded) is None:
             return
@@ -157,17 +160,17 @@ class Follower:
         self.steps = loaded.steps
         self.loaded = None
 
-    def plan(self, optimizer: torch.optim.Optimizer, group: Group, proxy: torch.Tensor) -> Step:
+    def plan(self, optimizer: torch.optim.Optimizer, group: ParamGroup, proxy: torch.Tensor) -> Step:
         """Returns the next step, and makes the slots ready for it."""
         layout = _step_of(optimizer, group, 1).layout
         if layout.slots:
             self._claim_slots(optimizer.state[proxy], layout)
         return _step_of(optimizer, group, self.steps + 1)
 
-    def _claim_slots(self, state: dict[str, Any], layout: Layout) -> None:
+    def _claim_slots(self, state: dict[str, Any], layout: SlotLayout) -> None:
         is_restored = self.token is None and self.steps > 0
         if TOKEN in state and state[TOKEN] == self.token:
-            self.settle()
+            self.apply_loaded()
         elif TOKEN in state and not is_restored and self.token is not None:
             raise RuntimeError(
                 "two optimisers with state take turns on one HashEmbedding, which has room for one's. "

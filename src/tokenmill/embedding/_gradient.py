@@ -9,24 +9,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ._batch import distinct
+from ._batch import unique_keys
 from ._eager import eager
 
 
 class Gradient(NamedTuple):
+    """A sparse gradient in coalesced form, with one row for each key."""
+
     keys: np.ndarray  # all different
     rows: torch.Tensor  # float32 [keys, dim]
 
     @staticmethod
     def empty(dim: int) -> "Gradient":
-        return Gradient(np.empty(0, np.int64), torch.empty(0, dim, dtype=torch.float32, device="cpu"))
+        return Gradient(keys=np.empty(0, np.int64), rows=torch.empty(0, dim, dtype=torch.float32, device="cpu"))
 
     @staticmethod
     def sum(parts: list["Gradient"]) -> "Gradient":
+        """Adds gradients, and coalesces the keys that they share."""
         if len(parts) == 1:
             return parts[0]
-        batch = distinct(np.concatenate([part.keys for part in parts]))
-        return Gradient(batch.keys, batch.sum(torch.cat([part.rows for part in parts])))
+        batch = unique_keys(np.concatenate([part.keys for part in parts]))
+        return Gradient(keys=batch.keys, rows=batch.sum(torch.cat([part.rows for part in parts])))
 
     def is_finite(self) -> bool:
         """A gradient whose square overflows counts as infinite, since optimisers square it."""
@@ -48,7 +51,7 @@ class RowGradient(torch.Tensor):
 
     @staticmethod
     def of(gradient: Gradient, is_local: bool, stands_for_dense: bool) -> "RowGradient":
-        """If it `stands_for_dense`, a last row of zeros stands for all other keys, and shows what befalls them."""
+        """Wraps a gradient. If it `stands_for_dense`, a last row of zeros shows what befalls all other keys."""
         rows = gradient.rows
         if stands_for_dense or not len(rows):  # an empty tensor has no maximum norm
             rows = torch.from_numpy(np.concatenate([rows.numpy(), np.zeros((1, rows.shape[1]), np.float32)]))
@@ -79,7 +82,7 @@ class RowGradient(torch.Tensor):
             )
         if version != self.zero_at and _is_zero(rows):
             return Gradient.empty(dim)
-        return Gradient(self.row_keys, rows[:count].to("cpu", torch.float32).contiguous())
+        return Gradient(keys=self.row_keys, rows=rows[:count].to("cpu", torch.float32).contiguous())
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()

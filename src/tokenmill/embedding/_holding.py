@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from ._batch import distinct
+from ._batch import unique_keys
 from ._checks import flat_keys
 from ._eager import eager
 from ._following import TOKEN, SavedSlots
-from ._shards import place_of
-from ._store import Layout
-from ._training import FIRST_LR, Trainer, backward_pass, scaled_passes
+from ._shards import rank_metadata
+from ._store import SlotLayout
+from ._training import FIRST_LR, Trainer, graph_task_id, scaled_passes
 
 _Value = TypeVar("_Value")
 _trainers = weakref.WeakValueDictionary[int, Trainer]()  # by the id of their proxy
@@ -40,7 +40,7 @@ def register(trainer: Trainer) -> None:
 
 
 def _held(optimizer: Optimizer) -> Iterator[tuple[int, dict[str, Any], Trainer]]:
-    """Yields (a proxy's number among the optimiser's parameters, its group, its table)."""
+    """Yields (index among the optimiser's parameters, param group, trainer) for each proxy that it holds."""
     parameters = ((group, parameter) for group in optimizer.param_groups for parameter in group["params"])
     for number, (group, parameter) in enumerate(parameters):
         if (trainer := _trainers.get(id(parameter))) and trainer.proxy.parameter is parameter:
@@ -63,7 +63,7 @@ class _Hooks:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.takes_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-        self._taken_off: list[tuple[Trainer, torch.Tensor]] = []
+        self._popped_grads: list[tuple[Trainer, torch.Tensor]] = []
         self._loading: list[tuple[Trainer, SavedSlots]] = []
         self._handle = optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
@@ -78,14 +78,14 @@ class _Hooks:
 
     @eager
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        self._taken_off.clear()  # left by a step that failed
+        self._popped_grads.clear()  # left by a step that failed
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._step_tables(optimizer)
             return None
 
         def with_tables() -> Any:
-            self._put_back()
+            self._restore_grads()
             loss = closure()
             self._step_tables(optimizer)
             return loss
@@ -103,17 +103,17 @@ class _Hooks:
             for update in filter(None, updates):
                 update()
         for _, _, trainer in held:
-            if (grad := trainer.proxy.take_off()) is not None:
-                self._taken_off.append((trainer, grad))
+            if (grad := trainer.proxy.pop_grad()) is not None:
+                self._popped_grads.append((trainer, grad))
 
-    def _put_back(self) -> None:
-        while self._taken_off:
-            trainer, grad = self._taken_off.pop()
-            trainer.proxy.put_back(grad)
+    def _restore_grads(self) -> None:
+        while self._popped_grads:
+            trainer, grad = self._popped_grads.pop()
+            trainer.proxy.set_grad(grad)
 
     @eager
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._put_back()
+        self._restore_grads()
 
     def _add_slots(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         for number, _, trainer in _held(optimizer):
@@ -125,7 +125,7 @@ class _Hooks:
                 continue
             with trainer.store.lock:
                 saved = trainer.follower.saved(with_slots=trainer.persistent)
-            state["table"] = saved.layout._asdict() | place_of(trainer.communicator) | {"steps": saved.steps}
+            state["table"] = saved.layout._asdict() | rank_metadata(trainer.communicator) | {"steps": saved.steps}
             state["step"] = torch.tensor(float(saved.steps), device="cpu")
             if saved.keys is not None:
                 state["table_keys"] = torch.from_numpy(saved.keys)
@@ -165,16 +165,16 @@ class _Hooks:
 
 
 def _saved_slots(state: dict[str, Any], trainer: Trainer) -> SavedSlots:
-    facts = state["table"]
-    layout = Layout(*(facts[name] for name in Layout._fields))
-    has_own_keys = facts["ranks"] == 1 or place_of(trainer.communicator).items() <= facts.items()
+    metadata = state["table"]
+    layout = SlotLayout(*(metadata[name] for name in SlotLayout._fields))
+    has_own_keys = metadata["ranks"] == 1 or rank_metadata(trainer.communicator).items() <= metadata.items()
     if "table_keys" not in state or not has_own_keys:
-        return SavedSlots(layout=layout, steps=facts["steps"], keys=None, slots=None)
+        return SavedSlots(layout=layout, steps=metadata["steps"], keys=None, slots=None)
     keys = flat_keys("table_keys", state["table_keys"])
     slots = state["table_slots"].float().numpy(force=True)
-    if slots.shape != (len(keys), layout.slots * trainer.store.width) or len(distinct(keys).keys) < len(keys):
-        raise ValueError(f"the optimiser's state_dict does not fit a HashEmbedding of dim {trainer.store.width}")
-    return SavedSlots(layout=layout, steps=facts["steps"], keys=keys, slots=slots)
+    if slots.shape != (len(keys), layout.slots * trainer.store.dim) or len(unique_keys(keys).keys) < len(keys):
+        raise ValueError(f"the optimiser's state_dict does not fit a HashEmbedding of dim {trainer.store.dim}")
+    return SavedSlots(layout=layout, steps=metadata["steps"], keys=keys, slots=slots)
 
 
 def _observe(owner: type, name: str, observer: Callable[[Any, Any], None]) -> None:
@@ -203,7 +203,7 @@ def _mark_scaled(losses: Any) -> None:
     if any(trainer.optimizer and not trainer.is_held for trainer in _alive(_trainers)):
         for loss in losses if isinstance(losses, list | tuple) else [losses]:
             if isinstance(loss, torch.Tensor) and loss.requires_grad:
-                loss.register_hook(lambda gradient: scaled_passes.append(backward_pass()))
+                loss.register_hook(lambda gradient: scaled_passes.append(graph_task_id()))
 
 
 _observe(Optimizer, "add_param_group", _got_parameters)

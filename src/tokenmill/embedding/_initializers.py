@@ -8,7 +8,9 @@ from ..ops._checks import number
 from ._checks import INT64, integer
 
 
-class Draws(NamedTuple):
+class Distribution(NamedTuple):
+    """The distribution of a new row's values: offset + spread * (a uniform or truncated normal draw)."""
+
     seed: int
     normal: bool
     offset: float
@@ -17,11 +19,11 @@ class Draws(NamedTuple):
 
 class Initializer(abc.ABC):
     @abc.abstractmethod
-    def _draws(self) -> Draws:
-        """Checks the fields, too."""
+    def _distribution(self) -> Distribution:
+        """Checks the fields, and returns the distribution as the kernel takes it."""
 
     def __post_init__(self) -> None:
-        self._draws()
+        self._distribution()
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class Uniform(Initializer):
     high: float = 0.01
     seed: int = 0
 
-    def _draws(self) -> Draws:
+    def _distribution(self) -> Distribution:
         low = number("low", self.low)
         spread = number("high - low", number("high", self.high, low) - low)
-        return Draws(integer("seed", self.seed, INT64), False, low, spread)
+        return Distribution(seed=integer("seed", self.seed, INT64), normal=False, offset=low, spread=spread)
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,18 @@ class TruncatedNormal(Initializer):
     std: float = 1.0
     seed: int = 0
 
-    def _draws(self) -> Draws:
-        return Draws(integer("seed", self.seed, INT64), True, number("mean", self.mean), number("std", self.std, 0))
+    def _distribution(self) -> Distribution:
+        return Distribution(
+            seed=integer("seed", self.seed, INT64),
+            normal=True,
+            offset=number("mean", self.mean),
+            spread=number("std", self.std, 0),
+        )
 
 
 @dataclass(frozen=True)
 class Constant(Initializer):
     value: float = 1.0
 
-    def _draws(self) -> Draws:
-        return Draws(0, False, number("value", self.value), 0.0)
+    def _distribution(self) -> Distribution:
+        return Distribution(seed=0, normal=False, offset=number("value", self.value), spread=0.0)

@@ -1,4 +1,4 @@
-"""The schema of a folder's manifest, and of the facts in a table's `state_dict`. docs/embedding.md describes it."""
+"""The schema of a folder's manifest, and of the metadata in a table's `state_dict`. docs/embedding.md describes it."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -60,10 +60,10 @@ class _ExportedTable(_Hash):
 
     @model_validator(mode="before")
     @classmethod
-    def _has_no_state(cls, facts: Any) -> Any:
-        if isinstance(facts, dict) and facts.keys() & {"state", "slots", "followed"}:
+    def _has_no_state(cls, metadata: Any) -> Any:
+        if isinstance(metadata, dict) and metadata.keys() & {"state", "slots", "followed"}:
             raise ValueError("an export holds no optimiser state")
-        return facts
+        return metadata
 
 
 class _CheckpointedTable(_TrainedHash):
@@ -84,7 +84,7 @@ class Checkpoint(_Strict):
     )
 
 
-class StateDictFacts(_TrainedHash):
+class StateDictMetadata(_TrainedHash):
     version: Literal[2]
     rank: _Count
 

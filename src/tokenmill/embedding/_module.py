@@ -14,7 +14,7 @@ from ._eager import eager
 
 
 class TableModule(torch.nn.Module):
-    _link: Communicator | None
+    _communicator: Communicator | None
     _process: int | None = None  # that made it
 
     def __init__(self) -> None:
@@ -36,12 +36,12 @@ class TableModule(torch.nn.Module):
             raise RuntimeError(f"shared memory does not hold the keys of a {kind}; give the table a process group")
         if (wrapper := self._reducer()) is None:
             return
-        if wrapper.process_group.size() > (self._link.ranks if self._link else 1):
+        if wrapper.process_group.size() > (self._communicator.ranks if self._communicator else 1):
             raise RuntimeError(
                 f"under DistributedDataParallel, each rank's {kind} would learn by itself. Give it "
                 "the ranks' group, such as group=torch.distributed.group.WORLD, or a gloo group beside NCCL"
             )
-        if self._link and wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination:
+        if self._communicator and wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination:
             raise RuntimeError(f"a {kind} needs all ranks in each lookup, so join needs throw_on_early_termination")
 
     def _join_pass(self) -> None:

@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from ..kernels.cpu.tables.update import Rule
 from ..ops._checks import number
-from ._checks import share
-from ._store import Layout
+from ._checks import decay_rate
+from ._store import SlotLayout
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def _rule(self, step: int) -> Rule:
-        """For the table's step number `step`, counted from 1. Checks the fields, too."""
+        """Checks the fields, and returns the kernel's update rule for the table's `step`, counted from 1."""
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(state=self._state, slots=self._slots, first_slot=getattr(self, "initial_accumulator", 0.0))
+    def _layout(self) -> SlotLayout:
+        return SlotLayout(state=self._state, slots=self._slots, first_slot=getattr(self, "initial_accumulator", 0.0))
 
     def __post_init__(self) -> None:
         number("lr", self.lr, 0)
@@ -41,7 +41,7 @@ class SGD(Optimizer):
     _state = "none"
 
     def _rule(self, step: int) -> Rule:
-        return Rule("sgd", float(self.lr))
+        return Rule(name="sgd", rate=float(self.lr))
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Adagrad(Optimizer):
     _state = "adagrad"
 
     def _rule(self, step: int) -> Rule:
-        return Rule("adagrad", float(self.lr))
+        return Rule(name="adagrad", rate=float(self.lr))
 
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """As `torch.optim.SparseAdam`. The bias correction follows the table's steps, not the row's."""
+    """Lazy Adam, as in `torch.optim.SparseAdam`. The bias correction follows the table's steps, not the row's."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -67,10 +67,16 @@ class Adam(Optimizer):
     def _rule(self, step: int) -> Rule:
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise TypeError(f"betas must be two numbers, not {self.betas!r}")
-        first, second = (share("betas", beta) for beta in self.betas)
+        first, second = (decay_rate("betas", beta) for beta in self.betas)
         rate = self.lr * (1 - second**step) ** 0.5 / (1 - first**step)
         return Rule(
-            "adam", float(rate), 1.0, first, 1 - first, second, 1 - second, number("eps", self.eps, 0, strictly=True)
+            name="adam",
+            rate=float(rate),
+            first_keep=first,
+            first_new=1 - first,
+            second_keep=second,
+            second_new=1 - second,
+            eps=number("eps", self.eps, 0, strictly=True),
         )
 
 
@@ -95,10 +101,12 @@ class RMSProp(Optimizer):
     _state = "rmsprop"
 
     def _rule(self, step: int) -> Rule:
-        rho = share("rho", self.rho)
-        momentum = share("momentum", self.momentum)
+        rho = decay_rate("rho", self.rho)
+        momentum = decay_rate("momentum", self.momentum)
         eps = number("eps", self.eps, 0, strictly=True)
-        return Rule("rmsprop", float(self.lr), first_keep=rho, first_new=1 - rho, second_keep=momentum, eps=eps)
+        return Rule(
+            name="rmsprop", rate=float(self.lr), first_keep=rho, first_new=1 - rho, second_keep=momentum, eps=eps
+        )
 
 
 @dataclass(frozen=True)
@@ -121,4 +129,4 @@ class FTRL(Optimizer):
         rate = number("lr", self.lr, 0, strictly=True)
         l1 = number("l1", self.l1, 0)
         l2 = number("l2", self.l2, 0)
-        return Rule("ftrl", rate, power=power, by_root=power == 0.5, l1=l1, twice_l2=2 * l2)
+        return Rule(name="ftrl", rate=rate, power=power, by_root=power == 0.5, l1=l1, twice_l2=2 * l2)

@@ -31,7 +31,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class LookupOptions:
-    """Checkpoints and exports carry these. None means that an option was not given."""
+    """The lookup options that checkpoints and exports carry. None means that an option was not given."""
 
     missing_value: float | None = None
     default_key: int | None = None

@@ -21,12 +21,12 @@ from ._gradient import Gradient, RowGradient
 
 _MARK = 2.75  # the stamp's first value, which an average of stamps keeps
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-_FAINT = 1e-15  # its square is still a normal float32
+_TINY_GRAD = 1e-15  # its square is still a normal float32
 _GRAD: Any = torch.Tensor.grad
 
 
 class ProxyParameter(torch.nn.Parameter):
-    """Its `grad` may be assigned a table's gradient, as `parameter.grad /= 2` does."""
+    """A parameter whose `grad` may be assigned a table's gradient, as `parameter.grad /= 2` does."""
 
     is_serving = False  # its rows were looked up where nn.Embedding would get a gradient, and no optimiser trains them
 
@@ -38,7 +38,7 @@ class ProxyParameter(torch.nn.Parameter):
         if grad is not None and torch._guards.CompileContext.try_get() is not None:
             return torch.zeros_like(self)
         if grad is None and self.is_serving and self.requires_grad:
-            return torch.full_like(self, max(_FAINT, torch.finfo(self.dtype).tiny))
+            return torch.full_like(self, max(_TINY_GRAD, torch.finfo(self.dtype).tiny))
         return grad
 
     @grad.setter
@@ -56,6 +56,8 @@ class ProxyParameter(torch.nn.Parameter):
 
 
 class Proxy:
+    """Owns a table's proxy parameter, and keeps its stamp and its gradient."""
+
     def __init__(self, dim: int, sharded: bool) -> None:
         self._dim = dim
         self._sharded = sharded
@@ -118,7 +120,7 @@ class Proxy:
     def convert(self, conversion: Callable[[], torch.nn.Parameter]) -> None:
         """Runs a change of dtype or device, which returns the parameter. The gradient stays float32 on the host."""
         was_intact = self._values() == self._stamp
-        grad = self.take_off()
+        grad = self.pop_grad()
         self.parameter = conversion()
         if type(self.parameter) not in (torch.nn.Parameter, ProxyParameter):
             return  # FSDP has taken it, and training is refused
@@ -126,14 +128,14 @@ class Proxy:
         if was_intact:
             self.stamp(self._step)
         if not self.parameter.is_meta:
-            self.put_back(grad)
+            self.set_grad(grad)
 
-    def take_off(self) -> torch.Tensor | None:
+    def pop_grad(self) -> torch.Tensor | None:
         grad: torch.Tensor | None = _GRAD.__get__(self.parameter)
         self.parameter.grad = None
         return grad
 
-    def put_back(self, grad: torch.Tensor | None) -> None:
+    def set_grad(self, grad: torch.Tensor | None) -> None:
         self.parameter.grad = grad
 
     def show(self, gradient: Gradient, stands_for_dense: bool) -> None:
@@ -148,7 +150,7 @@ class Proxy:
 
     @staticmethod
     def refuse_foreign(grad: torch.Tensor | None) -> None:
-        """Lookups give the parameter itself only zeros."""
+        """Refuses a gradient that came from no lookup. Lookups give the parameter itself only zeros."""
         if grad is not None and grad.any():
             raise RuntimeError(
                 "the proxy_weight of a HashEmbedding got a gradient from something other than a lookup, such as a "

@@ -50,7 +50,7 @@ def _find_tables(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str,
 
 @contextlib.contextmanager
 def _tables_in(model: torch.nn.Module, prefix: str = "") -> Iterator[_Tables]:
-    """Other threads' lookups wait meanwhile."""
+    """Finds the model's tables and holds their locks, so that other threads' lookups wait."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     names: dict[Table, str] = {}
@@ -58,14 +58,14 @@ def _tables_in(model: torch.nn.Module, prefix: str = "") -> Iterator[_Tables]:
         names.setdefault(table, name)  # a table that is shared goes by its first name
     if not names:
         raise ValueError("the model holds no HashEmbedding or MappedEmbedding")
-    links = {table._link._group: table._link for table in names if table._link}
-    if len(links) > 1:
+    communicators = {table._communicator._group: table._communicator for table in names if table._communicator}
+    if len(communicators) > 1:
         raise ValueError("the model's tables have different process groups; give each part of it a folder of its own")
     paths = {module: path for path, module in model.named_modules()}
     tables = _Tables(
         by_name={name: table for table, name in names.items()},
         paths={name: _plain_name(f"{prefix}.{paths[table]}") for table, name in names.items()},
-        communicator=next(iter(links.values()), None),
+        communicator=next(iter(communicators.values()), None),
     )
     with contextlib.ExitStack() as locks:
         for table in tables.hashed.values():
@@ -74,12 +74,12 @@ def _tables_in(model: torch.nn.Module, prefix: str = "") -> Iterator[_Tables]:
 
 
 def _is_sharded(table: Table) -> bool:
-    return isinstance(table, HashEmbedding) and table._link is not None
+    return isinstance(table, HashEmbedding) and table._communicator is not None
 
 
-def _stored_facts(folder: Path, tables: _Tables, part: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the facts of each of the model's tables. Version 1 has names with the parts that wrappers add."""
-    stored = {_plain_name(name): facts for name, facts in part.items()}
+def _stored_metadata(folder: Path, tables: _Tables, part: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the metadata of each of the model's tables. Version 1 has names with the parts that wrappers add."""
+    stored = {_plain_name(name): metadata for name, metadata in part.items()}
     found = {name: stored.get(name, stored.get(path)) for name, path in tables.paths.items()}
     if None in found.values():
         raise ValueError(f"{folder} holds the tables {sorted(stored)}, but the model has {sorted(tables.by_name)}")
@@ -87,11 +87,11 @@ def _stored_facts(folder: Path, tables: _Tables, part: Mapping[str, Any]) -> dic
 
 
 def _continued(folder: Path, tables: _Tables, extent: Extent) -> dict[str, Any]:
-    """The manifest that a new part is added to."""
+    """Returns the manifest that a new part is added to, after checking that the folder may take that part."""
     kind = "checkpoint" if extent == "checkpoint" else "export"
     if extent == "increment":
         manifest = _files.read_manifest(folder)
-        if len(_stored_facts(folder, tables, manifest["parts"][0])) < len(manifest["parts"][0]):
+        if len(_stored_metadata(folder, tables, manifest["parts"][0])) < len(manifest["parts"][0]):
             raise ValueError(f"{folder} holds the tables {sorted(manifest['parts'][0])}, and an increment needs all")
         for name, table in tables.hashed.items():
             if table._store.last_export != (manifest["identity"], len(manifest["parts"])):
@@ -120,7 +120,7 @@ def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent)
         for table in tables.hashed.values():
             table._check_contents()
             if extent == "checkpoint":
-                table._trainer.follower.settle()
+                table._trainer.follower.apply_loaded()
         with tables.all_succeeding():
             manifest = _continued(folder, tables, extent)
         with tables.all_succeeding():
@@ -133,12 +133,12 @@ def _write(model: torch.nn.Module, path: str | os.PathLike[str], extent: Extent)
                 if tables.rank == 0 or _is_sharded(table)
             }
         own = manifest["identity"], written
-        identities, everyones = zip(
+        identities, written_by_rank = zip(
             *(tables.communicator.all_gather_object(own) if tables.communicator else [own]), strict=True
         )
         part = {
             name: _contents.describe(table, extent)
-            | {"files": [file for one in everyones for file in one.get(name, [])]}
+            | {"files": [file for one in written_by_rank for file in one.get(name, [])]}
             for name, table in tables.by_name.items()
         }
         with tables.all_succeeding():
@@ -167,20 +167,20 @@ def export(model: torch.nn.Module, path: str | os.PathLike[str], *, incremental:
     _write(model, path, "increment" if incremental else "export")
 
 
-def _opened(folder: Path, name: str, table: Table, facts: Mapping[str, Any]) -> list[_files.DataFile]:
+def _opened(folder: Path, name: str, table: Table, metadata: Mapping[str, Any]) -> list[_files.DataFile]:
     """Returns the files that may hold this rank's keys, those of deletions first."""
-    _contents.check_facts(name, table, facts)
-    communicator = table._link if _is_sharded(table) else None
+    _contents.check_metadata(name, table, metadata)
+    communicator = table._communicator if _is_sharded(table) else None
     files = [
         _files.DataFile(folder, entry)
-        for entry in facts["files"]
-        if communicator is None or facts["ranks"] != communicator.ranks or entry["rank"] == communicator.rank
+        for entry in metadata["files"]
+        if communicator is None or metadata["ranks"] != communicator.ranks or entry["rank"] == communicator.rank
     ]
     return sorted(files, key=lambda file: file.handle.keys() != ["deleted"])
 
 
 def _parts_held(table: Table, manifest: Mapping[str, Any], clear: bool) -> int:
-    """Of an export that the table is an unchanged copy of."""
+    """Returns how many parts of the export need no reading, because the table is an unchanged copy of them."""
     if isinstance(table, MappedEmbedding):
         return len(manifest["parts"]) - 1  # each part holds it whole
     identity, parts = table._store.last_export or (None, 0)
@@ -192,20 +192,20 @@ class _Plan(NamedTuple):
     """What one table is to read."""
 
     table: Table
-    files: list[tuple[_files.DataFile, Mapping[str, Any]]]  # each with the facts of its part
-    facts: Mapping[str, Any]  # of the last part
+    files: list[tuple[_files.DataFile, Mapping[str, Any]]]  # each with the metadata of its part
+    metadata: Mapping[str, Any]  # of the last part
     anew: bool
 
 
 def _planned(folder: Path, tables: _Tables, manifest: Mapping[str, Any], clear: bool) -> list[_Plan] | None:
     """Opens all files, or returns None if a writer has replaced them since the manifest was read."""
-    parts = [_stored_facts(folder, tables, part) for part in manifest["parts"]]
+    parts = [_stored_metadata(folder, tables, part) for part in manifest["parts"]]
     plans = []
     try:
         for name, table in tables.by_name.items():
             held = _parts_held(table, manifest, clear)
             files = [(file, part[name]) for part in parts[held:] for file in _opened(folder, name, table, part[name])]
-            plans.append(_Plan(table=table, files=files, facts=parts[-1][name], anew=held == 0))
+            plans.append(_Plan(table=table, files=files, metadata=parts[-1][name], anew=held == 0))
     except FileNotFoundError:
         if _files.read_manifest(folder) == manifest:
             raise
@@ -239,9 +239,9 @@ def load(model: torch.nn.Module, path: str | os.PathLike[str], *, clear: bool | 
             raise ValueError(f"{folder} changed during each of {_ATTEMPTS} attempts to open it, or differs by rank")
         with tables.all_succeeding():
             for plan in plans:
-                for file, facts in plan.files:
+                for file, metadata in plan.files:
                     file.verify()
-                    _contents.check_file(str(file.path), file.handle, facts)
+                    _contents.check_file(str(file.path), file.handle, metadata)
         for plan in plans:
             contents = (_files.read_tensors(file.handle) for file, _ in plan.files)
-            _contents.restore(plan.table, contents, manifest, plan.facts, plan.anew, clears)
+            _contents.restore(plan.table, contents, manifest, plan.metadata, plan.anew, clears)

@@ -8,58 +8,58 @@ import torch
 
 from ..ops._checks import FLOATS, check, check_choice
 from . import _holding, _state_dict
-from ._batch import Distinct, Expand, PoolBags, distinct
-from ._checks import INT64, flat_keys, integer, of_kind
+from ._batch import Expand, PoolBags, UniqueKeys, unique_keys
+from ._checks import INT64, check_instance, flat_keys, integer
 from ._eager import eager
 from ._initializers import Initializer, Uniform
 from ._module import TableModule, refuse_tracing
 from ._optimizers import Optimizer
 from ._options import Admission, LookupOptions
 from ._proxy import ProxyParameter
-from ._shards import Delivery, is_own, link_over
-from ._store import Layout, Store
-from ._training import Lookup, Trainer, backward_pass
+from ._shards import KeyExchange, communicator_for, is_own
+from ._store import SlotLayout, Store
+from ._training import Lookup, Trainer, graph_task_id
 
 # What becomes of a lookup's gradient. A table that cannot learn refuses it, unless it has been given rows to serve.
-_Fate = Literal["collected", "dropped", "refused"]
+_GradientRoute = Literal["collected", "dropped", "refused"]
 
 
-class _Trained(torch.autograd.Function):
+class _TrainableLookup(torch.autograd.Function):
     """Hands the gradient of looked-up vectors to their table. Autograd itself gives the proxy only zeros."""
 
     @staticmethod
     def forward(
-        context: Any, proxy: torch.Tensor, table: "HashEmbedding", batch: Distinct, fate: _Fate
+        ctx: Any, proxy: torch.Tensor, table: "HashEmbedding", batch: UniqueKeys, route: _GradientRoute
     ) -> torch.Tensor:
-        recomputed = backward_pass() >= 0  # by activation checkpointing, after the keys have been counted
-        adds = fate == "collected" and table.training and not recomputed
+        recomputed = graph_task_id() >= 0  # by activation checkpointing, after the keys have been counted
+        adds = route == "collected" and table.training and not recomputed
         vectors, lookup = table._vectors(batch.keys, np.diff(batch.starts) if adds else None)
-        context.lookup = lookup._replace(in_evaluation=not table.training)
-        context.trainer = table._trainer
-        context.fate = fate
-        context.outer_pass = table._trainer.note_recomputation() if recomputed else lambda: None
+        ctx.lookup = lookup._replace(in_evaluation=not table.training)
+        ctx.trainer = table._trainer
+        ctx.route = route
+        ctx.outer_pass = table._trainer.note_recomputation() if recomputed else lambda: None
         return vectors
 
     @staticmethod
     @eager
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        if context.fate == "refused":
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        if ctx.route == "refused":
             raise RuntimeError(
                 "this HashEmbedding has no rows and no optimiser. Give it one of its own, or give its parameters to a "
                 "torch optimiser before the first lookup"
             )
-        if context.fate == "collected":
+        if ctx.route == "collected":
             try:  # torch raises here if torch.autograd.grad is to return the leaf's gradient
-                torch._C._will_engine_execute_node(context.next_functions[0][0])
+                torch._C._will_engine_execute_node(ctx.next_functions[0][0])
             except RuntimeError:
                 raise RuntimeError(
                     "torch.autograd.grad cannot return the gradient of a HashEmbedding. Leave its proxy_weight out of "
                     "the inputs, or call backward and read proxy_weight.grad"
                 ) from None
-        parts = (context.outer_pass() or context.trainer.current_pass()).parts
-        if context.fate == "collected":
-            parts.append((context.lookup, gradient.detach().contiguous()))
-        return torch.zeros_like(context.trainer.proxy.parameter), None, None, None
+        parts = (ctx.outer_pass() or ctx.trainer.current_pass()).parts
+        if ctx.route == "collected":
+            parts.append((ctx.lookup, gradient.detach().contiguous()))
+        return torch.zeros_like(ctx.trainer.proxy.parameter), None, None, None
 
 
 class HashEmbedding(TableModule):
@@ -97,11 +97,11 @@ class HashEmbedding(TableModule):
         persistent: bool = True,
     ) -> None:
         super().__init__()
-        of_kind("initializer", initializer, Initializer, "Uniform()")
+        check_instance("initializer", initializer, Initializer, "Uniform()")
         if optimizer is not None:
-            of_kind("optimizer", optimizer, Optimizer, "Adam()")
+            check_instance("optimizer", optimizer, Optimizer, "Adam()")
         if admission is not None:
-            of_kind("admission", admission, Admission, "Admission(3, default_value=0)")
+            check_instance("admission", admission, Admission, "Admission(3, default_value=0)")
             if missing_value is not None:
                 raise ValueError("missing_value does not combine with admission, which has a default of its own")
         self._given = LookupOptions(
@@ -111,15 +111,17 @@ class HashEmbedding(TableModule):
             completion_key=completion_key,
         )
         self._frozen_keys = np.array([integer("frozen_keys", key, INT64) for key in frozen_keys], np.int64)
-        self._link = link_over(group)
+        self._communicator = communicator_for(group)
         self._store = Store(
-            width=integer("dim", dim),
-            layout=optimizer._layout if optimizer else Layout(),
+            dim=integer("dim", dim),
+            layout=optimizer._layout if optimizer else SlotLayout(),
             initializer=initializer,
             admission=int(admission.count) if admission else 0,
-            lifetime=None if steps_to_live is None else integer("steps_to_live", steps_to_live),
+            steps_to_live=None if steps_to_live is None else integer("steps_to_live", steps_to_live),
         )
-        self._trainer = Trainer(self._store, optimizer, self._link, average=average_gradients, persistent=persistent)
+        self._trainer = Trainer(
+            self._store, optimizer, self._communicator, average=average_gradients, persistent=persistent
+        )
         self.proxy_weight = self._trainer.proxy.parameter
         self._told_to_evaluate = False  # by its own `eval`, which is a way to freeze it
         self._was_filled = False  # by `assign` or by loading
@@ -138,7 +140,7 @@ class HashEmbedding(TableModule):
 
     @property
     def dim(self) -> int:
-        return self._store.width
+        return self._store.dim
 
     @property
     def step(self) -> int:
@@ -152,7 +154,7 @@ class HashEmbedding(TableModule):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        of_kind("optimizer", optimizer, Optimizer, "Adam()")
+        check_instance("optimizer", optimizer, Optimizer, "Adam()")
         if self.optimizer is None or optimizer._state != self.optimizer._state:
             raise ValueError(f"the table holds the state of {self.optimizer}, so it cannot take {optimizer}")
         self._trainer.optimizer = optimizer
@@ -162,20 +164,20 @@ class HashEmbedding(TableModule):
     def train(self, mode: bool = True) -> Self:
         if mode:
             self._told_to_evaluate = False
-            self._trainer.passed_over = None
+            self._trainer.skip_reason = None
         return super().train(mode)
 
     def eval(self) -> Self:
-        """A parent's `eval` does not come here, but calls `train(False)`."""
+        """Sets evaluation mode, and so freezes the table. A parent's `eval` calls `train(False)` instead."""
         self._told_to_evaluate = True
-        self._trainer.passed_over = None
+        self._trainer.skip_reason = None
         return super().eval()
 
     @eager
     def forward(self, keys: torch.Tensor) -> torch.Tensor:
         """Returns [..., dim] in the module's dtype, on the device of `keys` [...], which are int64 or int32."""
         refuse_tracing()
-        batch = distinct(flat_keys("keys", keys))
+        batch = unique_keys(flat_keys("keys", keys))
         vectors: torch.Tensor = Expand.apply(self._look_up(batch), batch, keys.shape)  # type: ignore[no-untyped-call]
         return vectors.to(keys.device, self.proxy_weight.dtype)
 
@@ -188,7 +190,7 @@ class HashEmbedding(TableModule):
         mode: Literal["sum", "mean"] = "mean",
         weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """[bags, dim], as from `nn.EmbeddingBag`. A bag with no keys but fillers gives zeros.
+        """Returns [bags, dim], as `nn.EmbeddingBag` does. A bag with no keys but fillers gives zeros.
 
         keys: [bags, length] or, with `offsets` [bags] that say where each bag starts, [any].
         weights: in the shape of `keys`, for a sum. They may need gradients.
@@ -207,19 +209,19 @@ class HashEmbedding(TableModule):
             sizes = (
                 np.diff(np.append(0, counted.cumsum())[starts]).clip(1) if mode == "mean" else np.ones(len(starts) - 1)
             )
-            shares = torch.from_numpy((counted / sizes.repeat(np.diff(starts))).astype(np.float32))
-            weights = shares if weights is None else weights * shares
-        batch = distinct(flat)
+            key_weights = torch.from_numpy((counted / sizes.repeat(np.diff(starts))).astype(np.float32))
+            weights = key_weights if weights is None else weights * key_weights
+        batch = unique_keys(flat)
         pooled: torch.Tensor = PoolBags.apply(self._look_up(batch), weights, batch, starts)  # type: ignore[no-untyped-call]
         return pooled.to(keys.device, self.proxy_weight.dtype)
 
-    def _look_up(self, batch: Distinct) -> torch.Tensor:
-        if (fate := self._fate()) is None:
+    def _look_up(self, batch: UniqueKeys) -> torch.Tensor:
+        if (route := self._gradient_route()) is None:
             return self._vectors(batch.keys, None)[0]
-        return _Trained.apply(self.proxy_weight, self, batch, fate)  # type: ignore[no-any-return, no-untyped-call]
+        return _TrainableLookup.apply(self.proxy_weight, self, batch, route)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _fate(self) -> _Fate | None:
-        """Returns None if autograd need not come by."""
+    def _gradient_route(self) -> _GradientRoute | None:
+        """Decides what becomes of a lookup's gradient. Returns None if autograd need not record the lookup."""
         if not self.proxy_weight.requires_grad:
             return None
         has_gradient = torch.is_grad_enabled()
@@ -229,12 +231,12 @@ class HashEmbedding(TableModule):
             self._check_proxy()
         if learns:
             self._check_processes(self.proxy_weight)
-            self._trainer.passed_over = None
+            self._trainer.skip_reason = None
             return "collected"
         if has_gradient and self.training:
-            self._trainer.passed_over = "it was looked up before any optimiser held it. Make the optimiser first"
+            self._trainer.skip_reason = "it was looked up before any optimiser held it. Make the optimiser first"
         elif has_gradient and self._trainer.is_held and not self._told_to_evaluate:
-            self._trainer.passed_over = "its model is in eval() mode. Call train(), or freeze it by requires_grad_"
+            self._trainer.skip_reason = "its model is in eval() mode. Call train(), or freeze it by requires_grad_"
         has_rows = self._was_filled or self.step > 0
         if has_gradient and self.training and not has_rows:
             return "refused"
@@ -266,10 +268,10 @@ class HashEmbedding(TableModule):
 
     def _vectors(self, keys: np.ndarray, counts: np.ndarray | None) -> tuple[torch.Tensor, Lookup]:
         """Returns a row for each of `keys`, which all differ. With `counts`, they are added and counted."""
-        delivery = Delivery(self._link, keys) if self._link else None
-        if delivery:
-            keys = delivery.arrived.keys
-            counts = None if counts is None else delivery.add_counts(counts)
+        exchange = KeyExchange(self._communicator, keys) if self._communicator else None
+        if exchange:
+            keys = exchange.arrived.keys
+            counts = None if counts is None else exchange.reduce_counts(counts)
         with self._store.lock:
             self._check_contents()
             options = self._options
@@ -278,13 +280,15 @@ class HashEmbedding(TableModule):
             if options.default_key is not None:
                 default = self._store.read(self._store.look_up(np.array([options.default_key], np.int64), None))
         if options.default_key is not None:
-            if self._link:  # it is zero on all ranks but its owner
-                self._link.sum(default)
+            if self._communicator:  # it is zero on all ranks but its owner
+                self._communicator.sum(default)
             vectors.numpy()[rows < 0] = default.numpy()
-        return (delivery.answer(vectors) if delivery else vectors), Lookup(keys, rows < 0, delivery)
+        return (exchange.return_rows(vectors) if exchange else vectors), Lookup(
+            keys=keys, without_row=rows < 0, exchange=exchange
+        )
 
     def _owns(self, keys: np.ndarray) -> np.ndarray:
-        return is_own(keys, self._link)
+        return is_own(keys, self._communicator)
 
     @eager
     def _join_pass(self) -> None:
@@ -303,7 +307,7 @@ class HashEmbedding(TableModule):
         """Sets the `rows` [keys, dim] of different `keys`, with new optimiser state. A rank takes only its own."""
         flat = flat_keys("keys", keys)
         check("rows", rows, FLOATS, (*keys.shape, self.dim))
-        if len(distinct(flat).keys) < len(flat):
+        if len(unique_keys(flat).keys) < len(flat):
             raise ValueError("keys must all differ")
         with self._store.lock:
             self._was_filled = True
@@ -312,7 +316,7 @@ class HashEmbedding(TableModule):
 
     @eager
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies of (the admitted keys that this rank holds, in rising order; their rows)."""
+        """Returns copies of (the admitted keys that this rank holds, in rising order; their rows)."""
         with self._store.lock:
             self._check_contents()
             records = self._store.sorted_records()
@@ -321,7 +325,7 @@ class HashEmbedding(TableModule):
 
     @eager
     def count(self) -> int:
-        """Of the admitted keys that this rank holds. It goes through them all."""
+        """Returns the number of admitted keys that this rank holds. It goes through them all."""
         with self._store.lock:
             return sum(int((records["row"] >= 0).sum()) for records in self._store.records())
 
@@ -379,7 +383,7 @@ class HashEmbedding(TableModule):
 
 
 def _bag_starts(keys: torch.Tensor, offsets: torch.Tensor | None) -> np.ndarray:
-    """With the end of the last."""
+    """Returns int64 [bags + 1], the offset of each bag and then the end of the last."""
     if keys.ndim != (2 if offsets is None else 1):
         raise ValueError(f"keys must have shape [bags, length], or one dimension with offsets, not {list(keys.shape)}")
     if offsets is None:

@@ -19,18 +19,18 @@ from torch.autograd import Variable
 
 from ..parallel import Communicator
 from ._eager import eager
-from ._following import Follower, Group
+from ._following import Follower, ParamGroup
 from ._gradient import Gradient
 from ._optimizers import FTRL, Optimizer
 from ._proxy import Proxy
-from ._shards import Delivery, is_own
+from ._shards import KeyExchange, is_own
 from ._store import Step, Store
 
 FIRST_LR = "embedding_first_lr"  # in a param group with a proxy: its learning rate before any scheduler changed it
 scaled_passes = collections.deque[int](maxlen=256)  # the latest backward passes from a loss that a GradScaler scaled
 
 
-def backward_pass() -> int:
+def graph_task_id() -> int:
     """Returns the number of the backward pass that is running, or -1 outside one."""
     return torch._C._current_graph_task_id()
 
@@ -40,11 +40,11 @@ class Lookup(NamedTuple):
 
     keys: np.ndarray
     without_row: np.ndarray
-    delivery: Delivery | None
+    exchange: KeyExchange | None
     in_evaluation: bool = False
 
 
-class Holder(Protocol):
+class OptimizerHooks(Protocol):
     """The hooks of a torch optimiser that holds a table."""
 
     takes_sparse: bool  # it is meant for the gradients of nn.Embedding(sparse=True)
@@ -52,31 +52,33 @@ class Holder(Protocol):
     def run_last(self) -> None: ...
 
 
-class Pass:
+class BackwardPass:
     """The gradients of one backward pass. Only autograd's callback holds it, so it goes with a pass that fails."""
 
     def __init__(self, proxy: Proxy) -> None:
-        self.number = backward_pass()
+        self.number = graph_task_id()
         self.parts: list[tuple[Lookup, torch.Tensor]] = []
         self._proxy = proxy
-        self._earlier = earlier = proxy.take_off()
+        self._earlier = earlier = proxy.pop_grad()
         zeros = proxy.parameter.grad = torch.zeros_like(proxy.parameter)
 
         def keep_earlier() -> None:
             if proxy.parameter.grad is zeros:
-                proxy.put_back(earlier)
+                proxy.set_grad(earlier)
 
         self._if_failed = weakref.finalize(self, keep_earlier)
 
     def close(self) -> torch.Tensor | None:
         """Puts the earlier passes' gradient back on the proxy, and returns what autograd had left there."""
         self._if_failed.detach()
-        left = self._proxy.take_off()
-        self._proxy.put_back(self._earlier)
+        left = self._proxy.pop_grad()
+        self._proxy.set_grad(self._earlier)
         return left
 
 
 class Trainer:
+    """Collects a table's gradients, and applies them through its own optimiser or the torch one that holds it."""
+
     def __init__(
         self,
         store: Store,
@@ -89,7 +91,7 @@ class Trainer:
         self.store = store
         self.optimizer = optimizer
         self.communicator = communicator
-        self.proxy = Proxy(store.width, sharded=communicator is not None)
+        self.proxy = Proxy(store.dim, sharded=communicator is not None)
         self.follower = Follower(store)
         self.frozen = np.empty(0, np.int64)
         self.scheduled_by_hand = False  # the user assigns the table's optimiser, so no scheduler is followed on top
@@ -99,24 +101,24 @@ class Trainer:
 
     def _start(self) -> None:
         self.is_held = False  # it stays so when the optimiser is gone, or the garbage collector would decide
-        self.holders = weakref.WeakSet[Holder]()
-        self._passes = weakref.WeakValueDictionary[int, Pass]()  # by number
-        self._recomputing = weakref.WeakValueDictionary[int, Pass]()  # by thread
+        self.holders = weakref.WeakSet[OptimizerHooks]()
+        self._passes = weakref.WeakValueDictionary[int, BackwardPass]()  # by number
+        self._recomputing = weakref.WeakValueDictionary[int, BackwardPass]()  # by thread
         self._lacks_rows = False
-        self.passed_over: str | None = None  # why the latest lookup was kept from autograd, if the user may not know
+        self.skip_reason: str | None = None  # why the latest lookup was kept from autograd, if the user may not know
 
     def __getstate__(self) -> dict[str, Any]:
-        passing = "is_held", "holders", "_passes", "_recomputing", "_lacks_rows", "passed_over"
+        passing = "is_held", "holders", "_passes", "_recomputing", "_lacks_rows", "skip_reason"
         return {name: value for name, value in vars(self).items() if name not in passing}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
 
-    def current_pass(self) -> Pass:
-        if (current := self._recomputing.get(threading.get_ident()) or self._passes.get(backward_pass())) is None:
+    def current_pass(self) -> BackwardPass:
+        if (current := self._recomputing.get(threading.get_ident()) or self._passes.get(graph_task_id())) is None:
             with self.store.lock:
-                self._passes[backward_pass()] = current = Pass(self.proxy)
+                self._passes[graph_task_id()] = current = BackwardPass(self.proxy)
             # The first callback only queues the second, which so runs after that of DistributedDataParallel.
             queue = Variable._execution_engine.queue_callback
             queue(functools.partial(queue, functools.partial(self._finish, [current])))
@@ -124,13 +126,13 @@ class Trainer:
                 holder.run_last()
         return current
 
-    def note_recomputation(self) -> "weakref.ref[Pass]":
-        """Reentrant checkpointing runs backward passes inside the user's one, and they all count as that one."""
+    def note_recomputation(self) -> "weakref.ref[BackwardPass]":
+        """Makes the nested backward passes of reentrant checkpointing count as the user's own."""
         self._recomputing[threading.get_ident()] = current = self.current_pass()
         return weakref.ref(current)
 
     @eager
-    def _finish(self, only: list[Pass]) -> None:
+    def _finish(self, only: list[BackwardPass]) -> None:
         current = only.pop()
         for passes in (self._passes, self._recomputing):  # a traceback may keep it alive
             for key in [key for key, value in passes.items() if value is current]:
@@ -149,12 +151,12 @@ class Trainer:
                 self._update_now(gradient, current)
 
     def _own_share(self, lookup: Lookup, rows: torch.Tensor) -> Gradient:
-        """Gradients that no row will take are zeroed, so that they count in no norm."""
-        rows = lookup.delivery.add_rows(rows) if lookup.delivery else rows
+        """Returns the gradient of this rank's keys. What no row will take is zeroed, so that it counts in no norm."""
+        rows = lookup.exchange.reduce_rows(rows) if lookup.exchange else rows
         rows.numpy()[lookup.without_row] = 0  # a later lookup may have admitted these
         if len(self.frozen):
             rows.numpy()[np.isin(lookup.keys, self.frozen)] = 0
-        return Gradient(lookup.keys, rows)
+        return Gradient(keys=lookup.keys, rows=rows)
 
     def _hooked(self, gradient: Gradient) -> Gradient:
         """Runs the hooks of `proxy_weight.register_hook`, which autograd has shown only zeros."""
@@ -162,14 +164,14 @@ class Trainer:
             if (rows := hook(gradient.rows)) is not None:
                 if self.communicator or rows.shape != gradient.rows.shape:
                     raise RuntimeError("a hook may not replace a sharded HashEmbedding's gradient, nor reshape any")
-                gradient = Gradient(gradient.keys, rows.to("cpu", torch.float32).contiguous())
+                gradient = Gradient(keys=gradient.keys, rows=rows.to("cpu", torch.float32).contiguous())
         return gradient
 
-    def _accumulate(self, gradient: Gradient, current: Pass) -> None:
+    def _accumulate(self, gradient: Gradient, current: BackwardPass) -> None:
         if self.communicator:  # each rank gets the whole gradient, so that all clip alike and skip the same steps
             counts = self.communicator.gather(torch.tensor([len(gradient.keys)], device="cpu")).tolist()
             keys = self.communicator.gather(torch.from_numpy(gradient.keys), counts).numpy()
-            gradient = Gradient(keys, self.communicator.gather(gradient.rows.mul_(self._scale), counts))
+            gradient = Gradient(keys=keys, rows=self.communicator.gather(gradient.rows.mul_(self._scale), counts))
         with self.store.lock:
             earlier = self.proxy.gradient()
             adds = earlier is not None and len(earlier.keys) > 0
@@ -183,36 +185,36 @@ class Trainer:
             return False
         return not np.isin(lookup.keys[lookup.without_row], self.frozen).all()
 
-    def _update_now(self, gradient: Gradient, current: Pass) -> None:
+    def _update_now(self, gradient: Gradient, current: BackwardPass) -> None:
         assert self.optimizer is not None
         if current.number in scaled_passes:
             raise RuntimeError(
                 "a GradScaler scaled this loss, but cannot unscale a HashEmbedding that no torch optimiser holds. "
                 "Give the optimiser the table's parameters too"
             )
-        faults = torch.tensor([not gradient.is_finite()], dtype=torch.int64, device="cpu")
+        non_finite = torch.tensor([not gradient.is_finite()], dtype=torch.int64, device="cpu")
         if self.communicator:
-            self.communicator.sum(faults)
-        _refuse_unless(not faults.item())
+            self.communicator.sum(non_finite)
+        _refuse_unless(not non_finite.item())
         with self.store.lock:
             self._update(gradient, self._own_step(self.optimizer)._replace(scale=self._scale))
 
     def _own_step(self, optimizer: Optimizer) -> Step:
-        return Step(optimizer._rule(self.store.step + 1), optimizer._layout)
+        return Step(rule=optimizer._rule(self.store.step + 1), layout=optimizer._layout)
 
     def _update(self, gradient: Gradient, step: Step) -> None:
         self.store.update(gradient.keys, gradient.rows, step, self.frozen)
         self.proxy.stamp(self.store.step)
 
-    def plan_step(self, optimizer: torch.optim.Optimizer, group: Group) -> Callable[[], None] | None:
+    def plan_step(self, optimizer: torch.optim.Optimizer, group: ParamGroup) -> Callable[[], None] | None:
         """Checks all that could refuse a step of the torch `optimizer`, and returns what takes it, if there is one."""
         with self.store.lock:
             self.proxy.check_copies()
             if (gradient := self.proxy.gradient()) is None:
-                if self.passed_over and self.proxy.parameter.requires_grad:
-                    raise RuntimeError(f"a HashEmbedding has no gradient for this step, since {self.passed_over}")
+                if self.skip_reason and self.proxy.parameter.requires_grad:
+                    raise RuntimeError(f"a HashEmbedding has no gradient for this step, since {self.skip_reason}")
                 return None
-            if backward_pass() >= 0:
+            if graph_task_id() >= 0:
                 raise RuntimeError("an optimiser that holds a HashEmbedding cannot step inside a backward pass")
             # A GradScaler leaves both skipping and unscaling to a fused optimiser, through these attributes.
             if getattr(optimizer, "found_inf", None):
@@ -233,7 +235,7 @@ class Trainer:
                 return None
         return functools.partial(self._take_step, gradient, step)
 
-    def _scheduled(self, own: Optimizer, group: Group) -> Optimizer | None:
+    def _scheduled(self, own: Optimizer, group: ParamGroup) -> Optimizer | None:
         """Returns `own`, with its rate changed by the same factor as the group's. FTRL has no step of rate 0."""
         first = group.get(FIRST_LR)
         rate = group.get("lr")
@@ -247,7 +249,7 @@ class Trainer:
     def _take_step(self, gradient: Gradient, step: Step) -> None:
         if self.communicator:
             own = is_own(gradient.keys, self.communicator)
-            gradient = Gradient(gradient.keys[own], torch.from_numpy(gradient.rows.numpy()[own]))
+            gradient = Gradient(keys=gradient.keys[own], rows=torch.from_numpy(gradient.rows.numpy()[own]))
         with self.store.lock:
             self._update(gradient, step)
             if self.optimizer is None and step.layout.slots:
