@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ops._checks import INDICES, check, number
+from ..ops.internal import INDICES, check, number
 
 INT64 = range(-(2**63), 2**63)
 

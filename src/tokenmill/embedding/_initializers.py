@@ -4,7 +4,7 @@ import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ops._checks import number
+from ..ops.internal import number
 from ._checks import INT64, integer
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..kernels.cpu.tables.update import Rule
-from ..ops._checks import number
+from ..ops.internal import number
 from ._checks import decay_rate
 from ._store import SlotLayout
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ops._checks import number
+from ..ops.internal import number
 from ._checks import INT64, integer
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..ops._checks import FLOATS, check
+from ..ops.internal import FLOATS, check
 from . import _contents, _files, _manifest
 from ._batch import unique_keys
 from ._key_index import CHUNK_ENTRIES

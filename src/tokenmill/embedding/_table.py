@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from ..ops._checks import FLOATS, check, check_choice
+from ..ops.internal import FLOATS, check, check_choice
 from . import _holding, _state_dict
 from ._batch import Expand, PoolBags, UniqueKeys, unique_keys
 from ._checks import INT64, check_instance, flat_keys, integer

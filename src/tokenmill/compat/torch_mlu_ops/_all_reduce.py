@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops._autograd import guarded
-from ...ops._checks import FLOATS, check, check_choice
+from ...ops.internal import FLOATS, check, check_choice, guarded
 from ._arguments import check_integer, known_as
 from ._attention import flash_attention
 from ._products import coded_operands, scaled_sum

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._checks import (
+from ...ops.internal import (
     FLOATS,
     INT32_MAX,
     check,

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache
-from ...ops._autograd import guarded
-from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable
+from ...ops.internal import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable, guarded
 from ._arguments import check_integer, check_output, deliver, known_as, refuse, token_view
 from ._layouts import coded_cache, nibbles_of
 from ._lengths import check_bound, check_fits, counts, lengths_of, starts_of, tokens_of

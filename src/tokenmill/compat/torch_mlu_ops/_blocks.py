@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops._autograd import guarded
-from ...ops._checks import STORED, check
+from ...ops.internal import STORED, check, guarded
 from ._arguments import check_integer, known_as
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
-from ...ops._autograd import guarded
-from ...ops._checks import FLOATS, INDICES, check, check_apart, check_choice, check_range, check_writable
+from ...ops.internal import FLOATS, INDICES, check, check_apart, check_choice, check_range, check_writable, guarded
 from ._layouts import LONG_NAMES, cache_rows, coded_caches
 from ._lengths import check_bound, check_fits, counts, indices, starts_of, tokens_of
 

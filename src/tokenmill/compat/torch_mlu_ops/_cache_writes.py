@@ -7,9 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache, QuantizedTensor
-from ...ops._autograd import guarded
-from ...ops._cache import check_slots_to_write
-from ...ops._checks import FLOATS, STORED, check, check_writable
+from ...ops.internal import FLOATS, STORED, check, check_slots_to_write, check_writable, guarded
 from ._arguments import known_as, refuse
 from ._layouts import LONG_NAMES, SHORT_NAMES, cache_rows, cache_slots, coded_caches
 from ._lengths import check_bound, check_fits, counts, indices, lengths_of, tokens_of

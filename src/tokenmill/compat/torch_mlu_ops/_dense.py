@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops._autograd import guarded
-from ...ops._checks import FLOATS, check, check_choice, check_rows, number, optional
+from ...ops.internal import FLOATS, check, check_choice, check_rows, guarded, number, optional
 from ._arguments import activation_of, check_integer, known_as, refuse
 from ._products import scaled_sum
 

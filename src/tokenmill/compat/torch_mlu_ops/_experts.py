@@ -13,9 +13,19 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
-from ...ops._autograd import guarded
-from ...ops._checks import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_range, check_rows, optional
-from ...ops._collective import summed_in_blocks
+from ...ops.internal import (
+    FLOAT32,
+    FLOATS,
+    INDICES,
+    check,
+    check_apart,
+    check_choice,
+    check_range,
+    check_rows,
+    guarded,
+    optional,
+    summed_in_blocks,
+)
 from ...parallel import Communicator
 from ._arguments import INT8, activation_of, check_integer, check_output, deliver, halves, known_as, refuse, token_view
 from ._lengths import counts, indices, lengths_of, offsets_of

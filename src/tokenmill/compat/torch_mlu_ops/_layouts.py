@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...formats import Cache, QuantizedTensor
-from ...ops._checks import FLOAT32, check, check_choice, check_range
+from ...ops.internal import FLOAT32, check, check_choice, check_range
 from ._arguments import INT8
 from ._lengths import indices
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._checks import INDICES, INT32_MAX, check, check_range, check_starts
+from ...ops.internal import INDICES, INT32_MAX, check, check_range, check_starts
 from ._arguments import check_integer
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
-from ...ops._autograd import guarded
-from ...ops._checks import FLOAT32, FLOATS, check, check_choice, number, optional
+from ...ops.internal import FLOAT32, FLOATS, check, check_choice, guarded, number, optional
 from ._arguments import INT8, activation_of, check_output, deliver, known_as, refuse, token_view
 from ._lengths import check_bound, offsets_of
 from ._weights import check_groups, coded_experts, coded_matrix

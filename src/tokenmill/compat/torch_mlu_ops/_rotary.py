@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache
-from ...ops._autograd import guarded
-from ...ops._checks import FLOATS, INDICES, check, check_range, check_writable, number
+from ...ops.internal import FLOATS, INDICES, check, check_range, check_writable, guarded, number
 from ._arguments import known_as, refuse, token_view
 from ._layouts import cache_rows, cache_slots, coded_cache
 from ._lengths import check_bound, check_fits, indices, lengths_of, tokens_of

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import SPAN, QuantizedRows
-from ...ops._autograd import guarded
-from ...ops._checks import FLOATS, check, check_apart, check_choice, check_rows
+from ...ops.internal import FLOATS, check, check_apart, check_choice, check_rows, guarded
 from ._arguments import INT8, check_output, deliver, halves, known_as, refuse, token_view
 from ._lengths import offsets_of
 

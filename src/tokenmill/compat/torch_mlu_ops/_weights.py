@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import SPAN, QuantizedTensor
-from ...ops._checks import FLOAT32, FLOATS, check
+from ...ops.internal import FLOAT32, FLOATS, check
 from ._arguments import INT8
 
 
