@@ -10,12 +10,12 @@ from pathlib import Path
 
 
 def encoding_of(start: bytes) -> str:
-    """Windows editors and shells may write a byte order mark, and UTF-16."""
+    """Returns the codec for text that begins so. Windows editors and shells may write a byte order mark, and UTF-16."""
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def decode_text(content: bytes, source: object) -> str:
-    """CRLF becomes a newline. An error names the `source`."""
+    """Decodes UTF-8 or UTF-16, and turns CRLF into a newline. An error names the `source`."""
     try:
         return content.decode(encoding_of(content)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
@@ -49,7 +49,7 @@ def _partial_beside(target: Path) -> Path:
 
 
 def write_atomically(file: Path, contents: bytes) -> None:
-    """If this fails or is killed, `file` stays as it was."""
+    """Replaces a file's contents by an atomic rename, so that a failure or a kill leaves it as it was."""
     file = file.expanduser()
     if file.exists() and not file.is_file():  # a pipe or a device must not be replaced
         file.write_bytes(contents)

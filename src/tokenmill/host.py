@@ -20,7 +20,7 @@ def _read(file: Path) -> str:
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's group and its ancestors, for both versions of cgroups. Each may set a limit."""
+    """Yields the folders of this process's cgroup (v1 or v2) and its ancestors, each of which may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -30,7 +30,7 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def count_cores(allowed: set[int], root: Path = _ROOT) -> int:
-    """Physical cores among the `allowed` processors, or fewer if a quota says so."""
+    """Counts the physical cores among the `allowed` processors, or fewer if a cgroup's CPU quota says so."""
     topology = root / "sys/devices/system/cpu"
     cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
     for group in _control_groups("cpu", root):
@@ -54,7 +54,7 @@ def _statistic(file: Path, name: str) -> int | None:
 
 
 def _kilobytes(file: Path, name: str) -> int:
-    """A figure of /proc that is given in kB, as bytes. It is 0 where the system has none."""
+    """Returns a figure of /proc that is given in kB, as bytes. It is 0 where the system has none."""
     return 1024 * (_statistic(file, name) or 0)
 
 
@@ -63,6 +63,7 @@ def _physical_memory() -> int:
 
 
 def _within_containers(available: int, root: Path) -> int:
+    """Lowers `available` bytes to what the memory limits of this process's cgroups leave."""
     for group in _control_groups("memory", root):
         for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
             allowed = _read(group / f"memory.{limit}")
@@ -76,12 +77,12 @@ def _within_containers(available: int, root: Path) -> int:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes that this process could still take. File pages that the system can drop count as available."""
+    """Returns the bytes that this process could still take. Page cache that the system can drop counts as free."""
     return _within_containers(_kilobytes(root / "proc/meminfo", "MemAvailable") or _physical_memory() // 2, root)
 
 
 def attainable_memory(root: Path = _ROOT) -> int:
-    """The most bytes that this process could keep resident, if the system swapped other programs out for it."""
+    """Returns the most bytes that this process could keep resident, if the system swapped other programs out."""
     info = root / "proc/meminfo"
     if not (available := _kilobytes(info, "MemAvailable")):
         return _physical_memory()
@@ -89,19 +90,19 @@ def attainable_memory(root: Path = _ROOT) -> int:
 
 
 def free_address_space(root: Path = _ROOT) -> int | None:
-    """Bytes that this process may still map, touched or not. None if nothing limits that.
+    """Returns the bytes that this process may still map, touched or not, or None if nothing limits that.
 
     `ulimit -v`, `ulimit -d` and Linux's strict overcommit mode each set such a limit.
     """
-    rooms = []
+    headrooms = []
     for kind, usage in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         limit, _ = resource.getrlimit(kind)
         if limit != resource.RLIM_INFINITY:
-            rooms.append(limit - _kilobytes(root / "proc/self/status", usage))
+            headrooms.append(limit - _kilobytes(root / "proc/self/status", usage))
     if _read(root / "proc/sys/vm/overcommit_memory") == "2":
         info = root / "proc/meminfo"
-        rooms.append(_kilobytes(info, "CommitLimit") - _kilobytes(info, "Committed_AS"))
-    return max(min(rooms), 0) if rooms else None
+        headrooms.append(_kilobytes(info, "CommitLimit") - _kilobytes(info, "Committed_AS"))
+    return max(min(headrooms), 0) if headrooms else None
 
 
 def spare_address_space() -> None:

@@ -31,7 +31,7 @@ def stage(title: str, shown: bool) -> Iterator[Report]:
 
 @contextlib.contextmanager
 def on_demand(title: str, shown: bool) -> Iterator[Report]:
-    """A stage that appears only if it has something to report."""
+    """Opens a `stage` that appears only once it has something to report."""
     with contextlib.ExitStack() as stack:
         begin = functools.cache(lambda: stack.enter_context(stage(title, shown)))
         yield lambda detail: begin()(detail)

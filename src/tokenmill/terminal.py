@@ -17,7 +17,7 @@ _REDRAW = re.compile("\r|(\x1b\\[A)+\\Z")  # how tqdm begins a write that redraw
 
 
 def harmless(text: str) -> str:
-    """The text with its control characters, other than tabs and the ends of lines, written as escapes."""
+    """Returns the text with its control characters, other than tabs and the ends of lines, written as escapes."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
 
 
@@ -48,7 +48,7 @@ class _Filter:
 
 
 class _DiagnosticsFilter(_Filter):
-    """Libraries draw on stderr. Their progress bars still redraw, and their logs lose their colours.
+    """A filter for stderr, on which libraries' progress bars still redraw, and their logs lose their colours.
 
     A message starts with its writer's own words, so foreign text is never where a redraw is allowed.
     """
@@ -59,12 +59,12 @@ class _DiagnosticsFilter(_Filter):
 
 
 def filtered_diagnostics(stream: TextIO) -> TextIO:
-    """A stream for errors, warnings and logs that writes them harmlessly to `stream`."""
+    """Returns a stream for errors, warnings and logs that writes them harmlessly to `stream`."""
     return cast(TextIO, _DiagnosticsFilter(stream))
 
 
 def unfiltered(stream: TextIO) -> TextIO:
-    """The terminal behind a protected stream, for code that draws on it and makes its own text harmless."""
+    """Returns the terminal behind a protected stream, for code that draws on it and makes its own text harmless."""
     return stream.unfiltered if isinstance(stream, _Filter) else stream
 
 

@@ -10,6 +10,7 @@ from tokenmill import runtime
 from tokenmill.bench.chart import draw
 from tokenmill.bench.model import Peers, measure
 from tokenmill.bench.workloads import Workload, workload_named
+from tokenmill.engine.config import EngineConfig
 from tokenmill.formats import PANEL, SPAN
 from tokenmill.kernels.cpu.limits import count_byte_products
 from tokenmill.kernels.cpu.matmul.tiles import byte_tile
@@ -25,7 +26,7 @@ def test_a_workload_takes_another_length_of_prompt():
 @pytest.mark.parametrize("name", ["", "long", "prefill=", "prefill=0", "prefill=-1", "prefill=1e3", "deep=1=2"])
 def test_an_unknown_workload_is_refused_before_any_model_is_looked_for(name):
     with pytest.raises(ValueError, match="workload must be one of prefill"):
-        measure("./no/such/folder", None, 1, "cpu", [name], 1, Peers(), False)
+        measure("./no/such/folder", EngineConfig(threads=1), [name], 1, Peers(), False)
 
 
 def test_decoding_is_timed_from_the_last_first_token():
@@ -43,7 +44,9 @@ def test_the_yardstick_of_arithmetic_does_every_product_that_it_counts(lowering)
 def test_ctranslate2_runs_the_same_model(tmp_path):
     model = write_model(tmp_path, hidden_size=96, num_attention_heads=3, num_key_value_heads=1, initializer_range=0.05)
     edit_json(model / "tokenizer_config.json", eos_token="</s>")  # transformers does not read the older form
-    report = measure(str(model), "w8a8", 1, "cpu", ["prefill=40", "batch"], 1, Peers(False, True), True)
+    report = measure(
+        str(model), EngineConfig(quant="w8a8", threads=1), ["prefill=40", "batch"], 1, Peers(False, True), True
+    )
     assert [(row["workload"], row["engine"]) for row in report["results"]] == [
         (name, engine) for name in ("prefill=40", "batch") for engine in ("tokenmill", "CTranslate2")
     ]
@@ -55,7 +58,7 @@ def test_ctranslate2_runs_the_same_model(tmp_path):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("tiny"))
-    return measure(str(model), None, 1, "cpu", ["prefill=40", "decode"], 1, Peers(transformers=False), False)
+    return measure(str(model), EngineConfig(threads=1), ["prefill=40", "decode"], 1, Peers(transformers=False), False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

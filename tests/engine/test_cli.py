@@ -35,11 +35,11 @@ def test_help_and_version_import_nothing_heavy(flag):
     assert not re.search(r"\| +(torch|numba|numpy|llvmlite)$", done.stderr, re.MULTILINE)
 
 
-def test_generate_reports_accepted_guesses(tiny):
+def test_generate_reports_accepted_draft_tokens(tiny):
     options = "generate", "abc", "--model", tiny, "--temperature", 0, "--max-tokens", 20, "--ignore-eos"
-    plain, guessed = run(*options), run(*options, "--draft-model", tiny, "--draft-tokens", 3)
-    assert guessed.stdout == plain.stdout
-    assert re.search(r"(\d+) of \1 guesses accepted", guessed.stderr)
+    plain, drafted = run(*options), run(*options, "--draft-model", tiny, "--draft-tokens", 3)
+    assert drafted.stdout == plain.stdout
+    assert re.search(r"(\d+) of \1 draft tokens accepted", drafted.stderr)
 
 
 def test_bench_of_speculation(folder):

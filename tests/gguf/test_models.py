@@ -13,6 +13,7 @@ from tokenmill.bench.llama_cpp import LlamaCpp
 from tokenmill.bench.model import Peers, measure
 from tokenmill.bench.workloads import WORKLOADS
 from tokenmill.checkpoints import Checkpoint
+from tokenmill.engine.config import EngineConfig
 
 from ..engine.tiny import oracle_scores, random_ids, scores
 from .convert import PIECES, convert, quantized, tiny_model
@@ -161,10 +162,12 @@ def test_bench_gives_llama_cpp_the_same_file(contents, tmp_path):
     program.parent.mkdir(parents=True)
     program.write_text(f"""#!/bin/sh\n[ "$2" = "{file}" ] && echo '{json.dumps({"avg_ts": 7})}'\n""")
     program.chmod(0o755)
-    ours, theirs = measure(str(file), None, 1, "cpu", ["decode"], 1, Peers(llama_cpp=tmp_path), False)["results"]
+    ours, theirs = measure(str(file), EngineConfig(threads=1), ["decode"], 1, Peers(llama_cpp=tmp_path), False)[
+        "results"
+    ]
     assert (ours["precision"], theirs["precision"], theirs["tokens_per_second"]) == ("F32", "F32", 7)
     with pytest.raises(ValueError, match="--transformers needs a safetensors checkpoint"):
-        measure(str(file), None, 1, "cpu", ["decode"], 1, Peers(transformers=True), False)
+        measure(str(file), EngineConfig(threads=1), ["decode"], 1, Peers(transformers=True), False)
 
 
 def test_one_slow_run_does_not_hold_llama_cpp_to_its_slower_setting(contents, file, tmp_path):

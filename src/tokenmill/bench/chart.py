@@ -12,7 +12,8 @@ from .tables import machine_of
 
 _UNDATED: dict[str, dict[str, None]] = {".svg": {"Date": None}, ".png": {}, ".pdf": {"CreationDate": None}}
 _REPEATABLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "tokenmill"}  # the same reports give the same file
-_OURS, _THEIRS = "#1f6feb", "#b6bec8"
+_OUR_COLOUR = "#1f6feb"
+_PEER_COLOUR = "#b6bec8"
 
 
 class _Bar(NamedTuple):
@@ -25,7 +26,7 @@ Panels = dict[tuple[str, str], list[list[_Bar]]]  # for each model and workload,
 
 
 def _read(files: Sequence[Path]) -> tuple[Panels, str]:
-    """Also returns the machines that the reports name."""
+    """Returns the bars of the reports in `files`, and the machines that they name."""
     panels: Panels = {}
     machines = []
     for file in files:
@@ -36,7 +37,9 @@ def _read(files: Sequence[Path]) -> tuple[Panels, str]:
             machines.append(machine_of(report))
             for row in report["results"]:
                 ratio = None if row["engine"] == "tokenmill" else float(row["tokenmill_ratio"])
-                bar = _Bar(f"{row['engine']} {row['precision']}", float(row["tokens_per_second"]), ratio)
+                bar = _Bar(
+                    label=f"{row['engine']} {row['precision']}", speed=float(row["tokens_per_second"]), ratio=ratio
+                )
                 bars.setdefault((Path(report["model"]).name, str(row["workload"])), []).append(bar)
         except (ValueError, LookupError, TypeError):
             bars = {}
@@ -51,7 +54,9 @@ def _draw_panel(axes: Any, groups: list[list[_Bar]], labelled: bool) -> None:
     bars = [bar for group in groups for bar in group]
     places = [-0.5 * number for number, group in enumerate(groups) for _ in group]
     places = [gaps - index for index, gaps in enumerate(places)]
-    drawn = axes.barh(places, [b.speed for b in bars], 0.9, color=[_THEIRS if b.ratio else _OURS for b in bars])
+    drawn = axes.barh(
+        places, [b.speed for b in bars], 0.9, color=[_PEER_COLOUR if b.ratio else _OUR_COLOUR for b in bars]
+    )
     notes = [
         f"{bar.speed:.{0 if bar.speed >= 10 else 1}f}" + (f"  ({bar.ratio:.2f}x)" if bar.ratio else "") for bar in bars
     ]

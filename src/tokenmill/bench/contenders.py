@@ -18,7 +18,7 @@ from .workloads import Workload
 
 
 class Tokenmill:
-    """Timed through the public `stream`, so scheduling, sampling and detokenising all count."""
+    """Our engine, timed through the public `stream`, so that scheduling, sampling and detokenising all count."""
 
     name = "tokenmill"
 
@@ -44,11 +44,13 @@ class Transformers:
     name = "transformers"
 
     def __init__(self, model: str, threads: int, device: torch.device) -> None:
-        """A CPU multiplies float32 fastest. A GPU takes the checkpoint's precision."""
+        """Loads the model in float32 on a CPU, where that is fastest, and in its own precision on a GPU."""
         from transformers import AutoModelForCausalLM
 
         torch.set_num_threads(threads)
-        dtype, self.precision = (torch.float32, "fp32") if device.type == "cpu" else ("auto", "unquantised")
+        on_cpu = device.type == "cpu"
+        dtype = torch.float32 if on_cpu else "auto"
+        self.precision = "fp32" if on_cpu else "unquantised"
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_safetensors=True).to(device).eval()
         self._device = device
         self.weight_bytes = sum(m.weight.nbytes for m in self._model.modules() if isinstance(m, torch.nn.Linear))
@@ -76,7 +78,7 @@ class Transformers:
 
 
 class CTranslate2:
-    """With int8 weights, a scale for each row, as in w8a8."""
+    """CTranslate2 with int8 weights and a scale for each row, as in w8a8."""
 
     name = "CTranslate2"
     precision = "int8"
@@ -90,11 +92,11 @@ class CTranslate2:
             self._pieces = json.loads(Path(folder, "vocabulary.json").read_text("utf-8"))
             self.weight_bytes = Path(folder, "model.bin").stat().st_size
 
-    def _spelt(self, tokens: list[int]) -> list[str]:
+    def _token_strings(self, tokens: list[int]) -> list[str]:
         return [self._pieces[token] for token in tokens]
 
     def speed(self, workload: Workload) -> float:
-        prompts = [self._spelt(one) for one in workload.prompts(len(self._pieces))]
+        prompts = [self._token_strings(one) for one in workload.prompts(len(self._pieces))]
         length = workload.steps + 1
         start = time.perf_counter()
         arrivals = []
@@ -108,5 +110,5 @@ class CTranslate2:
         return workload.speed(start, arrivals)
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        [scored] = self._generator.score_batch([self._spelt(tokens)], max_input_length=0)
+        [scored] = self._generator.score_batch([self._token_strings(tokens)], max_input_length=0)
         return math.exp(-fmean(scored.log_probs[len(tokens) // 2 :]))

@@ -36,7 +36,7 @@ def _ours(keys: int, gradient: torch.Tensor) -> tuple[Step, dict[str, Any]]:
 
 
 def _held(keys: int, gradient: torch.Tensor) -> Step:
-    """The loop of `nn.Embedding`, with the table swapped: it follows the torch optimiser that holds it."""
+    """Returns the training step of `nn.Embedding`, with a hash table in its place that follows the torch optimiser."""
     table = HashEmbedding(gradient.shape[1])
     optimizer = torch.optim.SparseAdam(table.parameters())
     for ids in torch.arange(keys).split(len(gradient)):
@@ -63,7 +63,7 @@ def _sparse_adam(keys: int, gradient: torch.Tensor) -> Step:
 
 
 def _fbgemm(keys: int, gradient: torch.Tensor) -> Step:
-    """Its tables have no Adam on the CPU, so this is Adagrad, with a third less to read and write."""
+    """Returns FBGEMM's step. It has no Adam on the CPU, so this is Adagrad, with a third less to read and write."""
     ops: Any = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     spec = keys, gradient.shape[1], ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
     table = ops.SplitTableBatchedEmbeddingBagsCodegen([spec], optimizer=ops.OptimType.EXACT_ADAGRAD, device=CPU)
@@ -74,7 +74,7 @@ def _fbgemm(keys: int, gradient: torch.Tensor) -> Step:
 def measure(
     keys: int, dim: int, batch: int, exponent: float, threads: int | None, rounds: int, peers: bool
 ) -> dict[str, Any]:
-    """Every table holds all `keys`. The one of rank r in popularity is drawn in proportion to r ^ -exponent."""
+    """Times each table on Zipf-distributed keys. Every table holds all `keys`."""
     torch.set_num_threads(threads := threads or usable_cores())
     torch.manual_seed(0)
     gradient = torch.randn(batch, dim)

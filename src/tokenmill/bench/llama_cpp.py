@@ -12,7 +12,7 @@ from .workloads import Workload
 
 
 def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:
-    """What llama.cpp will run: our own GGUF file, or else the one in `folder` that is most like our weights."""
+    """Returns the file that llama.cpp will run: our own GGUF, or else the one in `folder` most like our weights."""
     precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
     file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
     for needed in (folder / "build" / "bin" / "llama-bench", *([] if gguf else [file])):  # LLM fetches a GGUF model
@@ -36,7 +36,7 @@ class LlamaCpp:
     name = "llama.cpp"
 
     def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
-        """`streamed` is the share of the weights that a token reads."""
+        """Takes llama.cpp's folder, the model's file, and the share of the weights that a token reads."""
         self.precision = precision_in_name(file)
         self._programs = folder / "build" / "bin"
         self._file = file

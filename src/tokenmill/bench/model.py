@@ -13,21 +13,23 @@ from ..engine.setup import start
 from ..progress import stage
 from .contenders import CTranslate2, Tokenmill, Transformers
 from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name
-from .machine import byte_rate, copy_bandwidth, describe_device, forget_peak, read_bandwidth, resident_bytes
+from .machine import copy_bandwidth, describe_device, int8_rate, read_bandwidth, reset_peak, resident_bytes
 from .workloads import WORKLOADS, Contender, Workload, workload_named
 
 _PERPLEXITY_TOKENS = 4096
-_WARM_UP = Workload("warm-up", 1, 16, 4)
+_WARM_UP = Workload(name="warm-up", sequences=1, prompt=16, steps=4)
 
 
 def reference_text() -> str:
-    """The start of the language reference that ships with Python. It differs a little between Python's versions."""
+    """Returns the start of the language reference that ships with Python. It differs a little between versions."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())[: 16 * _PERPLEXITY_TOKENS]
 
 
 class Peers(NamedTuple):
+    """The other engines to compare with."""
+
     transformers: bool | None = None  # None includes it if it is installed and the model is float safetensors
     ctranslate2: bool = False
     llama_cpp: Path | None = None  # its folder
@@ -60,7 +62,7 @@ def _check_fit(workloads: Sequence[Workload], context: int) -> None:
 def _results(
     workload: Workload, contenders: list[Contender], runs: list[list[float]], cache_bytes: int, bandwidth: float
 ) -> list[dict[str, Any]]:
-    """`runs` has a speed for each round and contender. Ours is the first."""
+    """Returns a row for each contender. `runs` has a speed for each round and contender, of which ours is the first."""
     results = []
     for contender, speeds in zip(contenders, zip(*runs, strict=True), strict=True):
         cached_tokens = workload.sequences * (workload.prompt + workload.steps // 2)
@@ -90,7 +92,10 @@ def measure(
     peers: Peers,
     perplexity: bool,
 ) -> dict[str, Any]:
-    """Our cache and llama.cpp's are 16-bit. The peak of memory is reported if no peer shares the process."""
+    """Times each workload on each engine in turn, and returns the report.
+
+    Our cache and llama.cpp's are 16-bit. The peak of memory is reported if no peer shares the process.
+    """
     chosen = [workload_named(name) for name in dict.fromkeys(workloads or WORKLOADS)]
     checkpoint = Checkpoint(model, progress=True)
     gguf = checkpoint.gguf_file
@@ -98,7 +103,7 @@ def measure(
     peer_file = llama_cpp_file(peers.llama_cpp, model, config.quant, gguf) if peers.llama_cpp else None
     loaded = start(model, replace(config, prefix_cache=False), progress=True)
     threads = loaded.threads
-    where = loaded.device
+    device = loaded.device
     _check_fit(chosen, loaded.context)
     contenders: list[Contender] = [
         Tokenmill(loaded, config.quant or (precision_in_name(gguf) if gguf else "unquantised"))
@@ -107,19 +112,19 @@ def measure(
         streamed = loaded.streamed_bytes / loaded.weight_bytes
         contenders.append(LlamaCpp(peers.llama_cpp, peer_file, threads, streamed))
     if peers.transformers is not False and _is_installed("transformers") and not (gguf or checkpoint.quantization):
-        contenders.append(Transformers(checkpoint.local_name, threads, where))
+        contenders.append(Transformers(checkpoint.local_name, threads, device))
     if peers.ctranslate2:
         contenders.append(CTranslate2(checkpoint.local_name, threads))
     alone = all(isinstance(peer, LlamaCpp) for peer in contenders[1:])
 
-    on_cpu = where.type == "cpu"
+    on_cpu = device.type == "cpu"
     results = []
     peaks = {}
-    bandwidth = read_bandwidth(threads) if on_cpu else copy_bandwidth(where)
+    bandwidth = read_bandwidth(threads) if on_cpu else copy_bandwidth(device)
     for contender in contenders:
         contender.speed(_WARM_UP)
     for workload in chosen:
-        watched = on_cpu and alone and forget_peak()
+        watched = on_cpu and alone and reset_peak()
         with stage(f"Timing {workload.name}", True):
             for contender in contenders * (not on_cpu):  # new sizes compile kernels and capture graphs
                 contender.speed(workload)
@@ -129,10 +134,10 @@ def measure(
             peaks[workload.name] = resident_bytes(peak=True)
     report = {
         "model": model,
-        **describe_device(where, threads),
+        **describe_device(device, threads),
         "rounds": rounds,
         "read_bytes_per_second": bandwidth,
-        "int8_operations_per_second": byte_rate(threads) if on_cpu else None,
+        "int8_operations_per_second": int8_rate(threads) if on_cpu else None,
         "results": results,
         "peak_resident_bytes": peaks,
     }

@@ -8,6 +8,7 @@ import contextlib
 import http.client
 import json
 import math
+import multiprocessing
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -62,8 +63,9 @@ class Endpoint:
             return str(json.loads(b"".join(line for _, line in lines))["data"][0]["id"])
 
     def exchange(self, route: str, body: dict[str, Any] | None = None) -> list[tuple[float, bytes]]:
-        """The answer's lines, each with its seconds since the request. Connecting does not count."""
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        """Sends a request, and returns the answer's lines, each with its seconds since connecting ended."""
+        method = "GET" if body is None else "POST"
+        content = None if body is None else json.dumps(body).encode()
         try:
             with contextlib.closing(self._kind(self._address, timeout=_SILENCE_SECONDS)) as connection:
                 connection.connect()
@@ -88,7 +90,7 @@ def _reading(source: str, expected: str) -> Iterator[None]:
 
 
 def read_stream(lines: Sequence[tuple[float, bytes]]) -> Stream:
-    """An event may hold several tokens, so they are counted by the server's own usage."""
+    """Parses the server-sent events of one request. An event may hold several tokens, so its usage counts them."""
     data = [(seconds, line[5:].strip()) for seconds, line in lines if line.startswith(b"data:")]
     with _reading("the server", "events that are JSON objects"):
         events = [(seconds, json.loads(text)) for seconds, text in data if text != b"[DONE]"]
@@ -101,26 +103,33 @@ def read_stream(lines: Sequence[tuple[float, bytes]]) -> Stream:
         first = next((seconds for seconds, choice in choices if choice.get("text")), ends[0])
         usage = [event["usage"] for _, event in events if event.get("usage")][-1]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Stream(first, ends[0], int(usage["prompt_tokens"]), cached, int(usage["completion_tokens"]))
+        return Stream(
+            first_token=first,
+            last_token=ends[0],
+            prompt_tokens=int(usage["prompt_tokens"]),
+            cached_tokens=cached,
+            output_tokens=int(usage["completion_tokens"]),
+        )
 
 
 def draw_prompts(count: int, tokens: int, shared: int) -> list[str]:
-    """Unseeded, so that no run finds an earlier one's prompts in the server's cache."""
+    """Returns random prompts. They are unseeded, so that no run finds an earlier one's in the prefix cache."""
     draw = random.Random()
     words = [f" {word}" for word in _WORDS.split()]
     prefix = draw.choices(words, k=shared)
     return ["".join(prefix + draw.choices(words, k=tokens - shared)) for _ in range(count)]
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
-    """The 99th percentile is by nearest rank."""
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+    """Returns the median and the 99th percentile by nearest rank, or None if there are no times."""
     return {"median": median(seconds), "p99": sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]} if seconds else None
 
 
 def summarize(streams: Sequence[Stream], seconds: float) -> dict[str, Any]:
+    """Returns throughput, time to first token (TTFT) and time per output token (TPOT)."""
     output = sum(one.output_tokens for one in streams)
     cached = [one.cached_tokens for one in streams if one.cached_tokens is not None]
-    paces = [(one.last_token - one.first_token) / (one.output_tokens - 1) for one in streams if one.output_tokens > 1]
+    tpots = [(one.last_token - one.first_token) / (one.output_tokens - 1) for one in streams if one.output_tokens > 1]
     return {
         "seconds": seconds,
         "mean_prompt_tokens": fmean(one.prompt_tokens for one in streams),
@@ -128,13 +137,13 @@ def summarize(streams: Sequence[Stream], seconds: float) -> dict[str, Any]:
         "mean_output_tokens": output / len(streams),
         "requests_per_second": len(streams) / seconds,
         "output_tokens_per_second": output / seconds,
-        "seconds_to_first_token": _spread([one.first_token for one in streams]),
-        "seconds_per_token": _spread(paces),
+        "seconds_to_first_token": _percentiles([one.first_token for one in streams]),
+        "seconds_per_token": _percentiles(tpots),
     }
 
 
 def measure(url: str, model: str | None, api_key: str | None, load: Load) -> dict[str, Any]:
-    """One untimed request goes first. It shows a refusal early, and puts the shared prefix in the server's cache."""
+    """Runs the load, after one untimed request that shows a refusal early and caches the shared prefix."""
     if load.shared_prefix > load.prompt_tokens:
         raise ValueError(f"--shared-prefix is {load.shared_prefix}, but --prompt-tokens is only {load.prompt_tokens}")
     if load.requests < load.clients:
@@ -151,6 +160,11 @@ def measure(url: str, model: str | None, api_key: str | None, load: Load) -> dic
     complete(warm_up)
     with ThreadPool(load.clients) as clients:  # unlike an executor, it does not wait for its requests after Ctrl-C
         start = time.perf_counter()
-        streams = list(clients.imap(complete, prompts))
+        results = clients.imap(complete, prompts)
+        streams: list[Stream] = []
+        while len(streams) < len(prompts):
+            # A wait without a timeout never sees a Ctrl-C that arrives just as it begins.
+            with contextlib.suppress(multiprocessing.TimeoutError):
+                streams.append(results.next(timeout=0.5))
         seconds = time.perf_counter() - start
     return {"url": endpoint.url, "model": model} | load._asdict() | summarize(streams, seconds)

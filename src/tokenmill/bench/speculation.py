@@ -1,4 +1,4 @@
-"""`tokenmill bench model --speculate`: the speed of real answers with guesses and without."""
+"""`tokenmill bench model --speculate`: the speed of real answers with speculative decoding and without."""
 
 import time
 from dataclasses import replace
@@ -59,7 +59,7 @@ _PARAMS = {
 
 
 def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
-    """(tokens per second after the first, the answer)"""
+    """Returns the tokens per second after the first token, and the answer."""
     timed = [
         (time.perf_counter(), chunk) for chunk in llm.stream([{"role": "user", "content": TASKS[task]}], _PARAMS[task])
     ]

@@ -1,4 +1,4 @@
-"""Reports as text."""
+"""Prints the benchmarks' reports as tables of text."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ def machine_of(report: dict[str, Any]) -> str:
 def print_model(report: dict[str, Any]) -> None:
     print(f"{report['model']} on {machine_of(report)}")
     rate = report["int8_operations_per_second"]
-    products = f", and bytes multiply at {rate / 1e9:.0f} GOP/s" if rate else ""
-    print(f"Memory reads at {report['read_bytes_per_second'] / 1e9:.1f} GB/s{products}.")
+    int8 = f", and bytes multiply at {rate / 1e9:.0f} GOP/s" if rate else ""
+    print(f"Memory reads at {report['read_bytes_per_second'] / 1e9:.1f} GB/s{int8}.")
     print(f"Medians of {report['rounds']} rounds.\n")
     row = "{:14}{:24}{:>10}{:>14}{:>10}{:>11}".format
     print(row("workload", "engine", "tokens/s", "tokenmill is", "MB/token", "bandwidth"))
@@ -36,9 +36,9 @@ def print_speculation(report: dict[str, Any]) -> None:
     )
     for result in report["results"]:
         speeds = (f"{result[key]:.1f}" for key in ("plain_tokens_per_second", "tokens_per_second"))
-        guesses = "{accepted_tokens:.0f} of {drafted_tokens:.0f}".format(**result)
+        accepted = "{accepted_tokens:.0f} of {drafted_tokens:.0f}".format(**result)
         same = "yes" if result["same_answer"] else "NO"
-        print(row(result["workload"], result["tokens"], *speeds, f"{result['ratio']:.2f}x", guesses, same))
+        print(row(result["workload"], result["tokens"], *speeds, f"{result['ratio']:.2f}x", accepted, same))
 
 
 _OPS_ROW = "{:23}{:58}{:>10}{:>10}{:>14}{:>15}{:>8}{:>10}".format
@@ -56,7 +56,7 @@ def ops_line(row: dict[str, Any]) -> str:
 def print_ops_heading(limits: dict[str, Any], dtype: str, rounds: int, compiled: bool) -> None:
     print(machine_of(limits))
     print(
-        "A copy moves {copy_gigabytes_per_second:.1f} GB/s, and torch's float32 product does "
+        "A copy moves {copy_gigabytes_per_second:.1f} GB/s, and torch's float32 matmul does "
         "{float32_gigaoperations_per_second:.0f} GOP/s.".format(**limits),
         f"{dtype}, medians of {rounds}.\n",
     )

@@ -1,4 +1,4 @@
-"""What is timed."""
+"""The workloads of `bench model`, and what an engine must offer to be timed on them."""
 
 import random
 import re
@@ -16,28 +16,28 @@ class Workload(NamedTuple):
     def tokens(self) -> int:
         return self.sequences * (self.steps or self.prompt)
 
-    def prompts(self, vocabulary: int) -> list[list[int]]:
+    def prompts(self, vocab_size: int) -> list[list[int]]:
         draw = random.Random(0)
-        return [[draw.randrange(vocabulary) for _ in range(self.prompt)] for _ in range(self.sequences)]
+        return [[draw.randrange(vocab_size) for _ in range(self.prompt)] for _ in range(self.sequences)]
 
     def speed(self, start: float, arrivals: Sequence[float]) -> float:
-        """Tokens per second, from when the prompts went in and when each token came out."""
+        """Returns tokens per second, from when the prompts went in and when each token came out."""
         return self.tokens / (arrivals[-1] - (arrivals[self.sequences - 1] if self.steps else start))
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("prefill", 1, 512, 0),
-        Workload("decode", 1, 16, 64),
-        Workload("batch", 16, 16, 32),
-        Workload("deep", 1, 4096, 32),
+        Workload(name="prefill", sequences=1, prompt=512, steps=0),
+        Workload(name="decode", sequences=1, prompt=16, steps=64),
+        Workload(name="batch", sequences=16, prompt=16, steps=32),
+        Workload(name="deep", sequences=1, prompt=4096, steps=32),
     )
 }
 
 
 def workload_named(name: str) -> Workload:
-    """One of `WORKLOADS`, or with another length of prompt, as in "prefill=8192"."""
+    """Returns one of `WORKLOADS`, perhaps with another length of prompt, as in "prefill=8192"."""
     parts = re.fullmatch(r"(\w+)(?:=([1-9][0-9]*))?", name)
     if not parts or parts[1] not in WORKLOADS:
         raise ValueError(f"workload must be one of {', '.join(WORKLOADS)}, perhaps with =TOKENS, not {name!r}")
@@ -51,7 +51,7 @@ class Contender(Protocol):
     weight_bytes: int  # read by each step
 
     def speed(self, workload: Workload) -> float:
-        """Tokens per second in one run."""
+        """Runs the workload once, and returns tokens per second."""
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        """Of the second half of `tokens`, which begin `text`. That is the part that llama.cpp can report."""
+        """Returns the perplexity of the second half of `tokens`, which begin `text`, as llama.cpp reports it."""

@@ -1,4 +1,4 @@
-"""From files to settings, tensors and a tokenizer. Reads only JSON, Jinja, safetensors and GGUF."""
+"""Reads a checkpoint's config, tensors and tokenizer, from JSON, Jinja, safetensors and GGUF only."""
 
 from .config import Config
 from .files import Checkpoint

@@ -22,7 +22,7 @@ def _nests_too_deeply(values: dict[str, Any]) -> bool:
 
 
 def parse_object(content: bytes, origin: str) -> dict[str, Any]:
-    """The JSON object in `content`, which may have a byte order mark or be UTF-16."""
+    """Returns the JSON object in `content`, which may have a byte order mark or be UTF-16."""
     too_deep = ValueError(f"{origin} is nested more than {limits.JSON_DEPTH} levels deep")
     try:
         values = json.loads(content)
@@ -38,7 +38,7 @@ def parse_object(content: bytes, origin: str) -> dict[str, Any]:
 
 
 class Config:
-    """A key that holds null counts as absent."""
+    """Typed, checked access to the keys of a JSON object. A key that holds null counts as absent."""
 
     def __init__(self, values: dict[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
@@ -56,7 +56,7 @@ class Config:
         return cls(parse_object(file.read_bytes(), str(file)), str(file))
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
-        """A default does not replace a null, which says that the model does without the feature."""
+        """Returns a copy with defaults. None replaces a null, which says that the model lacks the feature."""
         return Config(defaults | self._given, self.origin)
 
     def __contains__(self, key: str) -> bool:
@@ -77,6 +77,7 @@ class Config:
         return int(self._get(key, default, value <= limit, f"at most {limit}"))
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
+        """Returns a positive integer, within the limit for a key of this name."""
         value: Any = self.values.get(key)
         valid = type(value) in (int, float) and 0 < value < math.inf and value == int(value)
         return self._whole(key, default, valid, "a positive integer")
@@ -110,18 +111,19 @@ class Config:
         return str(self._get(key, default, isinstance(value, str) and value in choices, f"one of {', '.join(choices)}"))
 
     def section(self, key: str) -> "Config":
+        """Returns the nested object under `key`, which is empty if the key is absent."""
         values = self._get(key, {}, isinstance(self.values.get(key), dict), "an object")
         return Config(values, f"{key} of {self.origin}")
 
     def items(self, key: str, kind: type) -> list[Any]:
-        """A list, or a single value in its place."""
+        """Returns a list of values of the type `kind`. A single value counts as a list of one."""
         value = self.values.get(key, [])
         listed = value if isinstance(value, list) else [value]
         self._get(key, [], all(type(entry) is kind for entry in listed), f"a list of {kind.__name__}")
         return listed
 
     def by_layer(self, key: str, kind: type) -> list[Any]:
-        """A list with at most an entry for each layer."""
+        """Returns `items` for a list that has at most an entry for each layer."""
         listed = self.items(key, kind)
         self._get(key, [], len(listed) <= limits.LAYERS, f"a list of at most {limits.LAYERS} entries")
         return listed

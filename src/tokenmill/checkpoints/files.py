@@ -61,7 +61,7 @@ def _gguf_repository(name: str, parts: list[str], progress: bool) -> "Repository
 
 
 class Checkpoint:
-    """Weights are downloaded as late as possible, so that a model that cannot run is refused before.
+    """A model's files. Weights are downloaded as late as possible, so that a model that cannot run is refused first.
 
     That is in `tensors` or, for a GGUF file, as soon as its settings or its tokenizer are asked for.
     """
@@ -100,7 +100,7 @@ class Checkpoint:
 
     @property
     def local_name(self) -> str:
-        """What names the very same files to another process on this machine, once they are downloaded."""
+        """The name under which another process on this machine finds the same files, once they are downloaded."""
         return str(self.gguf_file or self.folder) if self._repository else self.name
 
     @functools.cached_property
@@ -147,7 +147,7 @@ class Checkpoint:
         return first
 
     def _open(self, shards: layout.Shards) -> SafeTensors:
-        return SafeTensors([self.folder / name for name in shards.names], self.name, shards.homes)
+        return SafeTensors([self.folder / name for name in shards.names], self.name, shards.weight_map)
 
     @functools.cached_property
     def _files(self) -> SafeTensors:
@@ -192,13 +192,14 @@ class Checkpoint:
         if self.gguf_file:
             return preview([(described(name), repository.open(name)) for name in self._gguf_parts])
         with concurrent.futures.ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-            return inventory_of(by_name(pool.map(header, self._shards.names), self._shards.homes))
+            return inventory_of(by_name(pool.map(header, self._shards.names), self._shards.weight_map))
 
     def inventory(self) -> list[TensorInfo]:
-        """The stored tensors, from the files' headers alone. It downloads no weights."""
+        """Lists the stored tensors from the files' headers alone, and downloads no weights."""
         if not self.is_downloaded:
             return self._remote_inventory
         return self._gguf.inventory() if self.gguf_file else inventory_of(self._files.entries)
 
     def tensors(self) -> Tensors:
+        """Downloads the weights if need be, and returns a reader of them."""
         return self._gguf.tensors() if self.gguf_file else reader_for(self.quantization, self.config)(self._files)

@@ -25,7 +25,10 @@ T = TypeVar("T")
 
 
 def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """The client sets no timeout on some calls, and none on looking up a host. So the caller keeps the time."""
+    """Runs `work` on a daemon thread, so that the caller can give up on it.
+
+    The client sets no timeout on some calls, and none on looking up a host.
+    """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -61,7 +64,7 @@ def _bars(shown: bool) -> type[tqdm]:
 
 
 class _Download(io.RawIOBase):
-    """A remote file from its start. It is fetched in growing ranges, only as far as it is read."""
+    """A stream of a remote file, which is fetched in growing HTTP ranges only as far as it is read."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
@@ -129,7 +132,7 @@ class Repository:
             print(message, file=sys.stderr, flush=True)
 
     def _cached_snapshot(self, essential: list[str]) -> Path | None:
-        """The client knows from the listing that it cached whether an essential file is missing."""
+        """Returns the cached snapshot, unless the client's cached listing shows that it lacks an essential file."""
         try:
             return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=essential, local_files_only=True))
         except (OSError, ValueError) as error:
@@ -209,6 +212,6 @@ class Repository:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
-        """A stream of a file that need not be downloaded, to read its header."""
+        """Yields a stream of a file that need not be downloaded, for reading its header."""
         with contextlib.closing(self._pieces(name)) as pieces:  # type: ignore[type-var]
             yield io.BufferedReader(_Download(pieces))

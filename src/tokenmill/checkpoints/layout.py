@@ -1,4 +1,4 @@
-"""Which of a folder's files a checkpoint consists of. Each function takes the names of all, cached or not."""
+"""Decides which files make up a checkpoint. Each function takes the names of all files, cached or not."""
 
 import fnmatch
 from collections.abc import Collection
@@ -46,7 +46,7 @@ class Shards(NamedTuple):
     """One set of weights."""
 
     names: list[str]  # of its files
-    homes: dict[str, str]  # the file of each tensor, if there is an index
+    weight_map: dict[str, str]  # the file of each tensor, if there is an index
 
 
 def names_in(folder: Path) -> set[str]:
@@ -54,7 +54,7 @@ def names_in(folder: Path) -> set[str]:
 
 
 def small_files(names: Collection[str]) -> list[str]:
-    """All that is needed before the weights are."""
+    """Returns the files that are needed before the weights: configs, indexes and the tokenizer."""
     patterns = _SMALL_FILES + ([] if "tokenizer.json" in names else _TOKENIZER_PARTS)
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and "/" not in name]
     return indexes + [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
@@ -74,19 +74,19 @@ def refuse_adapter(model: str, names: Collection[str]) -> None:
 
 
 def _indexed(folder: Path, index: str) -> Shards:
-    weight_map = Config.read(folder / index).section("weight_map")
-    homes = {tensor: weight_map.text(tensor) for tensor in weight_map.values}
-    names = sorted(set(homes.values()))
+    section = Config.read(folder / index).section("weight_map")
+    weight_map = {tensor: section.text(tensor) for tensor in section.values}
+    names = sorted(set(weight_map.values()))
     if not names:
         raise ValueError(f"{folder / index} lists no tensors in its weight_map")
     if strays := [name for name in names if Path(name).name != name]:
         raise ValueError(f"{folder / index} names {strays[0]}, which is outside its folder")
-    return Shards(names=names, homes=homes)
+    return Shards(names=names, weight_map=weight_map)
 
 
 def _sets_named(stem: str, folder: Path, names: Collection[str]) -> list[Shards]:
-    """Saving a model again leaves the index or the single file of the earlier save behind."""
-    single = [Shards(names=[stem + SUFFIX], homes={})] if stem + SUFFIX in names else []
+    """Returns the weights named `stem`. Saving a model again leaves the earlier index or single file behind."""
+    single = [Shards(names=[stem + SUFFIX], weight_map={})] if stem + SUFFIX in names else []
     if stem + INDEX_SUFFIX not in names:
         return single
     sharded = _indexed(folder, stem + INDEX_SUFFIX)
@@ -99,7 +99,7 @@ def _sets_named(stem: str, folder: Path, names: Collection[str]) -> list[Shards]
 
 
 def weight_sets(folder: Path, names: Collection[str], config: Config, quantization: Config | None) -> list[Shards]:
-    """The model's weights. There are two sets if it has been saved both whole and in shards."""
+    """Returns the model's weight files. There are two sets if it has been saved both whole and in shards."""
     stems = weight_stems(quantization)
     if chosen := config.text("transformers_weights", ""):
         if Path(chosen).name != chosen:
@@ -110,7 +110,7 @@ def weight_sets(folder: Path, names: Collection[str], config: Config, quantizati
             return sets
     others = sorted(name for name in names if name.endswith(SUFFIX) and "/" not in name)
     if quantization and len(others) == 1:  # early GPTQ and AWQ files are named for the model and their settings
-        return [Shards(names=others, homes={})]
+        return [Shards(names=others, weight_map={})]
     hint = ""
     if others:
         hint = f"; rename the file that holds the weights, such as {others[0]}"

@@ -31,5 +31,5 @@ _BY_KEY = [
 
 
 def limit_for(key: str) -> int:
-    """The largest whole number that a setting of this name may hold."""
+    """Returns the largest whole number that a setting of this name may hold."""
     return next((limit for keys, limit in _BY_KEY if keys.search(key)), COUNT)

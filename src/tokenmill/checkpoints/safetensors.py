@@ -24,7 +24,7 @@ _DTYPES = {
     **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64},
     **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64},
 }
-_MOST_DIMENSIONS = 16
+_MAX_NDIM = 16
 _PIECE_BYTES = 1 << 24
 _BODY = ("embed_tokens.", "layers.", "norm.")  # a model that was saved without its head has these at the top
 
@@ -37,6 +37,8 @@ _REDUNDANT = re.compile(
 
 
 class Entry(NamedTuple):
+    """The place, dtype and shape of one tensor in a file."""
+
     file: WeightFile
     name: str  # in the file
     start: int  # of its bytes
@@ -55,20 +57,20 @@ def _damaged(file: WeightFile, problem: str) -> ValueError:
 
 def _entry(file: WeightFile, name: str, fields: Any, data_start: int) -> Entry:
     match fields:
-        case {"dtype": str(spelt), "shape": shape, "data_offsets": [begin, end]} if (
-            _are_counts(shape) and len(shape) <= _MOST_DIMENSIONS and _are_counts([begin, end]) and begin <= end
+        case {"dtype": str(dtype_name), "shape": shape, "data_offsets": [begin, end]} if (
+            _are_counts(shape) and len(shape) <= _MAX_NDIM and _are_counts([begin, end]) and begin <= end
         ):
-            dtype = _DTYPES.get(spelt, spelt)
+            dtype = _DTYPES.get(dtype_name, dtype_name)
         case _:
             raise _damaged(file, f"its header describes {name} as {reprlib.repr(fields)}")
     fills = isinstance(dtype, str) or math.prod(shape) * dtype.itemsize == end - begin
     if not fills or math.prod(filter(None, shape)) >= 2**60:  # torch counts even an empty tensor's strides in int64
-        raise _damaged(file, f"{name} has {end - begin} bytes, which is not {spelt} of shape {shape}")
+        raise _damaged(file, f"{name} has {end - begin} bytes, which is not {dtype_name} of shape {shape}")
     return Entry(file=file, name=name, start=data_start + begin, nbytes=end - begin, dtype=dtype, shape=tuple(shape))
 
 
 def read_header(file: WeightFile, stream: IO[bytes]) -> list[Entry]:
-    """The tensors of `file`, in the order of their bytes. `stream` is at its start."""
+    """Returns the tensors of `file`, in the order of their bytes. `stream` must be at its start."""
     prefix = stream.read(8)
     if prefix == b"version ":
         raise _damaged(file, "it is a Git LFS pointer, which `git lfs pull` replaces with the weights")
@@ -99,15 +101,18 @@ def _local_header(path: Path) -> list[Entry]:
         return read_header(file, stream)
 
 
-def by_name(headers: Iterable[Sequence[Entry]], homes: Mapping[str, str]) -> dict[str, Entry]:
-    """The tensors of all shards, as a model with a head names them. `homes` is the `weight_map` of their index."""
+def by_name(headers: Iterable[Sequence[Entry]], weight_map: Mapping[str, str]) -> dict[str, Entry]:
+    """Merges the shards' headers, under the names that a model with an LM head gives its tensors.
+
+    The index's `weight_map` decides where two shards hold the same name.
+    """
     entries: dict[str, Entry] = {}
     for entry in (entry for header in headers for entry in header):
         earlier = entries.setdefault(entry.name, entry)
-        home = homes.get(entry.name)
-        if earlier is not entry and home is None:
+        shard = weight_map.get(entry.name)
+        if earlier is not entry and shard is None:
             raise ValueError(f"{entry.name} is both in {earlier.file} and in {entry.file}")
-        if home == entry.file.path.name:
+        if shard == entry.file.path.name:
             entries[entry.name] = entry
     if any(name.startswith(_BODY[0]) for name in entries):
         for name in [name for name in entries if name.startswith(_BODY)]:
@@ -135,8 +140,8 @@ def _same_tensor(one: Entry, other: Entry) -> bool:
 
 def copy_alone(name: str, entry: Entry, target: Path) -> None:
     """Writes a file with one tensor, a piece at a time, so that the tensor may be of any size and type."""
-    spelt = next((spelt for spelt, dtype in _DTYPES.items() if dtype == entry.dtype), entry.dtype)
-    header = json.dumps({name: {"dtype": spelt, "shape": entry.shape, "data_offsets": [0, entry.nbytes]}}).encode()
+    dtype_name = next((dtype_name for dtype_name, dtype in _DTYPES.items() if dtype == entry.dtype), entry.dtype)
+    header = json.dumps({name: {"dtype": dtype_name, "shape": entry.shape, "data_offsets": [0, entry.nbytes]}}).encode()
     header += b" " * (-len(header) % 8)
     with target.open("xb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
@@ -145,12 +150,12 @@ def copy_alone(name: str, entry: Entry, target: Path) -> None:
 
 
 class SafeTensors(Tensors):
-    """Headers are parsed once: that of a quantised mixture of experts lists tens of thousands of tensors."""
+    """The tensors of safetensors shards. Headers are parsed once, since a quantised MoE's list tens of thousands."""
 
-    def __init__(self, files: Sequence[Path], origin: str, homes: Mapping[str, str] | None = None) -> None:
+    def __init__(self, files: Sequence[Path], origin: str, weight_map: Mapping[str, str] | None = None) -> None:
         self._origin = origin
         self._read: set[str] = set()
-        self.entries = by_name(map(_local_header, files), homes or {})
+        self.entries = by_name(map(_local_header, files), weight_map or {})
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
@@ -163,7 +168,7 @@ class SafeTensors(Tensors):
         return bool(_REDUNDANT.search(name)) or self._is_zero_bias(name)
 
     def _is_zero_bias(self, name: str) -> bool:
-        """AutoGPTQ stores zeros where the model has no bias."""
+        """Whether this is a bias of zeros, which AutoGPTQ stores where the model has none."""
         if (entry := self.entries.get(name)) is None:
             return False
         is_vector = entry.dtype in FLOATS and len(entry.shape) == 1 and entry.shape[0] <= limits.VOCAB_SIZE
@@ -180,6 +185,7 @@ class SafeTensors(Tensors):
         return self.entries[name]
 
     def fault(self, name: str, problem: str) -> ValueError:
+        """Returns an error that names the tensor and its file."""
         entry = self.entry(name)
         return ValueError(f"{entry.file}: {entry.name} {problem}")
 
@@ -189,18 +195,18 @@ class SafeTensors(Tensors):
         return dtype
 
     def peek(self, name: str) -> torch.Tensor:
-        """The tensor as it is stored, finite or not. It still counts as unread."""
+        """Reads a tensor as it is stored, finite or not. It still counts as unread."""
         entry = self.entry(name)
         return entry.file.read(entry.name, entry.start, entry.shape, self._dtype(name), finite=False)
 
-    def pass_over(self, name: str) -> None:
+    def mark_read(self, name: str) -> None:
         """Counts a tensor as read, if there is one of this name."""
         self._read.add(name)
 
     def raw(
         self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = (), index: int | None = None
     ) -> torch.Tensor:
-        """The tensor, or only its slice `index`, if it has this shape and one of these types.
+        """Reads a tensor, or only its slice `index`, after checking its shape and that it has one of `dtypes`.
 
         A single value may be stored in any shape.
         """

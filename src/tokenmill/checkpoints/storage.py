@@ -34,7 +34,7 @@ class TensorInfo(NamedTuple):
 
 
 def _are_finite(octets: np.ndarray, dtype: torch.dtype) -> bool:
-    """Two integer maxima find either sign, much faster than any test of 8-bit or 16-bit floats."""
+    """Whether all values are finite. Two integer maxima are much faster than a test of 8-bit or 16-bit floats."""
     first = _FIRST_NOT_FINITE[dtype]
     sign = 1 << 8 * dtype.itemsize - 1
     signed = octets.view(f"i{dtype.itemsize}")
@@ -62,7 +62,7 @@ class WeightFile(NamedTuple):
     def read(
         self, name: str, start: int, shape: Sequence[int], dtype: torch.dtype, *, finite: bool = True
     ) -> torch.Tensor:
-        """A new tensor from the bytes at `start`, which belong to the tensor `name`. Floats must be `finite`."""
+        """Reads the tensor `name` from the byte offset `start` into new memory, and checks that it is `finite`."""
         data = fresh([math.prod(shape) * dtype.itemsize], torch.uint8)
         octets = data.numpy()
         with self.path.open("rb") as stream:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors."""
+"""The interface through which models read a checkpoint's tensors."""
 
 import abc
 from collections.abc import Sequence
@@ -21,19 +21,20 @@ class Tensors(abc.ABC):
 
     @abc.abstractmethod
     def unread(self) -> list[str]:
-        """The tensors that have not been read, without those that are known to change no result."""
+        """Lists the tensors that have not been read, without those that are known to change no result."""
 
     @abc.abstractmethod
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        """Floats, even if it is stored quantised. They must not be changed in place."""
+        """Returns a tensor as floats, dequantised if need be. The caller must not change it in place."""
 
     def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
-        """`read(name, shape)[index]`."""
+        """Returns `read(name, shape)[index]`, such as one expert of a stack."""
         return self.read(name, shape)[index]
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
-        """As it is stored: floats, or codes."""
+        """Returns a matrix as it is stored, which is as floats or as quantised codes."""
         return self.read(name, shape)
 
     def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
+        """Returns the matrix `index` of a stack, as it is stored."""
         return self.read_in_stack(name, shape, index)

@@ -45,7 +45,7 @@ def model_command(
 ) -> None:
     """Time a model on four workloads, beside other engines.
 
-    With --speculate or --draft-model, time three real answers with guesses and without.
+    With --speculate or --draft-model, time three real answers with speculative decoding and without.
     """
     from ..bench import model as whole_model
     from ..bench import speculation
@@ -87,30 +87,30 @@ def ops_command(
     """Time the operators, beside this machine's limits and the best plain PyTorch form."""
     import torch
 
-    from ..bench.machine import describe_limits
+    from ..bench.machine import describe_roofline
     from ..bench.operators.measure import mean_ratio, measure
     from ..engine.placement import find_device
 
     if as_csv and as_json:
         raise ValueError("choose --csv or --json, not both")
     config = engine_config(engine)
-    where = find_device(config.device)
-    rows = measure(name, getattr(torch, dtype), rounds, compiled, where)
+    device = find_device(config.device)
+    rows = measure(name, getattr(torch, dtype), rounds, compiled, device)
     done = []
-    limits = describe_limits(where, config.threads)
+    roofline = describe_roofline(device, config.threads)
     if as_json:
         done = list(rows)
-        print(json.dumps(limits | {"dtype": dtype, "results": done, "mean_eager_ratio": mean_ratio(done)}, indent=2))
+        print(json.dumps(roofline | {"dtype": dtype, "results": done, "mean_eager_ratio": mean_ratio(done)}, indent=2))
     elif as_csv:
         done = list(rows)
         csv.writer(sys.stdout, lineterminator="\n").writerows([done[0], *(row.values() for row in done)])
     else:
-        tables.print_ops_heading(limits, dtype, rounds, compiled)
+        tables.print_ops_heading(roofline, dtype, rounds, compiled)
         for row in rows:
             print(tables.ops_line(row), flush=True)
             done.append(row)
         if mean := mean_ratio(done):
-            print(f"\nWithout the plain float products, the geometric mean is {mean:.2f}x eager PyTorch.")
+            print(f"\nWithout the plain float matmuls, the geometric mean is {mean:.2f}x eager PyTorch.")
 
 
 @app.command("embedding")
@@ -149,5 +149,12 @@ def serve_command(
     """Time streamed completions from any OpenAI-compatible server."""
     from ..bench.serve import Load, measure
 
-    load = Load(clients, requests or 4 * clients, prompt_tokens, shared_prefix, max_tokens, ignore_eos)
+    load = Load(
+        clients=clients,
+        requests=requests or 4 * clients,
+        prompt_tokens=prompt_tokens,
+        shared_prefix=shared_prefix,
+        max_tokens=max_tokens,
+        ignore_eos=ignore_eos,
+    )
     _show(measure(url, model, api_key, load), as_json, tables.print_serving)

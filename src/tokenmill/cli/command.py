@@ -17,12 +17,12 @@ def _spelling(parameter: Any) -> str:
 
 
 def _may_repeat(parameter: Any) -> bool:
-    """A list takes every value, and a switch that has no opposite means the same each time."""
+    """Whether an option may be given twice: a list takes every value, and a switch with no opposite adds nothing."""
     return bool(parameter.multiple or (getattr(parameter, "is_flag", False) and not parameter.secondary_opts))
 
 
 def _is_text(value: str) -> bool:
-    """Python turns the bytes of an argument that it cannot decode into surrogates."""
+    """Whether an argument was decodable. Python turns the bytes that it cannot decode into surrogates."""
     return not any("\ud800" <= character <= "\udfff" for character in value)
 
 
@@ -32,7 +32,7 @@ def _mentions_path(hint: Any) -> bool:
 
 class _StrictCommand(TyperCommand):
     def _may_be_a_path(self, name: Any) -> bool:
-        """A file's name may hold any bytes."""
+        """Whether a parameter may name a file, in which case it may hold any bytes."""
         function: Any = self.callback
         return name in ("model", "draft_model") or _mentions_path(get_type_hints(inspect.unwrap(function)).get(name))
 
@@ -55,7 +55,7 @@ class _StrictCommand(TyperCommand):
 
 
 def make_strict(app: Typer) -> None:
-    """Applies to the commands that `app` and its groups have so far."""
+    """Makes the commands that `app` and its groups have so far refuse repeated options and undecodable text."""
     for command in app.registered_commands:
         command.cls = _StrictCommand
     for group in app.registered_groups:

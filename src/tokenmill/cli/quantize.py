@@ -42,7 +42,7 @@ def quantize(
 
     threads = engine_config(engine).threads
     samples = read_text(calibration.expanduser()) if calibration else None
-    recipe = quantizer.Recipe(quant, experts, samples, calibration_tokens)
+    recipe = quantizer.Recipe(quant=quant, experts=experts, calibration=samples, calibration_tokens=calibration_tokens)
     text = read_text(evaluation.expanduser()) if evaluation else reference_text()
     for ending in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which removes the unfinished folder
         if signal.getsignal(ending) == signal.SIG_DFL:

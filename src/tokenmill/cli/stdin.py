@@ -36,7 +36,7 @@ def is_ready(deadline: float = 0.0) -> bool:
 
 
 def has_data() -> bool:
-    """Does not wait."""
+    """Whether a byte can be read without waiting."""
     return is_ready() and bool(_buffer().peek(1))
 
 
@@ -70,7 +70,7 @@ def piped_messages() -> Generator[str, None, None]:
 
 @contextlib.contextmanager
 def keeping_typeahead() -> Iterator[None]:
-    """In its usual mode a terminal cuts a line at 4095 bytes, so text that is pasted ahead of the prompt needs this."""
+    """Puts the terminal into cbreak mode, since its usual mode cuts text pasted ahead at 4095 bytes a line."""
     if not is_terminal():
         yield
         return

@@ -45,25 +45,30 @@ def _start(model: str, engine: OptionValues, sampling: OptionValues) -> "tuple[L
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
+    """Streams the answer to stdout and its speed to stderr, and returns its text."""
     start = time.perf_counter()
-    first = 0.0
+    first_token_time = 0.0
     with contextlib.closing(llm.stream(prompt, params)) as chunks:
         for chunk in chunks:
-            first = first or time.perf_counter()
+            first_token_time = first_token_time or time.perf_counter()
             print(chunk, end="", flush=True)
     print(flush=True)
     assert chunk.completion is not None
-    read = len(chunk.completion.prompt_token_ids)
-    written = len(chunk.completion.token_ids)
-    line = f"prompt: {read} tokens at {read / (first - start):.0f}/s; output: {written} tokens"
-    line += f" at {(written - 1) / (time.perf_counter() - first):.1f}/s" if written > 1 else ""
+    prompt_tokens = len(chunk.completion.prompt_token_ids)
+    output_tokens = len(chunk.completion.token_ids)
+    prefill_speed = prompt_tokens / (first_token_time - start)
+    line = f"prompt: {prompt_tokens} tokens at {prefill_speed:.0f}/s; output: {output_tokens} tokens"
+    if output_tokens > 1:
+        line += f" at {(output_tokens - 1) / (time.perf_counter() - first_token_time):.1f}/s"
     if drafted := chunk.completion.drafted_tokens:
-        line += f"; {chunk.completion.accepted_tokens} of {drafted} guesses accepted"
-    print(f"[{line}{'; cut at the length limit' * (chunk.finish_reason == 'length')}]", file=sys.stderr)
+        line += f"; {chunk.completion.accepted_tokens} of {drafted} draft tokens accepted"
+    if chunk.finish_reason == "length":
+        line += "; cut at the length limit"
+    print(f"[{line}]", file=sys.stderr)
     return chunk.completion.text
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -94,19 +99,19 @@ def generate(
     deadline = time.monotonic() + stdin.WAIT_SECONDS
     expected = stdin.is_redirected() if read_stdin is None else read_stdin
     # Jobs often inherit a pipe that nobody will write to, and it looks just like one whose writer is slow.
-    doubtful = bool(expected and read_stdin is None and prompt and not stdin.is_ready())
-    if expected and not doubtful:
+    may_be_silent = bool(expected and read_stdin is None and prompt and not stdin.is_ready())
+    if expected and not may_be_silent:
         prompt = _joined(prompt, stdin.read_all())
     if not prompt:
         raise ValueError("give a prompt, as an argument or on standard input")
     llm, params, has_template = _start(model, engine, {**sampling, "ignore_eos": ignore_eos})
-    given_up = doubtful and not stdin.is_ready(deadline)
+    given_up = may_be_silent and not stdin.is_ready(deadline)
     if given_up:
         warnings.warn(f"standard input is silent, so the prompt is the argument alone; {_STDIN_ADVICE}", stacklevel=1)
-    elif doubtful:
+    elif may_be_silent:
         prompt = _joined(prompt, stdin.read_all())
     as_chat = system is not None or (not raw and has_template)
-    _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+    _answer(llm, [*_system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
     if given_up and stdin.has_data():
         raise ValueError(f"text came on standard input too late for the model to see it; {_STDIN_ADVICE}")
 
@@ -133,13 +138,13 @@ def chat(
 
 
 def _converse(llm: "LLM", params: "SamplingParams", system: str | None) -> None:
-    messages = _opening(system)
+    messages = _system_messages(system)
     interactive = stdin.is_terminal()
     for text in stdin.typed_messages(("/clear", "/exit")) if interactive else stdin.piped_messages():
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":
-            messages = _opening(system)
+            messages = _system_messages(system)
         elif text:
             asked = [*messages, {"role": "user", "content": text}]
             try:

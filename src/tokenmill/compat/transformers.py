@@ -33,7 +33,7 @@ def _band_of(mask: torch.Tensor) -> _Band:
     last = rows.shape[1] - 1 - rows.flip(1).argmax(1)
     keys = int(last.max()) + 1
     own = queries + keys - len(seen)
-    return _Band(keys, (max(int((own - first).max()), 0), max(int((last - own).max()), 0)))
+    return _Band(keys=keys, window=(max(int((own - first).max()), 0), max(int((last - own).max()), 0)))
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _check_model(config_class: type) -> None:
 
 
 def _mask(*args: Any, config: Any = None, **options: Any) -> torch.Tensor | None:
-    """The additive mask of eager attention, which every model understands and which holds any pattern."""
+    """Returns the additive mask of eager attention, which every model understands and which holds any pattern."""
     mask: torch.Tensor | None = eager_mask(*args, config=config, **options)
     if not torch.compiler.is_compiling():
         _check_model(config.__class__)
@@ -90,14 +90,14 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`ops.attention` with the signature of transformers' `AttentionInterface`.
+    """Runs `ops.attention` under the signature of transformers' `AttentionInterface`.
 
-    query, key, value: [batch, heads or KV heads, tokens, size].
+    query, key, value: [batch, heads or KV heads, tokens, head_dim].
     attention_mask: additive or boolean. As in eager attention, it alone decides which keys a query sees.
     position_bias: [batch or 1, heads, queries, keys], added to the scores.
     s_aux: [heads], the scores of attention sinks.
 
-    Returns [batch, tokens, heads, size], and None for the attention weights.
+    Returns [batch, tokens, heads, head_dim], and None for the attention weights.
     """
     check_options(dropout, others)
     band = getattr(attention_mask, "tokenmill_band", _Band())
@@ -107,15 +107,15 @@ def _attention(
         v = value.transpose(1, 2)[:, : band.keys]
         bias = _bias(attention_mask, position_bias, q)
         lse = None if s_aux is None else q.new_empty(q.shape[:3], dtype=torch.float32)
-        mixed = ops.attention(
+        output = ops.attention(
             q, k, v, scale=scaling, causal=False, window=band.window, softcap=softcap, bias=bias, lse_out=lse
         )
         if lse is not None and s_aux is not None:
-            mixed = with_sinks(mixed, lse, s_aux)
+            output = with_sinks(output, lse, s_aux)
     inputs = [x for x in (query, key, value, position_bias, s_aux) if x is not None and x.requires_grad]
     if inputs and torch.is_grad_enabled():
-        mixed = _NoGradient.apply(mixed, *inputs)  # type: ignore[no-untyped-call]
-    return mixed, None
+        output = _NoGradient.apply(output, *inputs)  # type: ignore[no-untyped-call]
+    return output, None
 
 
 AttentionInterface.register("tokenmill", _attention)

@@ -70,11 +70,11 @@ class Shards:
     def finish(self) -> None:
         self._write()
         count = len(self._written)
-        homes = dict[str, str]()
+        weight_map = dict[str, str]()
         for index, names in enumerate(self._written):
             shard = STEM + ("" if count == 1 else f"-{index + 1:05}-of-{count:05}") + SUFFIX
             (self._folder / str(index)).rename(self._folder / shard)
-            homes |= dict.fromkeys(names, shard)
+            weight_map |= dict.fromkeys(names, shard)
         if count > 1:
-            index_values = {"metadata": {"total_size": self.total_bytes}, "weight_map": homes}
+            index_values = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
             write_json(self._folder / (STEM + INDEX_SUFFIX), index_values)

@@ -1,4 +1,4 @@
-"""Attention."""
+"""Benchmarks of attention: prefill, paged decode, MLA, and the merge of partial results."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ... import ops
 from ...runtime.devices import is_gpu
-from ..machine import fastest_product
+from ..machine import fastest_matmul_dtype
 from .problem import Benchmark, Problem, codes, normal, positive, size_of
 
 
@@ -18,12 +18,12 @@ def _on_gpu() -> bool:
 
 
 def _precisions(dtype: torch.dtype) -> set[torch.dtype]:
-    return {dtype} if _on_gpu() else {fastest_product(dtype), torch.float32}
+    return {dtype} if _on_gpu() else {fastest_matmul_dtype(dtype), torch.float32}
 
 
-def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) -> Problem:
-    q = normal(dtype, 1, queries, heads, size)
-    k, v = normal(dtype, 2, 1, keys, 1, size)
+def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, head_dim: int) -> Problem:
+    q = normal(dtype, 1, queries, heads, head_dim)
+    k, v = normal(dtype, 2, 1, keys, 1, head_dim)
     mask = None if queries == keys else torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
 
     def plain(precision: torch.dtype) -> torch.Tensor:
@@ -34,21 +34,28 @@ def prefill(dtype: torch.dtype, queries: int, keys: int, heads: int, size: int) 
 
     seen = queries * keys - queries * (queries - 1) // 2
     forms = [partial(plain, precision) for precision in _precisions(dtype)]
-    return Problem(lambda out: ops.attention(q, k, v, out=out), forms, size_of(q, q, k, v), 4 * seen * heads * size)
+    return Problem(
+        ours=lambda out: ops.attention(q, k, v, out=out),
+        plain=forms,
+        moved=size_of(q, q, k, v),
+        operations=4 * seen * heads * head_dim,
+    )
 
 
-def _plan(sequences: int, length: int, page_size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _paged_batch(sequences: int, length: int, page_size: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     table = torch.randperm(sequences * -(-length // page_size), dtype=torch.int32).view(sequences, -1)
     return table, torch.arange(sequences + 1, dtype=torch.int32), torch.full((sequences,), length, dtype=torch.int32)
 
 
-def _caches(dtype: torch.dtype, kind: str, pages: int, size: int) -> list[ops.QuantizedTensor | torch.Tensor]:
+def _caches(dtype: torch.dtype, kind: str, pages: int, head_dim: int) -> list[ops.QuantizedTensor | torch.Tensor]:
     if kind == "float":
-        keys = normal(dtype, pages, 1, 16, size)
-        return [keys if _on_gpu() else keys.view(pages, 1, size, 16).mT, normal(dtype, pages, 1, 16, size)]
+        keys = normal(dtype, pages, 1, 16, head_dim)
+        return [keys if _on_gpu() else keys.view(pages, 1, head_dim, 16).mT, normal(dtype, pages, 1, 16, head_dim)]
     if kind == "int8":
-        return [ops.QuantizedTensor(codes(pages, 1, 16, size), positive(1, 1, 1, size, scale=0.03)) for _ in "kv"]
-    shapes = {-1: (16, size // 2), -2: (8, size)}
+        return [
+            ops.QuantizedTensor(codes(pages, 1, 16, head_dim), positive(1, 1, 1, head_dim, scale=0.03)) for _ in "kv"
+        ]
+    shapes = {-1: (16, head_dim // 2), -2: (8, head_dim)}
     return [
         ops.QuantizedTensor(codes(pages, 1, *shape), positive(pages, 1, 16, 1, scale=0.2), nibbles=n)
         for n, shape in shapes.items()
@@ -58,7 +65,7 @@ def _caches(dtype: torch.dtype, kind: str, pages: int, size: int) -> list[ops.Qu
 def _gathered(
     cache: ops.QuantizedTensor | torch.Tensor, table: torch.Tensor, length: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """[sequences, 1, length, size]"""
+    """Gathers and dequantises the pages of each sequence, and returns [sequences, 1, length, head_dim]."""
     pages = table.flatten()
     if isinstance(cache, torch.Tensor):
         values = cache.index_select(0, pages).to(dtype)
@@ -70,15 +77,15 @@ def _gathered(
     return values.reshape(len(table), 1, -1, cache.shape[3])[:, :, :length]
 
 
-def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, kind: str) -> Problem:
-    """A mixed cache holds its last 32 tokens in int8 and the others in int4."""
-    q = normal(dtype, sequences, heads, size)
+def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, head_dim: int, kind: str) -> Problem:
+    """Builds a decode step over a paged cache. A mixed one holds its last 32 tokens in int8 and the others in int4."""
+    q = normal(dtype, sequences, heads, head_dim)
     parts = []
     for held, count in {"mixed": (("int4", length - 32), ("int8", 32))}.get(kind, ((kind, length),)):
-        plan = _plan(sequences, count, 16)
-        parts.append((_caches(dtype, held, plan[0].numel(), size), plan, count))
+        batch = _paged_batch(sequences, count, 16)
+        parts.append((_caches(dtype, held, batch[0].numel(), head_dim), batch, count))
     old_caches, (old_table, _, old_lengths), _ = parts[0]
-    (k_cache, v_cache), plan, _ = parts[-1]
+    (k_cache, v_cache), batch, _ = parts[-1]
     older = (old_caches[0], old_caches[1], old_table, old_lengths) if kind == "mixed" else None
 
     def plain(precision: torch.dtype) -> torch.Tensor:
@@ -86,26 +93,28 @@ def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, size: in
             [_gathered(caches[i], table, count, precision) for caches, (table, *_), count in parts] for i in (0, 1)
         ]
         k, v = (torch.cat(some, 2) if older else some[0] for some in pieces)
-        return scaled_dot_product_attention(q[:, None].to(precision), k, v)[:, 0].to(
-            dtype
-        )  # heads stand in for queries
+        # The query heads of a group stand in for a sequence's queries.
+        return scaled_dot_product_attention(q[:, None].to(precision), k, v)[:, 0].to(dtype)
 
     stored = sum(size_of(c if isinstance(c, torch.Tensor) else c.codes) for caches, *_ in parts for c in caches)
     forms = [partial(plain, precision) for precision in _precisions(dtype)]
-    operations = 4 * sequences * length * heads * size
+    operations = 4 * sequences * length * heads * head_dim
     return Problem(
-        lambda out: ops.paged_attention(q, k_cache, v_cache, *plan, older=older, out=out), forms, stored, operations
+        ours=lambda out: ops.paged_attention(q, k_cache, v_cache, *batch, older=older, out=out),
+        plain=forms,
+        moved=stored,
+        operations=operations,
     )
 
 
 def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: int, latent: int) -> Problem:
-    """Lengths fall evenly from the longest."""
-    table, starts, _ = _plan(sequences, longest, 128)
+    """Builds a step of multi-head latent attention, over sequences whose lengths fall evenly from the longest."""
+    table, starts, _ = _paged_batch(sequences, longest, 128)
     lengths = (longest - torch.arange(sequences) * (longest // sequences)).int()
-    q, q_rope = (normal(dtype, sequences * queries, heads, size) for size in (latent, latent // 8))
-    caches = [normal(dtype, table.numel(), 1, 128, size) for size in (latent, latent // 8)]
+    q, q_rope = (normal(dtype, sequences * queries, heads, head_dim) for head_dim in (latent, latent // 8))
+    caches = [normal(dtype, table.numel(), 1, 128, head_dim) for head_dim in (latent, latent // 8)]
     scale = (latent * 9 / 8) ** -0.5
-    plan = (table, starts * queries, lengths)
+    batch = (table, starts * queries, lengths)
 
     def plain(precision: torch.dtype) -> torch.Tensor:
         results = []
@@ -122,15 +131,20 @@ def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: i
         return torch.cat(results).to(dtype)
 
     def ours(out: torch.Tensor | None) -> torch.Tensor:
-        return ops.mla_attention(q, q_rope, caches[0], caches[1], *plan, scale=scale, out=out)
+        return ops.mla_attention(q, q_rope, caches[0], caches[1], *batch, scale=scale, out=out)
 
     keys = int(lengths.sum())
     forms = [partial(plain, precision) for precision in _precisions(dtype)]
-    return Problem(ours, forms, keys * latent * 9 // 8 * dtype.itemsize, 2 * keys * queries * heads * latent * 17 // 8)
+    return Problem(
+        ours=ours,
+        plain=forms,
+        moved=keys * latent * 9 // 8 * dtype.itemsize,
+        operations=2 * keys * queries * heads * latent * 17 // 8,
+    )
 
 
-def merge(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Problem:
-    first, second = normal(dtype, 2, tokens, heads, size)
+def merge(dtype: torch.dtype, tokens: int, heads: int, head_dim: int) -> Problem:
+    first, second = normal(dtype, 2, tokens, heads, head_dim)
     first_lse, second_lse = torch.randn(2, tokens, heads)
 
     def ours(outs: tuple[torch.Tensor, torch.Tensor] | None) -> object:
@@ -141,7 +155,7 @@ def merge(dtype: torch.dtype, tokens: int, heads: int, size: int) -> Problem:
         weight = (second_lse - first_lse).sigmoid()[..., None].to(dtype)
         return first.lerp(second, weight), first_lse.logaddexp(second_lse)
 
-    return Problem(ours, plain, 3 * size_of(first, first_lse))
+    return Problem(ours=ours, plain=plain, moved=3 * size_of(first, first_lse))
 
 
 _DECODES = [(1, 48, 2, 32), (16, 4096, 8, 128), (128, 4096, 8, 128), (16, 32768, 8, 128)]
@@ -158,13 +172,13 @@ TABLE = [
         prefill,
         "queries keys heads size",
         [(2, 2, 2, 32), (512, 512, 8, 128), (8192, 8192, 8, 128), (2048, 8192, 8, 128)],
-        True,
+        float_product=True,
     ),
     *(
         Benchmark(f"decode_{kind}", partial(decode, kind=kind), "sequences keys heads size", _DECODES)
         for kind in ("float", "int8", "int4", "mixed")
     ),
-    Benchmark("mla_attention", mla, "sequences queries keys heads latent", _MLA, True),
+    Benchmark("mla_attention", mla, "sequences queries keys heads latent", _MLA, float_product=True),
     Benchmark(
         "merge_attention", merge, "tokens heads size", [(1, 8, 128), (1024, 8, 128), (32768, 8, 128)], fusion=True
     ),

@@ -1,4 +1,4 @@
-"""Timing one operator."""
+"""Times an operator beside its plain PyTorch forms."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ import torch
 from ... import ops
 from ...runtime.devices import is_gpu, made_current, wait_for
 from ...runtime.graphs import Capturer
-from ..machine import copy_bandwidth, product_rate
+from ..machine import copy_bandwidth, matmul_rate
 from . import BENCHMARKS, gpu
 from .problem import TINY, Benchmark, Problem
 
@@ -35,7 +35,7 @@ def _forms(problem: Problem) -> list[Callable[[], Any]]:
 
 
 def difference(problem: Problem) -> float:
-    """Between the two forms' results, relative to their size. Must come first, since both may work in place."""
+    """Returns the relative error between the two forms. It must run first, since both may work in place."""
     ours = _values(problem.ours(None))
     plain = _values(_forms(problem)[0]())
     return float((ours - plain).norm() / plain.norm().clamp(min=1e-30))
@@ -54,7 +54,7 @@ def _seconds(call: Callable[[], Any], repeats: int) -> float:
 
 
 def _alternate(calls: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
-    """Seconds for each call and round."""
+    """Times the calls in turn, and returns the seconds of each call in each round."""
     repeats = [int(_LEAST_SECONDS / _seconds(call, 2)) + 1 for call in calls]
     runs = [[_seconds(call, count) for call, count in zip(calls, repeats, strict=True)] for _ in range(rounds)]
     return [list(times) for times in zip(*runs, strict=True)]
@@ -72,7 +72,7 @@ def _waits_for_gpu(call: Callable[[], Any]) -> bool:
 
 
 def _alternate_graphs(ours: Sequence[Callable[[], Any]], plain: Sequence[Callable[[], Any]], rounds: int) -> Any:
-    """Times replays, since Python would take longer than the kernels. A plain form that reads back runs as it is."""
+    """Times CUDA graph replays, as Python is slower than the kernels. A plain form that synchronises runs eagerly."""
 
     def several(call: Callable[[], Any]) -> None:
         for _ in range(_CALLS_IN_A_GRAPH):
@@ -92,7 +92,7 @@ def _ratio(theirs: list[float], ours: list[float]) -> float:
 
 
 def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds: int, compiled: bool) -> dict[str, Any]:
-    """On torch's default device."""
+    """Times one shape on torch's default device, and returns its row of the report."""
     torch.manual_seed(0)
     device = torch.get_default_device()
     tiny = shape == benchmark.shapes[TINY]
@@ -111,7 +111,7 @@ def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds:
     bounds = {"memory": problem.moved / copy_bandwidth(device)}
     if problem.operations:
         kind = dtype if is_gpu(device) and problem.arithmetic == torch.float32 else problem.arithmetic  # tensor cores
-        bounds[str(kind).removeprefix("torch.")] = problem.operations / product_rate(kind, device)
+        bounds[str(kind).removeprefix("torch.")] = problem.operations / matmul_rate(kind, device)
     limit = max(bounds, key=bounds.__getitem__)
     return {
         "name": benchmark.name,
@@ -134,7 +134,7 @@ def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds:
 def measure(
     name: str | None, dtype: torch.dtype, rounds: int, compiled: bool, device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    """A row for each shape of the benchmarks whose name starts with `name`, or of the one that has it exactly."""
+    """Yields a row for each shape of the benchmark called `name`, or else of those whose names start with it."""
     shapes = gpu.SHAPES if is_gpu(device) else {known: benchmark.shapes for known, benchmark in BENCHMARKS.items()}
     chosen = [name] if name and name in shapes else [known for known in shapes if known.startswith(name or "")]
     if not chosen:
@@ -149,6 +149,6 @@ def measure(
 
 
 def mean_ratio(rows: Sequence[dict[str, Any]]) -> float | None:
-    """Over all but the plain float products."""
+    """Returns the geometric mean of the speed-ups over eager PyTorch, without the plain float matmuls."""
     ratios = [row["eager_ratio"] for row in rows if not row["float_product"]]
     return geometric_mean(ratios) if ratios else None

@@ -11,13 +11,13 @@ TINY = 0  # the index of the shape that shows the cost of a call itself
 
 
 class Problem(NamedTuple):
-    """Both forms return their result. Given an earlier result, `ours` writes into that if it can."""
+    """An operator and its plain form, which both return a result. `ours` writes into an earlier one if it can."""
 
     ours: Callable[[Any], Any]
     plain: Callable[[], Any] | Sequence[Callable[[], Any]]  # of several, the fastest counts
     moved: int  # bytes that must be read or written
     operations: int = 0
-    arithmetic: torch.dtype = torch.float32  # whose `product_rate` is the limit
+    arithmetic: torch.dtype = torch.float32  # whose `matmul_rate` is the limit
 
 
 class Benchmark(NamedTuple):
@@ -55,6 +55,6 @@ def to_int8(x: torch.Tensor) -> torch.Tensor:
 
 
 def by_row(x: torch.Tensor, top: float = 127.0) -> ops.QuantizedTensor:
-    """Dynamic quantisation in plain PyTorch."""
+    """Quantises each row with a dynamic scale, in plain PyTorch."""
     scales = x.abs().amax(-1, keepdim=True).float() / top
     return ops.QuantizedTensor((x / scales).round_().to(torch.int8), scales)

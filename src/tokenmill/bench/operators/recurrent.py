@@ -1,4 +1,4 @@
-"""Recurrent layers."""
+"""Benchmarks of the causal convolution and of linear attention."""
 
 from functools import partial
 
@@ -24,16 +24,16 @@ def causal_conv(dtype: torch.dtype, sequences: int, length: int, channels: int) 
         return functional.silu(total, inplace=True)
 
     return Problem(
-        lambda out: ops.causal_conv(x, weight, activation="silu", state=state, out=out),
-        plain,
-        2 * x.nbytes + state.nbytes,
+        ours=lambda out: ops.causal_conv(x, weight, activation="silu", state=state, out=out),
+        plain=plain,
+        moved=2 * x.nbytes + state.nbytes,
     )
 
 
 def _stepwise(
     state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor | None
 ) -> torch.Tensor:
-    """The state is [batch, size, size], and the others [batch, length, size or 1]."""
+    """Runs the recurrence token by token. The state is [batch, dim, dim], and the others [batch, length, dim or 1]."""
     out = []
     for t in (slice(i, i + 1) for i in range(q.shape[1])):
         state.mul_(g[:, t].exp())
@@ -45,6 +45,7 @@ def _stepwise(
 def _chunked(
     state: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor | None
 ) -> torch.Tensor:
+    """Runs the recurrence in its chunkwise parallel form, on the same shapes as `_stepwise`."""
     out = []
     for t in (slice(i, i + _CHUNK) for i in range(0, q.shape[1], _CHUNK)):
         sums = g[:, t].cumsum(1)
@@ -59,12 +60,12 @@ def _chunked(
     return torch.cat(out, 1)
 
 
-def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, size: int, delta: bool) -> Problem:
+def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, head_dim: int, delta: bool) -> Problem:
     shape = sequences, length, heads
-    q, k, v = normal(dtype, 3, *shape, size, scale=size**-0.5)
+    q, k, v = normal(dtype, 3, *shape, head_dim, scale=head_dim**-0.5)
     g = -torch.rand(shape) / 8
     beta = torch.rand(shape)
-    state = normal(torch.float32, sequences, heads, size, size)
+    state = normal(torch.float32, sequences, heads, head_dim, head_dim)
     decay = g.exp()
 
     def ours(out: torch.Tensor | None) -> torch.Tensor:
@@ -78,7 +79,12 @@ def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, size
         return result.unflatten(0, (sequences, heads)).transpose(1, 2).to(dtype)
 
     operations = (6 if delta else 4) * length * state.numel()
-    return Problem(ours, partial(plain, state.flatten(0, 1).clone()), size_of(q, k, v, v, state, state), operations)
+    return Problem(
+        ours=ours,
+        plain=partial(plain, state.flatten(0, 1).clone()),
+        moved=size_of(q, k, v, v, state, state),
+        operations=operations,
+    )
 
 
 _SHAPES = [(1, 1, 1, 32), (1, 1, 32, 128), (64, 1, 32, 128), (1, 2048, 32, 128)]

@@ -1,4 +1,4 @@
-"""Operators that stream rows through memory."""
+"""Benchmarks of the operators that stream rows through memory."""
 
 import torch
 from torch.nn import functional
@@ -7,62 +7,74 @@ from ... import ops
 from .problem import Benchmark, Problem, by_row, codes, normal, positive, size_of, to_int8
 
 
-def activate(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x = normal(dtype, tokens, width)
-    return Problem(lambda out: ops.activate(x, "gelu", out=out), lambda: functional.gelu(x), 2 * x.nbytes)
-
-
-def gated_unit(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, times = normal(dtype, tokens, 2 * width).chunk(2, -1)
+def activate(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x = normal(dtype, tokens, hidden_size)
     return Problem(
-        lambda out: ops.activate(x, "silu", times=times, out=out), lambda: functional.silu(x).mul_(times), 3 * x.nbytes
+        ours=lambda out: ops.activate(x, "gelu", out=out), plain=lambda: functional.gelu(x), moved=2 * x.nbytes
     )
 
 
-def layer_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, residual = normal(dtype, 2, tokens, width)
-    weight, shift = normal(dtype, 2, width)
-    smooth = positive(width)
+def gated_unit(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x, times = normal(dtype, tokens, 2 * hidden_size).chunk(2, -1)
     return Problem(
-        lambda out: ops.layer_norm(x, weight, shift, residual=residual, quantize="row", smooth=smooth, out=out),
-        lambda: by_row(functional.layer_norm(x + residual, (width,), weight, shift) * smooth),
-        2 * x.nbytes + x.numel(),
+        ours=lambda out: ops.activate(x, "silu", times=times, out=out),
+        plain=lambda: functional.silu(x).mul_(times),
+        moved=3 * x.nbytes,
     )
 
 
-def rms_norm(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x, residual = normal(dtype, 2, tokens, width)
-    weight, bias = normal(dtype, 2, width)
+def layer_norm(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x, residual = normal(dtype, 2, tokens, hidden_size)
+    weight, shift = normal(dtype, 2, hidden_size)
+    smooth = positive(hidden_size)
     return Problem(
-        lambda out: ops.rms_norm(x, weight, bias=bias, residual=residual, out=out),
-        lambda: functional.rms_norm((x + residual).add_(bias), (width,), weight, 1e-6),
-        3 * x.nbytes,
+        ours=lambda out: ops.layer_norm(x, weight, shift, residual=residual, quantize="row", smooth=smooth, out=out),
+        plain=lambda: by_row(functional.layer_norm(x + residual, (hidden_size,), weight, shift) * smooth),
+        moved=2 * x.nbytes + x.numel(),
     )
 
 
-def quantize(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x = normal(dtype, tokens, width)
-    scale = positive(width, scale=30)
-    return Problem(lambda out: ops.quantize(x, scale, out=out), lambda: to_int8(x * scale), x.nbytes + x.numel())
-
-
-def quantize_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    x = normal(dtype, tokens, width)
-    smooth = positive(width)
+def rms_norm(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x, residual = normal(dtype, 2, tokens, hidden_size)
+    weight, bias = normal(dtype, 2, hidden_size)
     return Problem(
-        lambda out: ops.quantize_rows(x, smooth=smooth, out=out), lambda: by_row(x * smooth), x.nbytes + x.numel()
+        ours=lambda out: ops.rms_norm(x, weight, bias=bias, residual=residual, out=out),
+        plain=lambda: functional.rms_norm((x + residual).add_(bias), (hidden_size,), weight, 1e-6),
+        moved=3 * x.nbytes,
     )
 
 
-def dequantize(dtype: torch.dtype, rows: int, width: int) -> Problem:
-    x = ops.QuantizedTensor(codes(rows, width), positive(rows, 1).to(dtype))
-    moved = rows * width * (1 + dtype.itemsize)
-    return Problem(lambda out: ops.dequantize(x, dtype=dtype, out=out), lambda: x.codes.to(dtype).mul_(x.scales), moved)
+def quantize(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x = normal(dtype, tokens, hidden_size)
+    scale = positive(hidden_size, scale=30)
+    return Problem(
+        ours=lambda out: ops.quantize(x, scale, out=out), plain=lambda: to_int8(x * scale), moved=x.nbytes + x.numel()
+    )
 
 
-def hadamard(dtype: torch.dtype, tokens: int, width: int, block: int) -> Problem:
-    """The plain form multiplies by the two factors of the Kronecker product."""
-    x = normal(dtype, tokens, width)
+def quantize_rows(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    x = normal(dtype, tokens, hidden_size)
+    smooth = positive(hidden_size)
+    return Problem(
+        ours=lambda out: ops.quantize_rows(x, smooth=smooth, out=out),
+        plain=lambda: by_row(x * smooth),
+        moved=x.nbytes + x.numel(),
+    )
+
+
+def dequantize(dtype: torch.dtype, rows: int, hidden_size: int) -> Problem:
+    x = ops.QuantizedTensor(codes(rows, hidden_size), positive(rows, 1).to(dtype))
+    moved = rows * hidden_size * (1 + dtype.itemsize)
+    return Problem(
+        ours=lambda out: ops.dequantize(x, dtype=dtype, out=out),
+        plain=lambda: x.codes.to(dtype).mul_(x.scales),
+        moved=moved,
+    )
+
+
+def hadamard(dtype: torch.dtype, tokens: int, hidden_size: int, block: int) -> Problem:
+    """Builds a Hadamard transform. The plain form multiplies by the two factors of the Kronecker product."""
+    x = normal(dtype, tokens, hidden_size)
     inner = min(block & -block, 128)
     outer, last = (ops.hadamard(torch.eye(size)) for size in (block // inner, inner))
 
@@ -70,37 +82,45 @@ def hadamard(dtype: torch.dtype, tokens: int, width: int, block: int) -> Problem
         y = x.float().view(-1, block // inner, inner) @ last
         return (outer @ y if block > inner else y).view(x.shape).to(dtype)
 
-    return Problem(lambda out: ops.hadamard(x, block=block, out=out), plain, 2 * x.nbytes)
+    return Problem(ours=lambda out: ops.hadamard(x, block=block, out=out), plain=plain, moved=2 * x.nbytes)
 
 
-def get_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    source = normal(dtype, tokens, width)
+def get_rows(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    source = normal(dtype, tokens, hidden_size)
     indices = torch.randperm(tokens)
     moved = 2 * source.nbytes
-    return Problem(lambda out: ops.get_rows(source, indices, out=out), lambda: source.index_select(0, indices), moved)
-
-
-def set_rows(dtype: torch.dtype, tokens: int, width: int) -> Problem:
-    source = normal(torch.float32, tokens, width)
-    one, other = normal(dtype, 2, tokens, width)
-    at = torch.randperm(tokens)
     return Problem(
-        lambda _: ops.set_rows(one, source, at),
-        lambda: other.index_copy_(0, at, source.to(dtype)),
-        size_of(source, one),
+        ours=lambda out: ops.get_rows(source, indices, out=out),
+        plain=lambda: source.index_select(0, indices),
+        moved=moved,
     )
 
 
-def acc(dtype: torch.dtype, rows: int, width: int) -> Problem:
-    source = normal(dtype, rows, width)
-    one = normal(dtype, rows, width + 64)
+def set_rows(dtype: torch.dtype, tokens: int, hidden_size: int) -> Problem:
+    source = normal(torch.float32, tokens, hidden_size)
+    one, other = normal(dtype, 2, tokens, hidden_size)
+    at = torch.randperm(tokens)
+    return Problem(
+        ours=lambda _: ops.set_rows(one, source, at),
+        plain=lambda: other.index_copy_(0, at, source.to(dtype)),
+        moved=size_of(source, one),
+    )
+
+
+def acc(dtype: torch.dtype, rows: int, hidden_size: int) -> Problem:
+    source = normal(dtype, rows, hidden_size)
+    one = normal(dtype, rows, hidden_size + 64)
     other = one.clone()
 
     def plain() -> torch.Tensor:
         other[:, 64:].add_(source)
         return other
 
-    return Problem(lambda _: ops.acc(one, source, (width + 64,), 64, in_place=True), plain, 3 * source.nbytes)
+    return Problem(
+        ours=lambda _: ops.acc(one, source, (hidden_size + 64,), 64, in_place=True),
+        plain=plain,
+        moved=3 * source.nbytes,
+    )
 
 
 def preload(dtype: torch.dtype, elements: int) -> Problem:
@@ -109,7 +129,7 @@ def preload(dtype: torch.dtype, elements: int) -> Problem:
     def plain() -> None:
         weight[:: 64 // dtype.itemsize].sum()
 
-    return Problem(lambda _: ops.preload(weight), plain, weight.nbytes)
+    return Problem(ours=lambda _: ops.preload(weight), plain=plain, moved=weight.nbytes)
 
 
 _NORMS = [(1, 128), (490, 8192), (4096, 8192)]

@@ -9,7 +9,7 @@ from ..config import Config
 from ..storage import TensorInfo, WeightFile
 from ..tensors import Tensors
 from .architectures import ROPE_DIVISORS, Entries, describe
-from .container import joined, part_names, read_header, read_model
+from .container import merge_parts, part_names, read_header, read_model
 from .tensors import GgufTensors
 from .vocabulary import Vocabulary
 
@@ -30,12 +30,12 @@ def _inventory_of(entries: Entries) -> list[TensorInfo]:
 
 
 def preview(parts: Sequence[tuple[WeightFile, AbstractContextManager[IO[bytes]]]]) -> list[TensorInfo]:
-    """The tensors of a model whose files can be read only as streams. Refuses what their headers alone show."""
+    """Lists the tensors of a model that is not downloaded, and refuses whatever its headers alone show."""
     headers = []
     for file, opening in parts:
         with opening as stream:
             headers.append(read_header(file, stream))
-    metadata, entries = joined(headers)
+    metadata, entries = merge_parts(headers)
     entries.pop(ROPE_DIVISORS, None)  # the one setting that lies among the weights
     GgufTensors(entries, *describe(metadata, entries))
     Vocabulary(metadata).definition()
@@ -43,7 +43,7 @@ def preview(parts: Sequence[tuple[WeightFile, AbstractContextManager[IO[bytes]]]
 
 
 class Gguf:
-    """Given one file of a split model, it finds the others."""
+    """A model in GGUF. Given one file of a split model, it finds the others."""
 
     def __init__(self, file: Path) -> None:
         metadata, self.entries = read_model(file)

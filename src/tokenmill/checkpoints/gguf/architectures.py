@@ -25,7 +25,7 @@ class _Keys:
         self.prefix = prefix
 
     def get(self, key: str) -> Any:
-        """Writers put 0 for what a model does not have."""
+        """Returns a value, or None if it is absent or 0, which writers put for what a model does not have."""
         return self.metadata.values.get(f"{self.prefix}.{key}") or None
 
     def count(self, key: str, *default: int) -> int:
@@ -39,7 +39,7 @@ class _Keys:
         return ValueError(f"{self.prefix}.{key} in {self.metadata.origin} is {found}, which is not supported")
 
 
-def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
+def _rope(keys: _Keys, entries: Entries, head_dim: int) -> Settings:
     rope: Settings = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10000)}
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear")
     kind = keys.get("rope.scaling.type") or ("linear" if factor else "none")
@@ -54,22 +54,22 @@ def _rope(keys: _Keys, entries: Entries, head_size: int) -> Settings:
             "beta_fast": keys.get("rope.scaling.yarn_beta_fast"),
             "beta_slow": keys.get("rope.scaling.yarn_beta_slow"),
         }
-    for key, neutral in (("rope.dimension_count", head_size), ("rope.scaling.attn_factor", 1)):
+    for key, neutral in (("rope.dimension_count", head_dim), ("rope.scaling.attn_factor", 1)):
         if keys.get(key) not in (None, neutral):
             raise keys.refuse(key)
     if entry := entries.get(ROPE_DIVISORS):
-        divisors = entry.read(0, 1) if entry.shape == (head_size // 2,) else None
+        divisors = entry.read(0, 1) if entry.shape == (head_dim // 2,) else None
         if not isinstance(divisors, torch.Tensor) or not ((divisors > 0) & divisors.isfinite()).all():
-            raise ValueError(f"{entry} must hold {head_size // 2} positive floats")
+            raise ValueError(f"{entry} must hold {head_dim // 2} positive floats")
         rope["frequency_divisors"] = divisors[0].tolist()
     return rope
 
 
-def _shared(keys: _Keys, entries: Entries) -> Settings:
-    width = keys.count("embedding_length")
-    heads = keys.count("attention.head_count")
-    head_size = keys.count("attention.key_length", max(width // heads, 1))
-    if keys.count("attention.value_length", head_size) != head_size:
+def _common_settings(keys: _Keys, entries: Entries) -> Settings:
+    hidden_size = keys.count("embedding_length")
+    num_heads = keys.count("attention.head_count")
+    head_dim = keys.count("attention.key_length", max(hidden_size // num_heads, 1))
+    if keys.count("attention.value_length", head_dim) != head_dim:
         raise keys.refuse("attention.value_length")
     if not keys.metadata.flag(f"{keys.prefix}.attention.causal", True):
         raise ValueError(f"{keys.metadata.origin} holds an encoder: its attention is not causal")
@@ -78,15 +78,15 @@ def _shared(keys: _Keys, entries: Entries) -> Settings:
     return {
         "vocab_size": entries["token_embd.weight"].rows,
         "max_position_embeddings": keys.count("context_length"),
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "intermediate_size": keys.count("feed_forward_length"),
         "num_hidden_layers": keys.count("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
-        "head_dim": head_size,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": keys.count("attention.head_count_kv", num_heads),
+        "head_dim": head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(keys, entries, head_size),
+        "rope_parameters": _rope(keys, entries, head_dim),
         "tie_word_embeddings": "output.weight" not in entries,
         "attention_bias": "blk.0.attn_q.bias" in entries,
         "mlp_bias": "blk.0.ffn_down.bias" in entries,
@@ -123,20 +123,20 @@ def _qwen3_moe(keys: _Keys, shared: Settings) -> Settings:
 
 
 def _qwen2_moe(keys: _Keys, shared: Settings) -> Settings:
-    inner = keys.count("expert_shared_feed_forward_length", shared["intermediate_size"])
-    return _qwen3_moe(keys, shared) | {"norm_topk_prob": False, "shared_expert_intermediate_size": inner}
+    intermediate_size = keys.count("expert_shared_feed_forward_length", shared["intermediate_size"])
+    return _qwen3_moe(keys, shared) | {"norm_topk_prob": False, "shared_expert_intermediate_size": intermediate_size}
 
 
 def _gemma3(keys: _Keys, shared: Settings) -> Settings:
-    layers = shared["num_hidden_layers"]
+    num_layers = shared["num_hidden_layers"]
     window = keys.get("attention.sliding_window")
     sliding = keys.get("attention.sliding_window_pattern")
     if not isinstance(sliding, list):
         period = keys.count("attention.sliding_window_pattern", 6)
-        sliding = [window and (layer + 1) % period for layer in range(layers)]
+        sliding = [window and (layer + 1) % period for layer in range(num_layers)]
     local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000)}
     # The file does not hold the scale of the queries. Only the largest model's differs from the usual one.
-    is_largest = layers == _GEMMA_27B_LAYERS
+    is_largest = num_layers == _GEMMA_27B_LAYERS
     query_size = shared["hidden_size"] // shared["num_attention_heads"] if is_largest else shared["head_dim"]
     return {
         "hidden_act": None,
@@ -171,21 +171,30 @@ _GEMMA_NORMS = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_MIXTRAL = Architecture("MixtralForCausalLM", "mixtral", _mixtral, _sparse_block("gate"), interleaves=True)
+_MIXTRAL = Architecture(
+    name="MixtralForCausalLM", model_type="mixtral", settings=_mixtral, modules=_sparse_block("gate"), interleaves=True
+)
 _ARCHITECTURES = {
-    "llama": Architecture("LlamaForCausalLM", "llama", interleaves=True),
-    "qwen2": Architecture("Qwen2ForCausalLM", "qwen2"),
-    "qwen3": Architecture("Qwen3ForCausalLM", "qwen3"),
-    "qwen2moe": Architecture("Qwen2MoeForCausalLM", "qwen2_moe", _qwen2_moe),
-    "qwen3moe": Architecture("Qwen3MoeForCausalLM", "qwen3_moe", _qwen3_moe),
-    "gemma3": Architecture("Gemma3ForCausalLM", "gemma3_text", _gemma3, _GEMMA_NORMS, norm_offset=1),
+    "llama": Architecture(name="LlamaForCausalLM", model_type="llama", interleaves=True),
+    "qwen2": Architecture(name="Qwen2ForCausalLM", model_type="qwen2"),
+    "qwen3": Architecture(name="Qwen3ForCausalLM", model_type="qwen3"),
+    "qwen2moe": Architecture(name="Qwen2MoeForCausalLM", model_type="qwen2_moe", settings=_qwen2_moe),
+    "qwen3moe": Architecture(name="Qwen3MoeForCausalLM", model_type="qwen3_moe", settings=_qwen3_moe),
+    "gemma3": Architecture(
+        name="Gemma3ForCausalLM", model_type="gemma3_text", settings=_gemma3, modules=_GEMMA_NORMS, norm_offset=1
+    ),
     "granitemoe": Architecture(
-        "GraniteMoeForCausalLM", "granitemoe", _granite_moe, _sparse_block("router.layer"), interleaves=True
+        name="GraniteMoeForCausalLM",
+        model_type="granitemoe",
+        settings=_granite_moe,
+        modules=_sparse_block("router.layer"),
+        interleaves=True,
     ),
 }
 
 
 def describe(metadata: Config, entries: Entries) -> tuple[Architecture, Config]:
+    """Returns the model's architecture, and the config.json that its metadata amounts to."""
     if (kind := metadata.text("general.type", "model")) != "model":
         raise ValueError(f"{metadata.origin} holds no language model: its type is {kind}")
     name = metadata.text("general.architecture")
@@ -195,5 +204,8 @@ def describe(metadata: Config, entries: Entries) -> tuple[Architecture, Config]:
     architecture = _MIXTRAL if name == "llama" and keys.get("expert_count") else _ARCHITECTURES[name]
     if keys.count("block_count") > len(entries):
         raise ValueError(f"{metadata.origin} has {len(entries)} tensors, too few for {keys.get('block_count')} layers")
-    shared = _shared(keys, entries) | {"architectures": [architecture.name], "model_type": architecture.model_type}
+    shared = _common_settings(keys, entries) | {
+        "architectures": [architecture.name],
+        "model_type": architecture.model_type,
+    }
     return architecture, Config(shared | architecture.settings(keys, shared), metadata.origin)

@@ -24,7 +24,7 @@ _STRING = 8
 _ARRAY = 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
-_MOST_DIMENSIONS = 4
+_MAX_NDIM = 4
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
         return self.start + self.rows * self.row_bytes
 
     def read(self, first: int, rows: int) -> Stored:
-        """Some rows, counted over all leading dimensions."""
+        """Reads `rows` rows from the row `first`, counted over all leading dimensions."""
         data = self.file.read(self.name, self.start + first * self.row_bytes, [rows * self.row_bytes], torch.uint8)
         return self.type.decode(data.numpy(), rows)
 
@@ -88,7 +88,7 @@ class _Header:
         return list(struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(code))))
 
     def count(self, least_bytes: int = _LENGTH.size) -> int:
-        """The number of items that follow. Each has at least so many bytes, as one that starts with a string has."""
+        """Reads the number of items that follow, each of which takes at least `least_bytes` of the file."""
         [count] = self.numbers("Q")
         self._expect(count * least_bytes)
         self._values += count
@@ -129,14 +129,14 @@ class _Header:
         return Config(values, str(self.file))
 
     def entry(self) -> Entry:
-        """Its start is still relative to the end of the header."""
+        """Reads one tensor's description, whose start is still relative to the end of the header."""
         self.place = "the table of tensors"
         name = self.string()
         self.place = f"the tensor {name[:100]}"
-        [rank] = self.numbers("I")
-        if not 0 < rank <= _MOST_DIMENSIONS:
-            raise self.damaged(f"has {rank} dimensions")
-        shape = self.numbers("Q", rank)[::-1]
+        [ndim] = self.numbers("I")
+        if not 0 < ndim <= _MAX_NDIM:
+            raise self.damaged(f"has {ndim} dimensions")
+        shape = self.numbers("Q", ndim)[::-1]
         [number] = self.numbers("I")
         [start] = self.numbers("Q")
         if number not in TYPES:
@@ -146,11 +146,11 @@ class _Header:
             )
         if 0 in shape or shape[-1] % TYPES[number].block:
             raise self.damaged(f"has shape {shape}, which {TYPES[number].name} cannot hold")
-        return Entry(self.file, name, TYPES[number], tuple(shape), start)
+        return Entry(file=self.file, name=name, type=TYPES[number], shape=tuple(shape), start=start)
 
 
 def read_header(file: WeightFile, stream: IO[bytes]) -> tuple[Config, list[Entry]]:
-    """The metadata and the tensors of one file. `stream` is at its start."""
+    """Returns the metadata and the tensors of one file. `stream` must be at its start."""
     if stream.read(len(_MAGIC)) != _MAGIC:
         raise ValueError(f"{file} is not a GGUF file; for safetensors, give the folder that holds config.json")
     header = _Header(file, stream)
@@ -162,8 +162,9 @@ def read_header(file: WeightFile, stream: IO[bytes]) -> tuple[Config, list[Entry
     metadata = header.metadata(header.count())
     entries = [header.entry() for _ in range(tensors)]
     alignment = metadata.count("general.alignment", 32)
-    stop = start = round_up(header.position, alignment)
+    start = round_up(header.position, alignment)
     entries = sorted((entry._replace(start=start + entry.start) for entry in entries), key=lambda entry: entry.start)
+    stop = start
     for entry in entries:
         if entry.start != round_up(stop, alignment):
             raise ValueError(f"{entry} does not start where the one before it ends, so the file is damaged")
@@ -173,14 +174,14 @@ def read_header(file: WeightFile, stream: IO[bytes]) -> tuple[Config, list[Entry
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all files of a model, given that of any one."""
+    """Returns the names of all files of a split model, given that of any one."""
     if not (part := _PART.fullmatch(name)) or not int(part[2]):
         return [name]
     return [f"{part[1]}-{number:05}-of-{part[2]}.gguf" for number in range(1, int(part[2]) + 1)]
 
 
-def joined(parts: Sequence[tuple[Config, list[Entry]]]) -> tuple[Config, dict[str, Entry]]:
-    """The metadata, and the tensors of all parts by name."""
+def merge_parts(parts: Sequence[tuple[Config, list[Entry]]]) -> tuple[Config, dict[str, Entry]]:
+    """Merges the headers of a split model, and returns its metadata and all its tensors by name."""
     for index, (metadata, _) in enumerate(parts):
         number = metadata.integer("split.no", 0)
         count = metadata.integer("split.count", 1) or 1
@@ -197,10 +198,10 @@ def joined(parts: Sequence[tuple[Config, list[Entry]]]) -> tuple[Config, dict[st
 
 
 def read_model(file: Path) -> tuple[Config, dict[str, Entry]]:
-    """As `joined`, for the model of which `file` is any part."""
+    """Reads and merges the headers of the model of which `file` is any part."""
     parts = []
     for name in part_names(file.name):
         part = WeightFile.at(file.with_name(name))
         with part.path.open("rb") as stream:
             parts.append(read_header(part, stream))
-    return joined(parts)
+    return merge_parts(parts)

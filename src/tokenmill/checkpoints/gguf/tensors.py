@@ -84,7 +84,7 @@ class GgufTensors(Tensors):
         experts = config.count("num_experts" if "num_experts" in config else "num_local_experts", 1)
         if entry.shape[:-2] != (experts,):
             raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata promises {experts} experts")
-        self._sources |= {name.format(expert): _Source(entry, expert) for expert in range(experts)}
+        self._sources |= {name.format(expert): _Source(entry=entry, expert=expert) for expert in range(experts)}
 
     def _name_in_file(self, name: str) -> str:
         if not (found := _LAYER.fullmatch(name)):
@@ -100,7 +100,7 @@ class GgufTensors(Tensors):
         return sorted({source.entry.name for source in self._sources.values()} - self._read)
 
     def _stored(self, name: str, shape: Sequence[int]) -> Stored:
-        """A vector comes as one row."""
+        """Reads a tensor as it is stored, and checks it. A vector comes as one row."""
         if name not in self._sources:
             raise ValueError(f"{self._origin} lacks the tensor {self._name_in_file(name)}")
         entry, expert, _ = self._sources[name]

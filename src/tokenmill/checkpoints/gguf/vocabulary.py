@@ -76,7 +76,7 @@ class Vocabulary:
         return index
 
     def _ids(self) -> dict[str, int]:
-        """Without the unused tokens that pad the vocabulary to the size of the embedding."""
+        """Returns each token's id, without the unused tokens that pad the vocabulary to the embedding's size."""
         used = next((i + 1 for i in reversed(range(len(self.tokens))) if self._types[i] != _Type.UNUSED), 0)
         ids = {token: index for index, token in enumerate(self.tokens[:used])}
         if len(ids) < used:
@@ -106,7 +106,7 @@ class Vocabulary:
         return bpe.sentencepiece(ids, normal, unknown, self._prepend_scheme()), True
 
     def _prepend_scheme(self) -> bpe.PrependScheme:
-        """A file does not say whether a space follows each control token, so its family has to be recognised.
+        """Decides whether a space follows each control token. A file does not say, so its family does.
 
         Llama 2 and its descendants, whose only control tokens are BOS and EOS, were trained with that space. Later
         vocabularies add none, as in transformers. Nor does Mistral's, whose template differs by lacking <<SYS>>.
@@ -119,7 +119,7 @@ class Vocabulary:
         return "first" if is_mistral or controls.difference(self._roles.get(role) for role in _ROLES) else "regardless"
 
     def _framing(self, role: str, by_default: bool) -> int | None:
-        """The token that goes before or after each text, if any does."""
+        """Returns the id of the BOS or EOS token if it is added to each text, or else None."""
         if not self._metadata.flag(f"tokenizer.ggml.add_{role}_token", by_default):
             return None
         if role not in self._roles:

@@ -1,4 +1,4 @@
-"""Quantised safetensors checkpoints, read at their own bit width. A module for each maker's layout."""
+"""Quantised safetensors checkpoints, read at their own bit width. Each quantiser's layout has a module."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,9 +20,9 @@ _SCHEMES: dict[str, Callable[[Config], Scheme]] = {
     "gptq": GPTQ,
     METHOD: Native,
 }
-_MAKERS_FILES = ["quantize_config.json", "quant_config.json"]  # AutoGPTQ's and AutoAWQ's, though either uses both
+_QUANTIZER_FILES = ["quantize_config.json", "quant_config.json"]  # AutoGPTQ's and AutoAWQ's, though either uses both
 _MODELOPT_FILE = "hf_quant_config.json"
-SETTINGS_FILES = [*_MAKERS_FILES, _MODELOPT_FILE]
+SETTINGS_FILES = [*_QUANTIZER_FILES, _MODELOPT_FILE]
 _AWQ_SPELLINGS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -32,8 +32,8 @@ def _in_config(config: Config) -> Config | None:
     return next((holder.section(key) for holder in holders for key in keys if holder.section(key).values), None)
 
 
-def _in_makers_file(folder: Path) -> Config | None:
-    files = (Config.read(folder / name, optional=True) for name in _MAKERS_FILES)
+def _in_quantizer_file(folder: Path) -> Config | None:
+    files = (Config.read(folder / name, optional=True) for name in _QUANTIZER_FILES)
     if (own := next((file for file in files if file.values), None)) is None:
         return None
     method = "awq" if own.values.keys() & {*_AWQ_SPELLINGS, "zero_point"} else "gptq"
@@ -41,8 +41,8 @@ def _in_makers_file(folder: Path) -> Config | None:
     return Config({"quant_method": method} | values, own.origin)
 
 
-def _refuse_unsupported_makers(config: Config, folder: Path) -> None:
-    """These two do not mark their checkpoints with a `quantization_config`."""
+def _refuse_unsupported_quantizers(config: Config, folder: Path) -> None:
+    """Refuses ModelOpt's and MLX's checkpoints, which no `quantization_config` marks."""
     modelopt = Config.read(folder / _MODELOPT_FILE, optional=True)
     if algorithm := modelopt.section("quantization").text("quant_algo", modelopt.text("quant_algo", "")):
         raise ValueError(f"{modelopt.origin} describes NVIDIA ModelOpt's {algorithm} weights, which are not supported")
@@ -51,19 +51,19 @@ def _refuse_unsupported_makers(config: Config, folder: Path) -> None:
 
 
 def settings_of(config: Config, folder: Path) -> Config | None:
-    """What describes the checkpoint's quantisation, if anything does. config.json outranks a maker's own file."""
+    """Returns the checkpoint's quantisation config, if any. config.json outranks a quantiser's own file."""
     if (settings := _in_config(config)) is None:
-        _refuse_unsupported_makers(config, folder)
-        return _in_makers_file(folder)
+        _refuse_unsupported_quantizers(config, folder)
+        return _in_quantizer_file(folder)
     method = str(settings.values.get("quant_method", "")).lower()
-    own = _in_makers_file(folder) if method in ("awq", "gptq", "") else None
+    own = _in_quantizer_file(folder) if method in ("awq", "gptq", "") else None
     if own is None or method not in ("", own.text("quant_method").lower()):
         return settings
     return Config(own.values | settings.values, f"{settings.origin} with {Path(own.origin).name}")
 
 
 def weight_stems(settings: Config | None) -> list[str]:
-    """What the files of weights may be called, before their suffix, in order of priority."""
+    """Returns what the files of weights may be called, before their suffix, in order of priority."""
     if settings is None:
         return ["model"]
     if settings.values.get("quant_method") == METHOD:
@@ -74,7 +74,7 @@ def weight_stems(settings: Config | None) -> list[str]:
 
 
 def reader_for(settings: Config | None, config: Config) -> Callable[[SafeTensors], Tensors]:
-    """What presents a checkpoint's files as its float twin's. Refuses unsupported settings before any download."""
+    """Returns what presents the files as a float checkpoint, and refuses unsupported settings before any download."""
     if settings is None:
         return lambda files: files
     if "quant_method" not in settings and {"moe_quant_type", "quantization"} & settings.values.keys():

@@ -12,38 +12,48 @@ from ...formats import CodedMatrix, Group
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import checked_group, fp8_matrix, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
-from .fp8 import block_of, pass_over_input_scales
+from .fp8 import block_of, skip_input_scales
 from .scheme import ModulePattern, Scheme, choice
 
 _FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None]
 
 
-class _Grid(NamedTuple):
+class _QuantArgs(NamedTuple):
+    """The quantisation arguments of one entry of `config_groups`."""
+
     floating: bool
     bits: int
-    height: int | None  # rows that share a scale; None for all
+    block_rows: int | None  # rows that share a scale; None for all
     group: Group
     symmetric: bool
-    reordered: bool
+    act_order: bool
     float_inputs: bool
 
     @classmethod
-    def of(cls, settings: Config) -> "_Grid":
+    def of(cls, settings: Config) -> "_QuantArgs":
         choice(settings, "format", _FORMATS)
         weights = settings.section("weights")
         floating = choice(weights, "type", ["int", "float"], "int") == "float"
         bits = choice(weights, "num_bits", [8] if floating else [4, 8], 8)
         strategy = choice(weights, "strategy", ["tensor", "channel", "group", "block"])
-        height: int | None = None if strategy == "tensor" else 1
+        block_rows: int | None = None if strategy == "tensor" else 1
         group: Group = "row"
         if strategy == "group":
             group = checked_group(weights, "group_size", weights.values.get("group_size"))
         elif strategy == "block":
-            height, group = block_of(weights, "block_structure")
+            block_rows, group = block_of(weights, "block_structure")
         symmetric = choice(weights, "symmetric", [True] if floating else [True, False], True)
-        reordered = weights.values.get("actorder") in ("group", "dynamic", True)
+        act_order = weights.values.get("actorder") in ("group", "dynamic", True)
         float_inputs = settings.section("input_activations").text("type", "float") != "int"
-        return cls(floating, bits, height, group, symmetric, reordered, float_inputs)
+        return cls(
+            floating=floating,
+            bits=bits,
+            block_rows=block_rows,
+            group=group,
+            symmetric=symmetric,
+            act_order=act_order,
+            float_inputs=float_inputs,
+        )
 
 
 def _unsigned(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
@@ -75,22 +85,22 @@ class CompressedTensors(Scheme):
         if settings.section("transform_config").values:
             raise ValueError(f"{settings.origin} has a transform_config, which is not supported")
         groups = settings.section("config_groups")
-        self._grids = {
-            target: _Grid.of(group)
+        self._args_by_target = {
+            target: _QuantArgs.of(group)
             for group in map(groups.section, groups.values)
             if "weights" in group
             for target in group.items("targets", str)
         }
         self._patterns = {
-            target: ModulePattern(groups, target[3:]) for target in self._grids if target.startswith("re:")
+            target: ModulePattern(groups, target[3:]) for target in self._args_by_target if target.startswith("re:")
         }
 
-    def _grid_for(self, files: SafeTensors, module: str) -> _Grid:
-        """A target is a module's name, an expression that matches it, or its class, in that order of priority."""
+    def _args_for(self, files: SafeTensors, module: str) -> _QuantArgs:
+        """Returns a module's arguments. A target is its name, a matching expression or its class, in that order."""
         matching = [target for target, modules in self._patterns.items() if modules.matches(module)]
         for target in (module, *sorted(matching), "Embedding" if module.endswith("embed_tokens") else "Linear"):
-            if target in self._grids:
-                return self._grids[target]
+            if target in self._args_by_target:
+                return self._args_by_target[target]
         raise files.fault(f"{module}.weight_scale", "belongs to no target of the config_groups in config.json")
 
     def is_coded(self, files: SafeTensors, name: str) -> bool:
@@ -98,21 +108,21 @@ class CompressedTensors(Scheme):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         module = name.removesuffix(".weight")
-        rows, width = shape
-        grid = self._grid_for(files, module)
-        height = grid.height or rows
-        blocks = -(-rows // height), group_count(width, grid.group)
+        out_features, in_features = shape
+        args = self._args_for(files, module)
+        block_rows = args.block_rows or out_features
+        blocks = -(-out_features // block_rows), group_count(in_features, args.group)
         scales = read_scales(files, f"{name}_scale", blocks)
-        pass_over_input_scales(files, module)
-        if grid.floating:
-            return fp8_matrix(files.raw(name, shape, [torch.float8_e4m3fn]), scales, height, grid.group)
-        block_of_row = torch.arange(rows) // height
+        skip_input_scales(files, module)
+        if args.floating:
+            return fp8_matrix(files.raw(name, shape, [torch.float8_e4m3fn]), scales, block_rows, args.group)
+        block_of_row = torch.arange(out_features) // block_rows
         zeros = None
-        if not grid.symmetric or f"{name}_zero_point" in files:
-            zeros = _zeros(files, f"{name}_zero_point", blocks, grid.bits)[block_of_row]
-            if grid.symmetric and (zeros != 1 << grid.bits - 1).any():
+        if not args.symmetric or f"{name}_zero_point" in files:
+            zeros = _zeros(files, f"{name}_zero_point", blocks, args.bits)[block_of_row]
+            if args.symmetric and (zeros != 1 << args.bits - 1).any():
                 raise files.fault(f"{name}_zero_point", "is not zero, but config.json says that weights are symmetric")
-        order = read_order(files, f"{name}_g_idx", width, grid.group, grid.reordered)
-        codes = _integer_codes(files, name, shape, grid.bits)
-        zeros = None if grid.symmetric else zeros
-        return integer_matrix(codes, grid.bits, grid.group, scales[block_of_row], zeros, order, grid.float_inputs)
+        order = read_order(files, f"{name}_g_idx", in_features, args.group, args.act_order)
+        codes = _integer_codes(files, name, shape, args.bits)
+        zeros = None if args.symmetric else zeros
+        return integer_matrix(codes, args.bits, args.group, scales[block_of_row], zeros, order, args.float_inputs)

@@ -23,7 +23,7 @@ from .codes import read_scales, unpacked
 from .scheme import Scheme, choice
 
 _INPUTS = {"w4a8": (torch.int8, 127.0), "w4afp8": (torch.float8_e4m3fn, 448.0)}
-_FORMAT = WeightFormat(torch.float32, 4, "row")
+_FORMAT = WeightFormat(dtype=torch.float32, bits=4, group="row")
 _LEAST_STEP = 1e-30  # so that its reciprocal, times the rotation's factor, is still a float32
 _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "up_gate_proj": ["gate_proj", "up_proj"]}
 _EXPERT = re.compile(r"(.*\.experts\.\d+)\.(gate|up|down)_proj\.weight")
@@ -37,13 +37,17 @@ def _renamed(files: SafeTensors, name: str) -> str:
     return re.sub(r"^model\.", "ernie.", name) if _in_paddle(files) else name
 
 
-def _home(files: SafeTensors, name: str) -> tuple[str, list[str], int]:
-    """The stored tensor that holds `name`, the projections that are fused in it, and which of them `name` is."""
+def _stored_name(files: SafeTensors, name: str) -> tuple[str, list[str], int]:
+    """Returns the stored tensor that holds `name`, the projections that are fused in it, and the index of `name`."""
     name = _renamed(files, name)
     for fused, parts in _FUSED.items():
         for index, part in enumerate(parts):
-            if name not in files and f".{part}." in name and (home := name.replace(f".{part}.", f".{fused}.")) in files:
-                return home, parts, index
+            if (
+                name not in files
+                and f".{part}." in name
+                and (stored := name.replace(f".{part}.", f".{fused}.")) in files
+            ):
+                return stored, parts, index
     return name, [name], 0
 
 
@@ -72,32 +76,39 @@ class FastDeploy(Scheme):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         module = self._module(files, name)
-        rows, width = shape
+        out_features, in_features = shape
         down = name.endswith("down_proj.weight")
-        outputs = rows if down else 2 * rows
-        own = slice(rows, None) if "up_proj" in name else slice(rows)
-        pairs = files.raw(f"{module}.quant_weight", (-(-width // 2), outputs), [torch.int8, torch.uint8])
-        if down and width % self._block:
-            raise files.fault(f"{module}.quant_weight", f"has {width} inputs, but hadamard_block_size is {self._block}")
+        outputs = out_features if down else 2 * out_features
+        own = slice(out_features, None) if "up_proj" in name else slice(out_features)
+        pairs = files.raw(f"{module}.quant_weight", (-(-in_features // 2), outputs), [torch.int8, torch.uint8])
+        if down and in_features % self._block:
+            raise files.fault(
+                f"{module}.quant_weight", f"has {in_features} inputs, but hadamard_block_size is {self._block}"
+            )
         step = float(read_scales(files, f"{module}.activation_scale", ())) / self._top
         if step < _LEAST_STEP:
             raise files.fault(f"{module}.activation_scale", "is not positive, or too small to divide by")
         scales = read_scales(files, f"{module}.weight_scale", (outputs,))[own, None].float() * (step / 7)
-        matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :width] ^ 8, scales)
-        smooth = torch.full((width,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
-        return adapted(matrix, InputTransform(None, self._block * down, smooth, self._dtype, static=True))
+        matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :in_features] ^ 8, scales)
+        smooth = torch.full((in_features,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
+        return adapted(
+            matrix,
+            InputTransform(order=None, rotation=self._block * down, smooth=smooth, dtype=self._dtype, static=True),
+        )
 
     def has_floats(self, files: SafeTensors, name: str) -> bool:
-        return _home(files, name)[0] in files
+        return _stored_name(files, name)[0] in files
 
     def floats(self, files: SafeTensors, name: str, shape: Sequence[int]) -> torch.Tensor:
-        if (packed := _home(files, name.removesuffix("weight") + "quant_weight")[0]) in files:
+        if (packed := _stored_name(files, name.removesuffix("weight") + "quant_weight")[0]) in files:
             raise files.fault(packed, "is quantised, but only routed experts are read so from FastDeploy's checkpoints")
-        home, parts, index = _home(files, name)
-        transposed = _in_paddle(files) and len(shape) == 2 and home.endswith(".weight") and "embed_tokens" not in home
+        stored, parts, index = _stored_name(files, name)
+        transposed = (
+            _in_paddle(files) and len(shape) == 2 and stored.endswith(".weight") and "embed_tokens" not in stored
+        )
         sizes = [self._query_heads if part == "q_proj" else 1 for part in parts]  # in units of the last part
         unit = shape[0] // sizes[index]
         outputs = unit * sum(sizes)
         start = unit * sum(sizes[:index])
-        whole = files.read(home, (shape[1], outputs)).T if transposed else files.read(home, (outputs, *shape[1:]))
+        whole = files.read(stored, (shape[1], outputs)).T if transposed else files.read(stored, (outputs, *shape[1:]))
         return whole[start : start + shape[0]].contiguous()

@@ -24,10 +24,10 @@ def block_of(settings: Config, key: str) -> tuple[int, Group]:
     return block[0], checked_group(settings, key, block[1])
 
 
-def pass_over_input_scales(files: SafeTensors, module: str) -> None:
-    """Fixed scales for inputs are of no use here: inputs stay floats, or get a scale for each token."""
+def skip_input_scales(files: SafeTensors, module: str) -> None:
+    """Skips static activation scales, since inputs here stay floats or get a dynamic scale for each token."""
     for name in (f"{module}.input_scale", f"{module}.input_zero_point"):
-        files.pass_over(name)
+        files.mark_read(name)
 
 
 class BlockFP8(Scheme):
@@ -39,13 +39,15 @@ class BlockFP8(Scheme):
         return name in files and (files.entry(name).dtype == torch.float8_e4m3fn or f"{name}_scale_inv" in files)
 
     def _read(self, files: SafeTensors, name: str, shape: Sequence[int], index: int | None) -> CodedMatrix:
-        *stack, rows, width = shape
+        *stack, out_features, in_features = shape
         codes = files.raw(name, shape, [torch.float8_e4m3fn], index)
-        height, group = self._block or (rows, "row")
+        block_rows, group = self._block or (out_features, "row")
         suffix = "_scale" if f"{name}_scale" in files else "_scale_inv"
-        scales = read_scales(files, name + suffix, (*stack, -(-rows // height), group_count(width, group)))
-        pass_over_input_scales(files, name.removesuffix(".weight"))
-        return fp8_matrix(codes, scales if index is None else scales[index], height, group)
+        scales = read_scales(
+            files, name + suffix, (*stack, -(-out_features // block_rows), group_count(in_features, group))
+        )
+        skip_input_scales(files, name.removesuffix(".weight"))
+        return fp8_matrix(codes, scales if index is None else scales[index], block_rows, group)
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         return self._read(files, name, shape, None)

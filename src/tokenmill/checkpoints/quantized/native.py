@@ -20,27 +20,27 @@ STEM = "tokenmill"
 
 # How weights are coded, and what inputs are rounded to. Spelt out, so that no change elsewhere can alter them.
 FORMATS = {
-    "q8_0": (WeightFormat(torch.float16, 8, 32), torch.int8),
-    "q4_0": (WeightFormat(torch.float16, 4, 32), torch.int8),
-    "w8a8": (WeightFormat(torch.float32, 8, "row"), torch.int8),
-    "w4a8": (WeightFormat(torch.float32, 4, "row"), torch.int8),
-    "w4afp8": (WeightFormat(torch.float32, 4, "row"), torch.float8_e4m3fn),
+    "q8_0": (WeightFormat(dtype=torch.float16, bits=8, group=32), torch.int8),
+    "q4_0": (WeightFormat(dtype=torch.float16, bits=4, group=32), torch.int8),
+    "w8a8": (WeightFormat(dtype=torch.float32, bits=8, group="row"), torch.int8),
+    "w4a8": (WeightFormat(dtype=torch.float32, bits=4, group="row"), torch.int8),
+    "w4afp8": (WeightFormat(dtype=torch.float32, bits=4, group="row"), torch.float8_e4m3fn),
 }
 
 
 def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
-    """The tensors that stand for the float matrix `name`."""
-    intake = intake_of(matrix)
+    """Returns the tensors that store `matrix` in the place of the float matrix `name`."""
+    transform = intake_of(matrix)
     codes = matrix.codes
-    [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, intake.dtype)]
+    [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, transform.dtype)]
     if matrix.format.bits == 4:
         codes = pad(codes, (0, codes.shape[1] % 2), value=matrix.format.zero)
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     parts = {kind: codes, "scales": matrix.scales}
-    if intake.rotation:
-        parts["rotation"] = torch.tensor(intake.rotation, dtype=torch.int32)
-    if intake.smooth is not None:
-        parts["smooth"] = intake.smooth.clone()  # matrices share it, which safetensors does not allow
+    if transform.rotation:
+        parts["rotation"] = torch.tensor(transform.rotation, dtype=torch.int32)
+    if transform.smooth is not None:
+        parts["smooth"] = transform.smooth.clone()  # matrices share it, which safetensors does not allow
     return {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
 
 
@@ -56,25 +56,34 @@ class Native(Scheme):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         kinds = [kind for kind in FORMATS if f"{name}.{kind}" in files]
-        rows, width = shape
+        out_features, in_features = shape
         if len(kinds) != 1:
             part = kinds[-1] if kinds else "scales"
             raise files.fault(f"{name}.{part}", f"needs codes in exactly one of {', '.join(FORMATS)}")
         format, dtype = FORMATS[kinds[0]]
         assert format.group is not None
+        codes_name = f"{name}.{kinds[0]}"
         if format.bits == 4:
-            codes = unpacked(files.raw(f"{name}.{kinds[0]}", (rows, -(-width // 2)), [torch.uint8]), 4)[:, :width]
+            pairs = files.raw(codes_name, (out_features, -(-in_features // 2)), [torch.uint8])
+            codes = unpacked(pairs, 4)[:, :in_features]
         else:
-            codes = files.raw(f"{name}.{kinds[0]}", shape, [torch.int8])
-        scales = read_scales(files, f"{name}.scales", (rows, group_count(width, format.group)), [format.dtype])
+            codes = files.raw(codes_name, shape, [torch.int8])
+        scales = read_scales(
+            files, f"{name}.scales", (out_features, group_count(in_features, format.group)), [format.dtype]
+        )
         rotation = 0
         smooth = None
         if f"{name}.rotation" in files:
             rotation = int(files.raw(f"{name}.rotation", (), [torch.int32]))
-            if rotation < 1 or rotation & rotation - 1 or width % rotation:
-                raise files.fault(f"{name}.rotation", f"must be a power of two that divides {width}, not {rotation}")
+            if rotation < 1 or rotation & rotation - 1 or in_features % rotation:
+                raise files.fault(
+                    f"{name}.rotation", f"must be a power of two that divides {in_features}, not {rotation}"
+                )
         if f"{name}.smooth" in files:
             if dtype != torch.int8:
                 raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
-            smooth = read_scales(files, f"{name}.smooth", (width,), [torch.float32])
-        return adapted(CodedMatrix(format, codes, scales), InputTransform(None, rotation, smooth, dtype))
+            smooth = read_scales(files, f"{name}.smooth", (in_features,), [torch.float32])
+        return adapted(
+            CodedMatrix(format, codes, scales),
+            InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype),
+        )

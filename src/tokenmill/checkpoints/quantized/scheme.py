@@ -1,4 +1,4 @@
-"""What a quantised layout must tell, and the tensors that follow from it."""
+"""The interface of a quantised layout, and the reader of tensors that is built on it."""
 
 import abc
 import re
@@ -18,7 +18,7 @@ from .codes import dequantized
 
 
 def choice(settings: Config, key: str, supported: Sequence[Any], default: Any = None) -> Any:
-    """A setting that must have one of some values. The case of a string does not matter."""
+    """Returns a setting that must have one of the `supported` values. The case of a string does not matter."""
     value = settings.values.get(key, default)
     value = value.lower() if isinstance(value, str) else value
     if value is None and None not in supported:
@@ -54,7 +54,7 @@ class ModulePattern:
 
 
 class Scheme(abc.ABC):
-    """Names are those of the float checkpoint. Any of its matrices may have been left as floats."""
+    """One quantiser's layout. Names are those of the float checkpoint, and any matrix may have been left as floats."""
 
     @abc.abstractmethod
     def is_coded(self, files: SafeTensors, name: str) -> bool: ...

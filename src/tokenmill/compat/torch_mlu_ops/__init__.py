@@ -31,7 +31,7 @@ from ._experts import (
     moe_quantize,
     moe_softmax_topk,
 )
-from ._products import (
+from ._matmul import (
     batch_matmul,
     group_gemm,
     matmul,

@@ -1,4 +1,4 @@
-"""Products whose results are summed over ranks. `cncl_comm` is a `torch.distributed` process group.
+"""Matmuls fused with an all-reduce. `cncl_comm` is a `torch.distributed` process group.
 
 Each rank's `bias` and `c` enter the sum.
 """
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.internal import FLOATS, check, check_choice, guarded
-from ._arguments import check_integer, known_as
+from ._arguments import check_integer, renaming_errors
 from ._attention import flash_attention
-from ._products import coded_operands, scaled_sum
+from ._matmul import coded_operands, scaled_sum
 from ._weights import coded_matrix
 
 
@@ -32,10 +32,10 @@ def matmul_allreduce(
     beta: float = 0.0,
     block_m: int = 0,
 ) -> Tensor:
-    """The sum of alpha * (a @ b.T + bias) + beta * c, for floats `a` [M, K] and `b` [N, K]."""
+    """Returns the sum over ranks of alpha * (a @ b.T + bias) + beta * c, for floats `a` [M, K] and `b` [N, K]."""
     check("b", b, FLOATS)
     options = scaled_sum(alpha, None if beta == 0 else c, beta)
-    with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
+    with renaming_errors(group="cncl_comm", x="a", weight="b", residual="c"):
         return ops.linear_all_reduce(cncl_comm, a, b, bias, block=_block("block_m", block_m), **options)
 
 
@@ -53,11 +53,11 @@ def smooth_quant_matmul_allreduce(
     beta: float = 1.0,
     block_m: int = 0,
 ) -> Tensor:
-    """The sum of `smooth_quant_matmul`, without an activation."""
+    """Returns the sum over ranks of `smooth_quant_matmul`, without an activation."""
     x, weight = coded_operands(a, a_scale, b, b_scale)
     block = _block("block_m", block_m)
     check_choice("dtype", dtype, FLOATS)
-    with known_as(group="cncl_comm", x="a", weight="b", residual="c"):
+    with renaming_errors(group="cncl_comm", x="a", weight="b", residual="c"):
         return ops.linear_all_reduce(cncl_comm, x, weight, bias, dtype=dtype, block=block, **scaled_sum(alpha, c, beta))
 
 
@@ -88,10 +88,24 @@ def flash_attn_sq_mm_allreduce(
     check("smooth", smooth, FLOATS)
     coded = coded_matrix("weight", weight, "weight_scale", weight_scale)
     block = _block("block_seq", block_seq)
-    sequences = cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv
-    window = window_size_left, window_size_right
-    mixed = flash_attention(q, k, v, None, *sequences, softmax_scale, is_causal, *window, compute_dtype)
-    with known_as(group="cncl_comm"):
+    output = flash_attention(
+        q,
+        k,
+        v,
+        out=None,
+        cu_seq_lens_q=cu_seq_lens_q,
+        cu_seq_lens_kv=cu_seq_lens_kv,
+        alibi_slope=alibi_slope,
+        attn_bias=attn_bias,
+        max_seq_len_q=max_seq_len_q,
+        max_seq_len_kv=max_seq_len_kv,
+        softmax_scale=softmax_scale,
+        is_causal=is_causal,
+        window_size_left=window_size_left,
+        window_size_right=window_size_right,
+        compute_dtype=compute_dtype,
+    )
+    with renaming_errors(group="cncl_comm"):
         return ops.linear_all_reduce(
-            cncl_comm, mixed.flatten(0, -3).flatten(1), coded, bias, smooth=smooth, block=block
+            cncl_comm, output.flatten(0, -3).flatten(1), coded, bias, smooth=smooth, block=block
         )

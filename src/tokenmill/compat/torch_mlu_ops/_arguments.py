@@ -22,7 +22,7 @@ _ARGUMENT = re.compile(r"(?:^|(?<=overlaps )|(?<=, but ))\w+")
 
 
 @contextlib.contextmanager
-def known_as(**names: str) -> Iterator[None]:
+def renaming_errors(**names: str) -> Iterator[None]:
     """Rewords an operator's complaints about its arguments, so that they name what the caller passed."""
     try:
         yield
@@ -33,7 +33,7 @@ def known_as(**names: str) -> Iterator[None]:
 
 
 def refuse(reason: str, **arguments: Any) -> None:
-    """These arguments would have no effect, so they must be None."""
+    """Raises unless all these arguments are None, since they would have no effect."""
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"{name} must be None {reason}")
@@ -50,7 +50,7 @@ def activation_of(act_mode: str, modes: Sequence[str] = ("none", "relu", "gelu",
 
 
 def halves(name: str, x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
-    """The activated half of a gated unit, and the half that multiplies it."""
+    """Splits a gated unit's tensor into the half that is activated, and the half that multiplies it."""
     if x.shape[dim] % 2:
         raise ValueError(f"{name} is gated, so it needs an even number of channels, not {x.shape[dim]}")
     first, second = x.tensor_split(2, dim)
@@ -66,7 +66,7 @@ def check_output(
 
 
 def token_view(x: Tensor | None, kept: int, /, **inputs: Tensor | None) -> Tensor | None:
-    """`x` with all but its last `kept` dimensions as one, if a kernel can write it so while it reads `inputs`."""
+    """Views all but the last `kept` dimensions of `x` as one, if a kernel can write that while it reads `inputs`."""
     if x is None or x.stride(-1) != 1:
         return None
     try:

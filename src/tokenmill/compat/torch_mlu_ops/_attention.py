@@ -8,13 +8,13 @@ from torch import Tensor
 from ... import ops
 from ...formats import Cache
 from ...ops.internal import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable, guarded
-from ._arguments import check_integer, check_output, deliver, known_as, refuse, token_view
+from ._arguments import check_integer, check_output, deliver, refuse, renaming_errors, token_view
 from ._layouts import coded_cache, nibbles_of
 from ._lengths import check_bound, check_fits, counts, lengths_of, starts_of, tokens_of
 
 
 def _lengths(name: str, x: Tensor, starts: Tensor | None, batch: int | None = None) -> Tensor:
-    """Of the sequences in `x`, which is packed [T, H, D] or padded [B, S, H, D]."""
+    """Returns the lengths [B] of the sequences in `x`, which is packed [T, H, D] or padded [B, S, H, D]."""
     if x.ndim == 3:
         return lengths_of(name, starts, len(x), x.device, batch)
     refuse("for padded input", **{name: starts})
@@ -25,8 +25,8 @@ def _check_tokens(name: str, x: Any) -> None:
     check(name, x, FLOATS, (None,) * (3 if getattr(x, "ndim", 4) == 3 else 4))
 
 
-def _by_sequence(lse: Tensor, lengths: Tensor, width: int) -> Tensor:
-    padded = lse.new_full((len(lengths), lse.shape[1], width), -torch.inf)
+def _by_sequence(lse: Tensor, lengths: Tensor, max_length: int) -> Tensor:
+    padded = lse.new_full((len(lengths), lse.shape[1], max_length), -torch.inf)
     sequence, index = tokens_of(lengths)
     padded[sequence, :, index] = lse
     return padded
@@ -93,7 +93,7 @@ def flash_attention(
         "bias": attn_bias[:, None] if isinstance(attn_bias, Tensor) and attn_bias.ndim == 3 else attn_bias,
     }
     names = {"scale": "softmax_scale", "alibi_slopes": "alibi_slope", "bias": "attn_bias", "page_table": "block_tables"}
-    with known_as(k_cache="k", v_cache="v", **names):
+    with renaming_errors(k_cache="k", v_cache="v", **names):
         if block_tables is not None:
             ops.paged_attention(
                 rows, k, v, block_tables, starts_of(lengths), kv_lengths, out=result, lse_out=lse, **options
@@ -107,7 +107,7 @@ def flash_attention(
 
 
 def _cached(part: str, codes: tuple[Any, Any], scales: tuple[Any, Any], bits: int) -> list[Cache]:
-    """The caches of keys and values. `part` ends the names of their arguments."""
+    """Returns the caches of keys and values. `part` is the suffix of their arguments' names."""
     nibbles = nibbles_of(f"kv_cache_quant_bit_size{part}", bits, (-1, 4, 8))
     names = f"k_cache{part}", f"v_cache{part}"
     if bits == -1 and scales[0] is None and scales[1] is None and getattr(codes[0], "dtype", None) != torch.int8:
@@ -121,11 +121,11 @@ def _cached(part: str, codes: tuple[Any, Any], scales: tuple[Any, Any], bits: in
 
 
 def _decode(part: str, q: Tensor, caches: list[Cache], tables: Tensor, lengths: Tensor, **options: Any) -> Tensor:
-    """[B * Sq, Hq, Dv], for `q` [B, Sq, Hq, D]."""
+    """Runs paged attention for `q` [B, Sq, Hq, D], and returns [B * Sq, Hq, Dv]."""
     check(f"block_tables{part}", tables, INDICES, (len(q), None), q.device)
     starts = torch.arange(len(q) + 1, device=q.device) * q.shape[1]
     names = {"k_cache": "k_cache", "v_cache": "v_cache", "page_table": "block_tables", "kv_lengths": "context_lens"}
-    with known_as(scale="softmax_scale", **{ours: theirs + part for ours, theirs in names.items()}):
+    with renaming_errors(scale="softmax_scale", **{ours: theirs + part for ours, theirs in names.items()}):
         return ops.paged_attention(q.flatten(0, 1), caches[0], caches[1], tables, starts, lengths, **options)
 
 
@@ -207,20 +207,20 @@ def single_query_mixed_cached_kv_attn(
     check_bound("max_contxt_len_hp", max_contxt_len_hp, counts("context_lens_hp", context_lens_hp, len(q), q.device))
     batch = len(q)
     heads = q.shape[2]
-    size = high[1].shape[3]
-    if low[1].shape[3] != size:
-        raise ValueError(f"v_cache_lp must have the head size of v_cache_hp, {size}, not {low[1].shape[3]}")
-    check_output("out", out, (batch, 1, heads, size), q.device)
+    head_dim = high[1].shape[3]
+    if low[1].shape[3] != head_dim:
+        raise ValueError(f"v_cache_lp must have the head size of v_cache_hp, {head_dim}, not {low[1].shape[3]}")
+    check_output("out", out, (batch, 1, heads, head_dim), q.device)
 
     # Not `older=`, which would place the first part's keys before the second's and so change ALiBi.
-    sides = q.new_empty(2, batch, heads, size, dtype=torch.float32)
-    lses = sides.new_empty(2, batch, heads)
+    partials = q.new_empty(2, batch, heads, head_dim, dtype=torch.float32)
+    lses = partials.new_empty(2, batch, heads)
     options = {"scale": softmax_scale, "alibi_slopes": alibi_slopes}
-    _decode("_lp", q, low, block_tables_lp, context_lens_lp, out=sides[0], lse_out=lses[0], **options)
-    _decode("_hp", q, high, block_tables_hp, context_lens_hp, out=sides[1], lse_out=lses[1], **options)
+    _decode("_lp", q, low, block_tables_lp, context_lens_lp, out=partials[0], lse_out=lses[0], **options)
+    _decode("_hp", q, high, block_tables_hp, context_lens_hp, out=partials[1], lse_out=lses[1], **options)
     target = token_view(out, 2)
-    target = q.new_empty(batch, heads, size) if target is None else target
-    result, lse = ops.merge_attention(sides[0], lses[0], sides[1], lses[1], out=target)
+    target = q.new_empty(batch, heads, head_dim) if target is None else target
+    result, lse = ops.merge_attention(partials[0], lses[0], partials[1], lses[1], out=target)
     return _decoded(q, result, out, lse if return_lse else None)
 
 
@@ -242,8 +242,8 @@ def update_out_and_lse(
     device = out.device
     lengths = _lengths("cu_seqs", out, cu_seqs)
     batch = len(lengths)
-    heads, size = out.shape[-2:]
-    check("block_out", block_out, FLOATS, (*[batch] * (out.ndim - 3), None, heads, size), device)
+    heads, head_dim = out.shape[-2:]
+    check("block_out", block_out, FLOATS, (*[batch] * (out.ndim - 3), None, heads, head_dim), device)
     block_lengths = _lengths("block_cu_seqs", block_out, block_cu_seqs, batch)
     for name, x, needed in (("lse", lse, lengths), ("block_lse", block_lse, block_lengths)):
         check(name, x, FLOAT32, (batch, heads, None), device)

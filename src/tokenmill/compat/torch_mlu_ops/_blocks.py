@@ -1,4 +1,4 @@
-"""Copying the blocks of paged caches."""
+"""Copies between the blocks of paged caches."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.internal import STORED, check, guarded
-from ._arguments import check_integer, known_as
+from ._arguments import check_integer, renaming_errors
 
 
 def _copy(caches: list[Tensor], pairs: list[tuple[int, int]], into: list[Tensor] | None = None) -> None:
@@ -18,7 +18,7 @@ def _copy(caches: list[Tensor], pairs: list[tuple[int, int]], into: list[Tensor]
         raise ValueError("block_mapping has a block that is both a source and a destination")
     sources, targets = torch.tensor(pairs, dtype=torch.int64, device=caches[0].device).view(-1, 2).T
     names = {"caches": "k_caches or v_caches"} if into is None else {"caches": "src", "into": "dst"}
-    with known_as(sources="block_mapping", targets="block_mapping", **names):
+    with renaming_errors(sources="block_mapping", targets="block_mapping", **names):
         ops.copy_pages(caches, sources, targets, into=into)
 
 

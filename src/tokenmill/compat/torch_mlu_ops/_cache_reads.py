@@ -1,4 +1,4 @@
-"""Reading quantised caches back."""
+"""Dequantising reads of KV caches."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _Sides = list[tuple[Tensor, QuantizedTensor]]
 
 
 def _sides(key: Tensor, value: Tensor | None, codes: Any, scales: Any, mode: int, bits: int) -> _Sides:
-    """Each output with its cache. All are checked here, as the keys are written before the values are read."""
+    """Pairs each output with its cache. All are checked here, as the keys are written before the values are read."""
     check_choice("quant_mode", mode, (0, 1))
     keys, values = coded_caches(LONG_NAMES, "_quant_scale", codes, scales, "token" if mode else "channel", bits=bits)
     check("key", key, FLOATS, (None, *keys.shape[1::2]), keys.device)
@@ -35,7 +35,7 @@ def _sides(key: Tensor, value: Tensor | None, codes: Any, scales: Any, mode: int
 
 
 def _spans(context_lengths: Tensor, bound: int, offsets: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each sequence's length, and its first row in the output."""
+    """Returns each sequence's length, and its first row in the output."""
     lengths = counts("context_lengths", context_lengths, None, device)
     check_bound("max_context_len", bound, lengths)
     if offsets is None:
@@ -109,13 +109,13 @@ def dequant_from_paged_cache(
     check_choice("quant_bit", quant_bit, (8,))
     scales = key_cache_quant_scale, value_cache_quant_scale
     sides = _sides(key, value, (key_cache, value_cache), scales, quant_mode, quant_bit)
-    blocks, _, size, _ = key_cache.shape
+    blocks, _, block_size, _ = key_cache.shape
     device = key.device
     lengths, targets = _spans(context_lengths, max_context_len, context_seq_offset, device)
     check("block_tables", block_tables, INDICES, (len(lengths), None), device)
     kept = targets >= 0
-    check_fits("context_lengths", lengths[kept], "block_tables", block_tables.shape[1] * size)
+    check_fits("context_lengths", lengths[kept], "block_tables", block_tables.shape[1] * block_size)
     sequence, index = _tokens(key, lengths, targets, kept)
-    block = block_tables[sequence, index // size].long()
+    block = block_tables[sequence, index // block_size].long()
     check_range("block_tables", block, 0, blocks - 1)
-    _read(sides, targets[sequence] + index, block * size + index % size)
+    _read(sides, targets[sequence] + index, block * block_size + index % block_size)

@@ -1,4 +1,4 @@
-"""Writing keys and values. A linear cache [max_batch, Hkv, L, D] is a paged cache with a page for each row."""
+"""Writes to KV caches. A linear cache [max_batch, Hkv, L, D] is a paged cache with a page for each row."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import ops
 from ...formats import Cache, QuantizedTensor
 from ...ops.internal import FLOATS, STORED, check, check_slots_to_write, check_writable, guarded
-from ._arguments import known_as, refuse
+from ._arguments import refuse, renaming_errors
 from ._layouts import LONG_NAMES, SHORT_NAMES, cache_rows, cache_slots, coded_caches
 from ._lengths import check_bound, check_fits, counts, indices, lengths_of, tokens_of
 
@@ -24,7 +24,7 @@ class _Placement(NamedTuple):
     cache_seqlen_offset: Tensor | None
 
     def slots(self, key: Tensor, rows: int, length: int) -> Tensor:
-        """A slot for each token of `key`, which is -1 for padding and for skipped sequences."""
+        """Returns the slot mapping of `key`'s tokens, which is -1 for padding and for skipped sequences."""
         device = key.device
         if self.packed:
             refuse("for packed input", context_seq_offset=self.context_seq_offset)
@@ -33,7 +33,7 @@ class _Placement(NamedTuple):
             lengths = counts("context_lengths", self.context_lengths, len(key), device)
         check_bound("max_context_len", self.max_context_len, lengths)
         row = cache_rows("cache_bs_id", self.cache_bs_id, len(lengths), rows, device)
-        first = source = torch.zeros_like(lengths)
+        first = torch.zeros_like(lengths)
         if self.cache_seqlen_offset is not None:
             first = indices("cache_seqlen_offset", self.cache_seqlen_offset, len(lengths), device)
         kept = (row >= 0) & (first >= 0)
@@ -41,6 +41,7 @@ class _Placement(NamedTuple):
         if self.packed:
             sequence, index = tokens_of(lengths)
             return torch.where(kept[sequence], (row * length + first)[sequence] + index, -1)
+        source = torch.zeros_like(lengths)
         if self.context_seq_offset is not None:
             source = counts("context_seq_offset", self.context_seq_offset, len(lengths), device)
         check_fits("context_seq_offset and context_lengths", (source + lengths)[kept], "key", key.shape[1])
@@ -50,7 +51,7 @@ class _Placement(NamedTuple):
 
 
 def _check_side(name: str, x: Any, tokens: Any, cache: Cache | None, pages: Any, device: torch.device) -> None:
-    """Keys or values [*tokens, Hkv, D] against their cache [*pages, D]."""
+    """Checks keys or values [*tokens, Hkv, D] against their cache [*pages, D]."""
     if isinstance(cache, QuantizedTensor):
         if pages is not None and cache.shape[:3] != tuple(pages):
             raise ValueError(f"{name}_cache must hold {list(pages)} tokens, not {list(cache.shape[:3])}")
@@ -83,16 +84,16 @@ def _store(k: Tensor, v: Tensor | None, keys: Any, values: Any, slots: Tensor) -
         cache[slots[kept] // page_size, :, slots[kept] % page_size] = x[kept]
 
 
-def _write_linear(key: Tensor, value: Tensor | None, keys: Cache, values: Cache | None, where: _Placement) -> None:
-    _check_sides(("key", "value"), 3 if where.packed else 4, key, value, keys, values)
-    slots = where.slots(key, keys.shape[0], keys.shape[2])
-    with known_as(slots="the cache positions", k="key", v="value", k_cache="key_cache", v_cache="value_cache"):
+def _write_linear(key: Tensor, value: Tensor | None, keys: Cache, values: Cache | None, placement: _Placement) -> None:
+    _check_sides(("key", "value"), 3 if placement.packed else 4, key, value, keys, values)
+    slots = placement.slots(key, keys.shape[0], keys.shape[2])
+    with renaming_errors(slots="the cache positions", k="key", v="value", k_cache="key_cache", v_cache="value_cache"):
         _store(key.flatten(0, -3), None if value is None else value.flatten(0, -3), keys, values, slots)
 
 
 def _write_paged(k: Tensor, v: Tensor | None, keys: Cache, values: Cache | None, slot_mapping: Tensor) -> None:
     _check_sides(("k", "v"), 3, k, v, keys, values)
-    with known_as(slots="slot_mapping"):
+    with renaming_errors(slots="slot_mapping"):
         _store(k, v, keys, values, cache_slots("slot_mapping", slot_mapping, len(k), keys, k.device))
 
 
@@ -114,8 +115,15 @@ def reshape_linear_cache(
     Packed: `key` is [T, Hkv, D], and `context_lengths` [B + 1] is cumulative. Padded: `key` is [B, S, Hkv, D], and a
     sequence is the `context_lengths[b]` tokens from `context_seq_offset[b]`. A negative row or position skips it.
     """
-    where = _Placement(context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
-    _write_linear(key, value, key_cache, value_cache, where)
+    placement = _Placement(
+        context_lengths=context_lengths,
+        max_context_len=max_context_len,
+        packed=packed,
+        context_seq_offset=context_seq_offset,
+        cache_bs_id=cache_bs_id,
+        cache_seqlen_offset=cache_seqlen_offset,
+    )
+    _write_linear(key, value, key_cache, value_cache, placement)
 
 
 @guarded
@@ -138,8 +146,15 @@ def quant_to_linear_cache(
     codes = (key_cache, value_cache)
     scales = (key_cache_quant_scale, value_cache_quant_scale)
     caches = coded_caches(LONG_NAMES, "_quant_scale", codes, scales, "token", "group", bits=quant_bit)
-    where = _Placement(context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
-    _write_linear(key, value, *caches, where)
+    placement = _Placement(
+        context_lengths=context_lengths,
+        max_context_len=max_context_len,
+        packed=packed,
+        context_seq_offset=context_seq_offset,
+        cache_bs_id=cache_bs_id,
+        cache_seqlen_offset=cache_seqlen_offset,
+    )
+    _write_linear(key, value, *caches, placement)
 
 
 @guarded
@@ -162,8 +177,15 @@ def offline_quant_to_linear_cache(
     codes = (key_cache, value_cache)
     scales = (key_cache_quant_scale, value_cache_quant_scale)
     caches = coded_caches(LONG_NAMES, "_quant_scale", codes, scales, "channel" if quant_mode == 0 else "position")
-    where = _Placement(context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
-    _write_linear(key, value, *caches, where)
+    placement = _Placement(
+        context_lengths=context_lengths,
+        max_context_len=max_context_len,
+        packed=packed,
+        context_seq_offset=context_seq_offset,
+        cache_bs_id=cache_bs_id,
+        cache_seqlen_offset=cache_seqlen_offset,
+    )
+    _write_linear(key, value, *caches, placement)
 
 
 @guarded

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ... import ops
 from ...ops.internal import FLOATS, check, check_choice, check_rows, guarded, number, optional
-from ._arguments import activation_of, check_integer, known_as, refuse
-from ._products import scaled_sum
+from ._arguments import activation_of, check_integer, refuse, renaming_errors
+from ._matmul import scaled_sum
 
 
 def _check_linear(name: str, weight: Any, bias: Any, shape: tuple[int | None, int], device: torch.device) -> None:
@@ -36,14 +36,14 @@ def attention_project(
 ) -> Tensor:
     """y = input @ weight.T + bias or, with a residual, alpha * y + beta * residual."""
     options = {} if residual is None else scaled_sum(alpha, residual, beta)
-    with known_as(x="input"):
+    with renaming_errors(x="input"):
         return ops.linear(input, weight, bias, **options)
 
 
 def _ffn(
     input: Tensor, up: tuple[Any, Any], down: tuple[Any, Any], gate: tuple[Any, Any], act_mode: str, **options: Any
 ) -> Tensor:
-    """Each layer is (weight, bias)."""
+    """Checks and runs a feed-forward block, each of whose layers is given as (weight, bias)."""
     _check_linear("up_fc", *up, (None, input.shape[-1]), input.device)
     _check_linear("down_proj", *down, (None, len(up[0])), input.device)
     if gate[0] is None:
@@ -52,7 +52,7 @@ def _ffn(
         _check_linear("gate_up_proj", *gate, up[0].shape, input.device)
         up, gate = gate, up  # `feed_forward` calls the activated branch the gate
     options |= {"gate": gate[0], "gate_bias": gate[1], "up_bias": up[1], "down_bias": down[1]}
-    with known_as(residual="input", gate="up_fc_weight"):
+    with renaming_errors(residual="input", gate="up_fc_weight"):
         return ops.feed_forward(input, up[0], down[0], activation=activation_of(act_mode), **options)
 
 
@@ -111,7 +111,7 @@ def fused_norm_attention_project(
             raise ValueError(f"head_size must divide the outputs of each weight, but it is {head_size}")
     norm = _layer_norm("norm", input, norm_weight, norm_bias, eps)
     normed = input.new_empty(input.shape) if norm_out and norm is not None else None
-    with known_as(x="input"):
+    with renaming_errors(x="input"):
         results = ops.project(input, weights, biases, norm=norm, norm_out=normed)
     if out_layout == "nhtc":
         results = [y.unflatten(2, (y.shape[2] // head_size, head_size)).transpose(1, 2).contiguous() for y in results]

@@ -27,7 +27,17 @@ from ...ops.internal import (
     summed_in_blocks,
 )
 from ...parallel import Communicator
-from ._arguments import INT8, activation_of, check_integer, check_output, deliver, halves, known_as, refuse, token_view
+from ._arguments import (
+    INT8,
+    activation_of,
+    check_integer,
+    check_output,
+    deliver,
+    halves,
+    refuse,
+    renaming_errors,
+    token_view,
+)
 from ._lengths import counts, indices, lengths_of, offsets_of
 from ._rows import codes_and_scales, rows_over
 from ._weights import coded_experts
@@ -36,7 +46,7 @@ _MODES = "silu", "gelu"
 
 
 def _owned(cusum: Tensor | None, start: int, size: int, rows: int, device: torch.device) -> tuple[int, Tensor | None]:
-    """This rank's first sorted row, and its experts' offsets from there, in a buffer of `rows`."""
+    """Returns this rank's first sorted row, and its experts' offsets from there, in a buffer of `rows`."""
     if cusum is None:
         return 0, None
     sizes = lengths_of("cusum_token_count", cusum, None, device)
@@ -59,9 +69,9 @@ def _check_reach(first: int, offsets: Tensor | None, name: str, rows: int) -> No
 
 @guarded
 def moe_cast_gating(input: Tensor, weight: Tensor) -> Tensor:
-    """Float32 logits [..., E], for `input` [..., C] and float32 `weight` [E, C]."""
+    """Returns the router's float32 logits [..., E], for `input` [..., C] and float32 `weight` [E, C]."""
     check("weight", weight, FLOAT32)
-    with known_as(x="input"):
+    with renaming_errors(x="input"):
         return ops.linear(input, weight, dtype=torch.float32)
 
 
@@ -75,7 +85,7 @@ def moe_softmax_topk(
     mask: Tensor | None = None,
     normed_by: str = "topk_logit",
 ) -> tuple[Tensor, Tensor]:
-    """(float32 weights, int32 experts), each [..., topk] and best first, from softmax(input) * mask.
+    """Returns (float32 weights, int32 experts), each [..., topk] and best first, from softmax(input) * mask.
 
     With more than one group of experts, only the `topk_group` groups with the highest maxima are chosen from.
     """
@@ -91,7 +101,7 @@ def moe_softmax_topk(
     if mask is not None:
         check("mask", mask, FLOATS, (*[1] * (input.ndim - 2), *input.shape[-2:]), input.device)
         options["mask"] = mask.expand(input.shape).reshape(-1, input.shape[-1])
-    with known_as(top_k="topk", groups="num_expert_group", best_groups="topk_group"):
+    with renaming_errors(top_k="topk", groups="num_expert_group", best_groups="topk_group"):
         weights, experts = ops.route(input.reshape(-1, input.shape[-1]), topk, **options)
     return weights.view(*input.shape[:-1], topk), experts.view(*input.shape[:-1], topk)
 
@@ -102,7 +112,7 @@ def moe_gen_idx(expert_id: Tensor, expert_num: int) -> tuple[Tensor, Tensor, Ten
 
     Returns each sorted row's token [T * k], each choice's sorted row [T * k], the counts [E] and their sums [E + 1].
     """
-    with known_as(experts="expert_id", count="expert_num"):
+    with renaming_errors(experts="expert_id", count="expert_num"):
         tokens, rows, offsets = ops.sort_by_expert(expert_id, expert_num)
     return tokens, rows.flatten(), offsets.diff(), offsets
 
@@ -123,13 +133,13 @@ def moe_expand_input(
     count = len(gather_idx) if offsets is None else int(offsets[-1])
     result = input.new_empty(len(gather_idx), input.shape[1])
     result[count:] = 0
-    with known_as(indices="gather_idx"):
+    with renaming_errors(indices="gather_idx"):
         ops.get_rows(input, gather_idx[first : first + count], out=result[:count])
     return result
 
 
 def _from_position(gather_index: Tensor, position: Tensor, offsets: Tensor) -> Tensor:
-    """The indices of this rank's rows, padded to the original number."""
+    """Returns the indices of this rank's rows, padded to the original number."""
     first = int(counts("gather_index_start_position", position, 1, gather_index.device))
     count = int(offsets[-1])
     if first + count > len(gather_index):
@@ -170,7 +180,7 @@ def moe_quantize(
     check_output("output", output, shape, device, INT8)
     if output is not None:
         check_apart("output", output, x=x, smooth=smooth, gather_index=gather_index)
-    with known_as(tokens="gather_index", scale="smooth"):
+    with renaming_errors(tokens="gather_index", scale="smooth"):
         if not dynamic_quant:
             refuse("without dynamic_quant", output_scale=output_scale)
             target = None if token_view(output, 1) is None else output
@@ -207,7 +217,7 @@ def moe_active(
         output = output[..., : x.shape[1]]
     check_output("output", output, shape, input.device)
     target = token_view(output, 1, x=x, times=times)
-    with known_as(out="output"):
+    with renaming_errors(out="output"):
         result = ops.activate(x, activation, times=times, bias=bias, times_bias=times_bias, offsets=offsets, out=target)
     return deliver(result.view(shape), output)
 
@@ -239,7 +249,7 @@ def moe_combine_result(
     if first:
         rows = (rows - first) % total  # earlier ranks' rows wrap round to beyond the last offset
     rows = rows.reshape(reduce_weight.shape)
-    with known_as(results="input"):
+    with renaming_errors(results="input"):
         return ops.combine_experts(input, reduce_weight, rows, offsets=offsets, bias=bias, residual=residual)
 
 
@@ -274,7 +284,7 @@ def fused_moe(
     w1_quant_flag: Sequence[int] | None = None,
     w2_quant_flag: Sequence[int] | None = None,
 ) -> Tensor:
-    """This rank's share of a mixture of experts on `hidden_states` [..., C], plus `residual`.
+    """Returns this rank's share of a mixture of experts on `hidden_states` [..., C], plus `residual`.
 
     gating_output: [..., E], the logits of all experts.
     w1, w2: [Es, I * (1 + gated), C] and [Es, C, I], of the experts from `start_expert_id`. With the smooths and the
@@ -284,10 +294,10 @@ def fused_moe(
     communicator = None if cncl_comm == 0 else Communicator.over("cncl_comm", cncl_comm)
     check_integer("block_n", block_n)
     check_rows("hidden_states", hidden_states)
-    width = hidden_states.shape[-1]
+    hidden_size = hidden_states.shape[-1]
     device = hidden_states.device
     activation = activation_of(act_mode, _MODES)
-    x = hidden_states.reshape(-1, width)
+    x = hidden_states.reshape(-1, hidden_size)
     check_rows("gating_output", gating_output)
     total = gating_output.shape[-1]
     logits = gating_output.reshape(-1, total)
@@ -299,25 +309,27 @@ def fused_moe(
     down: Tensor | QuantizedTensor = w2
     given = [part is not None for part in (input_smooth, act_smooth, w1_scale, w2_scale)]
     if all(given):
-        up = coded_experts("w1", w1, "w1_scale", w1_scale, "w1_quant_flag", w1_quant_flag, width)
+        up = coded_experts("w1", w1, "w1_scale", w1_scale, "w1_quant_flag", w1_quant_flag, hidden_size)
     elif any(given):
         raise ValueError("input_smooth, act_smooth, w1_scale and w2_scale must all be given, or all be None")
     else:
         refuse("without scales", w1_quant_flag=w1_quant_flag, w2_quant_flag=w2_quant_flag)
-        check("w1", w1, FLOATS, (None, None, width), device)
+        check("w1", w1, FLOATS, (None, None, hidden_size), device)
     bias1 = optional("bias1", bias1, FLOATS, up.shape[:2], device)
     gate, up = _weight_halves(up) if gated else (None, up)
     gate_bias, up_bias = halves("bias1", bias1) if gated and bias1 is not None else (None, bias1)
-    held, inner, _ = up.shape
+    local_experts, intermediate_size, _ = up.shape
     if all(given):
-        down = coded_experts("w2", w2, "w2_scale", w2_scale, "w2_quant_flag", w2_quant_flag, inner)
+        down = coded_experts("w2", w2, "w2_scale", w2_scale, "w2_quant_flag", w2_quant_flag, intermediate_size)
     else:
         check("w2", w2, FLOATS)
-    if down.shape != (held, width, inner):
-        raise ValueError(f"w2 must hold {[held, width, inner]} values, not {list(down.shape)}")
-    if held > total:
-        raise ValueError(f"w1 holds {held} experts, but gating_output has only {total}")
-    check_integer("start_expert_id", start_expert_id, 0, total - held)
+    if down.shape != (local_experts, hidden_size, intermediate_size):
+        raise ValueError(
+            f"w2 must hold {[local_experts, hidden_size, intermediate_size]} values, not {list(down.shape)}"
+        )
+    if local_experts > total:
+        raise ValueError(f"w1 holds {local_experts} experts, but gating_output has only {total}")
+    check_integer("start_expert_id", start_expert_id, 0, total - local_experts)
 
     weights, experts = moe_softmax_topk(logits, topk, renormalize)
 
@@ -335,12 +347,12 @@ def fused_moe(
             down_bias=bias2,
             up_smooth=input_smooth,
             down_smooth=act_smooth,
-            residual=None if residual is None else residual.reshape(-1, width)[rows],
+            residual=None if residual is None else residual.reshape(-1, hidden_size)[rows],
             first_expert=start_expert_id,
             total_experts=total,
         )
 
-    with known_as(up="w1", down="w2", down_bias="bias2", up_smooth="input_smooth", down_smooth="act_smooth"):
+    with renaming_errors(up="w1", down="w2", down_bias="bias2", up_smooth="input_smooth", down_smooth="act_smooth"):
         block = max(-(-len(x) // block_n), 1) if block_n else None
         result = share(slice(None)) if communicator is None else summed_in_blocks(communicator, len(x), block, share)
     return result.view(hidden_states.shape)

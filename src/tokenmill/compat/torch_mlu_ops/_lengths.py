@@ -10,7 +10,7 @@ from ._arguments import check_integer
 
 
 def indices(name: str, x: Any, count: int | None, device: torch.device) -> Tensor:
-    """A checked vector, as int64 so that sums and products of its entries cannot wrap."""
+    """Returns a checked vector as int64, so that sums and products of its entries cannot wrap."""
     check(name, x, INDICES, (count,), device)
     if x.dtype == torch.int64:
         check_range(name, x, -INT32_MAX - 1, INT32_MAX)
@@ -24,7 +24,7 @@ def counts(name: str, x: Any, count: int | None, device: torch.device) -> Tensor
 
 
 def lengths_of(name: str, starts: Any, total: int | None, device: torch.device, batch: int | None = None) -> Tensor:
-    """[B], from cumulative lengths [B + 1], which end at `total` if that is known."""
+    """Returns lengths [B] from cumulative lengths [B + 1], which end at `total` if that is known."""
     starts = indices(name, starts, None if batch is None else batch + 1, device)
     if len(starts) == 0:
         raise ValueError(f"{name} is empty")
@@ -37,7 +37,7 @@ def starts_of(lengths: Tensor) -> Tensor:
 
 
 def offsets_of(name: str, sizes: Any, count: int | None, rows: int, device: torch.device) -> Tensor:
-    """[count + 1], for consecutive runs of `sizes` among `rows`."""
+    """Returns the offsets [count + 1] of consecutive runs of `sizes`, which must fit in `rows`."""
     offsets = starts_of(counts(name, sizes, count, device))
     if offsets[-1] > rows:
         raise ValueError(f"{name} adds up to {int(offsets[-1])}, but there are only {rows} rows")
@@ -45,18 +45,18 @@ def offsets_of(name: str, sizes: Any, count: int | None, rows: int, device: torc
 
 
 def check_bound(name: str, bound: int, lengths: Tensor) -> None:
-    """The caller promised that no length is above `bound`."""
+    """Checks the caller's promise that no length is above `bound`."""
     check_integer(name, bound)
     if len(lengths) and (longest := int(lengths.max())) > bound:
         raise ValueError(f"{name} is {bound}, but a length is {longest}")
 
 
-def check_fits(name: str, ends: Tensor, holder: str, room: int | Tensor) -> None:
-    if (beyond := ends > room).any():
+def check_fits(name: str, ends: Tensor, holder: str, capacity: int | Tensor) -> None:
+    if (beyond := ends > capacity).any():
         raise ValueError(f"{name} reach {int(ends[beyond][0])} tokens, which is past the end of {holder}")
 
 
 def tokens_of(lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token of a packed batch: its sequence, and its index in that."""
+    """Returns, for each token of a packed batch, its sequence and its index in that."""
     sequence = torch.repeat_interleave(lengths)
     return sequence, torch.arange(len(sequence), device=lengths.device) - starts_of(lengths)[sequence]

@@ -1,4 +1,4 @@
-"""Rotary embedding, alone and fused with a decoding step's write to the cache."""
+"""RoPE, alone and fused with a decode step's write to the KV cache."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import ops
 from ...formats import Cache
 from ...ops.internal import FLOATS, INDICES, check, check_range, check_writable, guarded, number
-from ._arguments import known_as, refuse, token_view
+from ._arguments import refuse, renaming_errors, token_view
 from ._layouts import cache_rows, cache_slots, coded_cache
 from ._lengths import check_bound, check_fits, indices, lengths_of, tokens_of
 
@@ -50,7 +50,7 @@ def apply_rotary(
 
     tokens = token_view(input, 2)
     runs = input.unbind() if tokens is None else [tokens]  # sequences that are unevenly spaced go one by one
-    with known_as(x="input", cos="cos_cache", sin="sin_cache"):
+    with renaming_errors(x="input", cos="cos_cache", sin="sin_cache"):
         for index, x in enumerate(runs):
             own = slice(index * len(x), (index + 1) * len(x))
             tables = sequence[own] if dynamic_ntk else None
@@ -59,7 +59,7 @@ def apply_rotary(
 
 
 def _step_slots(part: str, cache: Cache, batch: int, slots: Any, ids: Tensor | None, offsets: Any) -> Tensor:
-    """Where each sequence's new token goes in the "hp" or "lp" cache."""
+    """Returns the slot of each sequence's new token in the "hp" or "lp" cache."""
     pages, _, length, _ = cache.shape
     device = cache.device
     if slots is not None:
@@ -101,12 +101,12 @@ def fused_rope(
     The hp caches hold floats, or int8 with scales [Hkv, D]. The lp caches hold int4, and their scales are written.
     """
     check("qkv", qkv, FLOATS, (None, 1, None, None))
-    batch, _, heads, size = qkv.shape
+    batch, _, heads, head_dim = qkv.shape
     device = qkv.device
     keys: Cache = k_cache_hp
     values: Cache = v_cache_hp
     if k_scale_hp is None and v_scale_hp is None:
-        check("k_cache_hp", k_cache_hp, (qkv.dtype,), (None, None, None, size), device)
+        check("k_cache_hp", k_cache_hp, (qkv.dtype,), (None, None, None, head_dim), device)
         check("v_cache_hp", v_cache_hp, (qkv.dtype,), k_cache_hp.shape, device)
     else:
         keys = coded_cache("k_cache_hp", k_cache_hp, "k_scale_hp", k_scale_hp, "channel")
@@ -125,17 +125,19 @@ def fused_rope(
     else:
         low_keys = coded_cache("k_cache_lp", k_cache_lp, "k_scale_lp", k_scale_lp, "group", "token", nibbles=-1)
         low_values = coded_cache("v_cache_lp", v_cache_lp, "v_scale_lp", v_scale_lp, "group", "token", nibbles=-2)
-        if low_keys.shape[1::2] != (kv_heads, size) or low_values.shape != low_keys.shape:
-            raise ValueError(f"k_cache_lp and v_cache_lp must hold the same tokens, as {kv_heads} heads of {size} int4")
+        if low_keys.shape[1::2] != (kv_heads, head_dim) or low_values.shape != low_keys.shape:
+            raise ValueError(
+                f"k_cache_lp and v_cache_lp must hold the same tokens, as {kv_heads} heads of {head_dim} int4"
+            )
         low_slots = _step_slots("lp", low_keys, batch, slot_mapping_lp, cache_bs_id_lp, cache_seq_offsets_lp)
         also = low_keys, low_values, low_slots
 
-    check("cos_cache", cos_cache, FLOATS, (None, size), device)
-    check("gamma", gamma, FLOATS, (size,), device)
-    check("beta", beta, FLOATS, (size,), device)
+    check("cos_cache", cos_cache, FLOATS, (None, head_dim), device)
+    check("gamma", gamma, FLOATS, (head_dim,), device)
+    check("beta", beta, FLOATS, (head_dim,), device)
     norm = ops.Norm(gamma, beta, number("eps", eps, 0), centered=True)
     q, k, v = qkv[:, 0].split([heads - 2 * kv_heads, kv_heads, kv_heads], 1)
-    with known_as(
+    with renaming_errors(
         q="qkv",
         slots="the cache positions",
         cos="cos_cache",

@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import ops
 from ...formats import SPAN, QuantizedRows
 from ...ops.internal import FLOATS, check, check_apart, check_choice, check_rows, guarded
-from ._arguments import INT8, check_output, deliver, halves, known_as, refuse, token_view
+from ._arguments import INT8, check_output, deliver, halves, refuse, renaming_errors, token_view
 from ._lengths import offsets_of
 
 
@@ -23,7 +23,7 @@ def active(input: Tensor, act_mode: str, is_gated: bool, active_coef: float = 1.
     x, times = halves("input", input) if is_gated else (input, None)
     if act_mode != "swish":
         return ops.activate(x, act_mode, times=times)
-    with known_as(slope="active_coef"):
+    with renaming_errors(slope="active_coef"):
         return ops.activate(x, "silu", times=times, slope=active_coef)
 
 
@@ -32,7 +32,13 @@ def rows_over(out: Tensor | None, dtype: torch.dtype) -> QuantizedRows | None:
     if out is None or not out.is_contiguous() or out.shape[-1] % SPAN:
         return None
     codes = out.view(-1, out.shape[-1])
-    return QuantizedRows(codes, out.new_zeros(len(codes), 1, 3, dtype=torch.float32), tuple(out.shape), dtype, "row")
+    return QuantizedRows(
+        data=codes,
+        statistics=out.new_zeros(len(codes), 1, 3, dtype=torch.float32),
+        shape=tuple(out.shape),
+        dtype=dtype,
+        group="row",
+    )
 
 
 def codes_and_scales(
@@ -57,7 +63,7 @@ def _fused_norm(
         raise ValueError("dynamic_quant needs quant_scale")
     check_output("out", out, x.shape, x.device, INT8 if quantized else FLOATS)
     sums = x.new_empty(x.shape) if store_sum else None
-    with known_as(weight="gamma", shift="beta", smooth="quant_scale"):
+    with renaming_errors(weight="gamma", shift="beta", smooth="quant_scale"):
         if dynamic:
             if out is not None:
                 check_apart("out", out, or_same=False, x=x, **given)
@@ -85,7 +91,7 @@ def fused_layer_norm(
     out: Tensor | None = None,
     dynamic_quant: bool = False,
 ) -> Any:
-    """The layer norm of h = x + bias + residual, [..., C]. With `quant_scale` [C], it is scaled and becomes int8.
+    """Takes the layer norm of h = x + bias + residual, [..., C]. With `quant_scale` [C], it is scaled to int8.
 
     Returns the result, bare or in a tuple with h (`store_output_before_norm`) and the rows' scales (`dynamic_quant`).
     """
@@ -106,14 +112,14 @@ def fused_rms_norm(
     out: Tensor | None = None,
     dynamic_quant: bool = False,
 ) -> Any:
-    """As `fused_layer_norm`, without subtracting the mean."""
+    """Does what `fused_layer_norm` does, without subtracting the mean."""
     given = {"weight": gamma, "shift": beta, "bias": bias, "residual": residual, "smooth": quant_scale}
     return _fused_norm(ops.rms_norm, x, store_output_before_norm, out, dynamic_quant, eps, **given)
 
 
 @guarded
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    """x * scale as int8, for `x` [..., C] and `scale` [C]."""
+    """Returns x * scale as int8, for `x` [..., C] and `scale` [C]."""
     refuse("because quantisation is symmetric", zero=zero)
     return ops.quantize(x, scale)
 
@@ -122,7 +128,10 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
 def per_token_smooth_quantize(
     x: Tensor, smooth: Tensor, zero: Tensor | None = None, token_count: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """(int8 [..., C], scales [...]) of x * smooth. `smooth` is [C], or [G, C] for runs of `token_count` [G] rows."""
+    """Quantises x * smooth by token, and returns (int8 [..., C], scales [...]).
+
+    `smooth` is [C], or [G, C] for runs of `token_count` [G] rows.
+    """
     refuse("because quantisation is symmetric", zero=zero)
     check_rows("x", x)
     check("smooth", smooth, FLOATS)

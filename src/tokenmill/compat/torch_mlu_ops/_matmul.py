@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls: plain, batched, quantised and grouped."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from torch import Tensor
 from ... import ops
 from ...formats import QuantizedTensor
 from ...ops.internal import FLOAT32, FLOATS, check, check_choice, guarded, number, optional
-from ._arguments import INT8, activation_of, check_output, deliver, known_as, refuse, token_view
+from ._arguments import INT8, activation_of, check_output, deliver, refuse, renaming_errors, token_view
 from ._lengths import check_bound, offsets_of
 from ._weights import check_groups, coded_experts, coded_matrix
 
 
 def _operands(a: Tensor, b: Tensor, rank: int, trans_a: bool, trans_b: bool) -> tuple[Tensor, Tensor]:
-    """Views [..., M, K] and [..., K, N]."""
+    """Checks the operands, and returns them as views [..., M, K] and [..., K, N]."""
     check("a", a, (*FLOATS, *INT8), (None,) * rank)
     check("b", b, INT8 if a.dtype in INT8 else FLOATS, (*a.shape[:-2], None, None), a.device)
     a = a.mT if trans_a else a
@@ -61,7 +61,7 @@ def matmul(
         check("bias", bias, FLOATS, (1, b.shape[1]) if getattr(bias, "ndim", 1) == 2 else b.shape[1:], a.device)
         bias = bias.flatten() if divisor == 1 else bias.flatten().float() * divisor  # alpha divides it again
     alpha = number("alpha", alpha) / divisor
-    with known_as(addend="c"):
+    with renaming_errors(addend="c"):
         return ops.matmul(a, b, bias, addend=c, alpha=alpha, beta=beta, activation=activation, dtype=dtype)
 
 
@@ -83,12 +83,12 @@ def batch_matmul(
     alpha = number("alpha", alpha) / _divisor(a, a_scale, b_scale)
     dtype = c.dtype if c is not None else torch.float16 if a.dtype in INT8 else a.dtype
     target = None if token_view(c, 1) is None else c
-    with known_as(addend="c", out="c"):
+    with renaming_errors(addend="c", out="c"):
         return deliver(ops.matmul(a, b, addend=c, alpha=alpha, beta=beta, dtype=dtype, out=target), c)
 
 
 def scaled_sum(alpha: float, residual: Tensor | None, beta: float) -> dict[str, Any]:
-    """The options of `linear` for alpha * y + beta * residual."""
+    """Returns the options with which `linear` gives alpha * y + beta * residual."""
     alpha = number("alpha", alpha)
     beta = number("beta", beta)
     return {"scale": alpha} | ({} if residual is None else {"residual": residual, "residual_scale": beta})
@@ -126,7 +126,7 @@ def smooth_quant_matmul(
     """alpha * act(a @ b.T + bias) + beta * c, for int8 `a` [M, K] and `b` [N, K] times their scales [M] and [N]."""
     x, weight = coded_operands(a, a_scale, b, b_scale)
     check_choice("dtype", dtype, FLOATS)
-    with known_as(x="a", weight="b", residual="c"):
+    with renaming_errors(x="a", weight="b", residual="c"):
         return ops.linear(
             x, weight, bias, activation=activation_of(act_mode), dtype=dtype, **scaled_sum(alpha, c, beta)
         )
@@ -159,12 +159,12 @@ def weight_only_quant_matmul(
     check_groups("scale", scales.shape[1], a.shape[1])
     weight = QuantizedTensor(b, scales, nibbles=-1 if quant_bit_size == 4 else None)
     options = scaled_sum(alpha, c, beta)
-    with known_as(x="a", weight="b", residual="c"):
+    with renaming_errors(x="a", weight="b", residual="c"):
         return ops.linear(a, weight, bias, activation=activation_of(act_mode), weight_only=True, **options)
 
 
 def _expanded(a: Tensor, expand_idx: Tensor | None) -> Tensor:
-    with known_as(indices="expand_idx"):
+    with renaming_errors(indices="expand_idx"):
         return a if expand_idx is None else ops.get_rows(a, expand_idx)
 
 
@@ -189,7 +189,7 @@ def _grouped(
     c = optional("c", c, FLOATS, (rows, columns), device)
     options: dict[str, Any] = {} if c is None or beta is None else {"residual": c, "residual_scale": beta}
     options["scale"] = 1.0 if alpha is None else alpha
-    with known_as(x="a", weight="b"):
+    with renaming_errors(x="a", weight="b"):
         if alpha is None or bias is None:
             return ops.grouped_linear(x, weight, offsets, bias, dtype=dtype, **options)
         # The product's own bias would be multiplied by alpha.
