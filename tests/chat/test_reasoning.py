@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.chat.reasoning import ReasoningParser
+from tokenmill.chat.formats import THINK
+from tokenmill.chat.reasoning import BlockParser
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ from tokenmill.chat.reasoning import ReasoningParser
 )
 def test_the_split_does_not_depend_on_how_text_arrives(place, text, expected):
     for size in range(1, len(text) + 1):
-        parser = ReasoningParser(place)
+        parser = BlockParser(THINK, place)
         parts = [parser.feed(text[i : i + size], last=i + size >= len(text)) for i in range(0, len(text), size)]
         assert tuple(map("".join, zip(*parts, strict=True))) == expected
 
@@ -41,7 +42,7 @@ def split_whole(place, text):
     st.lists(st.sampled_from(["<think>", "</think>", "<", "/", "think", ">", " ", "\n", "a", " a ", ""]), max_size=12),
 )
 def test_any_text_in_any_pieces_splits_as_the_whole_does(place, pieces):
-    parser = ReasoningParser(place)
+    parser = BlockParser(THINK, place)
     parts = [*(parser.feed(piece, last=False) for piece in pieces), parser.feed("", last=True)]
     assert tuple(map("".join, zip(*parts, strict=True))) == split_whole(place, "".join(pieces))
 
@@ -55,7 +56,7 @@ def test_white_space_that_is_held_back_is_not_read_again(start):
             read.append(len(held))
             return held + str(self)
 
-    parser = ReasoningParser("before")
+    parser = BlockParser(THINK, "before")
     parts = [parser.feed(Piece(piece), last=False) for piece in [start, *" " * 1000, "b"]]
     assert "".join(parts[-1]) == " " * 1000 + "b"
     assert max(read) == 0

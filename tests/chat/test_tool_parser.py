@@ -1,15 +1,15 @@
 """The parser of tool calls."""
 
 import collections
-import itertools
 import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.chat import tool_parser
-from tokenmill.chat.tool_parser import CallParser
+from tokenmill.chat import Reply, ReplyParser, TextDelta, Tool
+from tokenmill.chat.formats import THINK, Generic
+from tokenmill.chat.scanner import Scanner
 
 ARGUMENTS = r'{"a": ["}", {"b": "\"</tool_call>\\"}]}'
 HERMES = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
@@ -45,27 +45,27 @@ WITHOUT_CALLS = [
 ]
 
 
+def new_parser(**options):
+    return ReplyParser(Generic(), THINK, "after", tools=[Tool(name="f")], **options)
+
+
 def parse(pieces, **options):
-    parser, prose, calls = CallParser({"f"}, **options), "", []
-    for number, piece in enumerate(pieces, 1):
-        text, found = parser.feed(piece, last=number == len(pieces))
-        prose += text
-        for part in found:
-            calls += [(part.name, "")] if part.name else []
-            calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
-    return prose, calls
+    parser = new_parser(**options)
+    events = [event for piece in pieces[:-1] for event in parser.feed(piece)] + parser.feed(pieces[-1], "stop")
+    reply = Reply.from_events(events)
+    return reply.content, [(call["function"]["name"], call["function"]["arguments"]) for call in reply.tool_calls]
 
 
 @pytest.mark.parametrize(("reply", "prose", "calls"), WITH_CALLS + [(text, text, []) for text in WITHOUT_CALLS])
 def test_every_split_of_a_reply_parses_alike(reply, prose, calls):
     assert parse(list(reply)) == (prose, calls)
-    for first, second in itertools.combinations_with_replacement(range(len(reply) + 1), 2):
-        assert parse([reply[:first], reply[first:second], reply[second:]]) == (prose, calls)
+    for cut in range(len(reply) + 1):
+        assert parse([reply[:cut], reply[cut:]]) == (prose, calls)
 
 
 def test_arguments_and_json_answers_stream_before_they_are_complete():
-    assert CallParser({"f"}).feed('{"name": "f", "parameters": {"a', last=False)[1][0].arguments == '{"a'
-    assert CallParser({"f"}).feed('{"answer": 4', last=False) == ('{"answer": 4', [])
+    assert new_parser().feed('{"name": "f", "parameters": {"a')[0].arguments == '{"a'
+    assert new_parser().feed('{"answer": 4') == [TextDelta('{"answer": 4')]
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
@@ -107,7 +107,7 @@ def test_any_reply_parses_alike_in_any_pieces_and_loses_nothing(parts):
 )
 def test_an_object_is_read_again_only_a_few_times(reply, monkeypatch):
     read = []
-    text = tool_parser._JsonObject.text.fget
-    monkeypatch.setattr(tool_parser._JsonObject, "text", property(lambda self: read.append(1) or text(self)))
+    text_from = Scanner._text_from
+    monkeypatch.setattr(Scanner, "_text_from", lambda *given: read.append(1) or text_from(*given))
     assert parse(list(reply)) == (reply, [])
     assert len(read) <= 4

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill import SamplingParams, limits
+from tokenmill.chat import check_json_size
 from tokenmill.server.errors import ApiError
-from tokenmill.server.json_text import check_json_size, json_pieces
-from tokenmill.server.reply import _within_reply_limit
+from tokenmill.server.json_text import json_pieces
+from tokenmill.server.served_model import within_reply_limit
 from tokenmill.server.waiting_room import WaitingRoom
 
 from ..docs import text_of
@@ -148,8 +149,8 @@ def test_connections_are_bounded_in_time_and_number(checkpoint):
 def test_output_without_a_limit_ends_where_the_reply_would_be_too_large(monkeypatch):
     monkeypatch.setattr(limits, "REPLY_VALUES", 1000)
     params = SamplingParams(n=5, logprobs=True, top_logprobs=3)
-    assert _within_reply_limit(params, [[5] * 10], 4096).max_tokens == 50
-    assert _within_reply_limit(params, [[5] * 10], 60).max_tokens is None
+    assert within_reply_limit(params, [[5] * 10], 4096).max_tokens == 50
+    assert within_reply_limit(params, [[5] * 10], 60).max_tokens is None
 
 
 def test_no_request_or_client_fills_the_queue_for_others():

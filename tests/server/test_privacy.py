@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 
 from tokenmill.server import Settings
 from tokenmill.server.guards import Guard
+from tokenmill.server.openai import WIRE
 
 from ..engine.tiny import random_ids
 from .process import CHAT, COMPLETIONS, HELLO, serving
@@ -56,7 +57,7 @@ def test_a_page_of_another_site_is_refused_by_naming_the_option(server, route, h
     ],
 )
 def test_who_passes(settings, loopback, headers, status):
-    refusal = Guard(None, Settings(**USUAL | settings), loopback)._refusal(CHAT, Headers(headers))
+    refusal = Guard(None, Settings(**USUAL | settings), loopback, WIRE)._refusal(CHAT, Headers(headers))
     assert (refusal and refusal.status) == status
 
 

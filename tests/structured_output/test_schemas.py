@@ -10,7 +10,9 @@ import pydantic
 import pytest
 
 from tokenmill import limits
-from tokenmill.chat.tool_grammar import Function, required_calls
+from tokenmill.chat import Tool
+from tokenmill.chat.formats import Generic
+from tokenmill.chat.grammar import required_calls
 from tokenmill.structured_output import Grammar, JsonSchema
 
 from .judging import judge
@@ -136,7 +138,8 @@ def test_strict_names_the_tool_and_the_field_and_otherwise_the_rest_is_enforced(
     grammars, tokenizer, field, keyword, fitting, wrong
 ):
     def tools(strict):
-        return required_calls([Function("other", {}), Function("tag", having(outer=having(v=field)), strict)], False)
+        tag = Tool(name="tag", parameters=having(outer=having(v=field)), strict=strict)
+        return required_calls(Generic(), [Tool(name="other"), tag], {}, parallel=False)
 
     with pytest.raises(ValueError, match=rf"the tool tag, at properties\.outer\.properties\.v\b.*{keyword}") as caught:
         grammars.compile(tools(strict=True))
@@ -152,6 +155,6 @@ def test_a_schema_cannot_ask_to_be_ignored(grammars):
 
 
 def test_the_most_tools_can_be_called(grammars, tokenizer):
-    functions = [Function(f"tool_{number}", having(a=INTEGER)) for number in range(limits.TOOLS)]
-    allows = judge(grammars.compile(required_calls(functions, True)), tokenizer)
+    functions = [Tool(name=f"tool_{number}", parameters=having(a=INTEGER)) for number in range(limits.TOOLS)]
+    allows = judge(grammars.compile(required_calls(Generic(), functions, {}, parallel=True)), tokenizer)
     assert allows('{"name": "tool_1000", "arguments": {"a": 1}}; {"name": "tool_7", "arguments": {}}')

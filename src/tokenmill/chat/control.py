@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from ..checkpoints import Tokenizer
-from ..checkpoints.tokenizer import CALL_MARKERS, THINKING_MARKERS
 
 RESULT_MARKERS = "<tool_response>", "</tool_response>"
 
@@ -35,7 +34,7 @@ def control_tokens(tokenizer: Tokenizer, written: Collection[str]) -> dict[str, 
 
     Many vocabularies do not flag them all as special. An HTML tag that no template writes is ordinary text.
     """
-    known = {*CALL_MARKERS, *THINKING_MARKERS, *RESULT_MARKERS, *written}
+    known = {*tokenizer.marker_ids, *RESULT_MARKERS, *written}
     return {
         text: index
         for index, text in tokenizer.added_tokens.items()

@@ -3,39 +3,40 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import limits
 from ..checkpoints import Tokenizer
 from ..decoding import Markers
+from .formats import THINK, Generic, format_for
+from .messages import Message, normalize_messages
 
 if TYPE_CHECKING:
     from .template import ChatTemplate
 
-Message = Mapping[str, Any]
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
-
-
-def _are_calls(calls: Any) -> bool:
-    return isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)
-
 
 class ChatEncoder:
+    """A model's chat templates, the format that they show, and its tokenizer with that format's markers."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+        source = "\n".join(filter(None, [tokenizer.chat_template, tokenizer.tool_template]))
+        self.format = format_for(source)
+        markers = *self.format.call_markers, *self.format.reasoning, *(self.format.answer or ())
+        self.tokenizer = tokenizer.with_markers({*markers, *Generic.call_markers, *THINK})
+        pairs = self.format.reasoning, THINK
+        as_tokens = [pair for pair in pairs if all(marker in self.tokenizer.marker_ids for marker in pair)]
+        as_text = [pair for pair in pairs if pair[0] in source]
+        self.reasoning = next(iter(as_tokens + as_text), None)  # the markers of reasoning, if the model has any
         self._templates: dict[str, ChatTemplate] = {}
 
     @property
     def has_template(self) -> bool:
         return self.tokenizer.chat_template is not None
 
-    def reasoning_markers(self, eos_ids: frozenset[int]) -> Markers | None:
+    def reasoning_markers(self, eos_ids: frozenset[int] = frozenset()) -> Markers | None:
         """Returns the tokens that enclose the model's reasoning, if its vocabulary has them."""
-        return Markers.of(self.tokenizer, eos_ids)
+        ids = self.tokenizer.marker_ids
+        if not self.reasoning or not all(marker in ids for marker in self.reasoning):
+            return None
+        opening, closing = self.reasoning
+        return Markers(opening=ids[opening], closing=ids[closing], eos_ids=eos_ids, tokenizer=self.tokenizer)
 
     def encode(
         self,
@@ -44,22 +45,16 @@ class ChatEncoder:
         variables: Mapping[str, Any] | None = None,
         *,
         max_tokens: int | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Only the template makes control tokens: their text anywhere in the arguments is tokenised as plain text.
 
         The template also sees `variables`, such as add_generation_prompt.
         Raises `PromptTooLong` if the prompt has more than `max_tokens`.
         """
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("a conversation must be a list of at least one message")
-        if len(messages) > limits.MESSAGES:
-            raise ValueError(f"a conversation may have {limits.MESSAGES} messages, and this one has {len(messages)}")
-        for index, message in enumerate(messages):
-            if not _is_message(message):
-                raise ValueError(f"message {index} must be a dict whose 'role' and 'content' are strings")
-            if not _are_calls(message.get("tool_calls") or ()):
-                raise ValueError(f"the 'tool_calls' of message {index} must be a list of dicts")
-        return self._template(with_tools=bool(tools)).encode(messages, tools, variables or {}, max_tokens)
+        turns = normalize_messages(messages)
+        template = self._template(with_tools=bool(tools))
+        return template.encode(turns, tools, variables or {}, max_tokens, continue_final_message)
 
     def _template(self, with_tools: bool) -> "ChatTemplate":
         from .template import ChatTemplate
@@ -68,5 +63,5 @@ class ChatEncoder:
         if source is None:
             raise ValueError("this model has no chat template, so it takes only raw text")
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self.tokenizer)
+            self._templates[source] = ChatTemplate(source, self.tokenizer, self.format)
         return self._templates[source]

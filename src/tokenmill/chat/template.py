@@ -4,14 +4,16 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoints import Tokenizer
-from .control import Marks, control_tokens, openings, tags_of
+from . import history
+from .control import RESULT_MARKERS, Marks, control_tokens, openings, tags_of
+from .formats import ChatFormat, Generic
+from .messages import InvalidChat, Message
 from .sandbox import FUNCTIONS, LimitExceeded, Program
 
-Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
 _TOOL_INSTRUCTIONS = """You may call these functions:
@@ -20,26 +22,40 @@ _TOOL_INSTRUCTIONS = """You may call these functions:
 </tools>
 
 To call one, reply in this form:
-<tool_call>
-{{"name": <function name>, "arguments": <JSON object>}}
-</tool_call>"""
+{example}"""
+_RESULT_FORM = "\n{}\n".join(RESULT_MARKERS)
+_CUT = "[[the final message ends here]]"
 _RESERVED = FUNCTIONS | {"messages", "tools", "bos_token", "eos_token", "unk_token", "pad_token"}
 
 _QUESTION = {"role": "user", "content": "?"}
 _RULE = {"role": "system", "content": "sample_rule"}
 _FUNCTION = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "sample_call", "arguments": {}}}
-_EXCHANGE: list[Message] = [
-    _QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "sample_result", "tool_call_id": _CALL["id"]},
-]
+_ANSWER = {"role": "assistant", "content": "sample_answer"}
+# What a template may need before it shows calls. The fewest that work are used, in this order.
+_CALL_REWRITES = history.with_short_ids, history.with_text_arguments, history.with_null_beside_calls
 _ROLES = "system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"
 
 
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _exchange(num_calls: int) -> list[Message]:
+    """Returns a sample conversation with so many calls in one turn, and their results."""
+    calls = [
+        {
+            "id": f"call_sample_{index}",
+            "type": "function",
+            "function": {"name": f"sample_call_{index}", "arguments": {}},
+        }
+        for index in range(num_calls)
+    ]
+    results = [
+        {"role": "tool", "content": f"sample_result_{index}", "tool_call_id": call["id"]}
+        for index, call in enumerate(calls)
+    ]
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _rewritten(messages: list[Message], rewrites: Sequence[history.Rewrite]) -> list[Message]:
+    return functools.reduce(lambda turns, rewrite: rewrite(turns), rewrites, messages)
 
 
 def _check_unicode(value: Any) -> None:
@@ -59,45 +75,17 @@ def _check_unicode(value: Any) -> None:
         raise ValueError("the conversation is nested too deeply") from None
 
 
-def _with_reasoning_aliases(message: Message) -> Message:
-    """Templates read reasoning as `reasoning_content` or as `thinking`, so transformers gives them both."""
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if (reasoning := message.get(key)) is not None:
-            return {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return message
-
-
-def _with_system_text(messages: list[Message], text: str, role: str) -> list[Message]:
-    first, *rest = messages
-    if first["role"] == role:
-        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": role, "content": text}, *messages]
-
-
-def _calls_as_text(messages: list[Message], marks: Marks) -> list[Message]:
-    """Calls and results in the Hermes form. Results become one user turn, since many templates insist on turns."""
-    result_form = marks.mark("<tool_response>\n{}\n</tool_response>")
-    call_form = marks.mark("<tool_call>\n{}\n</tool_call>")
-    plain: list[Message] = []
-    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (result_form.format(message["content"]) for message in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in group:
-            functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
-            calls = [call_form.format(_to_json(function)) for function in functions]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
-    return plain
-
-
 class ChatTemplate:
-    """Most templates skip in silence what they do not know. So each is tried on a sample, and tools, calls and results
-    that it would lose are written into the messages' text.
+    """A compiled template, and what it needs of a conversation.
+
+    Templates skip in silence what they do not know, or refuse it. So each is tried on samples, and messages are
+    rewritten into a form that it shows. Tools, calls and results that it shows in no form go into the messages' text.
     """
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+        self._format = chat_format
         self._special = tokenizer.special
+        self._needs_parts = False
         # With every tag marked, an unmarked one in a sample's prompt is one that the template builds from parts.
         tags = tags_of(tokenizer)
         literals = self._compile(source, Marks(tags, built={}))
@@ -110,40 +98,101 @@ class ChatTemplate:
         self._encoder = tokenizer.guarded(control.values())
         self._reply_markers = list(tokenizer.marker_ids)
 
+        question: list[Message] = [{"role": "user", "content": "sample_question"}]
+        self._needs_parts = not self._shows_plainly(question) and self._shows_plainly(
+            history.with_content_parts(question)
+        )
         self._shows_system = self._shows([_RULE, _QUESTION], None, "sample_rule")
         self._shows_tools = self._shows([_QUESTION], _TOOLS, "sample_tool")
-        self._shows_calls = self._shows(_EXCHANGE, _TOOLS, "sample_call", "sample_result")
+        self._call_rewrites = self._find_call_rewrites()
+        # A template of no known format may print any role, and its model has still never seen a tool's.
+        result = _exchange(1)[-1]
+        self._shows_results = not isinstance(chat_format, Generic) and self._shows(
+            [_QUESTION, _ANSWER, result], _TOOLS, result["content"]
+        )
 
     def encode(
         self,
-        messages: Sequence[Message],
+        messages: list[Message],
         tools: Sequence[Tool] | None,
         variables: Mapping[str, Any],
         max_tokens: int | None,
+        continue_final_message: bool,
     ) -> list[int]:
-        """Returns the ids of the prompt that asks for the assistant's turn."""
+        """Returns the ids of the prompt. `messages` is from `normalize_messages`."""
         if reserved := [name for name in variables if name in _RESERVED or name in self._special]:
             raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}")
         _check_unicode([messages, tools, variables])
         turns = [self._turn(message) for message in messages]
-        if not self._shows_calls and any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns):
-            turns = _calls_as_text(turns, self._marks)
         if tools and not self._shows_tools:
-            text = self._marks.mark(_TOOL_INSTRUCTIONS).format(tools="\n".join(map(_to_json, tools)))
-            turns = _with_system_text(turns, text, "system" if self._shows_system else "user")
-        marked = self._run(turns, tools or None, variables)
+            listed = "\n".join(map(history.to_json, tools))
+            text = _TOOL_INSTRUCTIONS.format(tools=listed, example=self._marks.mark(self._format.write_example()))
+            turns = history.with_system_text(turns, text, "system" if self._shows_system else "user")
+        if continue_final_message:
+            marked = self._render_open(turns, tools or None, variables)
+        else:
+            marked = self._render(turns, tools or None, variables)
         locate = functools.partial(self._marks.locate, marked)
         return self._encoder.encode(self._marks.unmark(marked), locate, max_tokens)
+
+    def _render(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+        """Renders the first form of the conversation that the template takes, or raises its first refusal."""
+        refusals = []
+        for form in self._forms(turns):
+            try:
+                return self._run(form, tools, variables)
+            except LimitExceeded:
+                raise
+            except ValueError as refusal:
+                refusals.append(str(refusal))
+        raise ValueError(refusals[0])
+
+    def _render_open(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+        """Renders up to the end of the final message's text, which is trimmed only if the template trims it."""
+        *earlier, final = turns
+        if "tool_calls" in final:
+            raise InvalidChat("continue_final_message", "a message with tool calls cannot be continued")
+        tagged = {**final, "content": f"{final['content']}{_CUT} "}
+        prompt, found, rest = self._render([*earlier, tagged], tools, variables).rpartition(_CUT)
+        if not found:
+            raise InvalidChat("continue_final_message", "the chat template does not show the final message")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _forms(self, turns: list[Message]) -> Iterator[list[Message]]:
+        """Yields the conversation in ever plainer forms, so that a model's own replies are always taken back."""
+        rewrites = self._call_rewrites
+        first = self._as_text(turns, self._shows_results) if rewrites is None else _rewritten(turns, rewrites)
+        yield first
+        if rewrites is not None and (filled := history.with_gaps_filled(turns)) != turns:
+            yield _rewritten(filled, rewrites)
+        if (plain := history.with_gaps_filled(self._as_text(turns, keep_results=False))) != first:
+            yield plain
+
+    def _as_text(self, turns: list[Message], keep_results: bool) -> list[Message]:
+        write_calls = functools.partial(self._format.write_calls, mark=self._marks.mark)
+        return history.with_calls_as_text(turns, write_calls, None if keep_results else self._marks.mark(_RESULT_FORM))
+
+    def _find_call_rewrites(self) -> Sequence[history.Rewrite] | None:
+        """Returns the rewrites after which the template shows calls and results, or None if there are none."""
+
+        def shows(num_calls: int, rewrites: Sequence[history.Rewrite]) -> bool:
+            words = [f"sample_{kind}_{index}" for kind in ("call", "result") for index in range(num_calls)]
+            return self._shows(_rewritten(_exchange(num_calls), rewrites), _TOOLS, *words)
+
+        for size in range(len(_CALL_REWRITES) + 1):
+            for rewrites in itertools.combinations(_CALL_REWRITES, size):
+                if shows(1, rewrites):
+                    return rewrites if shows(2, rewrites) else [history.with_one_call_a_turn, *rewrites]
+        return None
 
     def _turn(self, message: Message) -> Message:
         """The markers of reasoning and calls stay tokens in the assistant's own text, where templates look for them.
 
         The model wrote them as tokens, and none of them ends its turn or starts another.
         """
-        content = message.get("content") or ""
-        if message["role"] == "assistant":
-            content = self._marks.mark_only(content, self._reply_markers)
-        return {**_with_reasoning_aliases(message), "content": content}
+        if message["role"] != "assistant":
+            return message
+        return {**message, "content": self._marks.mark_only(message["content"], self._reply_markers)}
 
     def _compile(self, source: str, marks: Marks) -> list[str]:
         """Makes `source` the program that runs, with these marks. Returns its literals."""
@@ -159,7 +208,9 @@ class ChatTemplate:
         self._variables = {"documents": None, "add_generation_prompt": True, **special}
         return literals
 
-    def _run(self, messages: Sequence[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+    def _run(self, messages: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+        if self._needs_parts:
+            messages = history.with_content_parts(messages)
         try:
             return self._program.render({**self._variables, **variables, "messages": messages, "tools": tools})
         except LimitExceeded:
@@ -171,7 +222,7 @@ class ChatTemplate:
         """Renders each role, tools and reasoning, as far as the template takes them, and returns unmarked tokens."""
         found = set()
         turns = [{"role": role, "content": "sample", "reasoning_content": "sample"} for role in _ROLES]
-        conversations = [_EXCHANGE]
+        conversations = [_rewritten(_exchange(1), _CALL_REWRITES[:size]) for size in (1, 2, 3)]
         for turn in turns:
             conversations += [[turn, _QUESTION], [_QUESTION, turn]]
         for messages, tools, thinks in itertools.product(conversations, (None, _TOOLS), (False, True)):
@@ -183,7 +234,11 @@ class ChatTemplate:
                 continue
         return found
 
-    def _shows(self, messages: Sequence[Message], tools: Sequence[Tool] | None, *words: str) -> bool:
+    def _shows_plainly(self, question: list[Message]) -> bool:
+        """Whether the prompt holds the sample question's text, and not a printed list of its parts."""
+        return self._shows(question, None, "sample_question") and not self._shows(question, None, "'sample_question'")
+
+    def _shows(self, messages: list[Message], tools: Sequence[Tool] | None, *words: str) -> bool:
         with contextlib.suppress(ValueError):
             prompt = self._run(messages, tools, {})
             return all(word in prompt for word in words)

@@ -10,7 +10,7 @@ from ..structured_output import Grammar, GrammarCompiler, JsonSchema, Vocabulary
 from .params import SamplingParams
 
 
-def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> Vocabulary:
+def vocabulary_of(tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> Vocabulary:
     """The tokenizer may know more tokens than the model has, or fewer."""
     ends = sorted(token for token in eos_ids if token < vocab_size)
     if not ends:
@@ -26,7 +26,7 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int])
 
 class Grammars(GrammarCompiler):
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        super().__init__(functools.partial(_vocabulary, tokenizer, vocab_size, eos_ids))
+        super().__init__(functools.partial(vocabulary_of, tokenizer, vocab_size, eos_ids))
 
 
 def grammar_of(params: SamplingParams) -> Grammar | None:

@@ -2,31 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ..checkpoints import Tokenizer
-from ..checkpoints.tokenizer import THINKING_MARKERS
 from .params import SamplingParams
-
-OPENING, CLOSING = THINKING_MARKERS
 
 
 class Markers(NamedTuple):
+    """The ids of the tokens that open and close a reasoning block, as the model's chat format names them."""
+
     opening: int
     closing: int
     eos_ids: frozenset[int]
     tokenizer: Tokenizer
 
-    @classmethod
-    def of(cls, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Self | None:
-        ids = tokenizer.marker_ids
-        return cls(ids[OPENING], ids[CLOSING], eos_ids, tokenizer) if OPENING in ids and CLOSING in ids else None
-
     def is_blank(self, token: int) -> bool:
         return not self.tokenizer.token_bytes(token).strip()
 
     def last_in(self, prompt: Sequence[int]) -> int | None:
-        """The marker that ends the prompt, if one does. An earlier one may be no more than a user's words."""
+        """Returns the marker that ends the prompt, if one does. An earlier one may be no more than a user's words."""
         last = next((token for token in reversed(prompt) if not self.is_blank(token)), None)
         return last if last in (self.opening, self.closing) else None
 
@@ -46,7 +40,7 @@ class Thinking:
         self._must_answer = (budget is not None or self._constrained) and not params.ignore_eos
 
     def revised(self, token: int) -> int:
-        """What takes the place of the token that was drawn."""
+        """Returns the token that was drawn, or the closing marker where the block must end instead."""
         gives_up = self._must_answer and token in self.markers.eos_ids
         return self.markers.closing if self.active and (self.tokens + 1 >= self._budget or gives_up) else token
 

@@ -1,9 +1,10 @@
 """Checks prompts and settings, and makes requests of them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..cache import new_root
+from ..chat import ChatPrompt
 from ..decoding import LogitBias, SamplingParams, TextStream, Thinking, grammar_of
 from ..decoding.params import with_defaults
 from ..limits import PromptTooLong
@@ -17,6 +18,12 @@ class Prompt(NamedTuple):
     params: SamplingParams
     grammar: Grammar | None = None  # in the place of a constraint in `params`
     asks_for_reply: bool = False  # whether the output is a text of its own, as in chat, and does not continue this one
+
+    @classmethod
+    def from_chat(cls, chat: ChatPrompt) -> Self:
+        return cls(
+            token_ids=chat.token_ids, params=chat.params, grammar=chat.grammar, asks_for_reply=chat.asks_for_reply
+        )
 
 
 class _Settings(NamedTuple):
@@ -50,7 +57,7 @@ def _settings(loaded: Loaded, prompt: Prompt, client: Hashable, cancelled: Calla
     check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocab_size)
     check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocab_size)
     if params.thinking_budget is not None and loaded.markers is None:
-        raise ValueError("thinking_budget needs a model with the tokens <think> and </think>")
+        raise ValueError("thinking_budget needs a model with the tokens <think> and </think>, or its chat format's own")
     grammar = prompt.grammar or grammar_of(params)
     return _Settings(
         params=with_defaults(params, loaded.defaults),

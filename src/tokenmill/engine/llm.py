@@ -8,7 +8,7 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-from ..chat.encoder import Message
+from ..chat import Message
 from ..decoding import SamplingParams
 from . import admission
 from .config import EngineConfig, takes_engine_options

@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API over the engine."""
+"""The HTTP server: a transport that all APIs share, and a package for each API's wire format."""
 
 from .process import bind, run
 from .settings import Settings

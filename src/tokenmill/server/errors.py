@@ -1,11 +1,7 @@
-"""Failures, in the form that OpenAI's clients read."""
+"""The failures of a request. Each API's `WireFormat` words them."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from starlette.responses import JSONResponse
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LONGEST_MESSAGE = 2000  # messages may quote the request
 
 
@@ -24,13 +20,6 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers = headers
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
 
 
 def invalid(param: str | None, message: str, code: str | None = None) -> ApiError:

@@ -1,6 +1,7 @@
 """The life of a POST request, whatever its route: its place in the queue, its body, its answer, and its early end."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -9,26 +10,26 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import limits
+from ..chat import InvalidChat
 from .errors import ApiError, hung_up, invalid
 from .guards import client_of
-from .json_text import json_pieces, to_json
+from .json_text import json_pieces
 from .metrics import Metrics
 from .waiting_room import WaitingRoom
+from .wire import WireFormat
 
 T = TypeVar("T")
 
-_END_OF_STREAM = "data: [DONE]\n\n"
 _WRITE_CHARACTERS = 16 << 10  # formatting so many takes about a millisecond, and then others have the event loop
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 ]
 
 
 class Exchanges:
-    """All that are in progress."""
+    """The exchanges that are in progress, and what they share."""
 
     def __init__(self, room: WaitingRoom, max_body_bytes: int, metrics: Metrics) -> None:
         self.room = room
@@ -44,17 +45,22 @@ class Exchanges:
 class Exchange(Response):
     """Runs a handler, and cancels it wherever it is waiting if the client hangs up or the server ends the request."""
 
-    def __init__(self, exchanges: Exchanges, handler: Callable[["Exchange"], Awaitable[None]]) -> None:
+    def __init__(
+        self, exchanges: Exchanges, wire: WireFormat, handler: Callable[["Exchange"], Awaitable[None]]
+    ) -> None:
         super().__init__()
         self.client = b""
-        self.ended = False  # other threads read this, to drop work that nobody is waiting for
+        self.arrival = 0.0  # of the whole body, on the monotonic clock
+        self._ended = False
+        self._wire = wire
+        self._is_streaming = False
         self._all = exchanges
         self._handler = handler
         self._places = 0
         self._body_bytes = 0
         self._error: ApiError | None = None
         self._watcher: asyncio.Task[None] | None = None
-        self._sent_headers: Sequence[tuple[bytes, bytes]] | None = None
+        self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.client = client_of(scope)
@@ -64,11 +70,11 @@ class Exchange(Response):
         try:
             await self._run_handler()
         except ApiError as error:
-            if self._sent_headers is None:
-                raise
             self._all.metrics.errors.labels(error.status).inc()
-            if self._sent_headers is _STREAM_HEADERS:  # a plain answer that has begun can only be broken off
-                await self._write(f"data: {to_json(error.body())}\n\n{_END_OF_STREAM}", last=True)
+            if not self._has_started:
+                await self._wire.error_response(error)(scope, receive, send)
+            elif self._is_streaming:  # a plain answer that has begun can only be broken off
+                await self.send_events([self._wire.error_body(error)], last=True)
 
     async def _run_handler(self) -> None:
         try:
@@ -80,14 +86,14 @@ class Exchange(Response):
                 raise
             raise self._error from None
         finally:
-            self.ended = True
+            self._ended = True
             self._all.open.discard(self)
             self._all.room.release(self.client, self._places)
             if self._watcher:
                 self._watcher.cancel()
 
     def fail(self, error: ApiError) -> None:
-        if not self.ended and self._error is None:
+        if not self._ended and self._error is None:
             self._error = error
             self._cancellation.reschedule(0)
 
@@ -111,6 +117,7 @@ class Exchange(Response):
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {limits.BODY_SECONDS} s", code="timeout") from None
         self._make_room_for_body()
+        self.arrival = time.monotonic()
         self._watcher = asyncio.create_task(self._watch_for_hangup())
         return b"".join(parts)
 
@@ -135,20 +142,19 @@ class Exchange(Response):
         await self._write_pieces(json_pieces(value), last=True)
 
     async def start_stream(self) -> None:
-        await self._start(_STREAM_HEADERS)
+        self._is_streaming = True
+        await self._start([(b"content-type", self._wire.stream_content_type.encode()), *_STREAM_HEADERS])
 
     async def send_events(self, events: Iterable[Any], *, last: bool = False) -> None:
         def pieces() -> Iterable[str]:
             for event in events:
-                yield "data: "
-                yield from json_pieces(event)
-                yield "\n\n"
-            yield _END_OF_STREAM * last
+                yield from self._wire.frame_event(event)
+            yield self._wire.end_of_stream * last
 
         await self._write_pieces(pieces(), last=last)
 
     async def _start(self, headers: Sequence[tuple[bytes, bytes]]) -> None:
-        self._sent_headers = headers
+        self._has_started = True
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
 
     async def _write_pieces(self, pieces: Iterable[str], *, last: bool) -> None:
@@ -168,7 +174,7 @@ class Exchange(Response):
     async def _write(self, text: str, *, last: bool) -> None:
         """Waits while the client is not reading."""
         body = text.encode()
-        if self._sent_headers is None:
+        if not self._has_started:
             await self._start([*_JSON_HEADERS, *[(b"content-length", b"%d" % len(body))] * last])
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
@@ -179,5 +185,7 @@ def _blaming_the_request(work: Callable[[], T]) -> T:
         return work()
     except limits.PromptTooLong:
         raise  # for the route, which knows the field
+    except InvalidChat as error:
+        raise invalid(error.field, str(error)) from None
     except (TypeError, ValueError) as error:
         raise invalid(None, str(error)) from None

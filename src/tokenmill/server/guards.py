@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
 from .settings import Settings
+from .wire import WireFormat
 
 _HEALTH_PATHS = ("/health", "/v1/health")
 _KEYLESS_PATHS = (*_HEALTH_PATHS, "/metrics")  # probes and scrapers carry no key
@@ -39,16 +40,17 @@ def _is_own_name(host: str) -> bool:
 class Guard:
     """Requires a key, if there is one. Where none is shown, it keeps out the pages that a user's browser has open."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, loopback: bool, wire: WireFormat) -> None:
         """A server that is not on `loopback` is reached under names that it cannot know, so it checks only origins."""
         self._app = app
         self._settings = settings
         self._loopback = loopback
+        self._wire = wire
         self._keys = [key.strip().encode() for key in settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (self._wire.error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         token = _bearer_token(headers).encode("latin-1")

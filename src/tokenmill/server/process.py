@@ -16,9 +16,9 @@ from .. import limits
 from ..engine.setup import Loaded
 from .app import create_app
 from .connection import BoundedConnection
-from .engine_thread import EngineThread
 from .errors import ApiError
 from .exchange import Exchanges
+from .served_model import ServedModel
 from .settings import Settings
 from .waiting_room import WaitingRoom
 
@@ -63,12 +63,12 @@ def _allow_many_files() -> None:
 def run(loaded: Loaded, settings: Settings, listener: socket.socket) -> None:
     """Serves until SIGTERM or SIGINT."""
     loaded.engine.compile_all()
-    engine = EngineThread(loaded.engine, settings.stuck_seconds)
+    model = ServedModel(loaded, settings.model_name, settings.stuck_seconds)
     room = WaitingRoom(settings.max_sequences, settings.max_queue)
-    exchanges = Exchanges(room, settings.max_body_bytes, engine.metrics)
+    exchanges = Exchanges(room, settings.max_body_bytes, model.metrics)
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        create_app(loaded, settings, engine, exchanges, loopback=ipaddress.ip_address(host).is_loopback),
+        create_app(model, settings, exchanges, loopback=ipaddress.ip_address(host).is_loopback),
         http=BoundedConnection,
         h11_max_incomplete_event_size=limits.HEADER_BYTES,
         log_level="warning",

@@ -6,8 +6,9 @@ exchanges tokens and masks with it. These processes import this package, which t
 """
 
 from .fork_server import Vocabulary
-from .grammar import Grammar, JsonSchema
+from .grammar import Grammar, JsonSchema, MemberSyntax
 from .matcher import Cancelled, Constraint, GrammarCompiler, Matcher, wait_for_masks
+from .members import ValueKind, lark_string, member_kind
 
 __all__ = [
     "Cancelled",
@@ -16,6 +17,10 @@ __all__ = [
     "GrammarCompiler",
     "JsonSchema",
     "Matcher",
+    "MemberSyntax",
+    "ValueKind",
     "Vocabulary",
+    "lark_string",
+    "member_kind",
     "wait_for_masks",
 ]

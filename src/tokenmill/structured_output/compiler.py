@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from .fork_server import Vocabulary
 from .grammar import Grammar
+from .members import lark_string, member_rules
 from .schema import enforceable
 
 _LONGEST_MESSAGE = 300
@@ -72,8 +73,7 @@ def _source(grammar: Grammar) -> str:
     if grammar.regex is not None:
         return LLMatcher.grammar_from_regex(grammar.regex)
     if grammar.choice is not None:  # as one terminal, which the lexer matches at a cost that does not grow
-        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in grammar.choice)
-        options = options.replace("\x7f", "\\u007f")  # the one control character that JSON leaves as it is
+        options = " | ".join(map(lark_string, grammar.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     try:
         rules = [any_to_lark(grammar.rules or "")]
@@ -81,7 +81,11 @@ def _source(grammar: Grammar) -> str:
         raise ValueError(f"it is neither Lark nor GBNF: {first_line(str(error))}") from None
     for name, schema in grammar.schemas.items():
         try:
-            rules.append(f"{name}: %json {json.dumps(enforceable(schema, _schema_problem))}")
+            root = enforceable(schema, _schema_problem)
+            if schema.members:
+                rules += member_rules(name, root, schema.members, schema.strict)
+            else:
+                rules.append(f"{name}: %json {json.dumps(root)}")
         except ValueError as error:
             raise ValueError(error if schema.label == grammar.label else f"in {schema.label}, {error}") from None
     return LLMatcher.grammar_from_lark("\n".join(rules))

@@ -8,11 +8,23 @@ from typing import Any, NamedTuple, Self
 from .. import limits
 
 
+class MemberSyntax(NamedTuple):
+    """How an object's members are written where that is not as JSON. Each field is literal text."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+    separator: str
+    text_end: str | None = None  # if strings go unquoted: the part of `after_value` that they cannot hold
+    python_constants: bool = False  # whether a value may be True, False or None
+
+
 class JsonSchema(NamedTuple):
     definition: Mapping[str, Any]
     label: str = "json_schema"  # what an error calls it
     strict: bool = True  # whether a keyword that cannot be enforced is an error, or is left out
     closed: bool = False  # whether an object has only its declared properties, unless its schema allows others
+    members: MemberSyntax | None = None  # if given, the rule matches only the object's members, in this syntax
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,5 +56,8 @@ class Grammar:
     @classmethod
     def from_bytes(cls, encoded: bytes) -> Self:
         fields = json.loads(encoded)
-        fields["schemas"] = {name: JsonSchema(*schema) for name, schema in fields["schemas"].items()}
+        fields["schemas"] = {
+            name: JsonSchema._make([*schema, members and MemberSyntax(*members)])
+            for name, (*schema, members) in fields["schemas"].items()
+        }
         return cls(**fields)

@@ -16,7 +16,7 @@ Problem = Callable[[Node], str]  # what llguidance has against a schema; empty i
 
 # With free whitespace, a small model can pad a document for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ASKING_NOTHING: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}],
@@ -37,7 +37,7 @@ _OPENERS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 
 
 def _drop_labels(node: Node) -> None:
-    if node.get("format") not in _FORMATS:
+    if node.get("format") not in FORMATS:
         node.pop("format", None)
     node.pop("discriminator", None)  # beside it, llguidance cannot follow a reference that leads back to itself
     for keyword, neutral in _ASKING_NOTHING.items():
@@ -66,7 +66,7 @@ def _spell_out_property_names(node: Node, root: Node) -> None:
     names = {key: value for key, value in (referred(given, root) or given).items() if key not in _ABOUT_STRINGS}
     if names == {"format": "uuid"}:
         names = {"pattern": _UUID}
-    elif given and names.keys() <= {"format"} and names.get("format") not in _FORMATS:
+    elif given and names.keys() <= {"format"} and names.get("format") not in FORMATS:
         del node["propertyNames"]
     if "properties" in node or "patternProperties" in node:
         return

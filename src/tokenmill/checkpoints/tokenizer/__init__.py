@@ -1,6 +1,6 @@
 """Text to token ids and back."""
 
 from .folder import Definition
-from .tokenizer import CALL_MARKERS, THINKING_MARKERS, Tokenizer
+from .tokenizer import Tokenizer
 
-__all__ = ["CALL_MARKERS", "THINKING_MARKERS", "Definition", "Tokenizer"]
+__all__ = ["Definition", "Tokenizer"]

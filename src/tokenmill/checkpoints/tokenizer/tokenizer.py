@@ -1,17 +1,14 @@
 """Text to token ids and back."""
 
+import copy
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Self
 
 from .bounded import BoundedEncoder, check_length
 from .folder import Definition, read_folder
 from .guarded import GuardedEncoder
 from .spelling import Spelling
-
-CALL_MARKERS = "<tool_call>", "</tool_call>", "<|python_tag|>"
-THINKING_MARKERS = "<think>", "</think>"
-# Some tokenizers count these as special, but without them tool calls and reasoning cannot be told from an answer.
-_MARKERS = (*CALL_MARKERS, *THINKING_MARKERS)
 
 
 class Tokenizer:
@@ -23,16 +20,26 @@ class Tokenizer:
         self._encoder = BoundedEncoder(self._backend)
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
-        self.marker_ids = {text: index for index, text in self.added_tokens.items() if text in _MARKERS}
-        self.silent_ids = frozenset(i for i, token in added.items() if token.special) - {*self.marker_ids.values()}
+        self.marker_ids: dict[str, int] = {}
+        self.silent_ids = frozenset(index for index, token in added.items() if token.special)
         self._spelling = Spelling(self._backend, self.added_tokens)
 
+    def with_markers(self, markers: Collection[str]) -> Self:
+        """Returns a tokenizer that decodes these added tokens as text, even where they are flagged as special.
+
+        Without a chat format's markers, tool calls and reasoning could not be told from an answer.
+        """
+        marked = copy.copy(self)
+        marked.marker_ids = self.marker_ids | {text: i for i, text in self.added_tokens.items() if text in markers}
+        marked.silent_ids = self.silent_ids.difference(marked.marker_ids.values())
+        return marked
+
     def to_json(self) -> str:
-        """As tokenizer.json."""
+        """Returns the tokenizer in the format of tokenizer.json."""
         return str(self._backend.to_str())
 
     def pieces(self) -> list[str | None]:
-        """The spelling of each id."""
+        """Returns the vocabulary's spelling of each id."""
         return [self._backend.id_to_token(token) for token in range(self._backend.get_vocab_size())]
 
     def special_id(self, name: str) -> int | None:

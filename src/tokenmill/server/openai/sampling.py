@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..structured_output import Grammar, JsonSchema
-from .errors import invalid
+from ...structured_output import Grammar, JsonSchema
+from ..errors import invalid
 from .schemas import GenerationBody, ResponseFormat
 from .unsupported import refuse_unsupported
 

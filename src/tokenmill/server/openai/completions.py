@@ -1,14 +1,15 @@
-"""/v1/completions."""
+"""The wire format of /v1/completions."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
-from .. import limits
-from ..decoding import SamplingParams
-from ..engine import Chunk, Completion
-from ..engine.setup import Loaded
+from ... import limits
+from ...decoding import SamplingParams
+from ...engine import Chunk, Completion
+from ...engine.admission import Prompt
+from ...engine.setup import Loaded
 from .logprobs import Scored, completion_layout, scored
-from .reply import Format, Output
+from .reply import Endpoint, Output
 from .sampling import grammar_for, settings_of
 from .schemas import CompletionBody, Object
 from .tokens import text_of
@@ -17,7 +18,7 @@ _DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 
 
 def _characters(raw: bytes) -> int:
-    """Those that start in these bytes of UTF-8."""
+    """Counts the characters that start in these bytes of UTF-8."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
@@ -29,7 +30,7 @@ def _encode(prompt: str | list[int], add_special_tokens: bool, loaded: Loaded) -
     return prompt
 
 
-class CompletionFormat(Format):
+class CompletionEndpoint(Endpoint):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     event_object = "text_completion"
@@ -37,14 +38,17 @@ class CompletionFormat(Format):
 
     def __init__(self, body: CompletionBody, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
-        self.grammar = grammar_for(body)
-        self.params = SamplingParams(
+        grammar = grammar_for(body)
+        params = SamplingParams(
             **settings_of(body, _DEFAULT_MAX_TOKENS),
             logprobs=body.logprobs is not None,
             prompt_logprobs=body.logprobs is not None and body.echo,
             top_logprobs=body.logprobs or 0,
         )
-        self.prompts = [_encode(one, body.add_special_tokens, loaded) for one in body.prompts]
+        self.prompts = [
+            Prompt(token_ids=_encode(one, body.add_special_tokens, loaded), params=params, grammar=grammar)
+            for one in body.prompts
+        ]
         self._echoes = [one if isinstance(one, str) else text_of(one, loaded) for one in body.prompts if body.echo]
         self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
 
@@ -60,8 +64,8 @@ class CompletionFormat(Format):
         echo = self._echoes[output.prompt_index] if echoing else ""
         self._offsets.setdefault(index, len(echo))
         logprobs = None
-        if self.params.logprobs:
-            prompt = self.prompts[output.prompt_index]
+        if output.logprobs is not None:
+            prompt = self.prompts[output.prompt_index].token_ids
             given = scored(prompt, output.prompt_logprobs, output.prompt_top_logprobs) if echoing else []
             new = scored(output.token_ids, output.logprobs, output.top_logprobs)
             offsets = itertools.chain(self._offsets_in(echo, given), (self._advance(index, row.token) for row in new))
@@ -78,8 +82,8 @@ class CompletionFormat(Format):
             yield characters
             piece = self._tokenizer.token_bytes(row.token)
             found = next(form for form in (piece, piece.removeprefix(b" "), b"") if raw.startswith(form, position))
-            position = position + len(found)
-            characters = characters + _characters(found)
+            position += len(found)
+            characters += _characters(found)
 
     def _advance(self, index: int, token: int) -> int:
         offset = self._offsets[index]

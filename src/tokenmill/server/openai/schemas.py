@@ -17,9 +17,10 @@ from pydantic import (
     model_validator,
 )
 
-from .. import limits
-from .errors import invalid
-from .json_text import check_json_size
+from ... import limits
+from ...chat import check_json_size
+from ...chat.tools import NAME_PATTERN, NO_PARAMETERS
+from ..errors import invalid
 from .unsupported import refuse_unsupported
 
 T = TypeVar("T")
@@ -178,9 +179,9 @@ class Message(Part):
 
 
 class Function(Part):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: str = Field(pattern=NAME_PATTERN)
     description: str = ""
-    parameters: Object = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Object = NO_PARAMETERS
     strict: bool = False
 
 
@@ -203,7 +204,8 @@ class Conversation(Body):
     messages: Items[Message] = Field([], max_length=limits.MESSAGES)
     tools: Items[Tool] = Field([], max_length=limits.TOOLS)
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: Object = {}
 
 
@@ -213,21 +215,6 @@ class ChatBody(Conversation, GenerationBody):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-
-    @property
-    def tool_mode(self) -> str:
-        """One of none, auto and required, whatever form `tool_choice` has."""
-        if isinstance(self.tool_choice, ToolSubset):
-            return self.tool_choice.allowed_tools.mode
-        return "required" if isinstance(self.tool_choice, Tool) else self.tool_choice
-
-    @property
-    def chosen_tools(self) -> list[Tool]:
-        if isinstance(self.tool_choice, ToolSubset):
-            return self.tool_choice.allowed_tools.tools
-        if isinstance(self.tool_choice, Tool):
-            return [self.tool_choice]
-        return [] if self.tool_choice == "none" else self.tools
 
 
 class TokenizeBody(Conversation):

@@ -1,10 +1,10 @@
-"""/tokenize and /detokenize. An answer holds the fields of both vLLM's and llama-server's."""
+"""The wire format of /tokenize and /detokenize. An answer holds the fields of both vLLM's and llama-server's."""
 
-from .. import limits
-from ..engine.admission import check_token_ids
-from ..engine.setup import Loaded
-from .conversation import encode_conversation
-from .errors import invalid
+from ... import limits
+from ...engine.admission import check_token_ids
+from ...engine.setup import Loaded
+from ..errors import invalid
+from .conversation import read_conversation
 from .logprobs import token_label
 from .schemas import DetokenizeBody, Object, TokenizeBody
 
@@ -18,7 +18,7 @@ def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
     most = max(loaded.context, limits.TOKENIZE_TOKENS)
     try:
         if text is None:
-            ids = encode_conversation(body, loaded.chat, most)
+            ids = read_conversation(body).encode(loaded.chat, most)
         else:
             ids = tokenizer.encode(text, add_special_tokens=special, max_tokens=most)
     except limits.PromptTooLong:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .errors import invalid
+from ..errors import invalid
 
 # The values with which each asks for nothing. Null always does.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -17,6 +17,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "web_search_options": [],
     # Honoured by one route, and so found here only by the others
     "add_special_tokens": [False],
+    "continue_final_message": [False],
     "echo": [False],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
@@ -25,7 +26,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "allowed_token_ids": [],
     "bad_words": [[]],
     "chat_template": [],
-    "continue_final_message": [False],
     "documents": [[]],
     "guided_whitespace_pattern": [],
     "include_stop_str_in_output": [False],

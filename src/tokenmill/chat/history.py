@@ -1,0 +1,145 @@
+"""Rewrites of a conversation for templates that cannot take it as it is. None changes the messages that it is given."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .messages import Message
+
+Rewrite = Callable[[list[Message]], list[Message]]
+
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_SILENCE = " "  # what the assistant says where a template insists on a turn that is not empty
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _map_calls(messages: list[Message], change: Callable[[Message], Message]) -> list[Message]:
+    return [
+        {**turn, "tool_calls": [*map(change, turn["tool_calls"])]} if "tool_calls" in turn else turn
+        for turn in messages
+    ]
+
+
+def _map_arguments(messages: list[Message], change: Callable[[Any], Any]) -> list[Message]:
+    def changed(call: Message) -> Message:
+        return {**call, "function": {**call["function"], "arguments": change(call["function"]["arguments"])}}
+
+    return _map_calls(messages, changed)
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters or digits. Any other id becomes a hash of itself."""
+
+    def shorten(given: Any) -> str:
+        text = str(given or "")
+        return text if _SHORT_ID.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    return [
+        {**turn, "tool_call_id": shorten(turn.get("tool_call_id"))} if turn["role"] == "tool" else turn
+        for turn in _map_calls(messages, lambda call: {**call, "id": shorten(call.get("id"))})
+    ]
+
+
+def with_text_arguments(messages: list[Message]) -> list[Message]:
+    """DeepSeek's templates join a call's type and its arguments to strings."""
+    typed = _map_calls(messages, lambda call: {"type": "function", **call})
+    return _map_arguments(typed, lambda arguments: arguments if isinstance(arguments, str) else to_json(arguments))
+
+
+def with_null_beside_calls(messages: list[Message]) -> list[Message]:
+    """Some templates show calls only in a turn whose content is None, so any text gets a turn before them."""
+    turns: list[Message] = []
+    for turn in messages:
+        if "tool_calls" in turn and turn["content"]:
+            turns.append({"role": turn["role"], "content": turn["content"]})
+        turns.append({**turn, "content": None} if "tool_calls" in turn else turn)
+    return turns
+
+
+def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Gives each call a turn of its own, followed by its result: the one with its id, or else the next in order."""
+    turns: list[Message] = []
+    position = 0
+    while position < len(messages):
+        turn = messages[position]
+        position += 1
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            turns.append(turn)
+            continue
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        if len(places) < len(calls):
+            places = {}
+        results: list[list[Message]] = [[] for _ in calls]
+        first = position
+        while position < len(messages) and messages[position]["role"] == "tool":
+            in_order = min(position - first, len(calls) - 1)
+            results[places.get(str(messages[position].get("tool_call_id")), in_order)].append(messages[position])
+            position += 1
+        for place, call in enumerate(calls):
+            own = {"role": turn["role"], "content": ""} if place else turn
+            turns += [{**own, "tool_calls": [call]}, *results[place]]
+    return turns
+
+
+def with_content_parts(messages: list[Message]) -> list[Message]:
+    """Templates of models that see images may read content only as a list of parts."""
+    return [
+        turn if turn["content"] is None else {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+        for turn in messages
+    ]
+
+
+def with_gaps_filled(messages: list[Message]) -> list[Message]:
+    """Mends what a model's own replies can leave behind, and a strict template refuses.
+
+    That is arguments that are no object, an empty reply, and a user who speaks before the assistant has answered.
+    """
+    turns: list[Message] = []
+    for turn in _map_arguments(messages, lambda given: given if isinstance(given, Mapping) else {"arguments": given}):
+        if turn["role"] == "user" and turns and (turns[-1]["role"] == "tool" or "tool_calls" in turns[-1]):
+            turns.append({"role": "assistant", "content": _SILENCE})
+        is_empty = turn["role"] == "assistant" and not turn["content"] and "tool_calls" not in turn
+        turns.append({**turn, "content": _SILENCE} if is_empty else turn)
+    return turns
+
+
+def with_calls_as_text(
+    messages: list[Message], write_calls: Callable[[list[Message]], str], result_form: str | None
+) -> list[Message]:
+    """Writes calls into their turns' text. With a `result_form`, results become text of the user's.
+
+    Many templates insist that roles alternate, so such a turn is joined with its neighbours of the same role.
+    """
+
+    def role_of(turn: Message) -> str:
+        return "user" if result_form and turn["role"] == "tool" else str(turn["role"])
+
+    def text_of(turn: Message) -> str:
+        if result_form and turn["role"] == "tool":
+            return result_form.format(turn["content"])
+        functions = [call["function"] for call in turn.get("tool_calls", ())]
+        return "\n".join(filter(None, [turn["content"], write_calls(functions) if functions else ""]))
+
+    turns: list[Message] = []
+    for role, neighbours in itertools.groupby(messages, role_of):
+        group = list(neighbours)
+        if any("tool_calls" in turn or turn["role"] != role for turn in group):
+            turns.append({"role": role, "content": "\n".join(map(text_of, group))})
+        else:
+            turns += group
+    return turns
+
+
+def with_system_text(messages: list[Message], text: str, role: str) -> list[Message]:
+    """Appends `text` to the first turn if that has this role, and otherwise puts a turn with it first."""
+    first, *rest = messages
+    if first["role"] == role:
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": role, "content": text}, *messages]

@@ -1,0 +1,102 @@
+"""Checks a conversation, and brings its messages into the one form that the rest of the package reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import limits
+from .json_size import check_json_size
+
+Message = Mapping[str, Any]
+
+
+class InvalidChat(ValueError):
+    """A fault in one field of a request, which an API can point to."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.field, str(self))
+
+
+def normalize_messages(messages: Any) -> list[Message]:
+    """Returns messages whose content is a string, and whose calls, if they have any, hold parsed arguments.
+
+    Templates test whether a key is there, so `tool_calls` is never left empty.
+    """
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidChat("messages", "a conversation must be a list of at least one message")
+    if len(messages) > limits.MESSAGES:
+        problem = f"a conversation may have {limits.MESSAGES} messages, and this one has {len(messages)}"
+        raise InvalidChat("messages", problem)
+    texts = [_text(index, message) for index, message in enumerate(messages)]
+    calls = [_calls(index, message) for index, message in enumerate(messages)]
+    _check_argument_sizes([call["function"].get("arguments") for own in calls for call in own])
+    turns: list[Message] = []
+    for message, text, own in zip(messages, texts, calls, strict=True):
+        turn = {**_with_reasoning_aliases(message), "content": text, "tool_calls": [*map(_with_parsed_arguments, own)]}
+        if not own:
+            del turn["tool_calls"]
+        turns.append(turn)
+    return turns
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _text(index: int, message: Any) -> str:
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+            return "\n".join(part["text"] for part in content)
+        if content is None and message["role"] == "assistant":
+            return ""
+    problem = f"message {index} must be a dict whose 'role' and 'content' are strings"
+    raise InvalidChat("messages", f"{problem}; content may also be text parts, and only the assistant's may be absent")
+
+
+def _calls(index: int, message: Message) -> list[Message]:
+    given = message.get("tool_calls") or ()
+    if isinstance(given, Sequence) and all(isinstance(call, Mapping) for call in given):
+        calls = [call if "function" in call else {"type": "function", "function": call} for call in given]
+        if all(
+            isinstance(call["function"], Mapping) and isinstance(call["function"].get("name"), str) for call in calls
+        ):
+            return calls
+    raise InvalidChat("messages", f"the 'tool_calls' of message {index} must be a list of dicts, each with a name")
+
+
+def _check_argument_sizes(arguments: list[Any]) -> None:
+    """Arguments are JSON inside strings, which the check of a request's body does not look into."""
+    text = "".join(one for one in arguments if isinstance(one, str))
+    if text.count("[") + text.count("{") > limits.JSON_NODES:
+        raise InvalidChat("messages", f"the calls' arguments have more than {limits.JSON_NODES} objects and arrays")
+    if text.count(",") >= limits.JSON_ITEMS:
+        raise InvalidChat("messages", f"the calls' arguments have more than {limits.JSON_ITEMS} items")
+
+
+def _with_parsed_arguments(call: Message) -> Message:
+    """Arguments that are cut short, too deep or not valid Unicode stay text, so that the conversation can go on."""
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            check_json_size(arguments.encode())
+            parsed = json.loads(arguments)
+            json.dumps(parsed, ensure_ascii=False).encode()
+        except ValueError:
+            parsed = None
+        arguments = parsed if isinstance(parsed, dict) else arguments
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Templates read reasoning as `reasoning_content` or as `thinking`, so transformers gives them both."""
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if (reasoning := message.get(key)) is not None:
+            return {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return message

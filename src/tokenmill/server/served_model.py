@@ -1,0 +1,121 @@
+"""A model as every API sees it: its health, its metrics, and the generation of one request within the limits."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Hashable, Sequence
+from dataclasses import replace
+
+from .. import limits
+from ..decoding import SamplingParams
+from ..engine import Chunk
+from ..engine.admission import Prompt, make_requests
+from ..engine.engine_thread import EngineThread, Generation
+from ..engine.setup import Loaded
+from ..parallel import RanksLost
+from .errors import ApiError, invalid
+from .exchange import Exchange
+from .metrics import Metrics
+
+_log = logging.getLogger(__name__)
+
+
+def _dead(cause: BaseException) -> ApiError:
+    return ApiError(503, str(cause) if isinstance(cause, RanksLost) else "the engine has stopped", code="engine_dead")
+
+
+def within_reply_limit(params: SamplingParams, prompts: Sequence[list[int]], context: int) -> SamplingParams:
+    """Refuses settings that ask for too large a reply. Output that has no limit of its own gets that one."""
+    if sum(map(len, prompts)) * params.n > limits.PROMPT_TOKENS:  # each sequence has a copy of its prompt
+        raise invalid(None, f"the request's sequences have more than {limits.PROMPT_TOKENS} prompt tokens in all")
+    echoed = sum(map(len, prompts)) * params.prompt_logprobs
+    most = (limits.REPLY_VALUES // (params.n * (1 + params.top_logprobs)) - echoed) // len(prompts)
+    room = context - min(map(len, prompts))
+    if min(room, room if params.max_tokens is None else params.max_tokens) <= most:
+        return params
+    if params.max_tokens is None and most > 0:
+        return replace(params, max_tokens=most)
+    message = f"the reply could hold more than {limits.REPLY_VALUES} tokens and alternatives; ask for fewer of either"
+    raise invalid("n" if params.n > 1 else "max_tokens", message, "reply_too_large")
+
+
+class _MeasuredGeneration(Generation):
+    """It feeds the metrics, and fails with an `ApiError`."""
+
+    def __init__(self, thread: EngineThread, exchange: Exchange, metrics: Metrics) -> None:
+        super().__init__(thread, exchange.client)
+        self._metrics = metrics
+        self._arrival = exchange.arrival
+        self._first_token: dict[tuple[int, int], float] = {}
+
+    def receive(self, chunk: Chunk) -> None:
+        super().receive(chunk)
+        if self._error:
+            return
+        now = time.monotonic()
+        self._metrics.generated_tokens.inc(len(chunk.token_ids))
+        if not self._first_token:
+            self._metrics.first_token.observe(now - self._arrival)
+        first = self._first_token.setdefault((chunk.prompt_index, chunk.sample_index), now)
+        if chunk.completion:
+            self._metrics.finished(chunk.completion, now - self._arrival, now - first)
+
+    def fail(self, error: BaseException) -> None:
+        if error is self._thread.failure:
+            super().fail(_dead(error))
+        elif isinstance(error, ValueError):  # such as a grammar that has run into its limits
+            super().fail(invalid(None, str(error)))
+        else:
+            _log.error("A request failed", exc_info=error)
+            super().fail(ApiError(500, "generation failed; the server's log says why"))
+
+    def close(self) -> None:
+        if self.num_unfinished:
+            self._metrics.ended.labels("cancelled").inc(self.num_unfinished)
+        super().close()
+
+
+class ServedModel:
+    """Its methods are for the event loop."""
+
+    def __init__(self, loaded: Loaded, name: str, stuck_seconds: float) -> None:
+        self.loaded = loaded
+        self.name = name
+        self.metrics = Metrics(loaded.engine)
+        self._stuck_seconds = stuck_seconds
+        self._thread = EngineThread(loaded.engine, lambda error: _log.error("The engine has stopped", exc_info=error))
+
+    def stop(self) -> None:
+        self._thread.stop(self._stuck_seconds)
+
+    def check_health(self) -> None:
+        """Raises 503 if the engine or a rank has died, or if a step takes too long."""
+        try:
+            self.loaded.engine.check_ranks()
+        except RanksLost as error:
+            raise _dead(error) from None
+        if self._thread.failure:
+            raise _dead(self._thread.failure)
+        began = self._thread.step_began
+        if began is not None and (seconds := time.monotonic() - began) > self._stuck_seconds:
+            raise ApiError(503, f"the engine has been in one step for {seconds:.0f} s", code="engine_stuck")
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, exchange: Exchange, prompts: Sequence[Prompt], cache_salt: Hashable
+    ) -> AsyncIterator[Generation]:
+        """Starts prompts that share their `params`, or refuses them all. The block's end cancels what is unfinished.
+
+        Cached pages are shared only between requests of one client that have the same `cache_salt`.
+        """
+        params = within_reply_limit(prompts[0].params, [prompt.token_ids for prompt in prompts], self.loaded.context)
+        limited = [prompt._replace(params=params) for prompt in prompts]
+        salt = exchange.client, cache_salt
+        with contextlib.closing(_MeasuredGeneration(self._thread, exchange, self.metrics)) as generation:
+            requests = await exchange.compute(
+                lambda: make_requests(self.loaded, limited, generation.group, salt, lambda: generation.closed),
+                waits=True,
+            )
+            self.check_health()
+            generation.submit(requests)
+            yield generation

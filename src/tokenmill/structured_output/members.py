@@ -1,0 +1,156 @@
+"""Lark rules for an object whose members are not written as JSON, such as keyword arguments or XML parameters."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .grammar import MemberSyntax
+from .schema import FORMATS
+from .subschemas import COMBINATORS, Node, applied, member, referred, walk
+
+_ABOUT_THE_WHOLE = (*COMBINATORS, "$ref", "const", "enum", "minProperties", "maxProperties", "patternProperties")
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    tuple: "array",
+    dict: "object",
+    type(None): "null",
+}
+_ANY_TYPE = frozenset(_TYPE_NAMES.values())
+
+
+def lark_string(text: str) -> str:
+    """Returns a Lark literal. DEL is the one control character that JSON leaves as it is."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+class ValueKind(NamedTuple):
+    """What a member may hold. A parser and a grammar both go by it, and so agree on what unquoted text means."""
+
+    types: frozenset[str]  # as JSON schema names them; "number" stands for integers too
+    is_text: bool  # whether it is a string, or perhaps null, that can be enforced without quotes
+
+    def allows(self, value: Any) -> bool:
+        return _TYPE_NAMES.get(type(value)) in self.types
+
+
+def _alternatives(node: Any, root: Node) -> list[Node]:
+    """Returns the schemas, free of references and unions, one of which a value of `node` satisfies."""
+    found = []
+    seen = set()
+    pending = [node if isinstance(node, dict) else {}]
+    while pending:
+        one = pending.pop()
+        if id(one) not in seen:
+            seen.add(id(one))
+            parts = applied(one, root)
+            pending += parts
+            if not parts or {"type", "enum", "const"} & one.keys():
+                found.append(one)
+    return found
+
+
+def _constants(node: Node) -> list[Any]:
+    return [node["const"]] if "const" in node else list(member(node, "enum", list))
+
+
+def _types(node: Node) -> frozenset[str]:
+    if constants := _constants(node):
+        return frozenset(_TYPE_NAMES.get(type(value), "") for value in constants)
+    names = member(node, "type", list) or [member(node, "type", str)]
+    return _ANY_TYPE & {"number" if name == "integer" else str(name) for name in names} or _ANY_TYPE
+
+
+def _kind(node: Any, root: Node) -> ValueKind:
+    options = _alternatives(node, root)
+    types = frozenset[str]().union(*map(_types, options))
+    node = node if isinstance(node, dict) else {}
+    is_refined = bool(applied(node, root)) and bool({"minLength", "maxLength"} & node.keys())
+    needs_json = is_refined or any(
+        "pattern" in one or one.get("format") in FORMATS or len(member(one, "allOf", list)) > 1
+        for one in [node, *options]
+    )
+    needs_json |= any(applied(one, root) for one in options)
+    return ValueKind(types=types, is_text=types - {"null"} == {"string"} and not needs_json)
+
+
+def member_kind(schema: Mapping[str, Any], key: str) -> ValueKind:
+    """Returns what the member `key` of an object with this schema may hold."""
+    root = dict(schema)
+    body = referred(root, root) or root
+    return _kind(member(body, "properties", dict).get(key, body.get("additionalProperties")), root)
+
+
+def _as_document(node: Any, root: Node) -> str:
+    """Returns a subschema as a document of its own. If it has references, the whole comes along as their target."""
+    document = {"allOf": [node], "x-guidance": root["x-guidance"]}
+    if not any("$ref" in part for _, part in walk(document)):
+        return json.dumps(document)
+    whole = {key: value for key, value in root.items() if key not in ("x-guidance", "$id", "$schema")}
+    document = json.loads(json.dumps(document | {"$defs": {"whole": whole}}))
+    for _, part in walk(document):
+        if (reference := member(part, "$ref", str)) == "#" or reference.startswith("#/"):
+            part["$ref"] = f"#/$defs/whole{reference[1:]}"
+    return json.dumps(document)
+
+
+def _unquoted(node: Any, root: Node, text_end: str) -> str:
+    """Returns a terminal for the strings that `node` allows."""
+    options = []
+    for one in _alternatives(node, root):
+        if "null" in _types(one):
+            options.append('"null"')
+        if constants := _constants(one):
+            options += [lark_string(value) for value in constants if isinstance(value, str)]
+        elif "string" in _types(one):
+            options.append(f"/(?s:.{{{int(one.get('minLength', 0))},{one.get('maxLength', '')}}})/")
+    end = re.escape(text_end).replace("/", r"\/")
+    return f"(({' | '.join(options)}) & ~/(?s:.*){end}(?s:.*)/)"
+
+
+def _value_rules(name: str, node: Any, root: Node, syntax: MemberSyntax) -> list[str]:
+    kind = _kind(node, root)
+    after = lark_string(syntax.after_value)
+    if syntax.text_end and kind.is_text:  # one terminal with its end, or the lexer would read past that
+        return [f"{name}: {name.upper()}", f"{name.upper()}: {_unquoted(node, root, syntax.text_end)} {after}"]
+    options = [f"{name}_json"]
+    if syntax.python_constants and isinstance(node, dict) and not applied(node, root) and not _constants(node):
+        options += ['"True" | "False"'] * ("boolean" in kind.types) + ['"None"'] * ("null" in kind.types)
+    return [f"{name}: ({' | '.join(options)}) {after}", f"{name}_json: %json {_as_document(node, root)}"]
+
+
+def member_rules(name: str, root: Node, syntax: MemberSyntax, strict: bool) -> list[str]:
+    """Returns the rule `name` and its helpers. Members come in the schema's order, as they do in JSON."""
+    body = referred(root, root) or root
+    if strict and (keyword := next((word for word in _ABOUT_THE_WHOLE if word in body), None)):
+        raise ValueError(f"at {keyword}: this model writes arguments one by one, so it cannot be held to that")
+    required = [key for key in member(body, "required", list) if isinstance(key, str)]
+    others = body.get("additionalProperties", False)
+    declared = member(body, "properties", dict)
+    properties = declared | {key: others or True for key in required if key not in declared}
+    members = [
+        (lark_string(syntax.before_key + key + syntax.after_key), node, "" if key in required else "?")
+        for key, node in properties.items()
+        if node is not False
+    ]
+    rules = []
+    if others is not False:
+        keys = "/[A-Za-z_][A-Za-z0-9_]*/" + (f" & ~({' | '.join(map(lark_string, properties))})" if properties else "")
+        rules.append(f"{name.upper()}_KEY: {lark_string(syntax.before_key)} ({keys}) {lark_string(syntax.after_key)}")
+        members.append((f"{name.upper()}_KEY", others, "*"))
+    # `from_i` is the members from the i-th on; `more_i` is the same after another member, so with separators.
+    separator = lark_string(syntax.separator)
+    rules += [f"{name}: {name}_from_0", f'{name}_from_{len(members)}: ""', f'{name}_more_{len(members)}: ""']
+    for index, (head, node, repeats) in enumerate(members):
+        pair = f"{head} {name}_value_{index}"
+        rest = f"{name}_more_{index + (repeats != '*')}"
+        rules += [
+            *_value_rules(f"{name}_value_{index}", node, root, syntax),
+            f"{name}_from_{index}: {pair} {rest}" + (f" | {name}_from_{index + 1}" if repeats else ""),
+            f"{name}_more_{index}: ({separator} {pair}){repeats} {name}_more_{index + 1}",
+        ]
+    return rules
