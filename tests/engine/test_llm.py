@@ -27,7 +27,18 @@ def test_no_helper_is_public(llm):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         return {name for name in dir(value) if not name.startswith("_")} - {field.name for field in fields}
 
-    assert extras(llm) == {"generate", "chat", "stream", "max_context"}
+    assert extras(llm) == {
+        "max_context",
+        "generate",
+        "chat",
+        "stream",
+        "agenerate",
+        "achat",
+        "astream",
+        "tokenize",
+        "detokenize",
+        "close",
+    }
     assert extras(SamplingParams) == extras(Completion) == extras(Speculation) == set()
 
 

@@ -14,6 +14,8 @@ from .setup import Loaded
 
 
 class Prompt(NamedTuple):
+    """One prompt of a request, tokenised, with all that decides its output."""
+
     token_ids: list[int]
     params: SamplingParams
     grammar: Grammar | None = None  # in the place of a constraint in `params`
@@ -52,7 +54,7 @@ def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
         raise ValueError(f"min_tokens is {prompt.params.min_tokens}, but prompt {index} leaves room for only {room}")
 
 
-def _settings(loaded: Loaded, prompt: Prompt, client: Hashable, cancelled: Callable[[], bool]) -> _Settings:
+def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar], Constraint]) -> _Settings:
     params = prompt.params
     check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocab_size)
     check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocab_size)
@@ -63,7 +65,7 @@ def _settings(loaded: Loaded, prompt: Prompt, client: Hashable, cancelled: Calla
         params=with_defaults(params, loaded.defaults),
         stop_ids=frozenset({*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)}),
         logit_bias=LogitBias.of(params.logit_bias) if params.logit_bias else None,
-        constraint=loaded.grammars.compile(grammar, client, cancelled) if grammar else None,
+        constraint=compile_grammar(grammar) if grammar else None,
     )
 
 
@@ -80,13 +82,20 @@ def make_requests(
     """
     for index, prompt in enumerate(prompts):
         _check_prompt(loaded, index, prompt)
+    constraints: dict[bytes, Constraint] = {}
+
+    def compile_once(grammar: Grammar) -> Constraint:
+        if (key := grammar.to_bytes()) not in constraints:
+            constraints[key] = loaded.grammars.compile(grammar, group.client, cancelled)
+        return constraints[key]
+
     distinct = {(id(prompt.params), id(prompt.grammar)): prompt for prompt in prompts}
-    settings = {key: _settings(loaded, prompt, group.client, cancelled) for key, prompt in distinct.items()}
+    settings = {key: _settings(loaded, prompt, compile_once) for key, prompt in distinct.items()}
     requests = []
     for index, (token_ids, given, grammar, asks_for_reply) in enumerate(prompts):
         params, stop_ids, logit_bias, constraint = settings[id(given), id(grammar)]
         room = loaded.context - len(token_ids)
-        job = ParentRequest(
+        parent = ParentRequest(
             index=index,
             prompt=token_ids,
             params=params,
@@ -102,5 +111,5 @@ def make_requests(
         for sample in range(params.n):
             thinking = Thinking(loaded.markers, last_marker, params, bool(constraint)) if loaded.markers else None
             text = TextStream(loaded.tokenizer, before, params.stop)
-            requests.append(Request(job, sample, text, constraint.matcher() if constraint else None, thinking))
+            requests.append(Request(parent, sample, text, constraint.matcher() if constraint else None, thinking))
     return requests

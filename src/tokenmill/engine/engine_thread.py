@@ -36,7 +36,7 @@ class EngineThread:
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may call `stop` anywhere
         self._work = threading.Event()
         self._thread: threading.Thread | None = None
         self._stopped = False
@@ -50,7 +50,7 @@ class EngineThread:
             self.generations.clear()
         with self._lock:
             if self._stopped:
-                raise RuntimeError("the engine has been closed")
+                raise RuntimeError("the model has been closed")
             self.engine.add(generation.requests)
             self.generations.add(generation)
             if self._thread is None:
@@ -71,7 +71,7 @@ class EngineThread:
 
     def _run(self) -> None:
         """The engine confines a request's faults to that request, so a step that raises fails them all."""
-        failure: BaseException = RuntimeError("the engine has been closed")
+        failure: BaseException = RuntimeError("the model has been closed")
         try:
             while not self._stopped:
                 if self.engine.idle:

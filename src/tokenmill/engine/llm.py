@@ -1,36 +1,39 @@
 """The Python interface: checks what the user gives, and drives the engine."""
 
+import asyncio
 import collections
 import contextlib
-import numbers
 import os
 import sys
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from typing import Any, Self, Unpack
 
 from ..chat import Message
-from ..decoding import SamplingParams
-from . import admission
+from .admission import check_token_ids, make_requests
 from .config import EngineConfig, takes_engine_options
+from .engine_thread import EngineThread, Generation
+from .inputs import ChatOptions, Inputs, Params, as_token_ids
 from .outputs import Chunk, Completion
 from .request import Request, RequestGroup
 from .setup import Loaded, start
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
-Params = SamplingParams | Sequence[SamplingParams] | None
-
-_DEFAULT_PARAMS = SamplingParams()
 
 
-def _as_batch(prompts: Any) -> list[Any]:
-    """A string, a list of ids or a list of messages is a batch of one."""
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, str):
-        return [prompts]
-    if not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
-        raise TypeError(f"expected a prompt or a list of prompts, not {type(prompts).__name__}")
-    return [prompts] if prompts and isinstance(prompts[0], numbers.Number | Mapping) else list(prompts)
+def _in_order(completions: Iterable[Completion]) -> list[Completion]:
+    return sorted(completions, key=lambda completion: (completion.prompt_index, completion.sample_index))
+
+
+def _collect(chunks: Generator[Chunk, None, None]) -> list[Completion]:
+    with contextlib.closing(chunks):
+        return _in_order(chunk.completion for chunk in chunks if chunk.completion)
+
+
+async def _acollect(chunks: AsyncGenerator[Chunk, None]) -> list[Completion]:
+    async with contextlib.aclosing(chunks):
+        return _in_order([chunk.completion async for chunk in chunks if chunk.completion])
 
 
 class LLM:
@@ -50,89 +53,137 @@ class LLM:
         if isinstance(model, Loaded):
             if options:
                 raise TypeError("an engine that has started takes no options")
-            self._loaded = model
+            loaded = model
         else:
             progress = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-            self._loaded = start(model, EngineConfig.from_keywords(options), progress)
+            loaded = start(model, EngineConfig.from_keywords(options), progress)
+        self._thread: EngineThread | None = EngineThread(loaded.engine)  # it runs only once an async call is made
+        self._stop_thread = weakref.finalize(self, self._thread.stop)
+        self._model: Loaded | None = loaded
+
+    @property
+    def _loaded(self) -> Loaded:
+        if (loaded := self._model) is None:
+            raise RuntimeError("the model has been closed")
+        return loaded
+
+    def close(self) -> None:
+        """Frees the model and ends its processes. Calls in progress and later ones raise RuntimeError."""
+        loaded = self._model
+        self._model = None
+        self._thread = None
+        self._stop_thread()
+        if loaded and loaded.engine.ranks:
+            loaded.engine.ranks.dismiss()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def max_context(self) -> int:
         """The most tokens in a sequence: the least of the model's limit, the option and the cache's capacity."""
         return self._loaded.context
 
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Returns the ids that `generate` makes of this text."""
+        if not isinstance(text, str):
+            raise TypeError(f"expected a string, not {type(text).__name__}")
+        return self._loaded.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Returns the text of these ids."""
+        ids = as_token_ids(token_ids, "expected a list of integer token ids")
+        check_token_ids("the list", ids, max(self._loaded.vocab_size, self._loaded.tokenizer.vocab_size))
+        return self._loaded.tokenizer.decode(ids, keep_special=not skip_special_tokens)
+
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continues each prompt: raw text, or token ids. `params` is one for all, or a list with one for each.
 
         Returns the `n` samples of the first prompt, then those of the second, and so on.
         """
-        return self._complete([self._encode(prompt) for prompt in _as_batch(prompts)], params)
+        return _collect(self._run(Inputs(self._loaded, prompts, params, "raw", {})))
 
-    def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
-        """The assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to each of several."""
-        return self._complete([self._encode_chat(one) for one in _as_batch(messages) or [[]]], params)
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Unpack[ChatOptions]
+    ) -> list[Completion]:
+        """Returns the assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to several.
+
+        The `options` are tools, tool_choice, parallel_tool_calls, continue_final_message and chat_template_kwargs.
+        A completion's `content`, `reasoning` and `tool_calls` are its `text`, parsed in the model's own syntax.
+        """
+        return _collect(self._run(Inputs(self._loaded, messages, params, "chat", options)))
 
     def stream(
-        self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], params: Params = None
+        self,
+        prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
         """Yields a `Chunk` for each token of each prompt or conversation. Closing the generator cancels the rest."""
-        encoded = [
-            self._encode_chat(one)
-            if isinstance(one, Sequence) and one and isinstance(one[0], Mapping)
-            else self._encode(one)
-            for one in _as_batch(prompts)
-        ]
-        return self._run(encoded, params)
+        return self._run(Inputs(self._loaded, prompts, params, "either", options))
 
-    def _encode_chat(self, messages: Any) -> admission.Prompt:
-        token_ids = self._loaded.chat.encode(messages, max_tokens=self.max_context)
-        return admission.Prompt(token_ids, _DEFAULT_PARAMS, asks_for_reply=True)
+    async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Does what `generate` does, without blocking the event loop. Cancelling the task frees its pages."""
+        return await _acollect(self._arun(lambda: Inputs(self._loaded, prompts, params, "raw", {})))
 
-    def _encode(self, prompt: Any) -> admission.Prompt:
-        if isinstance(prompt, str):
-            return admission.Prompt(self._loaded.tokenizer.encode(prompt, max_tokens=self.max_context), _DEFAULT_PARAMS)
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if (
-            not isinstance(ids, Sequence)
-            or isinstance(ids, bytes)
-            or not all(kind is not bool and issubclass(kind, numbers.Integral) for kind in set(map(type, ids)))
-        ):
-            raise TypeError("a prompt must be a string or a list of integer token ids; for messages, use `chat`")
-        return admission.Prompt(list(map(int, ids)), _DEFAULT_PARAMS)
+    async def achat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Unpack[ChatOptions]
+    ) -> list[Completion]:
+        """Does what `chat` does, without blocking the event loop. Cancelling the task frees its pages."""
+        return await _acollect(self._arun(lambda: Inputs(self._loaded, messages, params, "chat", options)))
 
-    def _complete(self, prompts: list[admission.Prompt], params: Params) -> list[Completion]:
-        with contextlib.closing(self._run(prompts, params)) as chunks:
-            done = [chunk.completion for chunk in chunks if chunk.completion]
-        return sorted(done, key=lambda completion: (completion.prompt_index, completion.sample_index))
+    def astream(
+        self,
+        prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Chunk, None]:
+        """Does what `stream` does, for `async for`. Bad input is refused when the first chunk is awaited."""
+        return self._arun(lambda: Inputs(self._loaded, prompts, params, "either", options))
 
-    def _run(self, prompts: list[admission.Prompt], params: Params) -> Generator[Chunk, None, None]:
-        """Not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
-        each = (
-            params if isinstance(params, Sequence) else [_DEFAULT_PARAMS if params is None else params] * len(prompts)
-        )
-        if not all(isinstance(one, SamplingParams) for one in each):
-            raise TypeError("params must be SamplingParams, or a list with one for each prompt")
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+    def _run(self, inputs: Inputs) -> Generator[Chunk, None, None]:
+        """This is not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
         outbox: collections.deque[Chunk] = collections.deque()
         group = RequestGroup(outbox.append)
-        prompts = [prompt._replace(params=own) for prompt, own in zip(prompts, each, strict=True)]
-        return self._chunks(admission.make_requests(self._loaded, prompts, group), group, outbox)
+        return self._step_until_done(inputs, make_requests(self._loaded, inputs.prompts, group), group, outbox)
 
-    def _chunks(
-        self, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
+    def _step_until_done(
+        self, inputs: Inputs, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
     ) -> Generator[Chunk, None, None]:
-        engine = self._loaded.engine
-        unfinished = len(requests)
+        """Steps the engine on the caller's own thread, which spares each token a change of threads."""
+        num_unfinished = len(requests)
         try:
-            engine.add(requests)
-            while unfinished:
+            self._loaded.engine.add(requests)
+            while num_unfinished:
                 while not outbox:
-                    engine.step()
+                    self._loaded.engine.step()
                 chunk = outbox.popleft()
                 group.read += 1
                 if chunk._error:
                     raise chunk._error
-                unfinished -= chunk.completion is not None
+                num_unfinished -= chunk.completion is not None
+                if inputs.ends_reply(chunk):
+                    inputs.parse_reply(chunk)
                 yield chunk
         finally:
-            engine.abandon(requests)
+            if loaded := self._model:
+                loaded.engine.abandon(requests)
+
+    async def _arun(self, read_inputs: Callable[[], Inputs]) -> AsyncGenerator[Chunk, None]:
+        """The engine's thread takes the steps. Tokenising, compiling constraints and parsing run on other threads."""
+        inputs = await asyncio.to_thread(read_inputs)
+        if self._thread is None:
+            raise RuntimeError("the model has been closed")
+        with contextlib.closing(Generation(self._thread)) as generation:
+            requests = await asyncio.to_thread(
+                make_requests, self._loaded, inputs.prompts, generation.group, cancelled=lambda: generation.closed
+            )
+            generation.submit(requests)
+            async for batch in generation.batches():
+                for chunk in batch:
+                    if inputs.ends_reply(chunk):
+                        await asyncio.to_thread(inputs.parse_reply, chunk)
+                    yield chunk

@@ -1,14 +1,16 @@
 """What generation returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    text: str
+    """One sample's whole output."""
+
+    text: str  # as the model wrote it, with any reasoning and calls
     token_ids: list[int]  # with the token that stopped it
     finish_reason: FinishReason
     prompt_token_ids: list[int]
@@ -23,6 +25,10 @@ class Completion:
     cached_tokens: int = field(compare=False)  # of the prompt, that were found in the cache and not computed
     drafted_tokens: int = field(compare=False)  # that speculation guessed
     accepted_tokens: int = field(compare=False)  # that it guessed right
+    # `text`, parsed, if the prompt was a conversation. Calls have random ids, and OpenAI's form.
+    content: str | None = field(default=None, compare=False)
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
 
 
 class Chunk(str):

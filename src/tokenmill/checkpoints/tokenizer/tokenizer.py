@@ -38,9 +38,13 @@ class Tokenizer:
         """Returns the tokenizer in the format of tokenizer.json."""
         return str(self._backend.to_str())
 
+    @property
+    def vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
     def pieces(self) -> list[str | None]:
         """Returns the vocabulary's spelling of each id."""
-        return [self._backend.id_to_token(token) for token in range(self._backend.get_vocab_size())]
+        return [self._backend.id_to_token(token) for token in range(self.vocab_size)]
 
     def special_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self.special[name]) if name in self.special else None
