@@ -1,5 +1,6 @@
-"""Self-attention with grouped heads, rotary positions and a paged cache."""
+"""Grouped-query self-attention (GQA) with RoPE, over a paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +11,13 @@ from .linear import Rows
 from .loader import Loader, Part
 from .norm import NormSpec
 from .paged import QKRope, attend
-from .rotary import QueryScales, Rotary
+from .rotary import Rotary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     hidden_size: int
-    heads: int
+    num_heads: int
     kv: KVCacheSpec
     rotary: Rotary | None
     qkv_bias: bool = False
@@ -24,59 +25,66 @@ class AttentionSpec:
     scale: float | None = None  # this and the next two as in `ops.paged_attention`
     window: int | None = None
     chunk: int | None = None
-    head_norm: NormSpec | None = None  # q_norm and k_norm, before the rotation
-    late_norm: ops.Norm | None = None  # of the queries and keys, after it
-    query_scales: QueryScales | None = None
-    gated: bool = False  # q_proj gives each head a second half, whose sigmoid multiplies the head's output
-    out_scale: float = 1.0
+    qk_norm: NormSpec | None = None  # of each head of the queries and keys, before RoPE
+    out_scale: float = 1.0  # multiplies the result before the residual is added
 
     @property
     def divisible(self) -> tuple[int, str]:
-        return self.heads, "attention heads"
+        return self.num_heads, "attention heads"
 
     def load(self, loader: Loader, block: str) -> "Attention":
-        return Attention(loader, f"{block}.self_attn", self)
+        return Attention(loader, block, self)
 
 
 class Attention:
-    def __init__(self, loader: Loader, prefix: str, spec: AttentionSpec) -> None:
-        kv = spec.kv
-        intermediate_size = spec.heads * spec.kv.head_dim
-        heads, kv_heads = loader.shard.of_heads(spec.heads, kv.num_kv_heads)
-        q_rows, kv_rows = (slice(own.start * kv.head_dim, own.stop * kv.head_dim) for own in (heads, kv_heads))
-        queries = [Part(f"{prefix}.q_proj", intermediate_size, q_rows)]
-        if spec.gated:
-            halves = torch.arange(2 * intermediate_size).view(-1, 2, kv.head_dim).unbind(1)
-            queries = [Part(f"{prefix}.q_proj", 2 * intermediate_size, half.flatten()[q_rows]) for half in halves]
-        others = [Part(f"{prefix}.{name}_proj", kv.num_kv_heads * kv.head_dim, kv_rows) for name in "kv"]
+    """Holds this rank's heads: a merged column parallel QKV projection, and a row parallel output projection.
+
+    A family whose attention does more subclasses it, and writes its own `__call__` around `project` and `attend`.
+    """
+
+    def __init__(self, loader: Loader, block: str, spec: AttentionSpec) -> None:
+        self.spec = spec
+        prefix = f"{block}.self_attn"
+        head_dim = spec.kv.head_dim
+        heads, kv_heads = loader.shard.of_heads(spec.num_heads, spec.kv.num_kv_heads)
+        q_rows = slice(heads.start * head_dim, heads.stop * head_dim)
+        kv_rows = slice(kv_heads.start * head_dim, kv_heads.stop * head_dim)
+        queries = self.query_parts(f"{prefix}.q_proj", q_rows)
+        others = [Part(f"{prefix}.{name}_proj", spec.kv.num_kv_heads * head_dim, kv_rows) for name in "kv"]
         self.qkv = loader.merged_column_parallel(spec.hidden_size, queries + others, spec.qkv_bias)
-        self.out = loader.row_parallel(f"{prefix}.o_proj", (spec.hidden_size, intermediate_size), q_rows, spec.out_bias)
-        self.cache_spec, self.group = (
-            KVCacheSpec(len(kv_heads), kv.head_dim, visibility=Visibility(spec.window, spec.chunk)),
-            self.qkv.group,
-        )
+        out_shape = (spec.hidden_size, spec.num_heads * head_dim)
+        self.out = loader.row_parallel(f"{prefix}.o_proj", out_shape, q_rows, spec.out_bias)
+        self.qk_rope = _qk_rope(loader, prefix, spec)
+        self.group = self.qkv.group
+        visibility = Visibility(window=spec.window, chunk=spec.chunk)
+        self.cache_spec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
         self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2
-        self._spec = spec
-        self._turning = _turning(loader, prefix, spec)
+
+    def query_parts(self, name: str, rows: slice) -> list[Part]:
+        """Returns what to read of the query projection `name`, for the heads whose channels are `rows`."""
+        return [Part(name, self.spec.num_heads * self.spec.kv.head_dim, rows)]
+
+    def project(self, x: Rows) -> Sequence[torch.Tensor]:
+        """Returns each of the `query_parts`, the keys and the values, as views [tokens, heads, head_dim]."""
+        return self.qkv(x).view(x.shape[0], -1, self.spec.kv.head_dim).split_with_sizes(self._head_counts, 1)
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages
+    ) -> torch.Tensor:
+        """Applies RoPE, writes the cache and attends. Returns [tokens, heads * head_dim]; overwrites `q` and `k`."""
+        spec = self.spec
+        heads = attend(q, k, v, batch, cache, self.qk_rope, scale=spec.scale, window=spec.window, chunk=spec.chunk)
+        return heads.flatten(1)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
-        spec = self._spec
-        q, *gate, k, v = (
-            self.qkv(x).view(x.shape[0], -1, self.cache_spec.head_dim).split_with_sizes(self._head_counts, 1)
-        )
-        if spec.query_scales:
-            spec.query_scales.apply(q.flatten(1), batch.positions)
-        scoring = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
-        mixed = attend(q, k, v, batch, cache, self._turning, **scoring).flatten(1)
-        if gate:
-            ops.activate(gate[0].flatten(1), "sigmoid", times=mixed, out=mixed)
-        return self.out(mixed, residual=residual, scale=spec.out_scale)
+        q, k, v = self.project(x)
+        return self.out(self.attend(q, k, v, batch, cache), residual=residual, scale=self.spec.out_scale)
 
 
-def _turning(loader: Loader, prefix: str, spec: AttentionSpec) -> QKRope | None:
-    if (rotary := spec.rotary) is None:
+def _qk_rope(loader: Loader, prefix: str, spec: AttentionSpec) -> QKRope | None:
+    if spec.rotary is None:
         return None
-    if spec.head_norm is None:
-        return QKRope(rotary, spec.late_norm, spec.late_norm, spec.late_norm is not None)
-    q, k = (spec.head_norm.load(loader, f"{prefix}.{name}_norm", spec.kv.head_dim) for name in "qk")
-    return QKRope(rotary, ops.Norm(q.weight, eps=q.eps), ops.Norm(k.weight, eps=k.eps))
+    if spec.qk_norm is None:
+        return QKRope(rotary=spec.rotary)
+    q, k = (spec.qk_norm.load(loader, f"{prefix}.{name}_norm", spec.kv.head_dim) for name in "qk")
+    return QKRope(rotary=spec.rotary, q_norm=ops.Norm(q.weight, eps=q.eps), k_norm=ops.Norm(k.weight, eps=k.eps))

@@ -1,4 +1,4 @@
-"""One layer of a decoder: something that mixes tokens, and then something that works on each alone."""
+"""A decoder layer: a token mixer, such as attention, and then a feed-forward layer, which takes each token alone."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,15 +7,17 @@ import torch
 
 from .. import ops
 from ..cache import CacheSpec, ForwardBatch, LayerCache
-from .linear import Feed, as_type
+from .linear import InputFormat
 from .loader import Loader
 from .norm import RMSNorm
 
 
 class Mixer(Protocol):
+    """Attention, or a recurrent layer in its place. A call adds `residual` to its result, if there is one."""
+
     @property
-    def group(self) -> Feed:
-        """How its input may come quantised or narrowed already. None if it must be float32."""
+    def group(self) -> InputFormat:
+        """The form in which it can take its input from a norm."""
 
     @property
     def cache_spec(self) -> CacheSpec: ...
@@ -24,8 +26,10 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
+    """An MLP or a mixture of experts. A call adds `residual` to its result, if there is one."""
+
     @property
-    def group(self) -> Feed: ...
+    def group(self) -> InputFormat: ...
 
     def __call__(self, x: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
 
@@ -33,7 +37,7 @@ class FeedForward(Protocol):
 class MixerSpec(Protocol):
     @property
     def divisible(self) -> tuple[int, str]:
-        """How many of what can be divided among ranks."""
+        """The number of units that tensor parallelism divides among ranks, and their name for an error message."""
 
     def load(self, loader: Loader, block: str) -> Mixer: ...
 
@@ -45,30 +49,36 @@ class FeedForwardSpec(Protocol):
     def load(self, loader: Loader, block: str) -> FeedForward: ...
 
 
-def added(x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-    """Float32. If `x` is that, it is added to in place."""
-    x = as_type(x, torch.float32)
-    return x if residual is None else ops.acc(x, residual, x.stride()[:1], in_place=True)
+class Block(Protocol):
+    """A decoder layer. A family whose layers are no `PreNormBlock` writes its own, as Gemma 3 does."""
 
-
-@dataclass(frozen=True)
-class Block:
-    mixer_norm: RMSNorm
-    mixer: Mixer
-    mlp_norm: RMSNorm
-    mlp: FeedForward
-    after_mixer: RMSNorm | None = None  # these two normalise what is added to the residual stream
-    after_mlp: RMSNorm | None = None
+    @property
+    def mixer(self) -> Mixer: ...
 
     def __call__(
         self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Float32 [tokens, width], or only its `rows`."""
-        inner = self.mixer(self.mixer_norm.feed(x, self.mixer.group), batch, cache, None if self.after_mixer else x)
-        x = added(self.after_mixer(inner), x) if self.after_mixer else inner
+        """Maps the residual stream, float32 [tokens, hidden_size], to a new tensor, and writes the layer's cache.
+
+        The last layer is given the `rows` whose logits are wanted, and returns only those. There may be none.
+        """
+
+
+@dataclass(frozen=True)
+class PreNormBlock:
+    """Computes x += mixer(norm(x)), and then x += mlp(norm(x)). Each add is fused into a matmul."""
+
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+
+    def __call__(
+        self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        x = self.mixer(self.mixer_norm.to_format(x, self.mixer.group), batch, cache, residual=x)
         if rows is not None:
-            x = ops.embedding(rows, x)
+            x = ops.gather(x, rows)
             if not len(rows):  # the middle of a prompt
                 return x
-        inner = self.mlp(self.mlp_norm.feed(x, self.mlp.group), None if self.after_mlp else x)
-        return added(self.after_mlp(inner), x) if self.after_mlp else inner
+        return self.mlp(self.mlp_norm.to_format(x, self.mlp.group), residual=x)

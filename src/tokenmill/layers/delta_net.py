@@ -1,4 +1,4 @@
-"""The gated delta network: a short convolution, and then a memory of fixed size in the place of attention."""
+"""Gated DeltaNet, a linear attention: a short causal convolution, and then a recurrent state of fixed size."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,64 +12,68 @@ from .loader import Loader, Part
 from .norm import NormSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec:
     hidden_size: int
-    key_heads: int
-    key_size: int
-    heads: int
-    value_size: int
-    taps: int
+    num_k_heads: int
+    head_k_dim: int
+    num_v_heads: int
+    head_v_dim: int
+    conv_kernel_size: int
     activation: str
     norm: NormSpec
 
     @property
     def divisible(self) -> tuple[int, str]:
-        return self.key_heads, "key heads in its recurrent layers"
+        return self.num_k_heads, "key heads in its recurrent layers"
 
     def load(self, loader: Loader, block: str) -> "DeltaNet":
         return DeltaNet(loader, f"{block}.linear_attn", self)
 
 
-def _by_part(heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
-    """Checkpoints keep each key head's parts together. This order of rows keeps each part's `own` heads together."""
-    rows = torch.arange(heads * sum(sizes)).view(heads, -1)[own]
+def _by_part(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
+    """Returns the rows of the `own` heads, part by part. Checkpoints store them head by head, in parts of `sizes`."""
+    rows = torch.arange(num_k_heads * sum(sizes)).view(num_k_heads, -1)[own]
     return torch.cat([part.flatten() for part in rows.split_with_sizes(sizes, 1)])
 
 
 class DeltaNet:
+    """Holds this rank's key heads, with the value heads that read them."""
+
     group = None  # the gates take floats, since their errors would build up from token to token
 
     def __init__(self, loader: Loader, prefix: str, spec: DeltaNetSpec) -> None:
         shard = loader.shard
-        key_heads = spec.key_heads
-        repeats = spec.heads // spec.key_heads
-        own = shard.of(key_heads)
-        own_heads = shard.of(key_heads, repeats)
-        self._spec = replace(spec, key_heads=own.stop - own.start, heads=own_heads.stop - own_heads.start)
-        sizes = [spec.key_size, spec.key_size, repeats * spec.value_size]  # of a key head's q, k and v
-        self._widths = [self._spec.key_heads * size for size in sizes]
-        channels = key_heads * sum(sizes)
-        memory = self._spec.heads, spec.key_size, spec.value_size
-        self.cache_spec = RecurrentCacheSpec((spec.taps - 1, sum(self._widths)), memory)
+        num_k_heads = spec.num_k_heads
+        repeats = spec.num_v_heads // spec.num_k_heads
+        own = shard.of(num_k_heads)
+        own_heads = shard.of(num_k_heads, repeats)
+        self._spec = replace(spec, num_k_heads=own.stop - own.start, num_v_heads=own_heads.stop - own_heads.start)
+        sizes = [spec.head_k_dim, spec.head_k_dim, repeats * spec.head_v_dim]  # of a key head's q, k and v
+        self._widths = [self._spec.num_k_heads * size for size in sizes]
+        channels = num_k_heads * sum(sizes)
+        ssm_shape = self._spec.num_v_heads, spec.head_k_dim, spec.head_v_dim
+        self.cache_spec = RecurrentCacheSpec((spec.conv_kernel_size - 1, sum(self._widths)), ssm_shape)
 
         rows = Part(
-            f"{prefix}.in_proj_qkvz", channels + key_heads * sizes[2], _by_part(key_heads, own, [*sizes, sizes[2]])
+            f"{prefix}.in_proj_qkvz", channels + num_k_heads * sizes[2], _by_part(num_k_heads, own, [*sizes, sizes[2]])
         )
         self.qkvz = loader.merged_column_parallel(spec.hidden_size, [rows], False)
         name = f"{prefix}.in_proj_ba.weight"
-        order = _by_part(key_heads, own, [repeats, repeats])
+        order = _by_part(num_k_heads, own, [repeats, repeats])
         self.gates = Linear(
-            loader.pack(name, loader.tensors.read(name, (2 * spec.heads, spec.hidden_size))[order], None)
+            loader.pack(name, loader.tensors.read(name, (2 * spec.num_v_heads, spec.hidden_size))[order], None)
         )
-        taps = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.taps))[:, 0]
-        parts = taps.split_with_sizes([key_heads * size for size in sizes])
-        self.taps = torch.cat([part[shard.of(key_heads, size)] for part, size in zip(parts, sizes, strict=True)])
-        self.step_bias = loader.vector(f"{prefix}.dt_bias", spec.heads)[own_heads]
-        self.rates = -loader.vector(f"{prefix}.A_log", spec.heads).exp()[own_heads]
-        self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.value_size)
-        shape = (spec.hidden_size, key_heads * sizes[2])
-        columns = shard.of(key_heads, sizes[2])
+        conv_weight = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.conv_kernel_size))[:, 0]
+        parts = conv_weight.split_with_sizes([num_k_heads * size for size in sizes])
+        self.conv_weight = torch.cat(
+            [part[shard.of(num_k_heads, size)] for part, size in zip(parts, sizes, strict=True)]
+        )
+        self.dt_bias = loader.vector(f"{prefix}.dt_bias", spec.num_v_heads)[own_heads]
+        self.decay_rates = -loader.vector(f"{prefix}.A_log", spec.num_v_heads).exp()[own_heads]
+        self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.head_v_dim)
+        shape = (spec.hidden_size, num_k_heads * sizes[2])
+        columns = shard.of(num_k_heads, sizes[2])
         self.out = loader.row_parallel(f"{prefix}.out_proj", shape, columns, False)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
@@ -78,15 +82,20 @@ class DeltaNet:
         where: dict[str, Any] = {"starts": batch.query_starts, "slots": batch.state_slots, "fresh": batch.fresh}
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
         qkv = ops.causal_conv(
-            qkv, self.taps, activation=spec.activation, state=cache.conv_state, state_out=cache.conv_state, **where
+            qkv,
+            self.conv_weight,
+            activation=spec.activation,
+            state=cache.conv_state,
+            state_out=cache.conv_state,
+            **where,
         )
         q, k, v = qkv.split_with_sizes(self._widths, 1)
-        beta, step = self.gates(x).split_with_sizes([spec.heads] * 2, 1)
+        beta, dt = self.gates(x).split_with_sizes([spec.num_v_heads] * 2, 1)
         mixed = ops.gated_delta_rule(
-            q.view(tokens, spec.key_heads, -1),
-            k.view(tokens, spec.key_heads, -1),
-            v.view(tokens, spec.heads, -1),
-            ops.activate(step, "softplus", bias=self.step_bias, times=self.rates.expand(tokens, -1)),
+            q.view(tokens, spec.num_k_heads, -1),
+            k.view(tokens, spec.num_k_heads, -1),
+            v.view(tokens, spec.num_v_heads, -1),
+            ops.activate(dt, "softplus", bias=self.dt_bias, times=self.decay_rates.expand(tokens, -1)),
             ops.activate(beta, "sigmoid"),
             l2_norm_eps=1e-6,
             stepwise=True,  # so that no result depends on how a prompt is cut into steps

@@ -12,11 +12,11 @@ from .linear import ExpertLinear
 from .loader import ALL, Loader, cut
 
 _ONE_BY_ONE = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
-# [experts, 2 * inner, width] with the gate first, and [experts, width, inner]
+# [experts, 2 * intermediate_size, hidden_size] with the gate first, and [experts, hidden_size, intermediate_size]
 _STACKED = [("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExpertSizes:
     count: int
     top_k: int
@@ -26,7 +26,7 @@ class ExpertSizes:
 
 
 def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
-    """For the gate, up and down projections, by their names in one expert, what reads an expert's matrix."""
+    """Returns a function that reads one expert's matrix, for each of gate, up and down by its name in an expert."""
     intermediate_size = sizes.intermediate_size
     shapes = [(sizes.intermediate_size, sizes.hidden_size)] * 2 + [(sizes.hidden_size, sizes.intermediate_size)]
 
@@ -50,40 +50,48 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
 
 
 class ExpertStack:
-    """The three projections of some experts, whole or with only some of their inner `channels`."""
+    """The three projections of some experts, whole or with only some of their intermediate `channels`."""
 
     def __init__(
-        self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str, held: Sequence[int], channels: slice
+        self,
+        loader: Loader,
+        prefix: str,
+        sizes: ExpertSizes,
+        activation: str,
+        local_experts: Sequence[int],
+        channels: slice,
     ) -> None:
-        def projection(name: str, read: Callable[[int], Stored], back: bool) -> ExpertLinear:
-            names = [f"{prefix}.experts.{expert}.{name}" for expert in held]
+        def projection(name: str, read: Callable[[int], Stored], row_parallel: bool) -> ExpertLinear:
+            names = [f"{prefix}.experts.{expert}.{name}" for expert in local_experts]
             own = (
-                cut(n, read(e), channels) if back else read(e)[channels, ALL] for n, e in zip(names, held, strict=True)
+                cut(n, read(e), channels) if row_parallel else read(e)[channels, ALL]
+                for n, e in zip(names, local_experts, strict=True)
             )
             return loader.expert_linear(names, own, sizes.top_k / sizes.count)
 
-        readers = _readers(loader.tensors, prefix, sizes).items()
-        self.gate, self.up, self.down = (projection(*reader, index == 2) for index, reader in enumerate(readers))
-        self.sizes, self._activation, self._fused = sizes, activation, self.up.fuses_with(self.gate)
+        gate, up, down = _readers(loader.tensors, prefix, sizes).items()
+        self.gate = projection(*gate, row_parallel=False)
+        self.up = projection(*up, row_parallel=False)
+        self.down = projection(*down, row_parallel=True)
+        self.sizes = sizes
+        self._activation = activation
+        self._fused = self.up.fuses_with(self.gate)
 
     def results(self, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        """Float32 sorted rows. These are launches of `ops.fused_moe`, with room for each projection's intake."""
+        """Returns the experts' outputs as float32 sorted rows, for `tokens` and `offsets` from `ops.sort_by_expert`.
+
+        These are the launches of `ops.fused_moe`, with an input transform before each projection.
+        """
         if self._fused:
-            intermediate_size = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
+            gated = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
         else:
-            intermediate_size = self.gate(x, offsets, tokens)
-            ops.activate(
-                intermediate_size,
-                self._activation,
-                times=self.up(x, offsets, tokens),
-                offsets=offsets,
-                out=intermediate_size,
-            )
-        return self.down(intermediate_size, offsets, dtype=torch.float32)
+            gated = self.gate(x, offsets, tokens)
+            ops.activate(gated, self._activation, times=self.up(x, offsets, tokens), offsets=offsets, out=gated)
+        return self.down(gated, offsets, dtype=torch.float32)
 
 
-class Experts(ExpertStack):
-    """All the experts of a layer, each cut as a dense layer is."""
+class TensorParallelExperts(ExpertStack):
+    """All the experts of a layer, each divided among the ranks as a dense MLP is."""
 
     def __init__(self, loader: Loader, prefix: str, sizes: ExpertSizes, activation: str) -> None:
         super().__init__(
@@ -94,7 +102,7 @@ class Experts(ExpertStack):
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None
     ) -> torch.Tensor:
-        """residual + the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`."""
+        """Returns `residual` plus the sum of the `chosen` [tokens, top_k] experts' outputs, times their `weights`."""
         tokens, rows, offsets = ops.sort_by_expert(chosen, self.sizes.count)
         results = self.results(x, tokens, offsets)
         return self._shard.sum(ops.combine_experts(results, weights, rows, residual=self._shard.once(residual)))

@@ -1,4 +1,4 @@
-"""Projections."""
+"""Linear layers over packed weights: plain, row parallel, the parallel head, and those of experts."""
 
 import functools
 from collections.abc import Sequence
@@ -23,48 +23,45 @@ _ONE = torch.ones(1, 1)
 
 @functools.cache
 def one_on(device: torch.device) -> torch.Tensor:
-    """Read-only float32 [1, 1]."""
+    """Returns a read-only float32 [1, 1] that holds 1."""
     return _ONE.to(device)
 
 
 def as_type(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x.to(dtype)`, as a step that can be recorded."""
-    return x if x.dtype == dtype else ops.activate(x, None, out=allocator(x.device)(x.shape, dtype))
+    """Returns `x` if it has this dtype, and otherwise a converted copy."""
+    return x if x.dtype == dtype else ops.cast(x, dtype)
 
 
 @dataclass(frozen=True)
 class Smoothed:
-    """Inputs that are multiplied by `intake.smooth`, and then quantised in `group`."""
+    """The input format of SmoothQuant: inputs are multiplied by `intake.smooth`, and then quantised in `group`."""
 
     group: Group
     intake: InputTransform
 
 
-# How a layer's input may come quantised or narrowed already. None if it must be float32.
-Feed: TypeAlias = Group | Smoothed | torch.dtype | None
+# The form in which a layer can take its input from the norm before it: quantised in groups, smoothed and quantised, or
+# as 16-bit floats. None if it must be float32.
+InputFormat: TypeAlias = Group | Smoothed | torch.dtype | None
 
 
-def norm_options(feed: Feed, x: torch.Tensor) -> dict[str, Any]:
-    """Those that make `ops.rms_norm` give its result for `x` in this form."""
-    if feed is None or isinstance(feed, torch.dtype):
-        return {} if x.dtype == (dtype := feed or torch.float32) else {"out": allocator(x.device)(x.shape, dtype)}
-    return {"quantize": feed.group, "smooth": feed.intake.smooth} if isinstance(feed, Smoothed) else {"quantize": feed}
+def _float_input_dtype(format: WeightFormat, activation_dtype: torch.dtype | None) -> torch.dtype | None:
+    """Returns the dtype in which the tensor cores take floats for such weights, or None if they stay as they come."""
+    return activation_dtype and (activation_dtype if format.bits else format.dtype)
 
 
-def _float_inputs(format: WeightFormat, narrow: torch.dtype | None) -> torch.dtype | None:
-    """The type in which the tensor cores take floats for such weights. None if they stay as they come."""
-    return narrow and (narrow if format.bits else format.dtype)
-
-
-def _taken_in(
+def _transformed_input(
     x: torch.Tensor,
     intake: InputTransform,
     format: WeightFormat,
-    narrow: torch.dtype | None,
+    activation_dtype: torch.dtype | None,
     offsets: torch.Tensor | None = None,
     tokens: torch.Tensor | None = None,
 ) -> Rows | ops.QuantizedTensor:
-    """x as the codes expect it. The first step that can also gathers the rows `tokens`."""
+    """Applies the input transform: reorders, rotates and quantises `x` as the weight's codes expect.
+
+    The first step that is able to also gathers the rows `tokens`.
+    """
     if intake.order is not None:
         x = reorder(x, intake.order, offsets=offsets, tokens=tokens)
         tokens = None
@@ -77,45 +74,51 @@ def _taken_in(
     if format.input_group and intake.dtype == torch.int8:
         return ops.quantize_rows(x, format.input_group, smooth=intake.smooth, offsets=offsets, tokens=tokens)
     if intake.dtype != torch.int8:
-        return ops.quantize_groups(x if tokens is None else ops.embedding(tokens, x), codes="fp8")
-    dtype = _float_inputs(format, narrow) or x.dtype
-    return as_type(x, dtype) if tokens is None else ops.embedding(tokens, x, dtype=dtype)
+        return ops.quantize_groups(x if tokens is None else ops.gather(x, tokens), codes="fp8")
+    dtype = _float_input_dtype(format, activation_dtype) or x.dtype
+    return as_type(x, dtype) if tokens is None else ops.gather(x, tokens, dtype=dtype)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """With `narrow`, results have that 16-bit type, unless they join the residual stream. That is always float32."""
+    """A linear layer, or this rank's output features of a column parallel one.
+
+    With `activation_dtype`, results have that 16-bit type, unless they join the residual stream, which is float32.
+    """
 
     weight: Weight
     bias: torch.Tensor | None = None
     intake: InputTransform = field(default_factory=lambda: PLAIN)
-    narrow: torch.dtype | None = None
+    activation_dtype: torch.dtype | None = None
 
     @property
-    def group(self) -> Feed:
+    def group(self) -> InputFormat:
         intake = self.intake
         format = format_of(self.weight)
         if intake.steps != InputTransform(smooth=intake.smooth).steps:
             return None
         if (group := format.input_group) is None:
-            return _float_inputs(format, self.narrow)
-        return group if intake.smooth is None else Smoothed(group, intake)
+            return _float_input_dtype(format, self.activation_dtype)
+        return group if intake.smooth is None else Smoothed(group=group, intake=intake)
 
     def fuses_with(self, gate: "Linear") -> bool:
+        """Whether one launch can compute both this projection and `gate`."""
         return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)
 
     def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
         inputs: Rows | ops.QuantizedTensor = x
-        if isinstance(x, torch.Tensor) and (self.narrow or self.intake is not PLAIN):
-            inputs = _taken_in(x, self.intake, format_of(self.weight), self.narrow)
+        if isinstance(x, torch.Tensor) and (self.activation_dtype or self.intake is not PLAIN):
+            inputs = _transformed_input(x, self.intake, format_of(self.weight), self.activation_dtype)
         if "out" not in options:
-            options["dtype"] = self.narrow if self.narrow and options.get("residual") is None else torch.float32
+            options["dtype"] = (
+                self.activation_dtype if self.activation_dtype and options.get("residual") is None else torch.float32
+            )
         return ops.linear(inputs, self.weight, self.bias, **options)
 
 
 @dataclass(frozen=True)
 class RowParallelLinear(Linear):
-    """Holds some of the inputs. Every rank gets the whole result, in float32."""
+    """A row parallel linear layer: it holds some input features, and an all-reduce gives every rank the float32 sum."""
 
     shard: Shard = WHOLE
 
@@ -125,8 +128,8 @@ class RowParallelLinear(Linear):
 
 
 @dataclass(frozen=True)
-class GatheredLinear(Linear):
-    """Holds some of the outputs. Only rank 0 gets the whole result, in `out`."""
+class ParallelLMHead(Linear):
+    """A vocabulary parallel head: it holds some output features, and only rank 0 gathers all of them, in `out`."""
 
     shard: Shard = WHOLE
 
@@ -139,14 +142,14 @@ class GatheredLinear(Linear):
 
 @dataclass(frozen=True)
 class ExpertLinear:
-    """One projection of all the experts of a layer."""
+    """One projection of all the experts of a layer, computed as a grouped GEMM."""
 
     weight: Stack
     intake: InputTransform
-    narrow: torch.dtype | None = None
+    activation_dtype: torch.dtype | None = None
 
     def parts(self) -> list[torch.Tensor]:
-        """All that belongs to an expert, as tensors whose first dimension is the expert."""
+        """Returns all that belongs to the experts, as tensors whose first dimension is the expert."""
         weights = [self.weight] if isinstance(self.weight, torch.Tensor) else self.weight.parts()
         return weights + [vectors for vectors in (self.intake.order, self.intake.smooth) if vectors is not None]
 
@@ -156,31 +159,31 @@ class ExpertLinear:
     def __call__(
         self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
-        """As `ops.grouped_linear`, on the rows `tokens` of x."""
-        inputs = _taken_in(x, self.intake, format_of(self.weight), self.narrow, offsets, tokens)
+        """Computes `ops.grouped_linear` on the rows `tokens` of x."""
+        inputs = _transformed_input(x, self.intake, format_of(self.weight), self.activation_dtype, offsets, tokens)
         return ops.grouped_linear(inputs, self.weight, offsets, **options)
 
 
-def common_feed(parts: Sequence[Linear]) -> Feed:
+def common_input_format(parts: Sequence[Linear]) -> InputFormat:
     return parts[0].group if all(part.group == parts[0].group for part in parts) else None
 
 
 @dataclass(frozen=True)
-class SplitLinear:
-    """Projections of one input that would be one, if their formats did not differ."""
+class MixedFormatLinear:
+    """A merged column parallel layer whose parts are stored in different formats, and so take a launch each."""
 
     parts: Sequence[Linear]
 
     @property
-    def group(self) -> Feed:
-        return common_feed(self.parts)
+    def group(self) -> InputFormat:
+        return common_input_format(self.parts)
 
     def __call__(self, x: Rows) -> torch.Tensor:
         widths = [part.weight.shape[0] for part in self.parts]
-        out = allocator(x.device)((x.shape[0], sum(widths)), self.parts[0].narrow or torch.float32)
+        out = allocator(x.device)((x.shape[0], sum(widths)), self.parts[0].activation_dtype or torch.float32)
         for part, columns in zip(self.parts, out.split_with_sizes(widths, 1), strict=True):
             part(x, out=columns)
         return out
 
 
-Projection: TypeAlias = Linear | SplitLinear
+Projection: TypeAlias = Linear | MixedFormatLinear

@@ -17,14 +17,16 @@ from ..parallel import WHOLE, ExpertParallelism, Shard
 from ..progress import Report
 from ..runtime.devices import is_gpu
 from ..runtime.memory import CPU
-from .linear import ExpertLinear, Linear, Projection, RowParallelLinear, SplitLinear, Stack, Weight
+from .linear import ExpertLinear, Linear, MixedFormatLinear, Projection, RowParallelLinear, Stack, Weight
 
 ALL = slice(None)
 
 
 class Placement(NamedTuple):
+    """Where a model's weights go, and which part of them this rank holds."""
+
     device: torch.device = CPU
-    narrow: torch.dtype | None = None  # the 16-bit type in which products take and give floats; None for float32
+    activation_dtype: torch.dtype | None = None  # the 16-bit type of matmuls' inputs and results; None for float32
     shard: Shard = WHOLE
     spread: ExpertParallelism | None = None  # without one, each expert is cut as a dense layer is
 
@@ -42,7 +44,7 @@ def _kind(matrix: Stored) -> object:
 
 
 def _stacked(matrices: Sequence[Stored]) -> Stored:
-    """Of one kind."""
+    """Concatenates the rows of matrices that have one format and one input transform."""
     if len(matrices) == 1:
         return matrices[0]
     if not isinstance(first := matrices[0], CodedMatrix):
@@ -53,13 +55,14 @@ def _stacked(matrices: Sequence[Stored]) -> Stored:
 
 
 def cut(name: str, matrix: Stored, columns: slice) -> Stored:
+    """Returns these `columns` of the matrix, or raises ValueError if its format cannot be cut there."""
     try:
         return matrix[ALL, columns]
     except ValueError as error:
         raise ValueError(f"{name} cannot be split over ranks: {error}") from None
 
 
-def _room_for(count: int, weight: Weight) -> Stack:
+def _empty_stack(count: int, weight: Weight) -> Stack:
     if isinstance(weight, PackedWeight):
         return PackedExperts.zeros(weight.format, (count, *weight.shape), weight.device)
     return weight.new_empty((count, *weight.shape))
@@ -71,7 +74,11 @@ class Loader:
     def __init__(self, tensors: Tensors, quant: str | None, report: Report, placement: Placement | None = None) -> None:
         self.tensors = tensors
         self.quant = quant
-        self.device, self._narrow, self.shard, self.spread = placement or Placement()
+        placement = placement or Placement()
+        self.device = placement.device
+        self.shard = placement.shard
+        self.expert_parallelism = placement.spread
+        self._activation_dtype = placement.activation_dtype
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
         self._report = report
@@ -83,9 +90,9 @@ class Loader:
     def floats(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         return self.tensors.read(name, shape).to(self.device, torch.float32, copy=True)
 
-    def narrow_for(self, weight: Weight | Stack) -> torch.dtype | None:
-        """Float32 weights keep their precision."""
-        return None if format_of(weight) == WeightFormat(torch.float32) else self._narrow
+    def activation_dtype_for(self, weight: Weight | Stack) -> torch.dtype | None:
+        """Returns the 16-bit type for a matmul with `weight`, or None for float32, which float32 weights keep."""
+        return None if format_of(weight) == WeightFormat(torch.float32) else self._activation_dtype
 
     def _laid_out(self, matrix: Stored, quant: str | None) -> Weight:
         if isinstance(matrix, CodedMatrix):
@@ -95,13 +102,14 @@ class Loader:
         return ops.pack_weight(matrix.to(self.device), quant)
 
     def stack(self, matrices: torch.Tensor) -> Stack:
-        """Floats [count, out_features, in_features] that stay floats, and that each token reads whole."""
+        """Packs floats [count, out_features, in_features] that stay floats, and that each token reads whole."""
         gpu = is_gpu(self.device)
         stack = matrices.to(self.device, copy=True).contiguous() if gpu else ops.pack_experts(matrices)
         self.count(stack.nbytes)
         return stack
 
     def count(self, weight_bytes: int, streamed: float = 1) -> None:
+        """Adds to the totals of weights. `streamed` is the share of these bytes that one token reads."""
         self.weight_bytes += weight_bytes
         self.streamed_bytes += int(weight_bytes * streamed)
 
@@ -118,51 +126,60 @@ class Loader:
         return packed
 
     def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> Weight:
-        """`streamed` is the share of it that one token reads."""
+        """Packs a matrix that has no input transform. `streamed` is the share of it that one token reads."""
         if intake_of(matrix) is not PLAIN:
             raise ValueError(f"{name} is stored for reordered or scaled inputs, which only a projection can take")
         return self._packed(name, matrix, quant, streamed)
 
     def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
-        """`matrix` holds rows of the projections `names`."""
+        """Makes a linear layer of `matrix`, which holds rows of the projections `names`."""
         weight = self._packed(names[0], matrix, quant, 1)
-        return Linear(weight, bias, intake_of(matrix).to(self.device), self.narrow_for(weight))
+        return Linear(
+            weight=weight,
+            bias=bias,
+            intake=intake_of(matrix).to(self.device),
+            activation_dtype=self.activation_dtype_for(weight),
+        )
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
-        """A name and a matrix for each expert."""
+        """Stacks one projection of several experts, given a name and a matrix for each."""
         experts: Stack | None = None
         intakes = []
         for index, (name, matrix) in enumerate(zip(names, matrices, strict=True)):
             packed = self._packed(name, matrix, self.quant, streamed)
-            experts = _room_for(len(names), packed) if experts is None else experts
+            experts = _empty_stack(len(names), packed) if experts is None else experts
             intakes.append(intake_of(matrix))
             if (format_of(packed), intakes[-1].steps) != (format_of(experts), intakes[0].steps):
                 raise ValueError(f"{name} is not stored in the same format as {names[0]}")
             experts[index] = packed  # type: ignore[assignment]
         assert experts is not None
-        return ExpertLinear(experts, InputTransform.stack(intakes).to(self.device), self.narrow_for(experts))
+        return ExpertLinear(
+            weight=experts,
+            intake=InputTransform.stack(intakes).to(self.device),
+            activation_dtype=self.activation_dtype_for(experts),
+        )
 
     def merged_column_parallel(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
-        """One projection that computes the rows of all `parts`, in order."""
+        """Loads a merged column parallel layer, such as QKV: one projection that computes all `parts`, in order."""
         read = [(p, self.tensors.matrix(f"{p.name}.weight", (p.out_features, in_features))[p.rows, ALL]) for p in parts]
         linears = []
         for _, run in itertools.groupby(read, lambda pair: _kind(pair[1])):
             alike, matrices = zip(*run, strict=True)
             biases = torch.cat([self.vector(f"{p.name}.bias", p.out_features)[p.rows] for p in alike]) if bias else None
             linears.append(self.linear([p.name for p in alike], _stacked(matrices), self.quant, biases))
-        return linears[0] if len(linears) == 1 else SplitLinear(linears)
+        return linears[0] if len(linears) == 1 else MixedFormatLinear(linears)
 
-    def project(self, name: str, shape: tuple[int, int], bias: bool = False, rows: slice = ALL) -> Linear:
-        """A projection of which this shard holds some outputs."""
+    def column_parallel(self, name: str, shape: tuple[int, int], bias: bool = False, rows: slice = ALL) -> Linear:
+        """Loads a column parallel layer, of which this rank holds the output features `rows`. By default, all."""
         shift = self.vector(f"{name}.bias", shape[0])[rows] if bias else None
         return self.linear([name], self.tensors.matrix(f"{name}.weight", shape)[rows, ALL], self.quant, shift)
 
     def row_parallel(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
-        """A projection of which this shard holds some inputs. Its result is the sum over all shards."""
+        """Loads a row parallel layer, of which this rank holds the input features `columns`."""
         shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
         own = self.linear([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), self.quant, shift)
-        return (
-            own
-            if self.shard.ranks == 1
-            else RowParallelLinear(own.weight, own.bias, own.intake, own.narrow, self.shard)
+        if self.shard.ranks == 1:
+            return own
+        return RowParallelLinear(
+            weight=own.weight, bias=own.bias, intake=own.intake, activation_dtype=own.activation_dtype, shard=self.shard
         )

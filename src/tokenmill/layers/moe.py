@@ -1,4 +1,4 @@
-"""A mixture of experts: a router, the experts that it picks, and perhaps one that every token passes."""
+"""A mixture of experts (MoE): a router, the experts that it picks, and perhaps a shared expert for every token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from .. import ops
-from .block import added
-from .experts import Experts, ExpertSizes
-from .linear import Linear, one_on
+from ..checkpoints import Tensors
+from .expert_parallel import ExpertParallelExperts
+from .experts import ExpertSizes, TensorParallelExperts
+from .linear import Linear
 from .loader import Loader
 from .mlp import MLPSpec
-from .spread import SpreadExperts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MoESpec:
     experts: ExpertSizes
     activation: str
@@ -25,53 +25,47 @@ class MoESpec:
     ranking_biases: tuple[str, ...] = ()  # and the bias that corrects its ranking, if it has one
     bias_lead: tuple[int, ...] = ()  # dimensions of 1 that this is stored with
     shared: MLPSpec | None = None
-    shared_gate: str | None = None  # a projection to one number, whose sigmoid multiplies the shared expert
-    weigh_inputs: bool = False  # routing weights multiply what goes into an expert, and not what comes out
 
     @property
     def divisible(self) -> tuple[int, str]:
         return self.experts.intermediate_size, "channels in an expert"
 
     def load(self, loader: Loader, block: str) -> "MoE":
-        places = [
-            (f"{block}.{name}", f"{block}.{name}.{router}.weight") for name in self.names for router in self.routers
-        ]
-        return MoE(loader, *next((place for place in places if place[1] in loader.tensors), places[0]), self)
+        return MoE(loader, block, self)
 
 
 class MoE:
+    """A family that combines the parts in another way subclasses it, and writes its own `__call__`."""
+
     group = None  # the router takes floats: a small error there picks another expert
 
-    def __init__(self, loader: Loader, prefix: str, router: str, spec: MoESpec) -> None:
-        self._spec = spec
+    def __init__(self, loader: Loader, block: str, spec: MoESpec) -> None:
+        self.spec = spec
         tensors = loader.tensors
-        hidden_size = spec.experts.hidden_size
-        rows = [tensors.read(router, (spec.experts.count, hidden_size))]
-        if spec.shared_gate:
-            rows.append(tensors.read(f"{prefix}.{spec.shared_gate}.weight", (1, hidden_size)))
-        self.router = Linear(loader.pack(router, torch.cat(rows), None))
+        places = [(f"{block}.{n}", f"{block}.{n}.{router}.weight") for n in spec.names for router in spec.routers]
+        prefix, router = next((place for place in places if place[1] in tensors), places[0])
+        self.router = Linear(loader.pack(router, self.router_weight(tensors, prefix, router), None))
         self.bias = None
         if names := [f"{prefix}.{name}.e_score_correction_bias" for name in spec.ranking_biases]:
             name = next((name for name in names if name in tensors), names[0])
             self.bias = loader.floats(name, (*spec.bias_lead, spec.experts.count)).flatten()
-        self.shared = spec.shared and spec.shared.load(loader, prefix)
-        routed = loader, prefix, spec.experts, spec.activation
-        self.experts = SpreadExperts(*routed, loader.spread) if loader.spread else Experts(*routed)
+        self.shared = spec.shared.load(loader, prefix) if spec.shared else None
+        self.experts = (
+            ExpertParallelExperts(loader, prefix, spec.experts, spec.activation, loader.expert_parallelism)
+            if loader.expert_parallelism
+            else TensorParallelExperts(loader, prefix, spec.experts, spec.activation)
+        )
+
+    def router_weight(self, tensors: Tensors, prefix: str, name: str) -> torch.Tensor:
+        """Reads the router `name` of the layer `prefix`, as [experts, hidden_size]."""
+        return tensors.read(name, (self.spec.experts.count, self.spec.experts.hidden_size))
+
+    def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the routing weights and the chosen experts, both [tokens, top_k], for the router's `logits`."""
+        return ops.route(logits, self.spec.experts.top_k, bias=self.bias, **self.spec.routing)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-        spec = self._spec
-        logits = self.router(x)
-        count = spec.experts.count
-        weights, chosen = ops.route(logits[:, :count], spec.experts.top_k, bias=self.bias, **spec.routing)
-        if self.shared and spec.shared_gate:
-            share = ops.activate(logits[:, count:], "sigmoid")
-            residual = added(ops.activate(self.shared(x, None), None, times=share), residual)
-        elif self.shared:
+        weights, chosen = self.route(self.router(x))
+        if self.shared:
             residual = self.shared(x, residual)
-        if not spec.weigh_inputs:
-            return self.experts(x, weights, chosen, residual)
-        ones = one_on(x.device).expand(len(x), 1)
-        for weight, choice in zip(weights.split(1, 1), chosen.split(1, 1), strict=True):
-            residual = self.experts(ops.activate(x, None, times=weight), ones, choice, residual)
-        assert residual is not None
-        return residual
+        return self.experts(x, weights, chosen, residual)

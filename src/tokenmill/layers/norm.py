@@ -1,12 +1,13 @@
-"""Normalisation."""
+"""RMSNorm, fused with the quantisation of the next layer's input."""
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from .. import ops
-from .linear import Feed, Rows, norm_options
+from ..ops.internal import allocator
+from .linear import InputFormat, Rows, Smoothed
 from .loader import Loader
 
 
@@ -16,11 +17,21 @@ class RMSNorm:
     eps: float
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, self.feed(x, None))
+        """Normalises `x` [..., width] into a new float32 tensor."""
+        return cast(torch.Tensor, self.to_format(x, None))
 
-    def feed(self, x: torch.Tensor, group: Feed) -> Rows:
-        """Also quantises or narrows, for a layer that takes its input in this `group`."""
-        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **norm_options(group, x)))
+    def to_format(self, x: torch.Tensor, input_format: InputFormat) -> Rows:
+        """Normalises `x` and, in the same launch, quantises or converts it to the next layer's `input_format`."""
+        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **_options_for(input_format, x)))
+
+
+def _options_for(input_format: InputFormat, x: torch.Tensor) -> dict[str, Any]:
+    if isinstance(input_format, Smoothed):
+        return {"quantize": input_format.group, "smooth": input_format.intake.smooth}
+    if input_format is None or isinstance(input_format, torch.dtype):
+        dtype = input_format or torch.float32
+        return {} if x.dtype == dtype else {"out": allocator(x.device)(x.shape, dtype)}
+    return {"quantize": input_format}
 
 
 @dataclass(frozen=True)
@@ -28,5 +39,5 @@ class NormSpec:
     eps: float
     offset: float = 0.0  # added to the stored weights
 
-    def load(self, loader: Loader, name: str, size: int) -> RMSNorm:
-        return RMSNorm(loader.vector(f"{name}.weight", size) + self.offset, self.eps)
+    def load(self, loader: Loader, name: str, width: int) -> RMSNorm:
+        return RMSNorm(weight=loader.vector(f"{name}.weight", width) + self.offset, eps=self.eps)

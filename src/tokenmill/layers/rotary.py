@@ -1,4 +1,4 @@
-"""Tables by position, from a checkpoint's settings."""
+"""RoPE's tables of cos and sin, and other tables by position, from a checkpoint's settings."""
 
 import abc
 import functools
@@ -48,7 +48,7 @@ _SCALINGS = {"default": _unscaled, "linear": _linear, "dynamic": _unscaled, "lla
 
 
 def _settings(config: Config, layer_type: str) -> Config:
-    """Checkpoints keep them in `rope_scaling` or in `rope_parameters`, which may have a section per type of layer."""
+    """Finds RoPE's settings in `rope_scaling` or `rope_parameters`, which may have a section per type of layer."""
     rope = (
         config.section("rope_scaling") if config.section("rope_scaling").values else config.section("rope_parameters")
     )
@@ -73,7 +73,7 @@ class Contexts(NamedTuple):
 
 
 def stretched_contexts(rope: Config, stated: int) -> Contexts:
-    """The contexts that RoPE's scaling gives a model whose `max_position_embeddings` is `stated`.
+    """Returns the contexts that RoPE's scaling gives a model whose `max_position_embeddings` is `stated`.
 
     That may be the length before the scaling or after it. Where the original length is not given beside it, the
     product with the factor is therefore allowed, but is not the default.
@@ -86,7 +86,7 @@ def stretched_contexts(rope: Config, stated: int) -> Contexts:
 
 
 class PositionTable(abc.ABC):
-    """Has a row for each position, but is filled, and so takes memory, only as far as sequences have reached."""
+    """Tables with a row for each position. They are filled, and so take memory, only as far as sequences reach."""
 
     def __init__(self, context: int, count: int, width: int) -> None:
         self._context = context
@@ -110,9 +110,10 @@ class PositionTable(abc.ABC):
 
     @abc.abstractmethod
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
-        """For each table, computed on the CPU."""
+        """Computes each table's rows for these `positions`, on the CPU."""
 
     def reach(self, length: int) -> None:
+        """Fills the tables up to this `length`."""
         if length > self._context:
             raise ValueError(f"{length} positions are more than the context of {self._context}")
         while self._filled < length:
@@ -123,10 +124,12 @@ class PositionTable(abc.ABC):
 
 
 class Rotary(PositionTable):
+    """Rotary position embedding (RoPE), unscaled or with linear, Llama 3 or YaRN scaling."""
+
     def __init__(
         self,
         config: Config,
-        head_size: int,
+        head_dim: int,
         context: int,
         layer_type: str = "full_attention",
         interleaved: bool = False,
@@ -137,22 +140,22 @@ class Rotary(PositionTable):
             raise ValueError(f"{rope.origin} asks for the RoPE type {kind!r}; known are {', '.join(_SCALINGS)}")
         if kind == "default" and "factor" in rope and "rope_type" not in rope and "type" not in rope:
             raise ValueError(f"{rope.origin} has a factor but lacks rope_type")
-        width = int(head_size * rope.positive("partial_rotary_factor", 1))
+        rotary_dim = int(head_dim * rope.positive("partial_rotary_factor", 1))
         base = rope.positive("rope_theta", 10000)
-        if width % 2 or not 0 < width <= head_size or base <= 1:
-            raise ValueError(f"{rope.origin}: cannot rotate {width} of {head_size} channels with base {base:g}")
+        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim or base <= 1:
+            raise ValueError(f"{rope.origin}: cannot rotate {rotary_dim} of {head_dim} channels with base {base:g}")
         scaling = _SCALINGS[kind](rope, context)
         try:
-            self._frequencies, scale = ops.rope_frequencies(width, base, **scaling)
+            self._frequencies, scale = ops.rope_frequencies(rotary_dim, base, **scaling)
         except ValueError as error:
             raise ValueError(f"{rope.origin}: {error}") from None
         self.contexts = stretched_contexts(rope, context)
         if divisors := rope.items("frequency_divisors", float):  # how a GGUF file keeps Llama 3's scaling
-            if len(divisors) != width // 2 or not all(divisor > 0 for divisor in divisors):
-                raise ValueError(f"frequency_divisors in {rope.origin} must be {width // 2} positive numbers")
+            if len(divisors) != rotary_dim // 2 or not all(divisor > 0 for divisor in divisors):
+                raise ValueError(f"frequency_divisors in {rope.origin} must be {rotary_dim // 2} positive numbers")
             self._frequencies = self._frequencies / self._frequencies.new_tensor(divisors)
         self._scale = rope.positive("attention_factor", scale) if kind == "yarn" else scale
-        super().__init__(context, 2, width)
+        super().__init__(context, count=2, width=rotary_dim)
         self.interleaved = interleaved
 
     @property
@@ -168,10 +171,10 @@ class Rotary(PositionTable):
 
 
 class QueryScales(PositionTable):
-    """Sharpens attention as the context grows: 1 + strength * log(1 + (position + 1) // period)."""
+    """Attention temperature tuning: queries are multiplied by 1 + strength * log(1 + (position + 1) // period)."""
 
     def __init__(self, context: int, period: int, strength: float) -> None:
-        super().__init__(context, 1, 1)
+        super().__init__(context, count=1, width=1)
         self._period = period
         self._strength = strength
 
@@ -179,4 +182,5 @@ class QueryScales(PositionTable):
         return [1 + self._strength * torch.log1p((positions[:, None] + 1) // self._period)]
 
     def apply(self, q: torch.Tensor, positions: torch.Tensor) -> None:
-        ops.activate(q, None, times=ops.embedding(positions, self.tables[0]), out=q)
+        """Scales `q` [tokens, channels] in place."""
+        ops.mul(q, ops.gather(self.tables[0], positions), out=q)

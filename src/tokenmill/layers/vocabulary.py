@@ -1,17 +1,17 @@
-"""The embedding and the output head."""
+"""The vocabulary parallel embedding and the output head (`lm_head`)."""
 
 import warnings
 
 import torch
 
-from .linear import GatheredLinear, Linear, Weight
+from .linear import Linear, ParallelLMHead, Weight
 from .loader import ALL, Loader
 
 
 def load_vocabulary(
     loader: Loader, embedding_name: str, head_name: str, shape: tuple[int, int], tied: bool
 ) -> tuple[Weight, Linear]:
-    """This shard's rows of both. Tied weights are packed once and serve as both.
+    """Returns this rank's rows of the embedding and of the head. Tied weights are packed once, and serve as both.
 
     They take 8 bits in groups of 32 under every quantisation: an error here goes straight into the logits.
     """
@@ -30,7 +30,11 @@ def load_vocabulary(
     own = (loader.shard.of(shape[0]), ALL)
     packed = loader.pack(embedding_name, tensors.matrix(embedding_name, shape)[own], quant, streamed=tied)
     if tied:
-        head = Linear(packed, narrow=loader.narrow_for(packed))
+        head = Linear(packed, activation_dtype=loader.activation_dtype_for(packed))
     else:
         head = loader.linear([head_name], tensors.matrix(head_name, shape)[own], quant, None)
-    return packed, head if shard.ranks == 1 else GatheredLinear(head.weight, None, head.intake, head.narrow, shard)
+    if shard.ranks > 1:
+        head = ParallelLMHead(
+            weight=head.weight, intake=head.intake, activation_dtype=head.activation_dtype, shard=shard
+        )
+    return packed, head

@@ -7,6 +7,7 @@ from .deepseek import DeepSeekV2, DeepSeekV3
 from .ernie import Ernie, ErnieMoE
 from .gemma3 import Gemma3
 from .granite import GraniteMoE
+from .llama import Llama
 from .llama4 import Llama4
 from .mistral import Mistral, Mixtral
 from .mtp import MTPHead
@@ -15,7 +16,7 @@ from .qwen3_next import Qwen3Next
 
 # The names that config.json has for each, in `architectures` or, failing that, in `model_type`.
 _NAMES: dict[type[Decoder], str] = {
-    Decoder: "llama LlamaForCausalLM LLaMAForCausalLM",
+    Llama: "llama LlamaForCausalLM LLaMAForCausalLM",
     Mistral: "mistral MistralForCausalLM",
     Mixtral: "mixtral MixtralForCausalLM",
     Qwen2: "qwen2 Qwen2ForCausalLM",
@@ -43,7 +44,7 @@ def family_of(config: Config) -> type[Decoder] | None:
 
 
 def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
-    """The model that the checkpoint's config describes, checked but not yet loaded."""
+    """Returns the model that the checkpoint's config describes, checked but not yet loaded."""
     if family := family_of(checkpoint.config):
         return family(checkpoint.config)
     name = architectures(checkpoint.config)[0]
@@ -54,4 +55,4 @@ def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
     return TransformersModel(checkpoint, name, trust_remote_code)
 
 
-__all__ = ["Decoder", "MTPHead", "Model", "architectures", "family_of", "model_for"]
+__all__ = ["Decoder", "Llama", "MTPHead", "Model", "architectures", "family_of", "model_for"]

@@ -17,7 +17,7 @@ class Model(Protocol):
     recordable: bool  # `hidden` and `logits` call only `ops`, so a step can be replayed
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
-        """The weights that `load` would keep of a safetensors checkpoint with these tensors."""
+        """Returns the weights that `load` would keep of a safetensors checkpoint with these tensors."""
 
     def load(self, loader: Loader) -> None: ...
 
@@ -31,13 +31,13 @@ class Model(Protocol):
         """Whether a tensor that `load` did not read is known to belong to something else, such as a vision tower."""
 
     def cache_specs(self) -> list[CacheSpec]:
-        """What each layer remembers."""
+        """Returns what each layer keeps in the cache."""
 
     def prepare(self, length: int) -> None:
-        """Host work before a step whose longest sequence has `length` tokens. It is never recorded."""
+        """Does the host's work before a step whose longest sequence has `length` tokens. It is never recorded."""
 
     def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
-        """Runs the plan's tokens and writes their state. Returns [len(plan.output_rows), width]."""
+        """Runs the batch's tokens and writes the caches. Returns [len(batch.output_rows), hidden_size]."""
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Float32 [rows, vocabulary] for rows of `hidden`."""
+        """Writes the logits of the rows of `hidden` to `out`, float32 [rows, vocab_size], and returns it."""

@@ -1,4 +1,4 @@
-"""The decoder that every family refines. As it stands, it is Llama 1 to 3, SmolLM2 and their like."""
+"""The base of every family: a decoder-only model's embedding, stack of blocks, final norm and head."""
 
 import re
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ from ..layers import (
     MLPSpec,
     NormSpec,
     PositionTable,
+    PreNormBlock,
+    RMSNorm,
     Rotary,
     activation_of,
     load_vocabulary,
@@ -40,7 +42,7 @@ _NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
 
 
 class Decoder:
-    """Making one checks the whole config, and reads no tensor. A family overrides `mixer` and `feed_forward`."""
+    """A family defines `mixer` and `feed_forward`. Making a model checks the whole config, and reads no tensor."""
 
     recordable = True
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
@@ -57,8 +59,9 @@ class Decoder:
         self.context = config.count("max_position_embeddings", 2048)
         self.hidden_size = config.count("hidden_size")
         self.num_layers = config.count("num_hidden_layers")
-        self.heads, self.activation = config.count("num_attention_heads"), activation_of(config, self.activation_key)
-        self.norms = NormSpec(config.positive("rms_norm_eps", 1e-6), self.norm_offset)
+        self.num_heads = config.count("num_attention_heads")
+        self.activation = activation_of(config, self.activation_key)
+        self.norms = NormSpec(eps=config.positive("rms_norm_eps", 1e-6), offset=self.norm_offset)
         self.tied = config.flag("tie_word_embeddings", False)
         self.tables: dict[str, PositionTable] = {}
         self.configure()
@@ -71,44 +74,67 @@ class Decoder:
         """Reads the settings that all layers share."""
         config = self.config
         self.kv = KVCacheSpec(
-            config.count("num_key_value_heads", self.heads), config.count("head_dim", self.hidden_size // self.heads)
+            num_kv_heads=config.count("num_key_value_heads", self.num_heads),
+            head_dim=config.count("head_dim", self.hidden_size // self.num_heads),
         )
-        if self.heads % self.kv.num_kv_heads:
+        if self.num_heads % self.kv.num_kv_heads:
             raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
-        self.tables["rotary"] = self.rotary = Rotary(
-            config, self.kv.head_dim, self.context, interleaved=self.interleaved
-        )
+        self.rotary = Rotary(config, self.kv.head_dim, self.context, interleaved=self.interleaved)
+        self.tables["rotary"] = self.rotary
 
     def mixer(self, index: int) -> MixerSpec:
+        """Describes the attention of layer `index`, or what stands in its place."""
         return self.attention()
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
-        return self.mlp(bias=self.config.flag("mlp_bias", False))
+        """Describes the MLP or the mixture of experts of layer `index`."""
+        return self.mlp(bias=self.mlp_bias)
 
-    def load_block(self, loader: Loader, index: int) -> Block:
-        return self.assemble(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+    def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
+        """Loads the block whose tensors start with `name`. A family with a block of its own overrides this."""
+        return PreNormBlock(
+            mixer_norm=self.load_norm(loader, f"{name}.input_layernorm"),
+            mlp_norm=self.load_norm(loader, f"{name}.post_attention_layernorm"),
+            mixer=mixer.load(loader, name),
+            mlp=mlp.load(loader, name),
+        )
 
     def mtp_layout(self) -> MTPLayout | None:
+        """Says where the checkpoint keeps its head for multi-token prediction, if the family has one."""
         return None
 
     # What they build with.
 
-    def attention(self, **changes: Any) -> AttentionSpec:
+    @property
+    def mlp_bias(self) -> bool:
+        return self.config.flag("mlp_bias", False)
+
+    def attention(self, kind: type[AttentionSpec] = AttentionSpec, **changes: Any) -> AttentionSpec:
+        """Describes attention with the config's heads, biases and RoPE. `changes` are other fields of `kind`."""
         bias = self.config.flag("attention_bias", False)
         usual: dict[str, Any] = {"rotary": self.rotary, "qkv_bias": bias, "out_bias": bias}
-        return AttentionSpec(self.hidden_size, self.heads, self.kv, **usual | changes)
+        return kind(hidden_size=self.hidden_size, num_heads=self.num_heads, kv=self.kv, **usual | changes)
 
     def mlp(self, intermediate_size: int | None = None, **changes: Any) -> MLPSpec:
+        """Describes a gated MLP, by default of the config's `intermediate_size`."""
         return MLPSpec(
-            self.hidden_size, intermediate_size or self.config.count("intermediate_size"), self.activation, **changes
+            hidden_size=self.hidden_size,
+            intermediate_size=intermediate_size or self.config.count("intermediate_size"),
+            activation=self.activation,
+            **changes,
         )
 
     def experts(self, count: str, intermediate_size: str, top_k: str = "num_experts_per_tok") -> ExpertSizes:
-        """Takes keys of the config."""
+        """Reads the sizes of a layer's experts. The arguments are their keys in the config."""
         config = self.config
         if config.count(top_k) > config.count(count):
             raise ValueError(f"{top_k} in {config.origin} is more than {count}")
-        return ExpertSizes(config.count(count), config.count(top_k), self.hidden_size, config.count(intermediate_size))
+        return ExpertSizes(
+            count=config.count(count),
+            top_k=config.count(top_k),
+            hidden_size=self.hidden_size,
+            intermediate_size=config.count(intermediate_size),
+        )
 
     def optional_count(self, key: str) -> int | None:
         return self.config.count(key) if key in self.config else None
@@ -120,21 +146,18 @@ class Decoder:
             raise ValueError(f"layer_types in {self.config.origin} must be {kind} or full_attention for each layer")
         return bool(types[index] == kind) if types else otherwise
 
-    def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
-        first, second = (
-            self.norms.load(loader, f"{name}.{part}_layernorm", self.hidden_size)
-            for part in ("input", "post_attention")
-        )
-        return Block(first, mixer.load(loader, name), second, mlp.load(loader, name))
+    def load_norm(self, loader: Loader, name: str) -> RMSNorm:
+        """Loads a norm of the residual stream."""
+        return self.norms.load(loader, name, self.hidden_size)
 
     # Loading.
 
     def body(self, tensors: Tensors) -> str:
-        """What the names of the embedding and the layers start with."""
+        """Returns what the names of the embedding and the layers start with."""
         return next((body for body, _ in _ROOTS if f"{body}.norm.weight" in tensors), "model")
 
     def layer_of(self, tensor: str) -> int | None:
-        """The index of the layer that a stored tensor belongs to, if there is one."""
+        """Returns the index of the layer that a stored tensor belongs to, if there is one."""
         found = _OWN.match(tensor)
         return int(found["layer"]) if found and found["layer"] else None
 
@@ -148,10 +171,10 @@ class Decoder:
         return [tensor for tensor in own if not (held_once and "lm_head." in tensor.name)]
 
     def load_ends(self, loader: Loader) -> None:
-        """All but the blocks."""
+        """Loads all but the blocks: the embedding, the final norm and the head."""
         body = self.body(loader.tensors)
         self._shard = loader.shard
-        self.norm = self.norms.load(loader, f"{body}.norm", self.hidden_size)
+        self.norm = self.load_norm(loader, f"{body}.norm")
         names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
@@ -159,8 +182,11 @@ class Decoder:
             table.device = loader.device
         # Heads for multi-token prediction may be stored as further layers.
         has_head = f"{body}.layers.{self.num_layers}.eh_proj.weight" in loader.tensors
-        heads = max(self.config.integer("num_nextn_predict_layers", 0), has_head)
-        self._mtp_layers = range(self.num_layers, self.num_layers + heads)
+        mtp_heads = max(self.config.integer("num_nextn_predict_layers", 0), has_head)
+        self._mtp_layers = range(self.num_layers, self.num_layers + mtp_heads)
+
+    def load_block(self, loader: Loader, index: int) -> Block:
+        return self.assemble(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
 
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)
@@ -186,10 +212,11 @@ class Decoder:
             table.reach(length)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Returns the start of the residual stream, float32 [tokens, hidden_size]."""
         first_id = self._shard.of(self.vocab_size).start if self._shard.ranks > 1 else None
         x = self._shard.sum(ops.embedding(tokens, self.embedding, first_id=first_id, dtype=torch.float32))
         if self.embedding_scale != 1:
-            ops.activate(x, None, times=self._embedding_scale.expand(len(x), 1), out=x)
+            ops.mul(x, self._embedding_scale, out=x)
         return x
 
     def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
@@ -199,4 +226,4 @@ class Decoder:
         return x
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm.feed(hidden, self.head.group), scale=self.logit_scale, out=out)
+        return self.head(self.norm.to_format(hidden, self.head.group), scale=self.logit_scale, out=out)

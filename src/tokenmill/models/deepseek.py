@@ -15,7 +15,9 @@ class DeepSeekV2(Decoder):
 
     def configure(self) -> None:
         config = self.config
-        self.latent = LatentCacheSpec(config.count("kv_lora_rank"), config.count("qk_rope_head_dim"))
+        self.latent = LatentCacheSpec(
+            kv_lora_rank=config.count("kv_lora_rank"), rope_dim=config.count("qk_rope_head_dim")
+        )
         self.rotary = Rotary(
             config, self.latent.rope_dim, self.context, interleaved=config.flag("rope_interleave", True)
         )
@@ -24,23 +26,24 @@ class DeepSeekV2(Decoder):
     def mixer(self, index: int) -> MixerSpec:
         config = self.config
         rope = self.rotary.settings
-        plain = config.count("qk_nope_head_dim")
-        sharpening = 1.0
+        qk_nope_head_dim = config.count("qk_nope_head_dim")
+        mscale = 1.0
         if self.rotary.kind != "default" and rope.values.get("mscale_all_dim"):
-            sharpening += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
+            mscale += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
         return LatentSpec(
-            self.hidden_size,
-            self.heads,
-            self.latent,
-            self.optional_count("q_lora_rank"),
-            plain,
-            config.count("v_head_dim"),
-            self.rotary,
-            sharpening**2 / math.sqrt(plain + self.latent.rope_dim),
-            config.flag("attention_bias", False),
+            hidden_size=self.hidden_size,
+            num_heads=self.num_heads,
+            kv=self.latent,
+            q_lora_rank=self.optional_count("q_lora_rank"),
+            qk_nope_head_dim=qk_nope_head_dim,
+            v_head_dim=config.count("v_head_dim"),
+            rotary=self.rotary,
+            scale=mscale**2 / math.sqrt(qk_nope_head_dim + self.latent.rope_dim),
+            bias=config.flag("attention_bias", False),
         )
 
     def groups(self) -> dict[str, Any]:
+        """Returns the options of `ops.route` for group-limited routing."""
         config = self.config
         count = config.count("n_routed_experts")
         groups = config.count("n_group")
@@ -60,17 +63,16 @@ class DeepSeekV2(Decoder):
     def feed_forward(self, index: int) -> FeedForwardSpec:
         config = self.config
         if index < config.integer("first_k_dense_replace", 0) or index % config.count("moe_layer_freq", 1):
-            return super().feed_forward(index)
+            return self.mlp(bias=self.mlp_bias)
         return self.sparse()
 
     def sparse(self) -> MoESpec:
         config = self.config
-        bias = self.config.flag("mlp_bias", False)
         experts = self.experts("n_routed_experts", "moe_intermediate_size")
-        intermediate_size = config.integer("n_shared_experts", 0) * experts.intermediate_size
-        shared = self.mlp(intermediate_size, bias=bias, name="shared_experts") if intermediate_size else None
+        shared_size = config.integer("n_shared_experts", 0) * experts.intermediate_size
+        shared = self.mlp(shared_size, bias=self.mlp_bias, name="shared_experts") if shared_size else None
         routing = {"scale": config.positive("routed_scaling_factor", 1)}
-        return self.routed(MoESpec(experts, self.activation, routing, shared=shared))
+        return self.routed(MoESpec(experts=experts, activation=self.activation, routing=routing, shared=shared))
 
 
 class DeepSeekV3(DeepSeekV2):
@@ -91,4 +93,11 @@ class DeepSeekV3(DeepSeekV2):
 
     def mtp_layout(self) -> MTPLayout:
         at = f"model.layers.{self.num_layers}"
-        return MTPLayout(at, f"{at}.enorm", f"{at}.hnorm", f"{at}.eh_proj", f"{at}.shared_head.norm", self.sparse())
+        return MTPLayout(
+            block=at,
+            embedding_norm=f"{at}.enorm",
+            hidden_norm=f"{at}.hnorm",
+            projection=f"{at}.eh_proj",
+            final_norm=f"{at}.shared_head.norm",
+            feed_forward=self.sparse(),
+        )

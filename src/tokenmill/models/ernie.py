@@ -40,9 +40,9 @@ class ErnieMoE(Ernie):
         experts = self.experts("moe_num_experts", "moe_intermediate_size", "moe_k")
         shared = config.integer("moe_num_shared_experts", 2) * experts.intermediate_size
         return MoESpec(
-            experts,
-            self.activation,
-            {"normalize": "chosen"},
+            experts=experts,
+            activation=self.activation,
+            routing={"normalize": "chosen"},
             ranking_biases=("moe_statics", "gate.moe_statics"),
             bias_lead=(1,),
             shared=self.mlp(shared, bias=self.bias, name="shared_experts") if shared else None,
@@ -51,7 +51,12 @@ class ErnieMoE(Ernie):
     def mtp_layout(self) -> MTPLayout:
         at = "model.mtp_{}.0".format
         return MTPLayout(
-            at("block"), at("emb_norm"), at("hidden_norm"), at("linear_proj"), "model.norm", self.feed_forward(0)
+            block=at("block"),
+            embedding_norm=at("emb_norm"),
+            hidden_norm=at("hidden_norm"),
+            projection=at("linear_proj"),
+            final_norm="model.norm",
+            feed_forward=self.feed_forward(0),
         )
 
     def ignores(self, tensor: str) -> bool:

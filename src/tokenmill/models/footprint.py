@@ -36,7 +36,7 @@ def _packed_bytes(tensor: TensorInfo, quant: str | None) -> float:
 
 
 def loading_bytes(tensors: Sequence[TensorInfo], quant: str | None, split: Split = _UNSPLIT) -> int:
-    """What one rank needs: its packed weights, and the largest matrix as it is stored."""
+    """Returns the bytes that one rank needs: its packed weights, and the largest matrix as it is stored."""
     packed = sum(
         _packed_bytes(tensor, quant) / (split.experts if _EXPERT.search(tensor.name) else split.dense)
         for tensor in tensors

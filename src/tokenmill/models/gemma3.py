@@ -1,13 +1,41 @@
-"""Gemma 3's text model: mostly windowed attention, and a norm on each side of every branch."""
+"""Gemma 3's text model: mostly sliding-window attention, sandwich norms and soft-capped logits."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
 from .. import ops
+from ..cache import ForwardBatch, LayerCache
 from ..checkpoints import Config
-from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary
+from ..layers import Block, FeedForward, FeedForwardSpec, Loader, Mixer, MixerSpec, RMSNorm, Rotary
 from .decoder import Decoder
+
+
+@dataclass(frozen=True)
+class SandwichBlock:
+    """A block with a norm on each side of both branches: x += norm(mixer(norm(x))), and the same for the MLP."""
+
+    mixer_norm: RMSNorm
+    mixer: Mixer
+    post_mixer_norm: RMSNorm
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+    post_mlp_norm: RMSNorm
+
+    def __call__(
+        self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        branch = self.mixer(self.mixer_norm.to_format(x, self.mixer.group), batch, cache, residual=None)
+        branch = self.post_mixer_norm(branch)
+        x = ops.add(branch, x, out=branch)
+        if rows is not None:
+            x = ops.gather(x, rows)
+            if not len(rows):  # the middle of a prompt
+                return x
+        branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.group), residual=None)
+        branch = self.post_mlp_norm(branch)
+        return ops.add(branch, x, out=branch)
 
 
 class Gemma3(Decoder):
@@ -40,7 +68,8 @@ class Gemma3(Decoder):
         settings = Config(
             {"rope_theta": config.positive("rope_local_base_freq", 1e4), "rope_parameters": local}, config.origin
         )
-        self.tables["local"] = self.local_rotary = Rotary(settings, self.kv.head_dim, self.context)
+        self.local_rotary = Rotary(settings, self.kv.head_dim, self.context)
+        self.tables["local"] = self.local_rotary
         self.embedding_scale = self.hidden_size**0.5
         self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
 
@@ -51,15 +80,21 @@ class Gemma3(Decoder):
             rotary=self.local_rotary if local else self.rotary,
             window=self.optional_count("sliding_window") if local else None,
             scale=config.positive("query_pre_attn_scalar", 256) ** -0.5,
-            head_norm=self.norms,
+            qk_norm=self.norms,
         )
 
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.mlp_bias)
+
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
-        parts = "input", "pre_feedforward", "post_attention", "post_feedforward"
-        first, second, *after = (
-            self.norms.load(loader, f"{name}.{part}_layernorm", self.hidden_size) for part in parts
+        return SandwichBlock(
+            mixer_norm=self.load_norm(loader, f"{name}.input_layernorm"),
+            mlp_norm=self.load_norm(loader, f"{name}.pre_feedforward_layernorm"),
+            post_mixer_norm=self.load_norm(loader, f"{name}.post_attention_layernorm"),
+            post_mlp_norm=self.load_norm(loader, f"{name}.post_feedforward_layernorm"),
+            mixer=mixer.load(loader, name),
+            mlp=mlp.load(loader, name),
         )
-        return Block(first, mixer.load(loader, name), second, mlp.load(loader, name), *after)
 
     def load_ends(self, loader: Loader) -> None:
         super().load_ends(loader)

@@ -16,9 +16,9 @@ class GraniteMoE(Decoder):
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return MoESpec(
-            self.experts("num_local_experts", "intermediate_size"),
-            self.activation,
-            {"normalize": "chosen", "scale": self.branch_scale},
+            experts=self.experts("num_local_experts", "intermediate_size"),
+            activation=self.activation,
+            routing={"normalize": "chosen", "scale": self.branch_scale},
             names=("block_sparse_moe",),
             routers=("router.layer", "router"),
         )

@@ -1,11 +1,70 @@
 """Llama 4's text model. Layers with RoPE attend within chunks; the others attend to everything."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
+
 from .. import ops
-from ..layers import FeedForwardSpec, MixerSpec, MoESpec, QueryScales
+from ..cache import ForwardBatch, KVPages
+from ..layers import (
+    Attention,
+    AttentionSpec,
+    FeedForwardSpec,
+    Loader,
+    MixerSpec,
+    MoE,
+    MoESpec,
+    QKRope,
+    QueryScales,
+    Rows,
+)
+from ..layers.linear import one_on
 from .decoder import Decoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Llama4AttentionSpec(AttentionSpec):
+    post_rope_norm: ops.Norm | None = None  # of each head of the queries and keys
+    query_scales: QueryScales | None = None
+
+    def load(self, loader: Loader, block: str) -> Attention:
+        return Llama4Attention(loader, block, self)
+
+
+class Llama4Attention(Attention):
+    """With RoPE, the QK-norm comes after the rotation. Without it (NoPE), queries grow with their position."""
+
+    def __init__(self, loader: Loader, block: str, spec: Llama4AttentionSpec) -> None:
+        super().__init__(loader, block, spec)
+        self._query_scales = spec.query_scales
+        norm = spec.post_rope_norm
+        if spec.rotary is not None and norm is not None:
+            self.qk_rope = QKRope(rotary=spec.rotary, q_norm=norm, k_norm=norm, norm_last=True)
+
+    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
+        q, k, v = self.project(x)
+        if self._query_scales:
+            self._query_scales.apply(q.flatten(1), batch.positions)
+        return self.out(self.attend(q, k, v, batch, cache), residual=residual)
+
+
+class Llama4MoESpec(MoESpec):
+    def load(self, loader: Loader, block: str) -> MoE:
+        return Llama4MoE(loader, block, self)
+
+
+class Llama4MoE(MoE):
+    """The routing weights multiply what goes into an expert, and not what comes out."""
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        assert self.shared is not None
+        weights, chosen = self.route(self.router(x))
+        total = self.shared(x, residual)
+        ones = one_on(x.device).expand(len(x), 1)
+        for weight, choice in zip(weights.split(1, 1), chosen.split(1, 1), strict=True):
+            total = self.experts(ops.mul(x, weight), ones, choice, total)
+        return total
 
 
 class Llama4(Decoder):
@@ -25,7 +84,7 @@ class Llama4(Decoder):
         tuning = "attn_temperature_tuning"  # the first checkpoints hold a number here
         if config.integer(tuning) if type(config.values.get(tuning)) is int else config.flag(tuning, True):
             self.query_scales = QueryScales(
-                self.context, config.count("floor_scale", 8192), config.positive("attn_scale", 0.1)
+                self.context, period=config.count("floor_scale", 8192), strength=config.positive("attn_scale", 0.1)
             )
             self.tables["query scales"] = self.query_scales
         interval = config.count("no_rope_layer_interval", 4)
@@ -44,21 +103,20 @@ class Llama4(Decoder):
             else None
         )
         if not rotates:
-            return self.attention(chunk=chunk, rotary=None, query_scales=self.query_scales)
+            return self.attention(Llama4AttentionSpec, chunk=chunk, rotary=None, query_scales=self.query_scales)
         norm = ops.Norm(eps=self.norms.eps) if self.config.flag("use_qk_norm", True) else None
-        return self.attention(chunk=chunk, late_norm=norm)
+        return self.attention(Llama4AttentionSpec, chunk=chunk, post_rope_norm=norm)
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         config = self.config
         regular = (index + 1) % config.count("interleave_moe_layer_step", 1) == 0
         if not (index in config.by_layer("moe_layers", int) if "moe_layers" in config else regular):
             return self.mlp(config.count("intermediate_size_mlp"), name="feed_forward")
-        return MoESpec(
-            replace(self.experts("num_local_experts", "intermediate_size"), transposed=True),
-            self.activation,
-            {"scoring": "sigmoid"},
+        return Llama4MoESpec(
+            experts=replace(self.experts("num_local_experts", "intermediate_size"), transposed=True),
+            activation=self.activation,
+            routing={"scoring": "sigmoid"},
             names=("feed_forward",),
             routers=("router",),
             shared=self.mlp(name="shared_expert"),
-            weigh_inputs=True,
         )

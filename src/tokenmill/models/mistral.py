@@ -1,12 +1,12 @@
-"""Mistral, and Mixtral."""
+"""Mistral, which is Llama with a sliding window, and Mixtral, its mixture of experts."""
 
 from typing import Any, ClassVar
 
 from ..layers import FeedForwardSpec, MixerSpec, MoESpec
-from .decoder import Decoder
+from .llama import Llama
 
 
-class Mistral(Decoder):
+class Mistral(Llama):
     defaults: ClassVar[dict[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -27,4 +27,9 @@ class Mixtral(Mistral):
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         experts = self.experts("num_local_experts", "intermediate_size")
-        return MoESpec(experts, self.activation, {"normalize": "chosen"}, names=("block_sparse_moe", "mlp"))
+        return MoESpec(
+            experts=experts,
+            activation=self.activation,
+            routing={"normalize": "chosen"},
+            names=("block_sparse_moe", "mlp"),
+        )

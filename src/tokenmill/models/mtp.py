@@ -1,4 +1,4 @@
-"""A head for multi-token prediction: one more block, which sees a token and the hidden state that led to it."""
+"""A head for multi-token prediction (MTP): one more block, which sees a token and the hidden state that led to it."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,7 +40,7 @@ class MTPHead:
         self._rows = rows
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
-        """DeepSeek stores copies of the embedding and of the head with its block."""
+        """Returns the block's tensors, without the copies of the embedding and the head that DeepSeek stores there."""
         block = [tensor for tensor in stored if tensor.name.startswith(f"{self._layout.block}.")]
         return [tensor for tensor in block if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
@@ -49,13 +49,13 @@ class MTPHead:
         layout = self._layout
         hidden_size = self._main.hidden_size
         self.inputs = large_zeros((self._rows, hidden_size), torch.float32, loader.device)  # normalised hidden states
-        self._projection = loader.project(layout.projection, (hidden_size, 2 * hidden_size))
+        self._projection = loader.column_parallel(layout.projection, (hidden_size, 2 * hidden_size))
         self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
-        *self._norms, self._final_norm = (main.norms.load(loader, name, hidden_size) for name in names)
+        *self._norms, self._final_norm = (main.load_norm(loader, name) for name in names)
 
     def set_context(self, length: int) -> None:
-        """It uses the main model's tables."""
+        """Does nothing, since the head uses the main model's tables."""
 
     def owns(self, tensor: str) -> bool:
         return False

@@ -2,8 +2,36 @@
 
 from typing import Any, ClassVar
 
-from ..layers import FeedForwardSpec, MixerSpec, MoESpec
+import torch
+
+from .. import ops
+from ..checkpoints import Tensors
+from ..layers import FeedForwardSpec, Loader, MixerSpec, MoE, MoESpec
+from ..layers.linear import as_type
 from .decoder import Decoder
+
+
+class GatedSharedMoESpec(MoESpec):
+    def load(self, loader: Loader, block: str) -> MoE:
+        return GatedSharedMoE(loader, block, self)
+
+
+class GatedSharedMoE(MoE):
+    """The shared expert's output is multiplied by a sigmoid gate. The router computes its logit, as one more row."""
+
+    def router_weight(self, tensors: Tensors, prefix: str, name: str) -> torch.Tensor:
+        router = super().router_weight(tensors, prefix, name)
+        return torch.cat([router, tensors.read(f"{prefix}.shared_expert_gate.weight", (1, router.shape[1]))])
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        assert self.shared is not None
+        logits = self.router(x)
+        weights, chosen = self.route(logits[:, :-1])
+        gate = ops.activate(logits[:, -1:], "sigmoid")
+        total = as_type(ops.mul(self.shared(x, None), gate), torch.float32)
+        if residual is not None:
+            ops.add(total, residual, out=total)
+        return self.experts(x, weights, chosen, total)
 
 
 class Qwen2(Decoder):
@@ -25,19 +53,22 @@ class Qwen2(Decoder):
     def mixer(self, index: int) -> MixerSpec:
         return self.attention(qkv_bias=self.config.flag("qkv_bias", True), out_bias=False, window=self.window(index))
 
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.mlp_bias)
+
     def sparse(self, index: int, *, shared: bool) -> FeedForwardSpec:
-        """The feed-forward layer of the families with experts."""
+        """Describes the feed-forward layer of the families with experts."""
         config = self.config
         count = "num_local_experts" if "num_local_experts" in config else "num_experts"
         dense = index in config.by_layer("mlp_only_layers", int) or (index + 1) % config.count("decoder_sparse_step", 1)
         if dense or not config.integer(count):
             return self.mlp()
-        return MoESpec(
-            self.experts(count, "moe_intermediate_size"),
-            self.activation,
-            {"normalize": "chosen" if config.flag("norm_topk_prob", False) else None},
+        kind = GatedSharedMoESpec if shared else MoESpec
+        return kind(
+            experts=self.experts(count, "moe_intermediate_size"),
+            activation=self.activation,
+            routing={"normalize": "chosen" if config.flag("norm_topk_prob", False) else None},
             shared=self.mlp(config.count("shared_expert_intermediate_size"), name="shared_expert") if shared else None,
-            shared_gate="shared_expert_gate" if shared else None,
         )
 
 
@@ -45,7 +76,7 @@ class Qwen3(Qwen2):
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
 
     def mixer(self, index: int) -> MixerSpec:
-        return self.attention(head_norm=self.norms, window=self.window(index))
+        return self.attention(qk_norm=self.norms, window=self.window(index))
 
 
 class Qwen2MoE(Qwen2):

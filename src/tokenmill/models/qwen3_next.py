@@ -2,8 +2,33 @@
 
 from typing import Any, ClassVar
 
-from ..layers import DeltaNetSpec, FeedForwardSpec, MixerSpec, NormSpec
+import torch
+
+from .. import ops
+from ..cache import ForwardBatch, KVPages
+from ..layers import Attention, AttentionSpec, DeltaNetSpec, FeedForwardSpec, Loader, MixerSpec, NormSpec, Part, Rows
 from .qwen import Qwen2
+
+
+class GatedAttentionSpec(AttentionSpec):
+    def load(self, loader: Loader, block: str) -> Attention:
+        return GatedAttention(loader, block, self)
+
+
+class GatedAttention(Attention):
+    """Attention with an output gate: `q_proj` gives each head a second half, whose sigmoid multiplies its output."""
+
+    def query_parts(self, name: str, rows: slice) -> list[Part]:
+        head_dim = self.spec.kv.head_dim
+        out_features = 2 * self.spec.num_heads * head_dim
+        halves = torch.arange(out_features).view(-1, 2, head_dim).unbind(1)
+        return [Part(name, out_features, half.flatten()[rows]) for half in halves]
+
+    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
+        q, gate, k, v = self.project(x)
+        attended = self.attend(q, k, v, batch, cache)
+        ops.activate(gate.flatten(1), "sigmoid", times=attended, out=attended)
+        return self.out(attended, residual=residual)
 
 
 class Qwen3Next(Qwen2):
@@ -18,20 +43,20 @@ class Qwen3Next(Qwen2):
     def mixer(self, index: int) -> MixerSpec:
         config = self.config
         if not self.is_of_type(index, "linear_attention", (index + 1) % config.count("full_attention_interval", 4) > 0):
-            return self.attention(head_norm=self.norms, gated=True)
-        key_heads = config.count("linear_num_key_heads")
-        heads = config.count("linear_num_value_heads")
-        if heads % key_heads:
+            return self.attention(GatedAttentionSpec, qk_norm=self.norms)
+        num_k_heads = config.count("linear_num_key_heads")
+        num_v_heads = config.count("linear_num_value_heads")
+        if num_v_heads % num_k_heads:
             raise ValueError(f"linear_num_value_heads in {config.origin} is no multiple of linear_num_key_heads")
         return DeltaNetSpec(
-            self.hidden_size,
-            key_heads,
-            config.count("linear_key_head_dim"),
-            heads,
-            config.count("linear_value_head_dim"),
-            config.count("linear_conv_kernel_dim", 4),
-            self.activation,
-            NormSpec(self.norms.eps),
+            hidden_size=self.hidden_size,
+            num_k_heads=num_k_heads,
+            head_k_dim=config.count("linear_key_head_dim"),
+            num_v_heads=num_v_heads,
+            head_v_dim=config.count("linear_value_head_dim"),
+            conv_kernel_size=config.count("linear_conv_kernel_dim", 4),
+            activation=self.activation,
+            norm=NormSpec(eps=self.norms.eps),
         )
 
     def feed_forward(self, index: int) -> FeedForwardSpec:

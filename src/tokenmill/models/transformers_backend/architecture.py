@@ -26,7 +26,10 @@ def _own_class(checkpoint: Checkpoint, role: str) -> Any:
 
 
 def _is_named(config_class: type, model_class: type, architectures: list[str]) -> bool:
-    """A type may borrow another's model class, and a multimodal checkpoint is named for more than its text model."""
+    """Whether `architectures` names these classes.
+
+    A type may borrow another's model class, and a multimodal checkpoint is named for more than its text model.
+    """
     names = model_class.__name__.lower(), config_class.__name__.lower().removesuffix("config") + "forcausallm"
     return not architectures or any(
         name.lower() in names or name.endswith("ForConditionalGeneration") for name in architectures
@@ -34,7 +37,7 @@ def _is_named(config_class: type, model_class: type, architectures: list[str]) -
 
 
 def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
-    """Of the config and of the model."""
+    """Returns transformers' config class and model class for the checkpoint."""
     own = checkpoint.config.section("auto_map")
     kind = checkpoint.config.text("model_type")
     known = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else None  # noqa: SIM401  # its `get` misses lazy entries
@@ -54,7 +57,7 @@ def _classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
 
 
 def _settings(checkpoint: Checkpoint) -> Any:
-    """As transformers reads them: a null differs from an absent key, and {"__float__": "Infinity"} is a number."""
+    """Reads config.json as transformers does: null differs from absent, and {"__float__": "Infinity"} is a number."""
     text = (checkpoint.folder / "config.json").read_bytes()
     values = json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
     added = values.get("rope_scaling")
@@ -65,7 +68,7 @@ def _settings(checkpoint: Checkpoint) -> Any:
 
 
 def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
-    """(config, model class)"""
+    """Returns transformers' config and model class for the checkpoint, or raises `Unsupported`."""
     if checkpoint.gguf_file:
         raise Unsupported("transformers would run it, but only from a folder of safetensors")
     if checkpoint.quantization is not None:
@@ -85,7 +88,10 @@ def describe(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]
 
 
 def contexts_of(config: Any) -> Contexts:
-    """LongRoPE turns all keys differently once a sequence passes the original length, which no cache can follow."""
+    """Returns the default and the longest context.
+
+    LongRoPE rotates all keys differently once a sequence passes the original length, which no cache can follow.
+    """
     text = config.get_text_config()
     positions = {"max_position_embeddings": getattr(text, "max_position_embeddings", None)}
     stated = Config(positions, "config.json").count("max_position_embeddings", 2048)

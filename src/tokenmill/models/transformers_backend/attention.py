@@ -51,7 +51,10 @@ def _mask(*, mask_function: Callable[..., torch.Tensor], local_size: int | None 
 
 
 def _by_token(x: torch.Tensor) -> torch.Tensor:
-    """From [1, heads, tokens, size]. A copy, since `attend` overwrites it and layers may share their keys."""
+    """Copies [1, heads, tokens, head_dim] to [tokens, heads, head_dim].
+
+    A view would not do, since `attend` overwrites it and layers may share their keys.
+    """
     return x[0].transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
 
@@ -72,22 +75,27 @@ def _attention(
     if not isinstance(attention_mask, _Causal):
         raise Unsupported("it makes its own attention masks")
     batch, next_cache = _step.get()
-    _, kv_heads, _, size = key.shape
-    value_size = value.shape[3]
-    if value_size > size:
+    _, kv_heads, _, head_dim = key.shape
+    v_head_dim = value.shape[3]
+    if v_head_dim > head_dim:
         raise Unsupported("its values are longer than its keys")
-    value = torch.nn.functional.pad(value, (0, size - value_size)) if value_size < size else value
+    value = torch.nn.functional.pad(value, (0, head_dim - v_head_dim)) if v_head_dim < head_dim else value
     q = _by_token(query)
     k = _by_token(key)
     v = _by_token(value)
     lse = None if s_aux is None else q.new_empty(q.shape[:2])
     scoring: dict[str, Any] = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "lse_out": lse}
     mixed = attend(
-        q, k, v, batch, next_cache(KVCacheSpec(kv_heads, size, visibility=Visibility(attention_mask.window))), **scoring
+        q,
+        k,
+        v,
+        batch,
+        next_cache(KVCacheSpec(kv_heads, head_dim, visibility=Visibility(attention_mask.window))),
+        **scoring,
     )
     if lse is not None and s_aux is not None:
         mixed = with_sinks(mixed, lse, s_aux)
-    return mixed[None, ..., :value_size].contiguous(), None
+    return mixed[None, ..., :v_head_dim].contiguous(), None
 
 
 AttentionInterface.register(NAME, _attention)

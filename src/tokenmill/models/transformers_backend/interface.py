@@ -15,7 +15,7 @@ def uses_interface(model_class: Any) -> bool:
 
 
 def check_options(dropout: float, others: Mapping[str, Any]) -> None:
-    """`others` are the keywords that an attention function did not take. Data among them would change its result."""
+    """Refuses dropout, and any data among the keywords that an attention function did not take, which are `others`."""
     if dropout:
         raise ValueError("tokenmill's attention has no dropout; call model.eval()")
     if others.get("output_attentions"):
@@ -26,8 +26,8 @@ def check_options(dropout: float, others: Mapping[str, Any]) -> None:
 
 
 def with_sinks(mixed: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
-    """As if each head had one more key, with the score `sinks` [heads] and a value of zero.
+    """Applies attention sinks, as if each head had one more key, with the score `sinks` [heads] and a value of zero.
 
-    mixed: [..., heads, size]. lse: [..., heads], the log-sum-exp of the other scores.
+    mixed: [..., heads, head_dim]. lse: [..., heads], the log-sum-exp of the other scores.
     """
     return (mixed * torch.sigmoid(lse - sinks)[..., None]).to(mixed.dtype)

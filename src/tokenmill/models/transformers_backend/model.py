@@ -74,7 +74,7 @@ class TransformersModel:
             self._model = built.model
             with self._refusing():
                 products.take_over(self._model, built.readers)
-                self._states = self._try_out()
+                self._cache_specs = self._try_out()
             unpacked = products.pack(self._model, loader)
         warnings.warn(
             f"tokenmill has no family of its own for {self._name}, so it runs transformers' layers over its paged "
@@ -126,7 +126,7 @@ class TransformersModel:
         """The model keeps no table by position."""
 
     def cache_specs(self) -> list[CacheSpec]:
-        return self._states
+        return self._cache_specs
 
     def prepare(self, length: int) -> None:
         """The model makes its own tables, in each step."""

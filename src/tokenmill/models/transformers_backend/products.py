@@ -1,4 +1,4 @@
-"""Puts our packed products in the place of a transformers model's."""
+"""Replaces a transformers model's linear layers and experts with our packed matmuls."""
 
 import functools
 import itertools
@@ -75,7 +75,7 @@ class Experts(nn.Module):
         )
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        """[tokens, width], and [tokens, top k] twice."""
+        """Sums the chosen experts' outputs for [tokens, hidden_size]. Choices and weights are [tokens, top_k]."""
         activate = self._stacked._apply_gate if self._stacked.has_gate else self._stacked.act_fn
         total = torch.zeros_like(hidden_states)
         for expert in top_k_index.unique().tolist():
@@ -86,7 +86,7 @@ class Experts(nn.Module):
 
 
 def _matrix_names(module: Any) -> list[str]:
-    """The matrices of a module that our products replace. A subclass may compute something else, so it stays."""
+    """Names the matrices of a module that our matmuls replace. A subclass may compute something else, so it stays."""
     if type(module) in (nn.Linear, Conv1D):
         return ["weight"]
     are_experts = hasattr(module, "has_gate") and hasattr(module, "is_transposed")
@@ -96,7 +96,7 @@ def _matrix_names(module: Any) -> list[str]:
 
 
 def matrices_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """By name, the parameters that `take_over` hands to our products."""
+    """Returns, by name, the parameters that `take_over` hands to our matmuls."""
     modules = model.named_modules()
     return {f"{owner}.{name}": getattr(module, name) for owner, module in modules for name in _matrix_names(module)}
 

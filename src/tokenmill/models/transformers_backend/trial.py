@@ -14,10 +14,10 @@ _STEPS = [(range(4), range(1)), (range(4, 6), range(1, 6))]  # the positions tha
 _TOLERANCE = 2e-3  # of the log-probabilities' standard deviation; both sides are float32
 
 
-def sample_tokens(vocabulary: int) -> torch.Tensor:
+def sample_tokens(vocab_size: int) -> torch.Tensor:
     """[2, length]. Ids from the middle, since either end tends to hold special tokens."""
     seeded = torch.Generator().manual_seed(0)
-    return torch.randint(vocabulary // 4, vocabulary // 2 + 1, (2, _LENGTH), generator=seeded)
+    return torch.randint(vocab_size // 4, vocab_size // 2 + 1, (2, _LENGTH), generator=seeded)
 
 
 def _batch(tokens: torch.Tensor, spans: Sequence[range]) -> ForwardBatch:

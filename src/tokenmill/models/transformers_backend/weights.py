@@ -50,18 +50,18 @@ def _quiet() -> Iterator[None]:
 
 
 def skeleton_of(model_class: Any, config: Any) -> Any:
-    """The model with tensors that have shapes, and no memory."""
+    """Builds the model on the meta device, where tensors have shapes and no memory."""
     with torch.device("meta"), _quiet():
         return model_class._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
 
 
 def _spellings(skeleton: Any, name: str) -> list[str]:
-    """A checkpoint may lack the prefix of the model's body."""
+    """Returns the names that a tensor may be stored under: a checkpoint may lack the prefix of the model's body."""
     return [name, name.removeprefix(f"{skeleton.base_model_prefix}.")]
 
 
 def held(skeleton: Any, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
-    """Products keep their stored type until they are packed, and all else becomes float32."""
+    """Lists what loading keeps. Matmul weights have their stored type until they are packed; all else is float32."""
     floats = [tensor for tensor in stored if tensor.is_float]
     itemsize = sum(tensor.nbytes for tensor in floats) / max(sum(math.prod(tensor.shape) for tensor in floats), 1)
     names = {tensor.name for tensor in stored}
@@ -76,7 +76,7 @@ def held(skeleton: Any, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
 
 
 def _recompute_constants(model: Any) -> None:
-    """Buffers that no file holds, such as Gemma's embedding scale, were rounded to the type of the weights."""
+    """Recomputes buffers that no file holds, such as Gemma's embedding scale, which loading rounded to 16 bits."""
     with torch.device("meta"):
         twin = type(model)(model.config)
     names = [name for name, _ in twin.named_non_persistent_buffers(remove_duplicate=False)]
@@ -155,7 +155,7 @@ def _load(
 
 
 def build(skeleton: Any, config: Any, files: SafeTensors, origin: str) -> Built:
-    """The model of which `skeleton` is the outline, with transformers' report on its weights for `check`."""
+    """Loads the model of which `skeleton` is the outline, with transformers' report on its weights for `check`."""
     shapes = {spelt: x.shape for name, x in skeleton.state_dict().items() for spelt in _spellings(skeleton, name)}
     names = [name for name, entry in files.entries.items() if entry.dtype in FLOATS]
     described = sum(parameter.numel() for parameter in skeleton.parameters())
@@ -177,7 +177,7 @@ def build(skeleton: Any, config: Any, files: SafeTensors, origin: str) -> Built:
 
 
 def check(built: Built, files: SafeTensors, origin: str) -> None:
-    """transformers fills what it cannot load with random numbers, and drops what it has no place for."""
+    """Refuses missing, misshapen and unused tensors, which transformers would fill with random numbers or drop."""
     model = built.model
     report = built.report
     if report["missing_keys"]:

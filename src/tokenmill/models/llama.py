@@ -1,0 +1,12 @@
+"""Llama 1 to 3, SmolLM2 and their like: grouped-query attention with RoPE, and a gated MLP."""
+
+from ..layers import FeedForwardSpec, MixerSpec
+from .decoder import Decoder
+
+
+class Llama(Decoder):
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention()
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.mlp_bias)
