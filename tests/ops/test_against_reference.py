@@ -50,14 +50,16 @@ _EVERY_TILE = {
 
 
 def _grid():
-    """By default: the core cases and the composed operators, and a few cases in every shape of tile.
+    """By default every case runs natively in float32, the core cases also portably, and a few in every shape of tile.
 
-    Each variant of attention takes seconds to compile, so only one of them also runs portably.
+    The other tests of the cases take float32 too, so they compile nothing more. Each variant of attention takes
+    seconds to compile, so only one of them also runs portably.
     """
     for case in CASES:
-        tiled, usual = case.operator in ("linear", "paged_attention"), set()
-        if case.core or case.operator in _COMPOSED:
-            usual |= {(NATIVE, F32), *[(PORTABLE, F16)] * (case.core and not case.operator.endswith("attention"))}
+        tiled = case.operator in ("linear", "paged_attention")
+        usual = {(NATIVE, F32)}
+        if case.core and not case.operator.endswith("attention"):
+            usual.add((PORTABLE, F16))
         if str(case) in _EVERY_TILE:
             usual |= {(NATIVE, BF16), (PORTABLE, F16), (WIDE_TILES, F32), (NEON_TILES, BF16)}
         if case.label == "packed":
