@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -14,6 +13,7 @@ from tokenmill import LLM, SamplingParams
 from tokenmill.cli import app
 
 from .docs import PAGES, ROOT, blocks_of, text_of
+from .forked import forked_python
 
 
 def _examples():
@@ -27,8 +27,15 @@ def _examples():
 @pytest.mark.parametrize("code", list(_examples()))
 def test_the_example_runs(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    done = forked_python("example.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_an_example_that_fails_is_noticed(tmp_path):
+    (tmp_path / "example.py").write_text("import sys; print('tokenmill' in sys.modules); raise KeyError(input())")
+    done = forked_python("example.py", stdin="why", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "False\n")
+    assert "KeyError: 'why'" in done.stderr
 
 
 def _commands():

@@ -21,6 +21,7 @@ from tokenmill.quantize import Recipe, output, quantize
 from ..engine.families import FAMILIES, write_family
 from ..engine.test_cli import python, run
 from ..engine.tiny import SMOL, edit_json, edit_tensors, scores
+from ..forked import forked_python
 from ..tiers import mostly_exhaustive
 from .checks import IDS, load
 from .makers import gptq, save, write_as
@@ -246,7 +247,8 @@ def test_the_command(dense, tmp_path):
     (text := tmp_path / "text").write_bytes(TEXT[:300].replace("\n", "\r\n").encode("utf-16"))
     (held_out := tmp_path / "held out").write_text(HELD_OUT)
     options = "--model", dense, "--quant", "w8a8", "--calibration", text, "--evaluation", held_out, "--threads", 1
-    done = run("quantize", tmp_path / "out", *options, "--json")
+    done = forked_python("-m", "tokenmill", "quantize", tmp_path / "out", *options, "--json")
+    assert done.returncode == 0, done.stderr
     assert "layer 2 of 2" in done.stderr
     assert "more would do better" in done.stderr
     report, tokenizer = json.loads(done.stdout), Tokenizer(dense)
