@@ -106,10 +106,10 @@ def test_a_packed_weight_is_a_constant():
 
 def _layer(x, weight, k_cache, v_cache, cos, sin):
     positions = torch.arange(3)
-    q, k, v = ops.linear(x, weight).view(3, 4, 16).split([2, 1, 1], 1)
+    q, k, v = ops.linear(x, weight).view(3, 5, 16).split([3, 1, 1], 1)
     ops.rope_write_kv(q, k, v, cos, sin, positions, k_cache, v_cache, positions)
-    plan = torch.zeros(1, 1, dtype=torch.int64), torch.tensor([0, 3]), torch.tensor([3])
-    return ops.paged_attention(q, k_cache, v_cache, *plan) + q + v
+    plan = [torch.tensor(part, dtype=torch.int32) for part in ([[0]], [0, 3], [3])]
+    return ops.paged_attention(q, k_cache, v_cache, *plan, lse_out=torch.empty(3, 3)) + q + v
 
 
 @pytest.mark.parametrize("backend", mostly_exhaustive([None, "eager", "aot_eager", "inductor"], "None", "aot_eager"))
@@ -117,7 +117,7 @@ def test_a_layer_with_parameters_runs_outside_no_grad(backend):
     torch.compiler.reset()
     layer = torch.compile(_layer, fullgraph=True, backend=backend) if backend else _layer
     x = torch.randn(3, 8)
-    weight = torch.nn.Parameter(torch.randn(64, 8))
+    weight = torch.nn.Parameter(torch.randn(80, 8))
     tables = ops.rope_tables(torch.arange(3), ops.rope_frequencies(16)[0])
     caches = [torch.zeros(1, 1, 16, 16).mT, torch.zeros(1, 1, 16, 16)]
     with torch.no_grad():
@@ -137,7 +137,7 @@ def test_the_parts_of_a_projection_can_be_rotated_in_turn():
         q, k, v = projection(x).view(1, 3, 3, 16).chunk(3, 2)
         tmo.apply_rotary(q, sin, cos, None, None, False, False, False, 3)
         tmo.apply_rotary(k, sin, cos, None, None, False, False, False, 3)
-        return ops.attention(q, k, v) + k
+        return ops.attention(q, k, v, kv_lengths=torch.tensor([3]), lse_out=torch.empty(1, 3, 1)) + k
 
     x = torch.randn(3, 8)
     with torch.no_grad():

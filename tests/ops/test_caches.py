@@ -67,9 +67,12 @@ def test_attention_over_codes_has_the_bits_of_attention_over_their_values(nibble
     q, (k, v), slots = torch.randn(3, 4, 32), torch.randn(2, 149, 2, 32), torch.arange(149)
     caches = [empty_cache(25, 2, 6, 32, n) for n in nibbles]
     ops.write_kv(k, v, *caches, slots)
-    result = ops.paged_attention(q, *caches, torch.arange(25)[None], torch.tensor([0, 3]), torch.tensor([149]))
+    plan = torch.arange(25)[None], torch.tensor([0, 3]), torch.tensor([149])
+    lse, expected_lse = torch.empty(2, 3, 4)
+    result = ops.paged_attention(q, *caches, *plan, lse_out=lse)
     keys, values = ([ops.read_cache(cache, slots)] for cache in caches)
-    assert torch.equal(result, ops.paged_attention(q, **paged(keys, values, [3], 16)))
+    assert torch.equal(result, ops.paged_attention(q, **paged(keys, values, [3], 16), lse_out=expected_lse))
+    assert torch.equal(lse, expected_lse)
 
 
 @pytest.mark.parametrize("recent", mostly_exhaustive([0, 2, 9], "2"))
@@ -78,7 +81,8 @@ def test_older_keys_act_as_the_start_of_the_sequence(backend, recent):
     old, options = paged([k[:cut]], [v[:cut]], [4], 3), {"window": 11, "alibi_slopes": torch.tensor([0.5, 0.1])}
     older = tuple(old[name] for name in ("k_cache", "v_cache", "page_table", "kv_lengths"))
     result = ops.paged_attention(q, **paged([k[cut:]], [v[cut:]], [4], 4), older=older, **options)
-    torch.testing.assert_close(result, ops.paged_attention(q, **paged([k], [v], [4], 4), **options))
+    with ops.use_reference():
+        torch.testing.assert_close(result, ops.paged_attention(q, **paged([k], [v], [4], 4), **options))
 
 
 @pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
@@ -104,9 +108,10 @@ def test_padded_and_packed_attention_are_sdpa(backend):
 
 
 def test_window_on_both_sides(backend):
-    out = ops.attention(
-        torch.zeros(1, 5, 1, 5), torch.ones(1, 5, 1, 5), torch.eye(5)[None, :, None], causal=False, window=(1, 2)
-    )
+    inputs = torch.zeros(1, 5, 1, 5), torch.ones(1, 5, 1, 5), torch.eye(5)[None, :, None]
+    lse = torch.empty(1, 5, 1)
+    out = ops.attention(*inputs, kv_lengths=torch.tensor([5]), causal=False, window=(1, 2), lse_out=lse)
+    torch.testing.assert_close(lse.flatten().exp(), torch.tensor([3.0, 4, 4, 3, 2]))
     assert ["".join(str(int(w > 0)) for w in row) for row in out[0, :, 0]] == [
         "11100",
         "11110",
