@@ -56,7 +56,7 @@ class Config:
         return cls(parse_object(file.read_bytes(), str(file)), str(file))
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
-        """Returns a copy with defaults. None replaces a null, which says that the model lacks the feature."""
+        """Returns a copy with defaults. They leave a null alone, which says that the model lacks the feature."""
         return Config(defaults | self._given, self.origin)
 
     def __contains__(self, key: str) -> bool:

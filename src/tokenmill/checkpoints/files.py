@@ -63,7 +63,7 @@ def _gguf_repository(name: str, parts: list[str], progress: bool) -> "Repository
 class Checkpoint:
     """A model's files. Weights are downloaded as late as possible, so that a model that cannot run is refused first.
 
-    That is in `tensors` or, for a GGUF file, as soon as its settings or its tokenizer are asked for.
+    That happens in `tensors` or, for a GGUF file, as soon as its settings or its tokenizer are asked for.
     """
 
     def __init__(self, model: str | os.PathLike[str], progress: bool = False) -> None:

@@ -150,7 +150,7 @@ def copy_alone(name: str, entry: Entry, target: Path) -> None:
 
 
 class SafeTensors(Tensors):
-    """The tensors of safetensors shards. Headers are parsed once, since a quantised MoE's list tens of thousands."""
+    """The tensors of safetensors shards. Headers are parsed once, as they may list tens of thousands."""
 
     def __init__(self, files: Sequence[Path], origin: str, weight_map: Mapping[str, str] | None = None) -> None:
         self._origin = origin

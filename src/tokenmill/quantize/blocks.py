@@ -1,4 +1,4 @@
-"""Quantises one block, projection after projection, each on what the ones before it now give."""
+"""Quantises one block sequentially: each projection is calibrated on what the quantised ones before it give."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,105 +11,109 @@ from ..formats import PANEL, CodedMatrix
 from ..models import Decoder
 from ..progress import Report
 from ..runtime.memory import round_up
-from .draft import Arrival, Draft, Site, TappingLoader
+from .hooks import HookingLoader, PartlyQuantized, Projection, ProjectionInput
 from .recipe import Recipe, quantized, rotated, rotation_for
-from .statistics import Statistics
+from .statistics import InputStatistics
 
 
-def _whole_sequence(length: int, state: CacheSpec) -> tuple[ForwardBatch, LayerCache]:
-    """A step that runs one sequence from its start, and a cache for it."""
+def _whole_sequence(length: int, spec: CacheSpec) -> tuple[ForwardBatch, LayerCache]:
+    """Returns a batch that runs one sequence from its start, and a cache for it."""
     pages = pages_for(length)
     batch = ForwardBatch.build(Step([BatchEntry(token_ids=[0] * length, start=0, page_tables=[range(pages)])]))
-    if isinstance(state, RecurrentCacheSpec):
-        return batch, state.allocate(1)
-    return batch, state.allocate(pages, PRECISIONS["auto"])
+    if isinstance(spec, RecurrentCacheSpec):
+        return batch, spec.allocate(1)
+    return batch, spec.allocate(pages, PRECISIONS["auto"])
 
 
-class _Version:
-    """A block, as a draft has it at one moment."""
+class _HookedBlock:
+    """A block, loaded with the matrices that have been quantised so far."""
 
-    def __init__(self, model: Decoder, index: int, draft: Draft) -> None:
-        self.loader = TappingLoader(draft)
+    def __init__(self, model: Decoder, index: int, tensors: PartlyQuantized) -> None:
+        self.loader = HookingLoader(tensors)
         self._block = model.load_block(self.loader, index)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._block(x, *_whole_sequence(len(x), self._block.mixer.cache_spec))
 
-    def input_of(self, site: Site, x: torch.Tensor) -> Arrival:
-        self.loader.stop = site
-        with contextlib.suppress(TappingLoader.Reached):
+    def input_of(self, projection: Projection, x: torch.Tensor) -> ProjectionInput:
+        """Runs the block on `x` only as far as a projection, and returns that projection's input."""
+        self.loader.stop = projection
+        with contextlib.suppress(HookingLoader.Reached):
             self(x)
         self.loader.stop = None
-        return self.loader.arrivals[site]
+        return self.loader.inputs[projection]
 
-    def stages(self, x: torch.Tensor) -> list[list[Site]]:
-        """The sites in the order of their use, together if they take the same input."""
+    def stages(self, x: torch.Tensor) -> list[list[Projection]]:
+        """Returns the projections in the order of their use, grouped where they take the same input."""
         self(x)
-        found: dict[tuple[int, bool], list[Site]] = {}
-        for site, arrival in self.loader.arrivals.items():
-            found.setdefault((id(arrival.x), site.routed), []).append(site)
+        found: dict[tuple[int, bool], list[Projection]] = {}
+        for projection, captured in self.loader.inputs.items():
+            found.setdefault((id(captured.x), projection.routed), []).append(projection)
         return list(found.values())
 
-    def expert(self, site: Site, index: int) -> torch.Tensor:
-        weight = self.loader.experts[site].weight
+    def expert(self, projection: Projection, index: int) -> torch.Tensor:
+        weight = self.loader.experts[projection].weight
         assert not isinstance(weight, torch.Tensor)
         return weight.stacked.dequantize(rows=torch.arange(weight.shape[1]) + index * round_up(weight.shape[1], PANEL))
 
 
 class BlockQuantizer:
-    """Each sequence has two hidden states, [tokens, width]: the original model's, and the quantised one's."""
+    """Quantises a block. Each sequence has two states [tokens, hidden_size]: the original's and the quantised one's."""
 
     def __init__(self, model: Decoder, index: int, source: Tensors) -> None:
         self._model = model
         self._index = index
-        self._draft = Draft(source)
-        self._original = _Version(model, index, self._draft)
+        self._tensors = PartlyQuantized(source)
+        self._original = _HookedBlock(model, index, self._tensors)
         self.replaced: set[str] = set()  # the source's tensors that `coded` stands for
-        self.coded = self._draft.coded
+        self.coded = self._tensors.coded
 
-    def _current(self) -> _Version:
-        return _Version(self._model, self._index, self._draft)
+    def _current(self) -> _HookedBlock:
+        return _HookedBlock(self._model, self._index, self._tensors)
 
     def quantize(
         self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report
     ) -> None:
-        for sites in self._original.stages(torch.ones(1, self._model.hidden_size)):
-            if kind := recipe.format_for(sites[0].routed):
-                report(sites[0].names[0].replace(".experts.0.", ".experts.*."))
-                self.coded |= (self._routed if sites[0].routed else self._dense)(sites, kind, calibration)
-                self.replaced.update(*(self._original.loader.sources[site] for site in sites))
+        for projections in self._original.stages(torch.ones(1, self._model.hidden_size)):
+            if kind := recipe.format_for(projections[0].routed):
+                report(projections[0].names[0].replace(".experts.0.", ".experts.*."))
+                self.coded |= (self._routed if projections[0].routed else self._dense)(projections, kind, calibration)
+                self.replaced.update(*(self._original.loader.sources[projection] for projection in projections))
 
     def _dense(
-        self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> dict[str, CodedMatrix]:
-        shapes = {name: self._draft.shapes[name] for site in sites for name in site.names}
-        matrices = {name: self._draft.read(name, shape) for name, shape in shapes.items()}
-        seen = None
+        shapes = {name: self._tensors.shapes[name] for projection in projections for name in projection.names}
+        matrices = {name: self._tensors.read(name, shape) for name, shape in shapes.items()}
+        stats = None
         if calibration:
             current = self._current()
-            seen = Statistics(shapes[sites[0].names[0]][1])
+            stats = InputStatistics(shapes[projections[0].names[0]][1])
             for original, ours in calibration:
-                seen.add(current.input_of(sites[0], ours).x, self._original.input_of(sites[0], original).x)
-        return quantized(matrices, kind, seen=seen)
+                stats.add(current.input_of(projections[0], ours).x, self._original.input_of(projections[0], original).x)
+        return quantized(matrices, kind, stats=stats)
 
     def _routed(
-        self, sites: list[Site], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> dict[str, CodedMatrix]:
-        """The two models route differently, so the original's inputs cannot be paired with these."""
-        arrivals = []
+        """Quantises experts. The two models route differently, so the original's inputs cannot be paired with these."""
+        inputs = []
         coded = dict[str, CodedMatrix]()
         if calibration:
             current = self._current()
-            arrivals = [current.input_of(sites[0], ours) for _, ours in calibration]
-        width = self._original.loader.experts[sites[0]].weight.shape[2]
-        last = self._original.loader.arrivals[sites[0]].tokens is None  # only the first projections gather tokens
-        rotation = rotation_for(kind, width, last)
-        for expert in range(len(sites[0].names)):
-            seen = Statistics(width) if arrivals else None
-            if seen:
-                seen.add(rotated(torch.cat([arrival.rows_of(expert) for arrival in arrivals]), rotation))
-            matrices = {site.names[expert]: self._original.expert(site, expert) for site in sites}
-            coded |= quantized(matrices, kind, rotation, seen)
+            inputs = [current.input_of(projections[0], ours) for _, ours in calibration]
+        in_features = self._original.loader.experts[projections[0]].weight.shape[2]
+        # Only an expert's first projections gather tokens.
+        is_down_proj = self._original.loader.inputs[projections[0]].tokens is None
+        rotation = rotation_for(kind, in_features, is_down_proj)
+        for expert in range(len(projections[0].names)):
+            stats = InputStatistics(in_features) if inputs else None
+            if stats:
+                stats.add(rotated(torch.cat([captured.rows_of(expert) for captured in inputs]), rotation))
+            matrices = {
+                projection.names[expert]: self._original.expert(projection, expert) for projection in projections
+            }
+            coded |= quantized(matrices, kind, rotation, stats)
         return coded
 
     def advance(self, states: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

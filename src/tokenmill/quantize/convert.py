@@ -1,4 +1,4 @@
-"""From a float checkpoint to a quantised one. Only one block is in memory at a time, beside the embedding and head."""
+"""Converts a float checkpoint. Only one block is in memory at a time, beside the embedding and the LM head."""
 
 import collections
 import copy
@@ -24,17 +24,19 @@ from ..models.footprint import in_units
 from ..models.unused import check_unused
 from ..progress import stage
 from .blocks import BlockQuantizer
-from .draft import Draft
-from .output import Shards, copy_companions, write_json
+from .hooks import PartlyQuantized
+from .output import ShardWriter, copy_companions, write_json
 from .quality import Quality, compare
 from .recipe import CALIBRATION_TOKENS, Recipe, quantized
 
-_WINDOW = 512  # tokens in a sequence of calibration text
+_SEQUENCE_TOKENS = 512  # tokens in a sequence of calibration text
 _EVALUATION_TOKENS = 4096
 _CHARACTERS_PER_TOKEN = 16  # at most; no more text than that is tokenised
 
 
 class Outcome(NamedTuple):
+    """The sizes of the two checkpoints' tensors, and what the quantised one loses."""
+
     original_bytes: int
     bytes: int
     calibration_tokens: int
@@ -54,23 +56,23 @@ def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
 
 
 def _check_fit(checkpoint: Checkpoint, model: Decoder) -> None:
-    """The floats of the embedding, the head and one layer are in memory together."""
-    room = min(size for size in (attainable_memory(), free_address_space()) if size is not None)
-    if checkpoint.stored_bytes <= room:
+    """Refuses a model whose embedding, head and largest layer do not fit in memory together as floats."""
+    available = min(size for size in (attainable_memory(), free_address_space()) if size is not None)
+    if checkpoint.stored_bytes <= available:
         return
     sizes = collections.Counter[int | None]()
     for tensor in model.held(checkpoint.inventory()):
         sizes[model.layer_of(tensor.name)] += tensor.nbytes
     needed = sizes.pop(None, 0) + max(sizes.values(), default=0)
-    if needed > room:
+    if needed > available:
         raise MemoryError(
             f"{checkpoint.name} needs at least {in_units(needed)} of memory for its embedding, its head and one "
-            f"layer, but {in_units(room)} is available"
+            f"layer, but {in_units(available)} is available"
         )
 
 
 def _check_unread(checkpoint: Checkpoint, model: Decoder, source: SafeTensors, layers_done: int) -> None:
-    """Tensors outside the model are copied. Those of layers that are still to come have yet to be read."""
+    """Refuses tensors that the model should have read by now. Those outside the model are copied instead."""
     waiting = range(layers_done, model.num_layers)
     unread = [name for name in source.unread() if model.owns(name) and not model.ignores(name)]
     check_unused(checkpoint.name, [name for name in unread if model.layer_of(name) not in waiting], model.owns)
@@ -81,7 +83,7 @@ def _sequence(tokenizer: Tokenizer, text: str, length: int) -> torch.Tensor:
 
 
 def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -> list[torch.Tensor]:
-    """From places spread evenly over the text. Each starts as a prompt would, with any token that marks a start."""
+    """Cuts sequences from places spread evenly over the text. Each starts as a prompt would, with any BOS token."""
     if (text := recipe.calibration) is None:
         return []
     if not text.strip():
@@ -89,9 +91,9 @@ def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -
     wanted = recipe.calibration_tokens or CALIBRATION_TOKENS
     sample = text[: _CHARACTERS_PER_TOKEN * wanted]
     usable = max(min(wanted, len(tokenizer.encode(sample)) * len(text) // len(sample)), 1)
-    count = -(-usable // min(_WINDOW, context))
+    count = -(-usable // min(_SEQUENCE_TOKENS, context))
     pieces = (text[len(text) * index // count : len(text) * (index + 1) // count] for index in range(count))
-    sequences = [_sequence(tokenizer, piece, min(_WINDOW, context, -(-wanted // count))) for piece in pieces]
+    sequences = [_sequence(tokenizer, piece, min(_SEQUENCE_TOKENS, context, -(-wanted // count))) for piece in pieces]
     if 2 * (found := sum(map(len, sequences))) < wanted:
         warnings.warn(f"the calibration text gives only {found} of {wanted} tokens; more would do better", stacklevel=3)
     return [sequence for sequence in sequences if len(sequence)]
@@ -100,22 +102,23 @@ def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -
 def _quantize_ends(
     model: Decoder, source: SafeTensors, recipe: Recipe
 ) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
-    """Loads the ends of `model`. Gives a twin with quantised ones, their codes, and the tensors that those replace.
+    """Loads the embedding and the head of `model`, and quantises them.
 
-    A head that only repeats the embedding is among the last.
+    Returns a copy of the model that has the quantised ones, their codes, and the names of the tensors that those
+    replace. A head that only repeats the embedding is among those names.
     """
-    draft = Draft(source)
-    model.load_ends(Loader(draft, None, lambda name: None))
+    tensors = PartlyQuantized(source)
+    model.load_ends(Loader(tensors, None, lambda name: None))
     if not recipe.quant:
         return model, {}, set()
-    for name, shape in draft.shapes.items():
-        draft.coded |= quantized({name: draft.read(name, shape)}, "q8_0")
-    twin = copy.copy(model)
-    twin.load_ends(Loader(draft, None, lambda name: None))
-    return twin, draft.coded, {name for name in draft.reads if len(source.entry(name).shape) == 2}
+    for name, shape in tensors.shapes.items():
+        tensors.coded |= quantized({name: tensors.read(name, shape)}, "q8_0")
+    quantized_model = copy.copy(model)
+    quantized_model.load_ends(Loader(tensors, None, lambda name: None))
+    return quantized_model, tensors.coded, {name for name in tensors.reads if len(source.entry(name).shape) == 2}
 
 
-def _store(shards: Shards, coded: Mapping[str, CodedMatrix]) -> None:
+def _store(shards: ShardWriter, coded: Mapping[str, CodedMatrix]) -> None:
     for name, matrix in coded.items():
         shards.add(encoded(name, matrix))
 
@@ -134,17 +137,17 @@ def quantize(
             raise ValueError("the evaluation text must have at least two tokens")
         _check_fit(checkpoint, model)
         source = checkpoint.tensors()
-        shards = Shards(folder)
+        shards = ShardWriter(folder)
         assert isinstance(source, SafeTensors)
 
         with stage("Quantising the embedding and the head", progress):
-            twin, coded, replaced = _quantize_ends(model, source, recipe)
+            quantized_model, coded, replaced = _quantize_ends(model, source, recipe)
             _store(shards, coded)
         sequences = [held_out, *calibration]
         longest = max(map(len, sequences))
         model.set_context(longest)
         model.prepare(longest)
-        states = [(model.embed(tokens), twin.embed(tokens)) for tokens in sequences]
+        states = [(model.embed(tokens), quantized_model.embed(tokens)) for tokens in sequences]
         for index in range(model.num_layers):
             with stage(f"Quantising layer {index + 1} of {model.num_layers}", progress) as report:
                 block = BlockQuantizer(model, index, source)
@@ -155,7 +158,7 @@ def quantize(
                 del block
             _check_unread(checkpoint, model, source, index + 1)
         with stage("Comparing the two models", progress):
-            quality = compare((model, twin), states[0], held_out)
+            quality = compare((model, quantized_model), states[0], held_out)
 
         with stage(f"Writing {output}", progress):
             for kept in sorted(source.entries.keys() - replaced):
@@ -168,4 +171,9 @@ def quantize(
             config.pop("transformers_weights", None)  # the name of the source's file
             config["quantization_config"] = {"quant_method": METHOD, "version": VERSION, **made}
             write_json(folder / "config.json", config)
-    return Outcome(sum(entry.nbytes for entry in source.entries.values()), shards.total_bytes, tokens, quality)
+    return Outcome(
+        original_bytes=sum(entry.nbytes for entry in source.entries.values()),
+        bytes=shards.total_bytes,
+        calibration_tokens=tokens,
+        quality=quality,
+    )

@@ -22,7 +22,7 @@ def write_json(file: Path, values: Mapping[str, Any]) -> None:
 
 
 def copy_companions(source: Path, target: Path) -> None:
-    """The tokenizer, templates and licence."""
+    """Copies the tokenizer's files, the chat templates and the licence."""
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern)}:
         if path.is_dir():
             shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
@@ -30,7 +30,9 @@ def copy_companions(source: Path, target: Path) -> None:
             shutil.copyfile(path, target / path.name)
 
 
-class Shards:
+class ShardWriter:
+    """Writes tensors into safetensors shards of about `SHARD_BYTES`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.total_bytes = 0
@@ -68,6 +70,7 @@ class Shards:
         self._pending_bytes = 0
 
     def finish(self) -> None:
+        """Writes the last shard, gives all their final names, and adds an index if there are several."""
         self._write()
         count = len(self._written)
         weight_map = dict[str, str]()

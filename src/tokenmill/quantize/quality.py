@@ -7,7 +7,7 @@ import torch
 
 from ..models import Decoder
 
-_ROWS_AT_ONCE = 64  # of logits
+_CHUNK_ROWS = 64  # of logits
 
 
 class Quality(NamedTuple):
@@ -21,10 +21,10 @@ class Quality(NamedTuple):
 def compare(
     models: tuple[Decoder, Decoder], hidden: tuple[torch.Tensor, torch.Tensor], tokens: torch.Tensor
 ) -> Quality:
-    """For the original and the quantised model, from what their last blocks gave for `tokens`."""
+    """Compares the original and the quantised model, from the hidden states that they gave for `tokens`."""
     sums = torch.zeros(4, dtype=torch.float64)
     count = len(tokens) - 1
-    for rows in torch.arange(count).split(_ROWS_AT_ONCE):
+    for rows in torch.arange(count).split(_CHUNK_ROWS):
         original, ours = (
             model.logits(states[rows], torch.empty(len(rows), model.vocab_size)).log_softmax(1)
             for model, states in zip(models, hidden, strict=True)
@@ -36,4 +36,12 @@ def compare(
     means = sums / count
     if not math.isfinite(means.sum()):
         raise ValueError("the model gives NaN or infinity on the evaluation text")
-    return Quality(len(tokens), *means[:2].exp().tolist(), *means[2:].tolist())
+    original_perplexity, perplexity = means[:2].exp().tolist()
+    divergence, agreement = means[2:].tolist()
+    return Quality(
+        tokens=len(tokens),
+        original_perplexity=original_perplexity,
+        perplexity=perplexity,
+        divergence=divergence,
+        agreement=agreement,
+    )

@@ -1,4 +1,4 @@
-"""What to make of a model's matrices."""
+"""Chooses each matrix's format, and the rotation, smoothing and rounding that go with it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ from ..checkpoints.quantized.native import FORMATS
 from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS, CodedMatrix
 from ..formats.input_transform import InputTransform, adapted
-from .rounding import compensated, nearest
+from .rounding import gptq, round_to_nearest
 from .smoothing import smoothing_for
-from .statistics import Statistics
+from .statistics import InputStatistics
 
 CALIBRATION_TOKENS = 16384
 
@@ -38,10 +38,13 @@ class Recipe:
         return (routed and self.experts) or self.quant
 
 
-def rotation_for(kind: str, width: int, last: bool) -> int:
-    """Four bits with one scale a row need outliers spread out, and those meet an expert's `last` projection."""
-    block = width & -width
-    return block if last and block > 1 and kind in ("w4a8", "w4afp8") else 0
+def rotation_for(kind: str, in_features: int, is_down_proj: bool) -> int:
+    """Returns the block size of a projection's Hadamard rotation, or 0 for none.
+
+    Four bits with one scale a row need outliers spread out, and those meet an expert's down projection.
+    """
+    block = in_features & -in_features
+    return block if is_down_proj and block > 1 and kind in ("w4a8", "w4afp8") else 0
 
 
 def rotated(x: torch.Tensor, rotation: int) -> torch.Tensor:
@@ -49,19 +52,20 @@ def rotated(x: torch.Tensor, rotation: int) -> torch.Tensor:
 
 
 def quantized(
-    matrices: Mapping[str, torch.Tensor], kind: str, rotation: int = 0, seen: Statistics | None = None
+    matrices: Mapping[str, torch.Tensor], kind: str, rotation: int = 0, stats: InputStatistics | None = None
 ) -> dict[str, CodedMatrix]:
-    """Matrices that take the same input, in the format `kind`. `seen` describes that input after its `rotation`."""
+    """Quantises matrices that share an input to `kind`. `stats` describes that input after its `rotation`."""
     format, dtype = FORMATS[kind]
     smooth = None
-    if seen is None:
+    if stats is None:
         coded = [
-            nearest(rotated(matrix.float(), rotation) if rotation else matrix, format) for matrix in matrices.values()
+            round_to_nearest(rotated(matrix.float(), rotation) if rotation else matrix, format)
+            for matrix in matrices.values()
         ]
     else:
         weights = rotated(torch.cat([*matrices.values()]).float(), rotation)
-        smooth = smoothing_for(weights, seen) if kind == "w8a8" else None
-        together = compensated(weights, format, seen, smooth)
+        smooth = smoothing_for(weights, stats) if kind == "w8a8" else None
+        together = gptq(weights, format, stats, smooth)
         heights = [len(matrix) for matrix in matrices.values()]
         parts = zip(together.codes.split(heights), together.scales.split(heights), strict=True)
         coded = [replace(together, codes=codes.clone(), scales=scales.clone()) for codes, scales in parts]
@@ -69,6 +73,6 @@ def quantized(
         if not one.scales.isfinite().all():
             raise ValueError(f"{name} holds values too large for {kind}")
     return {
-        name: adapted(one, InputTransform(None, rotation, smooth, dtype))
+        name: adapted(one, InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype))
         for name, one in zip(matrices, coded, strict=True)
     }

@@ -1,4 +1,4 @@
-"""From a float matrix [rows, width] to codes and scales."""
+"""Rounds a float matrix [out_features, in_features] to codes and scales, by round-to-nearest or by GPTQ."""
 
 import torch
 from torch.nn.functional import pad
@@ -6,13 +6,13 @@ from torch.nn.functional import pad
 from ..formats import QUANTIZATIONS, CodedMatrix, WeightFormat
 from ..formats.activations import grouping
 from ..kernels.reference.quantize import weight_codes
-from .statistics import Statistics
+from .statistics import InputStatistics
 
-_VALUES_AT_ONCE = 1 << 18  # so that intermediate tensors stay in the cache
-_COLUMNS_AT_ONCE = 64
+_CHUNK_VALUES = 1 << 18  # so that intermediate tensors stay in the cache
+_LAZY_BLOCK_COLUMNS = 64
 # Codes that a group's most extreme value may be given. Past -8 it is clipped, and the others get finer steps.
 _EXTREME_CODES = (7.5, 7, -7, -7.25, -7.5, -7.75, -8, -8.25, -8.5, -8.75, -9, -9.5, -10, -11, -12, -14, -16)
-_LEAST_DAMPING = 0.01
+_MIN_DAMPING = 0.01
 _DRIFT_SHARE = 0.5  # undoing all of it would also fit the calibration text's noise
 
 
@@ -21,20 +21,20 @@ def _limits(format: WeightFormat) -> tuple[int, int]:
 
 
 def _pieces(weights: torch.Tensor) -> list[torch.Tensor]:
-    return list(weights.split(max(_VALUES_AT_ONCE // weights.shape[1], 1)))
+    return list(weights.split(max(_CHUNK_VALUES // weights.shape[1], 1)))
 
 
 def _inverse(scales: torch.Tensor) -> torch.Tensor:
     return scales.float().reciprocal().nan_to_num(0, 0, 0)
 
 
-def _group_size(width: int, format: WeightFormat) -> int:
+def _group_size(in_features: int, format: WeightFormat) -> int:
     assert format.group is not None
-    return grouping(width, format.group)[1]
+    return grouping(in_features, format.group)[1]
 
 
 def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.Tensor) -> torch.Tensor:
-    """[rows, groups], with the least sum of importance * error^2."""
+    """Searches for the scales [rows, groups] with the least sum of importance * error^2."""
     size = _group_size(weights.shape[1], format)
     groups, importance = (
         pad(x.float(), (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)) for x in (weights, importance)
@@ -56,25 +56,27 @@ def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.
     return scales.to(format.dtype)
 
 
-def _spread(scales: torch.Tensor, format: WeightFormat, width: int) -> torch.Tensor:
-    return scales.float().repeat_interleave(_group_size(width, format), 1)[:, :width]
+def _expand_scales(scales: torch.Tensor, format: WeightFormat, in_features: int) -> torch.Tensor:
+    return scales.float().repeat_interleave(_group_size(in_features, format), 1)[:, :in_features]
 
 
 def _as_bytes(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
     return codes.to(torch.uint8 if format.zero else torch.int8).contiguous()
 
 
-def nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
-    """Plain rounding. A format that `quant` can apply while loading gets the very same codes as there."""
-    width = weights.shape[1]
+def round_to_nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
+    """Rounds each weight to its nearest code. A format that `quant` offers gets the very same codes as there."""
+    in_features = weights.shape[1]
 
     def rounded(piece: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if format in QUANTIZATIONS.values():
             codes, scales = weight_codes(piece, format)
         else:
-            scales = _best_scales(piece, format, torch.ones(width))
-            codes = (piece * _inverse(_spread(scales, format, width))).round().clamp(*_limits(format)) + format.zero
-        return _as_bytes(codes[:, :width], format), scales.to(format.dtype)
+            scales = _best_scales(piece, format, torch.ones(in_features))
+            codes = (piece * _inverse(_expand_scales(scales, format, in_features))).round().clamp(
+                *_limits(format)
+            ) + format.zero
+        return _as_bytes(codes[:, :in_features], format), scales.to(format.dtype)
 
     codes, scales = zip(*map(rounded, _pieces(weights)), strict=True)
     return CodedMatrix(format, torch.cat(codes), torch.cat(scales))
@@ -83,12 +85,12 @@ def nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
 def _with_feedback(
     columns: torch.Tensor, steps: torch.Tensor, feedback: torch.Tensor, limits: tuple[int, int]
 ) -> torch.Tensor:
-    """Rounds `columns` [width, rows] in order. Column i first gains feedback[i, j] times each earlier one's error."""
+    """Rounds `columns` [inputs, outputs] in order. Column i first gains feedback[i, j] times each earlier error."""
     codes = torch.empty_like(columns)
     errors = torch.empty_like(columns)
     inverses = _inverse(steps)
-    for start in range(0, len(columns), _COLUMNS_AT_ONCE):
-        run = slice(start, start + _COLUMNS_AT_ONCE)
+    for start in range(0, len(columns), _LAZY_BLOCK_COLUMNS):
+        run = slice(start, start + _LAZY_BLOCK_COLUMNS)
         for i, target in enumerate(columns[run].addmm(feedback[run, :start], errors[:start]), start):
             target.addmv_(errors[start:i].T, feedback[i, start:i])
             torch.clamp(target.mul_(inverses[i]).round_(), *limits, out=codes[i])
@@ -96,35 +98,35 @@ def _with_feedback(
     return codes
 
 
-def compensated(
-    weights: torch.Tensor, format: WeightFormat, seen: Statistics, smooth: torch.Tensor | None = None
+def gptq(
+    weights: torch.Tensor, format: WeightFormat, stats: InputStatistics, smooth: torch.Tensor | None = None
 ) -> CodedMatrix:
-    """Codes for weights / smooth that keep the outputs close, by GPTQ (Frantar et al., 2022).
+    """Returns codes for weights / smooth that keep the outputs close, by GPTQ (Frantar et al., 2022).
 
     Columns are rounded from the most active input down, and each makes up for the errors of those before it. Scales
     are fixed beforehand, so groups stay contiguous and nothing is reordered at run time.
     """
-    width = weights.shape[1]
+    in_features = weights.shape[1]
     smooth = torch.ones(weights.shape[1]) if smooth is None else smooth
     weights = weights / smooth
-    order = (seen.products.diag() * smooth**2).argsort(stable=True)
+    order = (stats.hessian.diag() * smooth**2).argsort(stable=True)
 
     def sorted_sums(sums: torch.Tensor) -> torch.Tensor:
         return (sums * smooth * smooth[:, None])[order][:, order]
 
-    hessian = sorted_sums(seen.products).double()
-    damping = max(_LEAST_DAMPING, 0.1 * width / max(seen.rows, 1))  # the fewer rows, the less they can be trusted
+    hessian = sorted_sums(stats.hessian).double()
+    damping = max(_MIN_DAMPING, 0.1 * in_features / max(stats.rows, 1))  # the fewer rows, the less they can be trusted
     hessian.diagonal().add_(float(hessian.diagonal().mean()) * damping or 1)
     factor = torch.linalg.cholesky(hessian).float()
-    if seen.drift is not None:  # aim at the float model's outputs, from inputs that earlier layers have changed
+    if stats.drift is not None:  # aim at the float model's outputs, from inputs that earlier layers have changed
         weights[:, order] += (
-            _DRIFT_SHARE * torch.cholesky_solve(sorted_sums(seen.drift) @ weights[:, order].T, factor).T
+            _DRIFT_SHARE * torch.cholesky_solve(sorted_sums(stats.drift) @ weights[:, order].T, factor).T
         )
 
     factor = factor.flip(0, 1)
     order = order.flip(0)
     importance = factor.diagonal()[order.argsort()] ** 2  # what an error costs once later columns have made up for it
     scales = torch.cat([_best_scales(piece, format, importance / importance.mean()) for piece in _pieces(weights)])
-    columns, steps = (x.T[order].contiguous() for x in (weights, _spread(scales, format, width)))
+    columns, steps = (x.T[order].contiguous() for x in (weights, _expand_scales(scales, format, in_features)))
     codes = _with_feedback(columns, steps, (factor / factor.diagonal()).T.contiguous(), _limits(format))
     return CodedMatrix(format, _as_bytes(codes[order.argsort()].T + format.zero, format), scales)

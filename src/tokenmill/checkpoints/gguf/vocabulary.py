@@ -106,7 +106,7 @@ class Vocabulary:
         return bpe.sentencepiece(ids, normal, unknown, self._prepend_scheme()), True
 
     def _prepend_scheme(self) -> bpe.PrependScheme:
-        """Decides whether a space follows each control token. A file does not say, so its family does.
+        """Decides whether a space follows each control token. A file does not say, so its family decides.
 
         Llama 2 and its descendants, whose only control tokens are BOS and EOS, were trained with that space. Later
         vocabularies add none, as in transformers. Nor does Mistral's, whose template differs by lacking <<SYS>>.

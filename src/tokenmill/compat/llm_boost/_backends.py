@@ -13,7 +13,7 @@ from ...layers import Loader
 from ...models import Decoder
 from ...models.footprint import in_units
 from ...models.unused import check_unused
-from ._inputs import plan_of, table_of
+from ._inputs import forward_batch_of, rope_table_of
 from ._registry import LlmBoostRegister
 from ._weights import Parameters, is_inside
 
@@ -32,7 +32,7 @@ _SETTINGS = [
 
 
 def _dtype(name: str, given: object) -> torch.dtype:
-    """Goes by its name, so that any framework's type will do."""
+    """Returns the torch dtype with the name of `given`, so that any framework's type will do."""
     key = str(getattr(given, "__name__", given)).rpartition(".")[2].lower()
     if key not in _DTYPES:
         raise ValueError(f"{name} must be one of {', '.join(_DTYPES)}, not {given!r}")
@@ -40,7 +40,7 @@ def _dtype(name: str, given: object) -> torch.dtype:
 
 
 class _Boost:
-    """`config` is an object or a mapping. Call `set_weights` and `set_kvcache`, and then `forward` for each step."""
+    """A back end, whose `config` is an object or a mapping. Call `set_weights` and `set_kvcache`, then `forward`."""
 
     _default_eps: ClassVar[float]
 
@@ -48,14 +48,20 @@ class _Boost:
         given = config if isinstance(config, Mapping) else {key: getattr(config, key, None) for key in _SETTINGS}
         settings = Config(dict(given), "config")
         self._dtype = _dtype("compute_dtype", given.get("compute_dtype"))
-        self._width = settings.count("hidden_size")
-        self._heads = settings.count("num_heads")
-        self._kv_heads, self._head_size = settings.count("n_kv_heads", self._heads), self._width // self._heads
-        if self._width % (2 * self._heads) or self._heads % self._kv_heads:
+        self._hidden_size = settings.count("hidden_size")
+        self._num_heads = settings.count("num_heads")
+        self._num_kv_heads = settings.count("n_kv_heads", self._num_heads)
+        self._head_dim = self._hidden_size // self._num_heads
+        if self._hidden_size % (2 * self._num_heads) or self._num_heads % self._num_kv_heads:
             raise ValueError("hidden_size must be an even multiple of num_heads, and that a multiple of n_kv_heads")
-        self._layers = settings.count("num_layers")
+        self._num_layers = settings.count("num_layers")
         self._context = settings.count("max_decode_length")
-        self._cache_shape = settings.count("num_blocks"), settings.count("block_size"), self._kv_heads, self._head_size
+        self._cache_shape = (
+            settings.count("num_blocks"),
+            settings.count("block_size"),
+            self._num_kv_heads,
+            self._head_dim,
+        )
         self._eps = settings.positive("rms_norm_eps", self._default_eps)
         self._model: Decoder | None = None
         self._k_caches: tuple[torch.Tensor, ...] = ()
@@ -75,15 +81,20 @@ class _Boost:
 
     def set_weights(self, parm_dict: Mapping[str, Any], dtype: object = torch.float16) -> None:
         """Casts the weights to `dtype` and packs a copy of them."""
-        sizes = self._layers, self._width, self._kv_heads * self._head_size
-        parameters = Parameters(parm_dict, _dtype("dtype", dtype), *sizes)
+        parameters = Parameters(
+            parm_dict,
+            _dtype("dtype", dtype),
+            num_layers=self._num_layers,
+            hidden_size=self._hidden_size,
+            kv_size=self._num_kv_heads * self._head_dim,
+        )
         settings = {
             "vocab_size": parameters.vocab_size,
-            "hidden_size": self._width,
+            "hidden_size": self._hidden_size,
             "intermediate_size": parameters.intermediate_size,
-            "num_hidden_layers": self._layers,
-            "num_attention_heads": self._heads,
-            "num_key_value_heads": self._kv_heads,
+            "num_hidden_layers": self._num_layers,
+            "num_attention_heads": self._num_heads,
+            "num_key_value_heads": self._num_kv_heads,
             "rms_norm_eps": self._eps,
             "attention_bias": parameters.has_bias("self_attn"),
             "mlp_bias": parameters.has_bias("mlp"),
@@ -96,34 +107,37 @@ class _Boost:
     def set_kvcache(
         self, k_caches: Sequence[torch.Tensor] | None = None, v_caches: Sequence[torch.Tensor] | None = None
     ) -> None:
-        """For each layer, floats [num_blocks, block_size, n_kv_heads, head size], which `forward` writes in place."""
-        self._k_caches, self._v_caches = self._checked("k_caches", k_caches), self._checked("v_caches", v_caches)
+        """Binds each layer's floats [num_blocks, block_size, n_kv_heads, head_dim], which `forward` writes in place."""
+        keys = self._checked("k_caches", k_caches)
+        values = self._checked("v_caches", v_caches)  # before either is bound, so that a refusal changes nothing
+        self._k_caches = keys
+        self._v_caches = values
         pairs = zip(self._k_caches, self._v_caches, strict=True)
         self._caches = [KVPages(k.transpose(1, 2), v.transpose(1, 2)) for k, v in pairs]
 
     def _checked(self, name: str, caches: Sequence[torch.Tensor] | None) -> tuple[torch.Tensor, ...]:
         shape = self._cache_shape
         if caches is None:
-            needed = self._layers * math.prod(shape) * self._dtype.itemsize
-            room = attainable_memory()
-            if needed > room:
-                raise MemoryError(f"{name} needs {in_units(needed)} of memory, but {in_units(room)} is available")
-            return tuple(torch.zeros(shape, dtype=self._dtype) for _ in range(self._layers))
-        if len(caches) != self._layers or not all(isinstance(x, torch.Tensor) and x.shape == shape for x in caches):
-            raise ValueError(f"{name} must be {self._layers} tensors of shape {list(shape)}")
+            needed = self._num_layers * math.prod(shape) * self._dtype.itemsize
+            available = attainable_memory()
+            if needed > available:
+                raise MemoryError(f"{name} needs {in_units(needed)} of memory, but {in_units(available)} is available")
+            return tuple(torch.zeros(shape, dtype=self._dtype) for _ in range(self._num_layers))
+        if len(caches) != self._num_layers or not all(isinstance(x, torch.Tensor) and x.shape == shape for x in caches):
+            raise ValueError(f"{name} must be {self._num_layers} tensors of shape {list(shape)}")
         return tuple(caches)
 
     def add_flags(self, is_first_iteration: bool) -> None:
-        """True selects prefill, and False decode."""
+        """Selects prefill if `is_first_iteration`, and otherwise decode."""
         self._prefill = bool(is_first_iteration)
 
     def forward(self, boost_inputs: Mapping[str, Any]) -> torch.Tensor:
-        """Float32 logits [rows, vocabulary]: of `lm_head_indices` in prefill, and of every sequence in decode."""
+        """Returns float32 logits [rows, vocab_size]: of `lm_head_indices` in prefill, or of each sequence in decode."""
         model = self._model
         if model is None or not self._caches:
             raise RuntimeError("call set_weights and set_kvcache before forward")
-        batch = plan_of(boost_inputs, self._prefill, self._context)
-        model.rotary.tables = [table_of(boost_inputs, name, self._head_size) for name in ("cos_embed", "sin_embed")]
+        batch = forward_batch_of(boost_inputs, self._prefill, self._context)
+        model.rotary.tables = [rope_table_of(boost_inputs, name, self._head_dim) for name in ("cos_embed", "sin_embed")]
         hidden = model.hidden(batch, self._caches)
         return model.logits(hidden, torch.empty(len(hidden), model.vocab_size, dtype=torch.float32))
 

@@ -1,4 +1,4 @@
-"""From the host's inputs to the plan of a step. The operators check tokens, positions, slots and pages."""
+"""Turns the host's inputs into a `ForwardBatch`. The operators check tokens, positions, slots and pages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ _REQUIRED = [
 
 
 def _indices(inputs: Mapping[str, Any], key: str, count: int | None = None) -> torch.Tensor:
-    """Flat int32."""
+    """Returns the input `key` as flat int32, after checking that it has `count` entries."""
     given = torch.as_tensor([] if inputs[key] is None else inputs[key]).flatten()
     if given.is_floating_point() or not len(given) or not torch.equal(given.int().long(), given.long()):
         raise ValueError(f"{key} must hold one or more 32-bit integers")
@@ -30,7 +30,7 @@ def _indices(inputs: Mapping[str, Any], key: str, count: int | None = None) -> t
     return given.int().contiguous()
 
 
-def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> ForwardBatch:
+def forward_batch_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> ForwardBatch:
     if missing := [key for key in _REQUIRED if key not in inputs]:
         raise ValueError(f"boost_inputs lacks {', '.join(missing)}")
     lengths = _indices(inputs, "batch_valid_length")
@@ -54,8 +54,8 @@ def plan_of(inputs: Mapping[str, Any], prefill: bool, context: int) -> ForwardBa
     )
 
 
-def table_of(inputs: Mapping[str, Any], key: str, head_size: int) -> torch.Tensor:
+def rope_table_of(inputs: Mapping[str, Any], key: str, head_dim: int) -> torch.Tensor:
     table = torch.as_tensor(inputs[key])
-    if table.ndim != 2 or table.shape[1] != head_size or not table.is_floating_point():
-        raise ValueError(f"{key} must be floats of shape [positions, {head_size}], not {list(table.shape)}")
+    if table.ndim != 2 or table.shape[1] != head_dim or not table.is_floating_point():
+        raise ValueError(f"{key} must be floats of shape [positions, {head_dim}], not {list(table.shape)}")
     return table

@@ -1,4 +1,4 @@
-"""Back ends by type and name."""
+"""The registry of back ends, by type and name."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
@@ -12,7 +12,7 @@ class LlmBoostRegister:
 
     @classmethod
     def register(cls, boost_type: str = _BUILT_IN, alias: str | None = None) -> Callable[[Class], Class]:
-        """A class decorator. The name is `alias`, or else the class's. It replaces an earlier class of that name."""
+        """Returns a decorator that registers a class as `alias` or under its own name, replacing any earlier one."""
         if not isinstance(boost_type, str):
             raise TypeError(f"boost_type must be a string, not {boost_type!r}; as a decorator, write register()")
 

@@ -19,7 +19,7 @@ def is_inside(key: str) -> bool:
 
 class Parameters(Tensors):
     def __init__(
-        self, given: Mapping[str, Any], dtype: torch.dtype, layers: int, hidden_size: int, kv_width: int
+        self, given: Mapping[str, Any], dtype: torch.dtype, num_layers: int, hidden_size: int, kv_size: int
     ) -> None:
         self._given = given
         self._dtype = dtype
@@ -31,7 +31,7 @@ class Parameters(Tensors):
         self._views["model.norm.weight"] = self._shaped("model.norm_out.weight", hidden_size)
         self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.vocab_size, hidden_size)
         norms = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-        qkv = {"self_attn.q_proj": hidden_size, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
+        qkv = {"self_attn.q_proj": hidden_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
         projections = {  # the number of inputs, and the outputs of each part in order
             "attention.w_qkv": (hidden_size, qkv),
             "attention.wo": (hidden_size, {"self_attn.o_proj": hidden_size}),
@@ -41,7 +41,7 @@ class Parameters(Tensors):
             ),
             "feed_forward.w2": (self.intermediate_size, {"mlp.down_proj": hidden_size}),
         }
-        for layer in (f"model.layers.{index}" for index in range(layers)):
+        for layer in (f"model.layers.{index}" for index in range(num_layers)):
             for theirs, ours in norms.items():
                 self._views[f"{layer}.{ours}.weight"] = self._shaped(f"{layer}.{theirs}.weight", hidden_size)
             for theirs, (inputs, parts) in projections.items():
@@ -79,7 +79,7 @@ class Parameters(Tensors):
         return [key for key in self._given if key not in self._used]
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        """Here each projection may have a bias or not, and our layers take all of theirs or none."""
+        """Returns a parameter. A missing bias reads as zeros, since our layers take all of their biases or none."""
         if name.endswith(".bias") and name not in self._views:
             return torch.zeros(tuple(shape))
         return self._views[name].to(self._dtype)

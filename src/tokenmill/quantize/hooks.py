@@ -1,4 +1,4 @@
-"""A model that is partly quantised, and whose projections show their inputs. It knows nothing of any family."""
+"""A partly quantised model whose projections record their inputs, as forward hooks would. It fits any family."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from ..layers import Loader
 from ..layers.linear import ExpertLinear, Linear, Rows
 
 
-class Draft(Tensors):
+class PartlyQuantized(Tensors):
     """A float checkpoint, some of whose matrices have been replaced."""
 
     def __init__(self, source: Tensors) -> None:
@@ -40,14 +40,14 @@ class Draft(Tensors):
         return self.coded.get(name) or self.read(name, shape)
 
 
-class Site(NamedTuple):
+class Projection(NamedTuple):
     """A projection of a block."""
 
     names: tuple[str, ...]  # of its matrices: those that are fused, or one for each expert
     routed: bool
 
 
-class Arrival(NamedTuple):
+class ProjectionInput(NamedTuple):
     """The input of a projection."""
 
     x: torch.Tensor
@@ -55,16 +55,17 @@ class Arrival(NamedTuple):
     tokens: torch.Tensor | None = None
 
     def rows_of(self, expert: int) -> torch.Tensor:
+        """Returns the input rows [tokens, in_features] that are routed to one expert."""
         assert self.offsets is not None
         rows = slice(int(self.offsets[expert]), int(self.offsets[expert + 1]))
         return self.x[rows] if self.tokens is None else self.x[self.tokens[rows]]
 
 
 @dataclass(frozen=True)
-class _TappedLinear(Linear):
-    """It takes floats, and fuses with nothing, so that each input passes here as it is."""
+class _HookedLinear(Linear):
+    """A linear layer that takes floats and fuses with nothing, so that its hook sees each input as it is."""
 
-    tap: Callable[[Arrival], None] = field(kw_only=True)
+    hook: Callable[[ProjectionInput], None] = field(kw_only=True)
 
     @property
     def group(self) -> None:
@@ -75,13 +76,13 @@ class _TappedLinear(Linear):
 
     def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
         assert isinstance(x, torch.Tensor)
-        self.tap(Arrival(x))
+        self.hook(ProjectionInput(x))
         return super().__call__(x, **options)
 
 
 @dataclass(frozen=True)
-class _TappedExperts(ExpertLinear):
-    tap: Callable[[Arrival], None] = field(kw_only=True)
+class _HookedExperts(ExpertLinear):
+    hook: Callable[[ProjectionInput], None] = field(kw_only=True)
 
     def fuses_with(self, gate: ExpertLinear) -> bool:
         return False
@@ -89,44 +90,44 @@ class _TappedExperts(ExpertLinear):
     def __call__(
         self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
-        self.tap(Arrival(x, offsets, tokens))
+        self.hook(ProjectionInput(x=x, offsets=offsets, tokens=tokens))
         return super().__call__(x, offsets, tokens, **options)
 
 
-class TappingLoader(Loader):
-    """The projections that it makes add their inputs to `arrivals`, and raise `Reached` at the site `stop`."""
+class HookingLoader(Loader):
+    """A loader whose projections add their inputs to `inputs`, and raise `Reached` at the projection `stop`."""
 
     class Reached(Exception):
         pass
 
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft, None, lambda name: None)
-        self.draft = draft
-        self.arrivals: dict[Site, Arrival] = {}
-        self.stop: Site | None = None
-        self.experts: dict[Site, ExpertLinear] = {}
-        self.sources: dict[Site, set[str]] = {}  # the stored tensors that a site's matrices come from
+    def __init__(self, tensors: PartlyQuantized) -> None:
+        super().__init__(tensors, None, lambda name: None)
+        self._partly_quantized = tensors
+        self.inputs: dict[Projection, ProjectionInput] = {}
+        self.stop: Projection | None = None
+        self.experts: dict[Projection, ExpertLinear] = {}
+        self.sources: dict[Projection, set[str]] = {}  # the stored tensors that a projection's matrices come from
 
-    def _tap(self, site: Site) -> Callable[[Arrival], None]:
-        def tap(arrival: Arrival) -> None:
-            self.arrivals[site] = arrival
-            if site == self.stop:
+    def _hook(self, projection: Projection) -> Callable[[ProjectionInput], None]:
+        def hook(captured: ProjectionInput) -> None:
+            self.inputs[projection] = captured
+            if projection == self.stop:
                 raise self.Reached
 
-        return tap
+        return hook
 
     def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
-        site = Site(tuple(f"{name}.weight" for name in dict.fromkeys(names)), routed=False)
+        projection = Projection(tuple(f"{name}.weight" for name in dict.fromkeys(names)), routed=False)
         plain = super().linear(names, matrix, quant, bias)
-        self.sources[site] = set(site.names)
-        return _TappedLinear(plain.weight, plain.bias, plain.intake, tap=self._tap(site))
+        self.sources[projection] = set(projection.names)
+        return _HookedLinear(weight=plain.weight, bias=plain.bias, intake=plain.intake, hook=self._hook(projection))
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
-        site = Site(tuple(f"{name}.weight" for name in names), routed=True)
-        draft = self.draft
-        if site.names[0] in draft.coded:
-            matrices = [draft.coded[name] for name in site.names]
-        earlier = len(draft.reads)
-        self.experts[site] = plain = super().expert_linear(names, matrices, streamed)
-        self.sources[site] = set(draft.reads[earlier:])
-        return _TappedExperts(plain.weight, plain.intake, tap=self._tap(site))
+        projection = Projection(tuple(f"{name}.weight" for name in names), routed=True)
+        tensors = self._partly_quantized
+        if projection.names[0] in tensors.coded:
+            matrices = [tensors.coded[name] for name in projection.names]
+        earlier = len(tensors.reads)
+        self.experts[projection] = plain = super().expert_linear(names, matrices, streamed)
+        self.sources[projection] = set(tensors.reads[earlier:])
+        return _HookedExperts(weight=plain.weight, intake=plain.intake, hook=self._hook(projection))
