@@ -205,6 +205,8 @@ def start(*options):
     print("loading", flush=True)
     return None, None, True
 
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 text._start, text._answer = start, answer
 cli.main()

@@ -50,6 +50,8 @@ class Clients:
         self.server = server
         self.counts = collections.Counter()
         self._heavy_scale = heavy_scale
+        self._small_refused, self._large_refused = traffic.refused()
+        self._costly = traffic.costly_to_admit()
         drawn = [traffic.draw_ordinary(random.Random(seed)) for seed in range(ordinary)]
         self._solo = [(path, body, essence(server.http.post(path, json=body))) for path, body in drawn]
 
@@ -66,7 +68,6 @@ class Clients:
     def _act(self, kind, seed):
         rng = random.Random(f"{kind} {seed}")
         post = self.server.http.post
-        small, large = traffic.refused()
         match kind:
             case "ordinary":
                 path, body, solo = rng.choice(self._solo)
@@ -75,7 +76,7 @@ class Clients:
                 path, body = traffic.draw_ordinary(rng)
                 self._hang_up(path, json.dumps(body | {"max_tokens": 300}).encode(), rng.randrange(3))
             case "refused" | "past a limit":
-                path, raw = rng.choice(small if kind == "refused" else large)
+                path, raw = rng.choice(self._small_refused if kind == "refused" else self._large_refused)
                 assert post(path, content=raw).status_code == 400, raw[:200]
             case "foreign page":
                 headers = rng.choice([{"Origin": "https://example.com"}, {"Host": "example.com"}])
@@ -84,10 +85,10 @@ class Clients:
                 body = {"prompt": "a", "n": 8, "logprobs": 20, "max_tokens": 4000, "ignore_eos": True, "stream": True}
                 self._hang_up(COMPLETIONS, json.dumps(body).encode(), 1, after=2 * self._heavy_scale)
             case "costly to admit":
-                path, raw = rng.choice(traffic.costly_to_admit())
+                path, raw = rng.choice(self._costly)
                 assert post(path, content=raw).status_code in (200, 400)
             case "costly, and hang up":
-                self._hang_up(*rng.choice(traffic.costly_to_admit()), 1, after=rng.random() / 4)
+                self._hang_up(*rng.choice(self._costly), 1, after=rng.random() / 4)
             case "heavy":
                 body = rng.choice(list(traffic.heavy_requests(rng, self._heavy_scale).values()))
                 essence(post(COMPLETIONS, json=body, timeout=600))

@@ -1,6 +1,5 @@
 """The requests of the soak test: ordinary, heavy, and beyond the limits."""
 
-import functools
 import json
 
 from tokenmill import limits
@@ -66,7 +65,6 @@ def heavy_requests(rng, scale=1.0):
     }
 
 
-@functools.cache
 def costly_to_admit():
     """Returns (route, bytes) of requests that take long to check, and are then answered or refused."""
     choices = [f"choice {number}" for number in range(limits.CHOICES)]
@@ -82,7 +80,6 @@ def costly_to_admit():
     return [(path, json.dumps(body).encode()) for path, body in bodies]
 
 
-@functools.cache
 def refused():
     """Returns (route, bytes) of small requests that must get 400, and of large ones."""
     bad = [(path, json.dumps(body).encode()) for path, body, word in BAD if word != "context length"]
