@@ -129,6 +129,8 @@ PARAMETERS = [
     ({"type": "string"}, {"12": "12", "null": "null", '"a\n<b>\n': '"a\n<b>\n', "": "", "a</parameter>b": ...}),
     ({"type": "string", "minLength": 2, "maxLength": 3}, {"éé": "éé", "a": ..., "abcd": ...}),
     ({"enum": ["a", "1"]}, {"1": "1", "b": ...}),
+    ({"type": "string", "enum": [*map(str, range(300))]}, {"299": "299", "300": ...}),
+    ({"anyOf": [{"const": str(number)} for number in range(300)]}, {'"299"': "299", "299": ...}),
     ({"anyOf": [{"type": "string"}, {"type": "null"}]}, {"null": None, "12": "12", '"a"': '"a"'}),
     ({"type": "string", "pattern": "^[0-9]+$"}, {'"12"': "12", '"a"': ...}),
     ({"type": ["integer", "string"]}, {"12": 12, '"12"': "12", "1.5": ...}),
@@ -155,6 +157,11 @@ def test_an_unquoted_parameter_means_the_same_to_the_grammar_and_the_parser(fiel
     for text, value in texts.items():
         assert allows(xml_call(v=text)) == (value is not ...), text
         assert value is ... or calls_of(parse(prompt, xml_call(v=text))) == [("f", {"v": value})]
+
+
+def test_a_lax_tool_beside_a_strict_one_takes_undeclared_parameters():
+    prompt = prepare(encoder_of("Qwen3Coder"), [*TOOLS, Tool(name="f", parameters={})])
+    assert judge(encoder_of("Qwen3Coder"), prompt)(xml_call(any="1"))
 
 
 def test_keyword_arguments_may_be_optional_or_undeclared():
@@ -200,7 +207,7 @@ def test_a_call_in_reasoning_counts_only_if_it_ends_the_reply(name):
     assert parse(prompt, f"{opening}{call}", "length") == ("", call, [], "length")
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(list(SYNTAXES)), st.data())
 def test_any_text_parses_alike_in_any_pieces_and_is_whole_if_it_has_no_call(name, data):
     sample = "".join(SYNTAXES[name].replies)

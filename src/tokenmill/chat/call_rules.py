@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from ..structured_output import JsonSchema, MemberSyntax, lark_string
 from .tools import Tool
 
-_ANY_OBJECT = {"type": "object", "additionalProperties": True}
-
 
 class CallRules:
     """Collects the rules of one grammar. Its methods return expressions, from which a format makes its own.
@@ -44,13 +42,14 @@ class CallRules:
         calls = []
         for tool in self._tools:
             name = f"arguments_{len(self.schemas)}"
-            # Outside JSON, the schema also decides how a value is written, so it always applies.
-            is_held = self._required or tool.strict or members
+            is_held = self._required or tool.strict
+            # Outside JSON, the schema also decides how a value is written, so it applies even to a lax tool.
+            opening = {} if is_held else {"additionalProperties": True}
             self.schemas[name] = JsonSchema(
-                definition={**tool.parameters, "type": "object"} if is_held else _ANY_OBJECT,
+                definition={**opening, **(tool.parameters if is_held or members else {}), "type": "object"},
                 label=f"the tool {tool.name}",
                 strict=tool.strict,
-                closed=True,
+                closed=is_held,
                 members=members,
             )
             calls.append(self.rule(write(tool.name, name)))

@@ -18,7 +18,7 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class Tool:
     name: str
     description: str = ""
-    parameters: Mapping[str, Any] = field(default_factory=NO_PARAMETERS.copy)  # a JSON schema
+    parameters: dict[str, Any] = field(default_factory=NO_PARAMETERS.copy)  # a JSON schema
     strict: bool = False  # whether its arguments are held to the schema even where a call is optional
 
     @classmethod
@@ -27,7 +27,7 @@ class Tool:
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
             raise InvalidChat("tools", 'a tool must be a dict such as {"type": "function", "function": {"name": ...}}')
-        kinds = {"name": str, "description": str, "parameters": Mapping, "strict": bool}
+        kinds = {"name": str, "description": str, "parameters": dict, "strict": bool}
         given = {key: function[key] for key in kinds if function.get(key) is not None}
         for key, value in given.items():
             if not isinstance(value, kinds[key]):

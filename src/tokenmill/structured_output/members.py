@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .grammar import MemberSyntax
@@ -20,6 +19,9 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+# A parser asks for a member's kind as each value streams, so no schema may make that costly. With more arms or
+# untyped constants than this, a value may be of any type as far as the parser knows, and is enforced as JSON.
+_MOST_OPTIONS = 256
 _ANY_TYPE = frozenset(_TYPE_NAMES.values())
 
 
@@ -47,6 +49,8 @@ def _alternatives(node: Any, root: Node) -> list[Node]:
         one = pending.pop()
         if id(one) not in seen:
             seen.add(id(one))
+            if len(seen) + sum(len(member(one, keyword, list)) for keyword in COMBINATORS) > _MOST_OPTIONS:
+                return [{}]
             parts = applied(one, root)
             pending += parts
             if not parts or {"type", "enum", "const"} & one.keys():
@@ -55,32 +59,31 @@ def _alternatives(node: Any, root: Node) -> list[Node]:
 
 
 def _constants(node: Node) -> list[Any]:
-    return [node["const"]] if "const" in node else list(member(node, "enum", list))
+    listed: list[Any] = member(node, "enum", list)
+    return [node["const"]] if "const" in node else listed
 
 
 def _types(node: Node) -> frozenset[str]:
-    if constants := _constants(node):
+    if 0 < len(constants := _constants(node)) <= _MOST_OPTIONS:
         return frozenset(_TYPE_NAMES.get(type(value), "") for value in constants)
-    names = member(node, "type", list) or [member(node, "type", str)]
+    names = member(node, "type", list)[:_MOST_OPTIONS] or [member(node, "type", str)]
     return _ANY_TYPE & {"number" if name == "integer" else str(name) for name in names} or _ANY_TYPE
 
 
 def _kind(node: Any, root: Node) -> ValueKind:
     options = _alternatives(node, root)
     types = frozenset[str]().union(*map(_types, options))
-    node = node if isinstance(node, dict) else {}
+    if types - {"null"} != {"string"}:
+        return ValueKind(types=types, is_text=False)
+    # Unquoted text is held only to constants and lengths, and only where each option stands alone.
     is_refined = bool(applied(node, root)) and bool({"minLength", "maxLength"} & node.keys())
-    needs_json = is_refined or any(
-        "pattern" in one or one.get("format") in FORMATS or len(member(one, "allOf", list)) > 1
-        for one in [node, *options]
-    )
-    needs_json |= any(applied(one, root) for one in options)
-    return ValueKind(types=types, is_text=types - {"null"} == {"string"} and not needs_json)
+    is_joined = any(applied(one, root) for one in options) or len(member(node, "allOf", list)) > 1
+    has_pattern = any("pattern" in one or one.get("format") in FORMATS for one in [node, *options])
+    return ValueKind(types=types, is_text=not (is_refined or is_joined or has_pattern))
 
 
-def member_kind(schema: Mapping[str, Any], key: str) -> ValueKind:
+def member_kind(root: Node, key: str) -> ValueKind:
     """Returns what the member `key` of an object with this schema may hold."""
-    root = dict(schema)
     body = referred(root, root) or root
     return _kind(member(body, "properties", dict).get(key, body.get("additionalProperties")), root)
 
@@ -102,9 +105,10 @@ def _unquoted(node: Any, root: Node, text_end: str) -> str:
     """Returns a terminal for the strings that `node` allows."""
     options = []
     for one in _alternatives(node, root):
-        if "null" in _types(one):
+        constants = _constants(one)
+        if None in constants if constants else "null" in _types(one):
             options.append('"null"')
-        if constants := _constants(one):
+        if constants:
             options += [lark_string(value) for value in constants if isinstance(value, str)]
         elif "string" in _types(one):
             options.append(f"/(?s:.{{{int(one.get('minLength', 0))},{one.get('maxLength', '')}}})/")

@@ -61,7 +61,7 @@ def _read_value(scanner: Scanner, kind: ValueKind) -> Reading[None]:
     scanner.add_arguments(to_json(value))
 
 
-def _read_parameters(scanner: Scanner, schema: Mapping[str, Any]) -> Reading[None]:
+def _read_parameters(scanner: Scanner, schema: dict[str, Any]) -> Reading[None]:
     separator = ""
     while (yield from scanner.accept(PARAMETER)):
         symbols = []
