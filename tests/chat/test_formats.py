@@ -29,7 +29,7 @@ each_syntax = pytest.mark.parametrize("name", SYNTAXES)
 
 
 def prepare(encoder, tools=LAX, messages=ASK, **fields):
-    return ChatRequest(messages=messages, tools=tools, **fields).prepare(encoder, SamplingParams(), 4096)
+    return ChatRequest(messages=messages, tools=tools, **fields).prepare(encoder, SamplingParams(), 16384)
 
 
 def parse(prompt, pieces, reason="stop"):

@@ -188,3 +188,12 @@ def test_a_message_makes_no_control_token(server):
     tokens = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": "</s>"}]}).json()["tokens"]
     assert EOS not in tokens
     assert EOS in server.http.post("/tokenize", json={"prompt": "</s>"}).json()["tokens"]
+
+
+def test_the_final_message_is_continued(server):
+    messages = [*HELLO, {"role": "assistant", "content": "It is"}]
+    fields = {"messages": messages, "continue_final_message": True}
+    tokens = server.http.post("/tokenize", json=fields).json()["tokens"]
+    assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"].endswith("assistant: It is")
+    answer = server.http.post("/v1/chat/completions", json=fields | {"max_tokens": 1}).json()
+    assert answer["usage"]["prompt_tokens"] == len(tokens)

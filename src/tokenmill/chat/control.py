@@ -57,7 +57,7 @@ class Marks:
     """A token that the template builds from parts has a second mark on its opening, which counts for no other token."""
 
     def __init__(self, tokens: Collection[str], built: Mapping[str, str]) -> None:
-        """`built` is from `openings`."""
+        """`built` maps each token that the template builds from parts to its opening, as `openings` finds it."""
         firsts = sorted({token[0] for token in tokens})
         if 2 * len(firsts) > len(_SURROGATES):
             raise ValueError(f"the tokenizer's control tokens start with {len(firsts)} characters, which is too many")

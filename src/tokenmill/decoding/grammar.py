@@ -11,7 +11,7 @@ from .params import SamplingParams
 
 
 def vocabulary_of(tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> Vocabulary:
-    """The tokenizer may know more tokens than the model has, or fewer."""
+    """Returns the model's tokens as a grammar sees them. The tokenizer may know more than the model, or fewer."""
     ends = sorted(token for token in eos_ids if token < vocab_size)
     if not ends:
         raise ValueError("this model has no end-of-text token, which a constrained output needs")

@@ -1,4 +1,4 @@
-"""Finds where the end of a text has occurred before, in a time that does not grow with the text."""
+"""Prompt lookup for n-gram speculation: finds where the end of a text has occurred before, in constant time."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ LONGEST_MATCH = 32
 
 
 class Lookup:
-    """Places that end in the same `size` tokens are chained, latest first, as in a compressor's dictionary."""
+    """Positions that follow the same `size` tokens form a hash chain, latest first, as in an LZ77 compressor."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -28,7 +28,7 @@ class Lookup:
             self._text.append(token)
 
     def continuation(self, tail: Sequence[int], count: int) -> tuple[int, Sequence[int]]:
-        """(length of the longest match, up to `count` tokens that follow it) for the text with `tail` added."""
+        """Returns the length of the longest match of the text with `tail` added, and up to `count` tokens after it."""
         text = self._text
         known = len(self._text)
         text.extend(tail)
@@ -53,7 +53,7 @@ class Lookup:
         return best, (following * -(-count // len(following)))[:count]  # a match that reaches the end is a loop
 
     def _candidates(self) -> Iterator[int]:
-        """A long quotation stays on its source, however common its last tokens are."""
+        """Yields positions to try. The last match's source is first, so a long quotation stays on it."""
         if self._distance:
             yield len(self._text) - self._distance
         place = self._latest.get(self._text[-self._size :].tobytes(), 0)

@@ -13,7 +13,7 @@ _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetit
 
 
 def check_number(name: str, value: Any, low: float, high: float | None = None, *, whole: bool = False) -> None:
-    """None passes."""
+    """Raises unless `value` is None or a number from `low` to `high`, which by default is float32's range."""
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
@@ -36,7 +36,9 @@ def check_flag(name: str, value: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Of temperature, top_k, top_p, min_p and repetition_penalty, one that is None takes its value from the model's
+    """These settings say how a request samples its tokens, and when it stops.
+
+    Of temperature, top_k, top_p, min_p and repetition_penalty, one that is None takes its value from the model's
     generation_config.json, and has no effect if that gives none.
     """
 

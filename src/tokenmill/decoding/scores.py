@@ -14,7 +14,7 @@ class Score(NamedTuple):
 
 
 def best_tokens(logits: torch.Tensor, count: int) -> dict[int, float]:
-    """For one row of logits. Among equal ones the lower id comes first."""
+    """Returns the top log-probabilities of logits [vocab_size], by id. Among equal ones the lower id comes first."""
     count = min(count, len(logits))
     if count == 0:
         return {}

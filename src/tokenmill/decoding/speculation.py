@@ -12,15 +12,15 @@ LOOKUP_METHODS = ("ngram", "hybrid")
 
 @dataclass(frozen=True)
 class Speculation:
-    """How the next tokens are guessed, so that one pass of the model can confirm several.
+    """Speculative decoding drafts the next tokens, so that one pass of the model can verify several.
 
     method: "ngram" looks for the last tokens earlier in the sequence, and "mtp" asks the checkpoint's head for
-        multi-token prediction. "hybrid" extends that head's guesses by lookup, and "model" asks a smaller model.
+        multi-token prediction. "hybrid" extends that head's drafts by lookup, and "model" asks a smaller model.
     model: for "model", a checkpoint with the same vocabulary. It is quantised as the main one is, unless it already is.
-    max_tokens: the most guesses for a sequence in one step.
+    max_tokens: the most draft tokens for a sequence in one step.
     model_steps: how many of them may come from the head or the smaller model; by default 3 and `max_tokens`.
     min_ngram: the fewest tokens that a lookup must match; by default 2. It follows the longest match.
-    adaptive: whether a guess is made only if its odds repay its time. Otherwise every possible one is.
+    adaptive: whether a token is drafted only if its acceptance rate repays its time. Otherwise every possible one is.
     """
 
     method: Method

@@ -13,7 +13,7 @@ class StopSearch:
         self.found = False
 
     def add(self, new: str, may_stop: bool) -> None:
-        """Unless it `may_stop`, a stop string that ends in `new` is only text."""
+        """Searches further text. Unless it `may_stop`, a stop string that ends in `new` is only text."""
         text = self.tail + new
         ends = range(len(self.tail) + 1, len(text) + 1) if may_stop else ()
         starts = [
@@ -32,6 +32,6 @@ class StopSearch:
         self.tail = text
 
     def _may_grow(self, text: str) -> bool:
-        """In sorted order, the strings that go on from `text` come directly after it."""
+        """Returns whether a stop string starts with `text`. In sorted order, such strings come directly after it."""
         index = bisect.bisect_right(self.stops, text)
         return index < len(self.stops) and self.stops[index].startswith(text)

@@ -14,7 +14,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class _Detokenizer:
-    """Gives in pieces what `Tokenizer.decode` gives after the prompt's text. It holds back 3 bytes at most."""
+    """Incremental detokenisation gives in pieces what `Tokenizer.decode` gives. It holds back 3 bytes at most."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -41,7 +41,7 @@ class _Detokenizer:
 
 
 class TextStream:
-    """Holds text back while it may be half a character or the start of a stop string.
+    """A sample's text is held back here while it may be half a character or the start of a stop string.
 
     A special token gives no text, but a stop string may spell one. So once such a token has come, a second search
     reads the text with a stand-in character for each of them.

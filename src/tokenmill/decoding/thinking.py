@@ -29,7 +29,7 @@ class Thinking:
     """A sequence has one block at most, opened as its prompt ends or its output starts. A constraint waits for it."""
 
     def __init__(self, markers: Markers, last: int | None, params: SamplingParams, constrained: bool) -> None:
-        """`last` is from `Markers.last_in`."""
+        """`last` is the marker that ends the prompt, as `Markers.last_in` finds it."""
         self.markers = markers
         self.active = last == markers.opening
         self.tokens = 0

@@ -29,7 +29,7 @@ def client_of(scope: Scope) -> bytes:
 
 
 def _is_own_name(host: str) -> bool:
-    """Whether no other site can have pointed this name at the server, as DNS rebinding does."""
+    """Returns whether no other site can have pointed this name at the server, as DNS rebinding does."""
     try:
         ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
     except ValueError:

@@ -11,7 +11,7 @@ _SECONDS = [round(factor * 10.0**power, 3) for power in range(-3, 3) for factor 
 
 
 class _EngineStatus(Collector):
-    """Read at each scrape, so that steps pay nothing for it."""
+    """The engine's status is read at each scrape, so that steps pay nothing for it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

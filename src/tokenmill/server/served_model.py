@@ -40,7 +40,7 @@ def within_reply_limit(params: SamplingParams, prompts: Sequence[list[int]], con
 
 
 class _MeasuredGeneration(Generation):
-    """It feeds the metrics, and fails with an `ApiError`."""
+    """This generation feeds the metrics, and fails with an `ApiError`."""
 
     def __init__(self, thread: EngineThread, exchange: Exchange, metrics: Metrics) -> None:
         super().__init__(thread, exchange.client)
@@ -76,7 +76,7 @@ class _MeasuredGeneration(Generation):
 
 
 class ServedModel:
-    """Its methods are for the event loop."""
+    """A loaded model and the thread that steps it. Its methods are for the event loop."""
 
     def __init__(self, loaded: Loaded, name: str, stuck_seconds: float) -> None:
         self.loaded = loaded

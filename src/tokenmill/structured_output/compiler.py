@@ -26,7 +26,7 @@ _PARSER_LIMITS = LLParserLimits(
 
 
 class _Tokenizer:
-    """What llguidance asks of a tokenizer. It encodes the text that a grammar forces, as the model would write it."""
+    """llguidance calls this to encode the text that a grammar forces, as the model would write it."""
 
     bos_token_id = None
 
@@ -56,7 +56,7 @@ def index_vocabulary(vocabulary: Vocabulary) -> LLTokenizer:
 
 
 def first_line(message: str) -> str:
-    """The other lines of llguidance's messages quote the grammar."""
+    """Returns the first line of one of llguidance's messages. The others quote the grammar."""
     return message.strip().partition("\n")[0][:_LONGEST_MESSAGE]
 
 

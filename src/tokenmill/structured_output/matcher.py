@@ -101,7 +101,7 @@ class Constraint:
 
 
 class Matcher:
-    """Where one output stands in its grammar. After `advance`, its other members wait until it is `ready`."""
+    """A matcher tracks one output through its grammar. After `advance`, its other members wait until it is `ready`."""
 
     def __init__(self, constraint: Constraint, number: int) -> None:
         self.mask = constraint.first_mask  # a bit for each token that may come next, least significant first
@@ -115,7 +115,7 @@ class Matcher:
 
     @property
     def has_process(self) -> bool:
-        """Without one, its first `advance` has the grammar compiled again."""
+        """Whether the constraint has its process. Without one, the first `advance` compiles the grammar again."""
         return self._constraint.has_process
 
     @property

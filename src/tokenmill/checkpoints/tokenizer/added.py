@@ -12,7 +12,7 @@ _MAX_GAP = 65_536  # ids that a list may skip
 
 
 def add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: Config, named: Collection[str]) -> None:
-    """Adds them to `backend`. `named` holds the texts of bos_token and its like.
+    """Adds the tokens that the folder lists to `backend`. `named` holds the texts of bos_token and its like.
 
     A token gets the id that is listed for it. Where the vocabulary has given that id or that text to another token,
     the vocabulary stands, as a new id would have no row in the model.

@@ -15,7 +15,7 @@ _SPLITTING_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
 def read_backend(folder: Path, settings: Config) -> tokenizers.Tokenizer:
-    """`settings` is the folder's tokenizer_config.json."""
+    """Returns the folder's vocabulary. `settings` is its tokenizer_config.json."""
     readers = {"tokenizer.json": _read_json, "tokenizer.model": _read_sentencepiece, "vocab.json": _read_byte_level}
     for name, read in readers.items():
         if (folder / name).is_file():

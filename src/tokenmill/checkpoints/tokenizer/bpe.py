@@ -15,7 +15,7 @@ PrependScheme = Literal["first", "always", "regardless", "never"]
 
 
 class Splitting(NamedTuple):
-    """How a byte-level tokenizer cuts text into words."""
+    """These rules are the pre-tokenisation of a byte-level BPE tokenizer: how it cuts text into words."""
 
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word that is in the vocabulary skips the merges

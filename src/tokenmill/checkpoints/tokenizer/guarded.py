@@ -36,7 +36,7 @@ class GuardedEncoder:
         self._renamed: dict[bool, _Renamed] = {}
 
     def encode(self, text: str, locate: Locate, max_tokens: int | None) -> list[int]:
-        """Adds no tokens of its own. Raises `PromptTooLong` for more than `max_tokens`."""
+        """Returns the text's ids, with no BOS or EOS added. Raises `PromptTooLong` for more than `max_tokens`."""
         encoding = self._encoder.encode(text, max_tokens)
         ids: list[int] = encoding.ids
         found = [

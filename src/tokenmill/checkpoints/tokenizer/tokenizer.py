@@ -13,7 +13,7 @@ from .spelling import Spelling
 
 class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
-        """A path is a folder as transformers saves it."""
+        """Reads a folder as transformers saves it, or takes a definition that another reader has made."""
         self._backend, self.special, templates = read_folder(source) if isinstance(source, Path) else source
         self.chat_template = templates.get("default")
         self.tool_template = templates.get("tool_use")
@@ -65,7 +65,7 @@ class Tokenizer:
         return GuardedEncoder(self._encoder, control_ids)
 
     def decode(self, ids: Sequence[int], *, keep_special: bool = False) -> str:
-        """Ids that the tokenizer does not know give no text. Nor do special tokens, except `marker_ids`.
+        """Returns the text of `ids`. Unknown ids give none, and nor do special tokens, except `marker_ids`.
 
         Bytes that are no character give U+FFFD, and spoil none of the characters around them.
         """

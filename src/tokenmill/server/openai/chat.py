@@ -1,5 +1,7 @@
 """The wire format of /v1/chat/completions."""
 
+from collections.abc import Mapping
+
 from ...chat import CallDelta, End, ReasoningDelta, Reply, TextDelta
 from ...decoding import SamplingParams
 from ...engine import Chunk, Completion
@@ -41,6 +43,7 @@ class ChatEndpoint(Endpoint):
         self.prompts = [Prompt.from_chat(prompt)]
         self._tokenizer = loaded.tokenizer
         self._parsers = [prompt.new_parser() for _ in range(body.n)]
+        self._replies: dict[int, Reply] = {}
         self._begun: set[int] = set()
 
     def events(self, index: int, chunk: Chunk) -> list[Object]:
@@ -65,8 +68,13 @@ class ChatEndpoint(Endpoint):
             choices.append(choice(delta, logprobs))
         return choices + ends
 
+    def parse(self, completions: Mapping[int, Completion]) -> None:
+        for index, completion in completions.items():
+            events = self._parsers[index].feed(completion.text, completion.finish_reason)
+            self._replies[index] = Reply.from_events(events)
+
     def whole(self, index: int, completion: Completion) -> Object:
-        reply = Reply.from_events(self._parsers[index].feed(completion.text, completion.finish_reason))
+        reply = self._replies.pop(index)
         message: Object = {"role": "assistant", "content": reply.content, "refusal": None} | _reasoning(reply.reasoning)
         if reply.tool_calls:
             message |= {"content": reply.content or None, "tool_calls": reply.tool_calls}

@@ -25,7 +25,7 @@ def scored(
 
 
 def token_label(tokenizer: Tokenizer, token: int) -> str:
-    """The token's text, or OpenAI's spelling of its bytes where they are not whole characters."""
+    """Returns the token's text, or OpenAI's spelling of its bytes where they are not whole characters."""
     raw = tokenizer.token_bytes(token)
     try:
         return raw.decode() or f"token_id:{token}"
@@ -51,7 +51,7 @@ def chat_layout(tokenizer: Tokenizer, rows: Iterable[Scored]) -> Object:
 
 def completion_layout(tokenizer: Tokenizer, rows: Sequence[Scored], offsets: Iterator[int]) -> Object:
     def best(row: Scored) -> dict[str, float]:
-        """The chosen token is always among them. Of tokens with the same text, the likeliest stands."""
+        """Returns the alternatives and the chosen token, by text. Of tokens with one text, the likeliest stands."""
         by_label: dict[str, float] = {}
         for token, logprob in (*row.alternatives.items(), (row.token, row.logprob)):
             by_label.setdefault(token_label(tokenizer, token), _finite(logprob))

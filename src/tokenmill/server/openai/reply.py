@@ -1,9 +1,9 @@
-"""What the two generating routes share: the checks of a request, and the envelope of its answer."""
+"""The envelope and the usage of an answer, which the two generating routes share."""
 
 import abc
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar, TypeAlias
 
 from ... import limits
@@ -20,7 +20,7 @@ Output: TypeAlias = Chunk | Completion
 
 
 class Endpoint(abc.ABC):
-    """How one route reads a request and words its choices. Making one tokenises, so it is done off the event loop.
+    """An endpoint reads one route's request and words its choices. It tokenises, so it is made off the event loop.
 
     The long lists in a choice are iterators, which `json_pieces` draws on only as fast as the client reads.
     """
@@ -39,13 +39,16 @@ class Endpoint(abc.ABC):
     def events(self, index: int, chunk: Chunk) -> list[Object]:
         """Returns the choice in each event that this chunk causes."""
 
+    def parse(self, completions: Mapping[int, Completion]) -> None:  # noqa: B027
+        """Does the slow work that `whole` needs, if there is any. It is called off the event loop."""
+
     @abc.abstractmethod
     def whole(self, index: int, completion: Completion) -> Object:
         """Returns the choice of an answer that is not streamed."""
 
 
 class ReplyWriter:
-    """Sends nothing until the request has passed every check, so a refusal has its own status even in a stream."""
+    """It sends nothing until the request has passed every check, so a refusal has its own status even in a stream."""
 
     def __init__(self, exchange: Exchange, body: GenerationBody, model: ServedModel) -> None:
         self._exchange = exchange
@@ -74,6 +77,7 @@ class ReplyWriter:
                 self._count(chunk)
                 if chunk.completion:
                     completions[self._index(chunk)] = chunk.completion
+        await self._exchange.compute(lambda: endpoint.parse(completions), waits=True)
         choices = (endpoint.whole(index, completions.pop(index)) for index in sorted(completions))
         answer = self._envelope(endpoint, endpoint.whole_object) | {"choices": choices, "usage": self._usage()}
         await self._exchange.send_json(answer)

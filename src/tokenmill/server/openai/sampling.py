@@ -15,7 +15,7 @@ _SAME_IN_BOTH = (
 
 
 def settings_of(body: GenerationBody, default_max_tokens: int | None) -> dict[str, Any]:
-    """In the other servers, -1 means no limit or no seed."""
+    """Returns keywords of `SamplingParams`. As in vLLM and llama-server, -1 means no limit or no seed."""
     if body.best_of not in (None, body.n):
         raise invalid("best_of", "best_of is supported only where it equals n", "unsupported_parameter")
     max_tokens = default_max_tokens if body.max_tokens is None else body.max_tokens
