@@ -1,4 +1,4 @@
-"""Data only: packed weights, quantised tensors, groups of arguments, and the plan of a step."""
+"""Data formats: packed weights, quantised tensors, and the records of arguments that operators give to kernels."""
 
 from .activations import SPAN, Group, QuantizedRows
 from .coded import CodedMatrix, Stored

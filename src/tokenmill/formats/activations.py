@@ -1,4 +1,4 @@
-"""Activations quantised to int8 for a matrix product."""
+"""Activations that are dynamically quantised to int8 for a matmul."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ def is_group(group: object) -> bool:
 
 
 def grouping(width: int, group: Group) -> tuple[int, int]:
-    """(padded width, group size) for rows of `width` values."""
+    """Returns the padded width and the group size of rows of `width` values."""
     if group == "row":
         return (round_up(width, SPAN),) * 2
     return round_up(width, max(group, SPAN)), group
@@ -47,7 +47,7 @@ class QuantizedRows:
             rows *= extent
         data = allocate((rows, padded), torch.int8)
         statistics = allocate((rows, padded // size, 3), torch.float32)
-        return cls(data, statistics, tuple(shape), dtype, group)
+        return cls(data=data, statistics=statistics, shape=tuple(shape), dtype=dtype, group=group)
 
     @property
     def device(self) -> torch.device:
@@ -59,12 +59,12 @@ class QuantizedRows:
 
     @property
     def codes(self) -> torch.Tensor:
-        """int8, in `shape`."""
+        """The int8 codes, in `shape`."""
         return self.data[:, : self.shape[-1]].view(self.shape)
 
     @property
     def scales(self) -> torch.Tensor:
-        """float32 [..., groups]."""
+        """The float32 scales [..., groups]."""
         return self.statistics[..., 0].view(*self.shape[:-1], self.statistics.shape[1])
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -19,7 +19,7 @@ class CodedMatrix:
 
     format: WeightFormat
     codes: torch.Tensor  # uint8 below 8 bits, else int8 or float8_e4m3fn
-    scales: torch.Tensor  # [rows, groups], or if the format has a block [rows, groups, 2]: unit and multiple
+    scales: torch.Tensor  # [rows, groups], or with super-blocks [rows, groups, 2]: super-block scale and sub-scale
     minimums: torch.Tensor | None = None  # as scales
 
     @property
@@ -28,18 +28,18 @@ class CodedMatrix:
 
     @property
     def parts(self) -> list[torch.Tensor]:
-        """The fields after `format`. Each has a row for each of the matrix."""
+        """The codes, the scales and any minimums. Each has a row for each row of the matrix."""
         return [part for part in (self.codes, self.scales, self.minimums) if part is not None]
 
     def __getitem__(self, index: tuple[slice | torch.Tensor, slice]) -> "CodedMatrix":
-        """[rows, columns]. If the columns start within a group, the groups are divided first."""
+        """Returns the slice [rows, columns]. If the columns start within a group, the groups are divided first."""
         rows, columns = index
         groups = slice(None)
         if self.format.group is not None and self.format.group != "row":
             start, stop, _ = columns.indices(self.shape[1])
             _, size = grouping(self.shape[1], self.format.group)
             if self.format.block and start % self.format.block:
-                return self._without_blocks()[index]
+                return self._without_super_blocks()[index]
             if start % size:
                 if (smaller := math.gcd(start, size)) % _SMALLEST_GROUP:
                     raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
@@ -49,15 +49,15 @@ class CodedMatrix:
         return replace(self, codes=self.codes[rows, columns], scales=self.scales[rows, groups], minimums=minimums)
 
     def _in_groups_of(self, smaller: int, size: int) -> "CodedMatrix":
-        """The same values."""
+        """Returns the same values in smaller groups, by repeating each scale."""
         smaller = smaller if smaller % SPAN == 0 else _SMALLEST_GROUP
         repeated = (part.repeat_interleave(size // smaller, 1) for part in self.parts[1:])
         return CodedMatrix(replace(self.format, group=smaller), self.codes, *repeated)
 
-    def _without_blocks(self) -> "CodedMatrix":
-        """The same values: float32 holds a unit times a multiple exactly."""
-        products = (part.float().prod(2) for part in self.parts[1:])
-        return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *products)
+    def _without_super_blocks(self) -> "CodedMatrix":
+        """Returns the same values with float32 scales, which hold super-block scale * sub-scale exactly."""
+        scales = (part.float().prod(2) for part in self.parts[1:])
+        return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *scales)
 
     def packed(self, device: torch.device = CPU) -> PackedWeight:
         weight = PackedWeight.zeros(self.format, self.shape, device)

@@ -15,7 +15,7 @@ def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class InputTransform:
-    """What happens to a row of inputs before it meets the codes, in the order of the fields.
+    """The steps that a row of inputs takes before the matmul: act-order, Hadamard rotation, smoothing, rounding.
 
     For a stack of experts, the vectors are [experts, width].
     """
@@ -28,7 +28,7 @@ class InputTransform:
 
     @property
     def steps(self) -> tuple[Any, ...]:
-        """Experts can be stacked if these are equal."""
+        """Which steps apply. Experts can be stacked if theirs are equal."""
         return self.order is not None, self.rotation, self.smooth is not None, self.dtype, self.static
 
     def __eq__(self, other: object) -> bool:
@@ -41,15 +41,17 @@ class InputTransform:
         return self if self is PLAIN else replace(self, order=order, smooth=smooth)
 
     @classmethod
-    def stack(cls, intakes: Sequence["InputTransform"]) -> "InputTransform":
-        """Of experts with equal `steps`."""
+    def stack(cls, transforms: Sequence["InputTransform"]) -> "InputTransform":
+        """Stacks the transforms of experts, whose `steps` must be equal."""
 
         def stacked(name: str) -> torch.Tensor | None:
-            vectors = [getattr(intake, name) for intake in intakes]
+            vectors = [getattr(transform, name) for transform in transforms]
             return None if vectors[0] is None else torch.stack(vectors)
 
         return (
-            intakes[0] if intakes[0] is PLAIN else replace(intakes[0], order=stacked("order"), smooth=stacked("smooth"))
+            transforms[0]
+            if transforms[0] is PLAIN
+            else replace(transforms[0], order=stacked("order"), smooth=stacked("smooth"))
         )
 
 
@@ -58,6 +60,8 @@ PLAIN = InputTransform()
 
 @dataclass(frozen=True, eq=False)
 class AdaptedMatrix(CodedMatrix):
+    """A quantised matrix whose inputs must first pass through an `InputTransform`."""
+
     intake: InputTransform = field(kw_only=True)
 
     def __getitem__(self, index: tuple[Any, slice]) -> CodedMatrix:

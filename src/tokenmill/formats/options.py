@@ -1,4 +1,4 @@
-"""Groups of arguments that travel together from an operator to its backend."""
+"""The records of arguments that travel together from an operator to its backend."""
 
 from typing import NamedTuple
 
@@ -17,9 +17,10 @@ class Norm(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """scale * activation(product + bias) + residual_scale * residual, or the activation of all that if it is `last`.
+    """What is fused after a matmul: scale * activation(matmul + bias) + residual_scale * residual.
 
-    With a gate, the activation takes the gate's product, and multiplies the other. Biases are [experts, columns].
+    If `last`, the activation applies to that whole sum instead. With a gate, the activation takes the gate's matmul,
+    and multiplies the other. Biases are [experts, columns].
     """
 
     bias: torch.Tensor | None = None
@@ -32,7 +33,7 @@ class Epilogue(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Which queries and keys belong together. A sequence's queries are its last positions."""
+    """The metadata of a variable-length attention batch. A sequence's queries are its last positions."""
 
     page_table: torch.Tensor
     query_starts: torch.Tensor
@@ -43,19 +44,21 @@ class Sequences(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """What becomes of q . k, in this order."""
+    """What turns Q·K into attention scores, in this order: scale, soft-cap, ALiBi, bias and mask."""
 
     scale: float
     softcap: float | None
-    slopes: torch.Tensor | None  # [sequences or 1, heads]
+    slopes: torch.Tensor | None  # ALiBi's, [sequences or 1, heads]
     bias: torch.Tensor | None  # [sequences or 1, heads or 1, queries, keys]
-    before: int  # a query sees this many keys before its own position
+    before: int  # the sliding window: a query sees this many keys before its own position
     after: int  # and this many after it
     chunk: int | None = None  # but none before the last multiple of this position
 
 
 class Rotation(NamedTuple):
-    cos: torch.Tensor  # [positions, width] or [tables, positions, width]
+    """RoPE, with an optional norm of queries and keys (QK-norm)."""
+
+    cos: torch.Tensor  # [positions, rotary_dim] or [tables, positions, rotary_dim]
     sin: torch.Tensor
     positions: torch.Tensor
     tables: torch.Tensor | None  # of each token; None if there is one for all
@@ -66,9 +69,11 @@ class Rotation(NamedTuple):
 
 
 class Destination(NamedTuple):
+    """The paged KV caches that tokens are written to, and the slot of each token."""
+
     k_cache: Cache
     v_cache: Cache | None
-    slots: torch.Tensor | None  # None puts token t in slot t
+    slots: torch.Tensor | None  # the slot mapping. None puts token t in slot t
 
 
 class Routing(NamedTuple):

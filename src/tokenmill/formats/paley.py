@@ -8,7 +8,7 @@ import torch
 
 @functools.cache
 def paley_matrix(order: int) -> torch.Tensor:
-    """Paley's second construction, for order 2(q + 1) with q a prime of the form 4n + 1. Symmetric, float32."""
+    """Returns Paley's second construction in float32, for order 2(q + 1) with q a prime of the form 4n + 1."""
     q = order // 2 - 1
     legendre = np.array([0] + [1 if pow(n, (q - 1) // 2, q) == 1 else -1 for n in range(1, q)])
     conference = 1 - np.eye(q + 1)

@@ -42,7 +42,7 @@ class QuantizedTensor:
         return self.block[1] if self.block else self.shape[-1] // self.scales.shape[-1]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, by plain torch calls. `ops.dequantize` is faster."""
+        """Returns the values, by plain torch calls. `ops.dequantize` is faster."""
         exact = torch.promote_types(dtype, torch.float32)
         scales = scaled_by_row(self).scales
         group = torch.arange(self.shape[-1], device=self.device) // self.group_size
@@ -61,7 +61,7 @@ def largest_code(x: QuantizedTensor) -> float:
 
 
 def scaled_by_row(x: QuantizedTensor) -> QuantizedTensor:
-    """The same values, in blocks that are one row high."""
+    """Returns the same values with blocks of scales that are one row high."""
     if x.block is None or x.block[0] == 1:
         return x
     rows = torch.arange(x.shape[-2], device=x.device) // x.block[0]
@@ -69,7 +69,7 @@ def scaled_by_row(x: QuantizedTensor) -> QuantizedTensor:
 
 
 def as_cache(x: QuantizedTensor) -> QuantizedTensor:
-    """A matrix as a cache of one page and one head, so that the kernels of caches can write and read it."""
+    """Views a matrix as a cache of one page and one head, so that the kernels of caches can write and read it."""
     return replace(x, codes=x.codes[None, None], scales=x.scales[None, None])
 
 

@@ -1,7 +1,7 @@
-"""Weights, packed for the matrix product. The layout is the same on every instruction set.
+"""The packed (repacked) layout of weights for matmul, which is the same on every instruction set.
 
 Output rows form *panels* of 16. A panel is a run of *lines*, each holding a few consecutive inputs of all 16 rows side
-by side, so a product reads it front to back and never sums across lanes.
+by side, so a matmul reads it front to back and never sums across lanes.
 
     float32, float16   a line holds 1 input of each row
     bfloat16           2 inputs, so that a shift or a mask widens either
@@ -11,8 +11,9 @@ Byte b of *step* s is input 4s + b of the span. With 8 bits, line s is step s, i
 are unsigned. Lines 0 to 3 hold their low four bits: step s is nibble s % 2 of line s // 2. The lines after that hold
 the remaining one or two bits, step after step from the lowest bit up.
 
-Scales have a line for each group, with a value for each row, and so do minimums. In a format with a `block`, those
-values are int8 *multiples*, and each block's lines come after its 16 float16 *units*, which fill two more lines.
+Scales have a line for each group, with a value for each row, and so do minimums. A format with a `block` has
+*super-blocks*, as llama.cpp's K-quants do. Those values are then int8 *sub-scales*, and each super-block's lines come
+after its 16 float16 *super-block scales*, which fill two more lines.
 """
 
 import functools
@@ -28,28 +29,28 @@ from .quantized import QuantizedTensor
 
 PANEL = 16
 STEP = 4
-UNIT_LINES = 2
+SUPER_SCALE_LINES = 2
 MAX_ROW_GROUP = 1 << 16  # a longer group could overflow the int32 sum of its products
-_CODES_AT_ONCE = 1 << 20  # while packing, so that the intermediate tensors stay in the cache
+_CODES_PER_CHUNK = 1 << 20  # while packing, so that the intermediate tensors stay in the cache
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A quantised value is scale * (code - zero), or with a minimum, scale * code + minimum."""
+    """How a weight is stored. A quantised value is scale * (code - zero) or, with a minimum, scale * code + minimum."""
 
     dtype: torch.dtype  # of the values or, if quantised, of the scales and minimums
     bits: int = 0  # 4, 5, 6 or 8; 0 for floats
     group: Group | None = None  # 16, a multiple of 32, or "row". Activations are quantised in the same groups
     minimum: bool = False
     floating: bool = False  # the 8 bits are FP8 E4M3, and multiply float activations
-    block: int = 0  # if not 0, so many inputs share a float16 unit, and their scales are int8 multiples of it
+    block: int = 0  # if not 0, the inputs in a super-block: a group's scale is its float16 scale * an int8 sub-scale
 
     def __post_init__(self) -> None:
         floats = (self.bits, self.group, self.minimum) == (0, None, False)
         if not floats and not (self.bits in (4, 5, 6, 8) and is_group(self.group)):
             raise ValueError(f"weights have 4, 5, 6 or 8 bits in groups of 16, 32n or 'row', not {self!r}")
         if self.block and (self.dtype != torch.float16 or not isinstance(self.group, int) or self.block % self.group):
-            raise ValueError(f"a block is a whole number of groups with a float16 unit, not {self!r}")
+            raise ValueError(f"a block is a whole number of groups with a float16 scale, not {self!r}")
 
     def __str__(self) -> str:
         named = [name for name, known in QUANTIZATIONS.items() if known == self]
@@ -57,16 +58,17 @@ class WeightFormat:
 
     @property
     def input_group(self) -> Group | None:
-        """The groups in which a product quantises its input, or None if that stays floats."""
+        """The groups in which a matmul quantises its activations, or None if they stay floats."""
         return None if self.floating else self.group
 
     @property
     def zero(self) -> int:
+        """The zero point: the code that stands for 0 in a symmetric format."""
         return 0 if self.bits in (0, 8) or self.minimum else 1 << self.bits - 1
 
     @property
     def inputs_per_line(self) -> int:
-        """For floats."""
+        """How many inputs of each row a line holds, in a float format."""
         return 2 if self.dtype == torch.bfloat16 else 1
 
     @property
@@ -82,12 +84,12 @@ QUANTIZATIONS = {
 
 
 def _fields(bits: int) -> list[tuple[slice, int, int]]:
-    """For each part of a code: the lines that hold it, its lowest bit, and its width."""
+    """Returns, for each bit field of a code, the lines that hold it, its lowest bit and its width."""
     return [(slice(0, 4), 0, 4)] + [(slice(4, bits), 4, bits - 4)] * (bits > 4)
 
 
 def _to_panels(rows: torch.Tensor, out: torch.Tensor) -> None:
-    """[rows, lines, ...] into [panels, lines, PANEL, ...]. Missing rows stay as they are."""
+    """Copies [rows, lines, ...] into `out` [panels, lines, PANEL, ...]. Its padding rows stay as they are."""
     whole, rest = divmod(len(rows), PANEL)
     out[:whole].copy_(rows[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2))
     if rest:
@@ -95,7 +97,7 @@ def _to_panels(rows: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def _code_lines(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 [rows, padded width] as int32 [rows, lines]. A step's four codes move together, as one word."""
+    """Packs uint8 codes [rows, padded width] into int32 [rows, lines]. A step's four codes move as one word."""
     words = codes.view(torch.int32)
     if bits == 8:
         return words
@@ -108,20 +110,26 @@ def _code_lines(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return torch.stack(lines, 2).flatten(1)
 
 
-def _units_and_multiples(scales: torch.Tensor, format: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
-    """Views of packed scales: float16 [panels, blocks, PANEL] and int8 [panels, blocks, groups per block, PANEL]."""
-    blocks = scales.unflatten(1, (-1, UNIT_LINES + format.groups_per_block))
-    return blocks[:, :, :UNIT_LINES].flatten(2).view(format.dtype), blocks[:, :, UNIT_LINES:]
+def _super_and_sub_scales(scales: torch.Tensor, format: WeightFormat) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns views of the super-block scales and the sub-scales in packed `scales`.
+
+    They are float16 [panels, blocks, PANEL] and int8 [panels, blocks, groups per block, PANEL].
+    """
+    blocks = scales.unflatten(1, (-1, SUPER_SCALE_LINES + format.groups_per_block))
+    return blocks[:, :, :SUPER_SCALE_LINES].flatten(2).view(format.dtype), blocks[:, :, SUPER_SCALE_LINES:]
 
 
 def _set_scales(rows: torch.Tensor, out: torch.Tensor, format: WeightFormat) -> None:
     if not format.block:
         _to_panels(pad(rows, (0, out.shape[1] - rows.shape[1])), out)
         return
-    units, multiples = _units_and_multiples(out, format)
-    each = format.groups_per_block
-    _to_panels(rows[:, ::each, 0], units)
-    _to_panels(pad(rows[..., 1], (0, -rows.shape[1] % each)).unflatten(1, (-1, each)), multiples.transpose(2, 3))
+    super_scales, sub_scales = _super_and_sub_scales(out, format)
+    groups_per_block = format.groups_per_block
+    _to_panels(rows[:, ::groups_per_block, 0], super_scales)
+    _to_panels(
+        pad(rows[..., 1], (0, -rows.shape[1] % groups_per_block)).unflatten(1, (-1, groups_per_block)),
+        sub_scales.transpose(2, 3),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +158,7 @@ class PackedWeight:
         lines = padded // size
         dtype = format.dtype
         if format.block:
-            lines = -(-padded // format.block) * (UNIT_LINES + format.groups_per_block)
+            lines = -(-padded // format.block) * (SUPER_SCALE_LINES + format.groups_per_block)
             dtype = torch.int8
         extras = (large_zeros((panels, lines, PANEL), dtype, device) for _ in range(1 + format.minimum))
         return cls(format, shape, data, *extras)
@@ -168,11 +176,13 @@ class PackedWeight:
     def set_codes(self, codes: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor | None = None) -> None:
         """Fills a quantised weight from integer codes [out_features, in_features] and [out_features, groups].
 
-        With a block, scales and minimums are [out_features, groups, 2]: the block's unit and the group's multiple.
+        With a block, scales and minimums are [out_features, groups, 2]: super-block scale and sub-scale.
         """
         codes = codes.view(torch.int8) if self.format.floating else codes
-        at_once = max(_CODES_AT_ONCE // (PANEL * self.padded_width), 1)
-        for rows, panels in zip(codes.split(at_once * PANEL), self.data.view(torch.int32).split(at_once), strict=True):
+        panels_per_chunk = max(_CODES_PER_CHUNK // (PANEL * self.padded_width), 1)
+        for rows, panels in zip(
+            codes.split(panels_per_chunk * PANEL), self.data.view(torch.int32).split(panels_per_chunk), strict=True
+        ):
             padded = torch.full((len(rows), self.padded_width), self.format.zero, dtype=torch.uint8, device=self.device)
             padded[:, : rows.shape[1]] = rows
             _to_panels(_code_lines(padded, self.format.bits), panels[..., 0])
@@ -203,19 +213,21 @@ class PackedWeight:
 
     @property
     def groups(self) -> int:
-        """In a row; 0 for floats."""
+        """The number of quantisation groups in a row, or 0 for floats."""
         group = self.format.group
         return 0 if group is None else self.padded_width // grouping(self.shape[1], group)[1]
 
     def _by_row(self, scales: torch.Tensor, panel: torch.Tensor, lane: torch.Tensor) -> torch.Tensor:
-        """The scales or minimums of some rows, as [rows, groups, 1]."""
+        """Returns the scales or minimums of some rows, as [rows, groups, 1]."""
         if not self.format.block:
             return scales[panel, :, lane, None]
-        units, multiples = _units_and_multiples(scales, self.format)
-        return (units[panel, :, lane, None].float() * multiples[panel, :, :, lane]).flatten(1)[:, : self.groups, None]
+        super_scales, sub_scales = _super_and_sub_scales(scales, self.format)
+        return (super_scales[panel, :, lane, None].float() * sub_scales[panel, :, :, lane]).flatten(1)[
+            :, : self.groups, None
+        ]
 
     def dequantize(self, dtype: torch.dtype = torch.float32, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """The values [out_features, in_features], or only the given rows."""
+        """Returns the values [out_features, in_features], or only the given rows."""
         rows = torch.arange(self.shape[0], device=self.device) if rows is None else rows
         panel = rows // PANEL
         lane = rows % PANEL
@@ -242,7 +254,7 @@ Matrix: TypeAlias = torch.Tensor | QuantizedTensor | PackedWeight  # [out_featur
 
 
 def format_of(weight: "Matrix | PackedExperts") -> WeightFormat:
-    """The format that a weight has, or would have once packed."""
+    """Returns the format that a weight has, or would have once packed."""
     if isinstance(weight, PackedExperts):
         return weight.stacked.format
     if isinstance(weight, PackedWeight):
@@ -274,7 +286,7 @@ class PackedExperts:
             own[index] = part
 
     def parts(self) -> list[torch.Tensor]:
-        """Views whose first dimension is the expert."""
+        """Returns views of the data, scales and minimums whose first dimension is the expert."""
         return [part.unflatten(0, (self.shape[0], -1)) for part in self.stacked.parts()]
 
     @property

@@ -1,4 +1,4 @@
-"""How the host passes what changes to a recorded step."""
+"""Static input buffers, through which the host passes what changes to a recorded step or a CUDA graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ class StaticBuffer:
         return self.array[tuple(map(slice, extents))]
 
     def send(self, *extents: int) -> None:
-        """The top left corner. The host's memory is not pinned, so it may be written again at once."""
+        """Copies the top left corner to the device. The host's memory is not pinned, so it may be rewritten at once."""
         if self.tensor is not self.host:
             corner: Any = tuple(map(slice, extents))
             self.tensor[corner].copy_(self.host[corner], non_blocking=True)

@@ -1,4 +1,4 @@
-"""Which kernels serve a device."""
+"""Chooses the backend whose kernels serve a device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,21 +24,21 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def backend_for(device: torch.device) -> str:
-    """The name of a package in `kernels`."""
+    """Returns the name of the package in `kernels` that serves `device`."""
     return forced.get() or _BY_DEVICE.get(device.type, "reference")
 
 
 def is_gpu(device: torch.device) -> bool:
-    """Also true of the CPU while Triton's interpreter stands in for a GPU."""
+    """Whether `device` is a GPU, or the CPU while Triton's interpreter stands in for one."""
     return device.type == "cuda" or forced.get() == "triton"
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current GPU, wherever the tensors are."""
+    """Makes `device` current inside the block, since Triton launches on the current GPU wherever the tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def wait_for(device: torch.device) -> None:
-    """Only for this thread's stream: waiting for the whole GPU would spoil a capture on another thread."""
+    """Synchronises this thread's stream. Waiting for the whole GPU would spoil a capture on another thread."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

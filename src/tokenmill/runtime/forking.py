@@ -15,7 +15,7 @@ _SOFT_PAUSE = 1  # omp_pause_soft, which keeps settings such as the number of th
 
 
 def _renew_property_locks() -> None:
-    """In Python 3.11 all instances share a `cached_property`'s lock, which another thread may have held at the fork."""
+    """Replaces the locks of `cached_property`, which in Python 3.11 another thread may have held at the fork."""
     modules = [module for name, module in sys.modules.items() if name.startswith("tokenmill.")]
     for kind in {value for module in modules for value in vars(module).values() if isinstance(value, type)}:
         for member in vars(kind).values():

@@ -26,7 +26,7 @@ def count_launch(kernel: str) -> None:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing another graph in the middle of a capture would spoil it."""
+    """Holds off the garbage collector, since freeing another graph in the middle of a capture would spoil it."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,7 +46,7 @@ class Graph:
 
 
 class Capturer:
-    """Its graphs share their intermediate buffers, so only the last replay's results are valid."""
+    """Captures CUDA graphs into one memory pool, so only the last replay's results are valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -54,7 +54,7 @@ class Capturer:
         self._stream = torch.cuda.Stream(device)
 
     def __call__(self, step: Callable[[], Result]) -> tuple[Graph, Result]:
-        """Runs nothing. The step must have run before, since kernels and libraries cannot be set up in a capture."""
+        """Captures `step` without running it. It must have run before, since a capture cannot set up kernels."""
         graph = Graph()
         with (
             _capturing,

@@ -34,18 +34,45 @@ class Target:
 _HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX2_TARGET = Target(
+    name="avx2", arch="x86_64", cpu="x86-64", features=_AVX2, lanes=8, registers=16, byte_dot="maddubs"
+)
+_AVX512_TARGET = replace(_AVX2_TARGET, name="avx512", features=_AVX512, lanes=16, registers=32)
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512-bf16", "x86_64", "x86-64", (*_AVX512, "avx512vnni", "avx512bf16"), 16, 32, "vnni", True, True),
-        Target("avx512-vnni", "x86_64", "x86-64", (*_AVX512, "avx512vnni"), 16, 32, "vnni"),
-        Target("avx512", "x86_64", "x86-64", _AVX512, 16, 32, "maddubs"),
-        Target("avx-vnni", "x86_64", "x86-64", (*_AVX2, "avxvnni"), 8, 16, "vnni"),
-        Target("avx2", "x86_64", "x86-64", _AVX2, 8, 16, "maddubs"),
-        Target("neon", "aarch64", "generic", ("neon", "dotprod"), 4, 32, "sdot"),
-        Target("portable", _HOST_ARCH, "", (), 4, 16, "plain", converts_half=False),
+        replace(
+            _AVX512_TARGET,
+            name="avx512-bf16",
+            features=(*_AVX512, "avx512vnni", "avx512bf16"),
+            byte_dot="vnni",
+            pair_dot=True,
+        ),
+        replace(_AVX512_TARGET, name="avx512-vnni", features=(*_AVX512, "avx512vnni"), byte_dot="vnni"),
+        _AVX512_TARGET,
+        replace(_AVX2_TARGET, name="avx-vnni", features=(*_AVX2, "avxvnni"), byte_dot="vnni"),
+        _AVX2_TARGET,
+        Target(
+            name="neon",
+            arch="aarch64",
+            cpu="generic",
+            features=("neon", "dotprod"),
+            lanes=4,
+            registers=32,
+            byte_dot="sdot",
+        ),
+        Target(
+            name="portable",
+            arch=_HOST_ARCH,
+            cpu="",
+            features=(),
+            lanes=4,
+            registers=16,
+            byte_dot="plain",
+            converts_half=False,
+        ),
     )
 }
 
@@ -66,7 +93,7 @@ def _host_features() -> set[str]:
 
 @functools.cache
 def runnable_targets() -> dict[str, Target]:
-    """The targets that this processor can execute, best first. The best is tuned for this very model."""
+    """Returns the targets that this processor can execute, best first. The best is tuned for this very model."""
     features = _host_features()
     found = {name: t for name, t in TARGETS.items() if t.arch == _HOST_ARCH and features.issuperset(t.features)}
     best = next(iter(found.values()))
@@ -79,7 +106,7 @@ def runnable_targets() -> dict[str, Target]:
 
 
 def default_target() -> Target:
-    """The best target, or the one that TOKENMILL_ISA names."""
+    """Returns the best target, or the one that TOKENMILL_ISA names."""
     runnable = runnable_targets()
     name = os.environ.get("TOKENMILL_ISA") or next(iter(runnable))
     if name not in runnable:

@@ -34,7 +34,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty` on the CPU. A large one asks for huge pages, or page faults would cost more than its kernel."""
+    """Returns `torch.empty` on the CPU. A large one asks for huge pages, or faults would cost more than its kernel."""
     x = torch.empty(size=shape, dtype=dtype, device=CPU)  # by keyword, torch parses it twice as fast
     if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -x.data_ptr() % _HUGE_PAGE
@@ -43,7 +43,7 @@ def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def release_freed() -> None:
-    """glibc keeps freed blocks that lie among live ones. After loading a model, those can add up to 100 MB or more."""
+    """Returns freed heap memory to the system. After loading a model, glibc can keep 100 MB or more of it."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(ctypes.c_size_t(0))
 
@@ -56,13 +56,13 @@ def huge_mapping(size: int, flags: int = 0) -> mmap.mmap:
 
 
 class _Region:
-    """Most weights are no larger than a huge page, so neighbours share one mapping."""
+    """An arena with a bump allocator. Most weights are no larger than a huge page, so neighbours share a mapping."""
 
     def __init__(self, size: int) -> None:
         self.mapping = huge_mapping(size + _HUGE_PAGE)
         self.used = -np.frombuffer(self.mapping, np.uint8).ctypes.data % _HUGE_PAGE
 
-    def take(self, size: int) -> np.ndarray:
+    def allocate(self, size: int) -> np.ndarray:
         block = np.frombuffer(self.mapping, np.uint8, size, self.used)
         weakref.finalize(block, self.mapping.madvise, mmap.MADV_DONTNEED, self.used, size).atexit = False
         self.used += size
@@ -83,5 +83,5 @@ def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device |
     with _lock:
         if _region is None or _region.used + size > len(_region.mapping):
             _region = _Region(max(size, _REGION if free_address_space() is None else _TIGHT_REGION))
-        block = _region.take(size)
+        block = _region.allocate(size)
     return torch.frombuffer(block, dtype=dtype, count=count).view(shape)

@@ -1,4 +1,4 @@
-"""Record a step once and replay it without Python, as CUDA graphs do on a GPU.
+"""Records a step once and replays it without Python, as CUDA graphs do on a GPU.
 
 While recording, launches are noted and not run. A replay runs them on the same addresses, so whatever changes from step
 to step must be read from buffers.
@@ -51,7 +51,7 @@ class Recording:
         self.kernels[code.description] += 1
 
     def add_check(self, check: Callable[..., None], arguments: Sequence[Any]) -> None:
-        """A check of the tensors' contents. A recording leaves those to whoever replays it."""
+        """Notes a check of the tensors' contents. A recording leaves those to whoever replays it."""
 
     def add_writes(self, tensors: Sequence[torch.Tensor]) -> None:
         """Notes what an operator writes. A recording's buffers are its owner's, so autograd never sees them."""
@@ -122,6 +122,6 @@ def host_step(step: Callable[[], object]) -> None:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty` on the CPU, from the recording's pool if there is one."""
+    """Returns `torch.empty` on the CPU, from the recording's pool if there is one."""
     recording = _active.get()
     return recording.allocate(shape, dtype) if recording else fresh(shape, dtype)

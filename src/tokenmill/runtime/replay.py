@@ -13,8 +13,8 @@ from .graphs import Capturer
 Shape = TypeVar("Shape", bound=Hashable)
 Result = TypeVar("Result")
 
-_KEPT = 64  # each recording holds its own intermediate buffers
-_REMEMBERED = 32  # shapes. One that comes back later than that is too rare to repay its recording
+_MAX_RECORDINGS = 64  # each recording holds its own intermediate buffers
+_MAX_UNRECORDED = 32  # shapes. One that comes back later than that is too rare to repay its recording
 
 
 class Recording(Protocol):
@@ -29,7 +29,9 @@ def _record_launches(step: Callable[[], Result]) -> tuple[Recording, Result]:
 
 
 class Replayer(Generic[Shape, Result]):
-    """`step(shape)` must call only operators, on buffers that stay put, and do the same for the same shape.
+    """An LRU cache of recorded steps or CUDA graphs, by the shape of the batch.
+
+    `step(shape)` must call only operators, on buffers that stay put, and do the same for the same shape.
 
     A replay skips the operators' checks of indices, and on a GPU every step does, since they would wait for it. So the
     caller answers for what the buffers hold. A replay's result is overwritten by the next.
@@ -39,7 +41,7 @@ class Replayer(Generic[Shape, Result]):
         self._gpu = is_gpu(device)
         self._recorder = Capturer(device) if self._gpu else _record_launches
         self._recordings: collections.OrderedDict[Shape, tuple[Recording, Result]] = collections.OrderedDict()
-        self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_REMEMBERED)
+        self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_MAX_UNRECORDED)
         self.replayed = False  # whether the last run was nothing but a replay
 
     def run_once(self, step: Callable[[Shape], Result], shape: Shape) -> Result:
@@ -49,7 +51,7 @@ class Replayer(Generic[Shape, Result]):
 
     def _record(self, step: Callable[[Shape], Result], shape: Shape) -> Recording:
         self._recordings[shape] = self._recorder(lambda: self.run_once(step, shape))
-        if len(self._recordings) > _KEPT:
+        if len(self._recordings) > _MAX_RECORDINGS:
             self._recordings.popitem(last=False)
         return self._recordings[shape][0]
 
@@ -60,7 +62,10 @@ class Replayer(Generic[Shape, Result]):
         return self._record(step, shape)
 
     def run(self, step: Callable[[Shape], Result], shape: Shape, *, will_recur: bool = True) -> Result:
-        """Recording costs more than one run through Python does, so if in doubt it waits for the second."""
+        """Runs the step, from its recording if it has one.
+
+        Recording costs more than one run through Python, so unless the shape `will_recur` it waits for a second run.
+        """
         self.replayed = shape in self._recordings
         if not self.replayed:
             if not (will_recur or shape in self._unrecorded):

@@ -1,4 +1,4 @@
-"""Activation functions, on vectors and on tensors."""
+"""Activation functions and gated activations (SwiGLU, GeGLU), on vectors and on tensors."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 
 from ...formats import Routing
 from .jit import Kernel
-from .rows import Route, Rows, Share, expert_of, row_at, rows_for, rows_of, sweep_lanes, table_of
+from .rows import Grid, Route, Rows, expert_of, per_expert_rows, row_at, rows_of, sweep_lanes, task_rows
 from .simd import (
     Ptr,
     Vec,
@@ -40,7 +40,7 @@ def _gelu(x: Vec) -> Vec:
 
 
 def _softplus(x: Vec) -> Vec:
-    """log(1 + t) is 2 atanh(t / (2 + t)), whose series keeps the digits of a small t."""
+    """Returns log(1 + exp(x)), by log(1 + t) = 2 atanh(t / (2 + t)), whose series keeps the digits of a small t."""
     t = exp(-absolute(x))
     s = t / (2.0 + t)
     return fma(s, polynomial(s * s, *(2 / n for n in range(15, 0, -2))), maximum(0.0, x))
@@ -70,7 +70,7 @@ class _Biased(NamedTuple):
 
 
 class _Activate(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     route: Route
     input: _Biased
@@ -88,7 +88,7 @@ def _read(part: _Biased, row: int, expert: int, i: int, count: int) -> Vec:
 
 @Kernel
 def activate_rows(a: _Activate, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         expert = expert_of(a.route, row)
         for i in range(0, a.width if expert >= 0 else 0, sweep_lanes()):
             x = _read(a.input, row, expert, i, a.width - i)
@@ -108,8 +108,19 @@ def activate(
     routing: Routing,
     out: torch.Tensor,
 ) -> None:
-    share = Share.of(*x.shape)
-    first = _Biased(rows_of(x), table_of(bias))
-    second = None if times is None else _Biased(rows_of(times), table_of(times_bias), times.shape[1] < x.shape[1])
-    arguments = _Activate(share, x.shape[1], Route.of(routing), first, activation, slope, second, rows_of(out))
-    activate_rows.launch(share.tasks, arguments)
+    grid = Grid.of(*x.shape)
+    first = _Biased(rows_of(x), per_expert_rows(bias))
+    second = (
+        None if times is None else _Biased(rows_of(times), per_expert_rows(times_bias), times.shape[1] < x.shape[1])
+    )
+    arguments = _Activate(
+        grid=grid,
+        width=x.shape[1],
+        route=Route.of(routing),
+        input=first,
+        activation=activation,
+        slope=slope,
+        times=second,
+        out=rows_of(out),
+    )
+    activate_rows.launch(grid.tasks, arguments)

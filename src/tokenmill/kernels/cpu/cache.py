@@ -1,30 +1,30 @@
-"""Writing tokens to a paged cache, with the rotation in the same launch, and reading them back."""
+"""Writes tokens to a paged KV cache by their slot mapping, fused with RoPE, and reads them back."""
 
 from typing import Any, NamedTuple
 
 import torch
 
 from ...formats import Cache, Destination, Rotation
-from .codec import decode, encode, fetch_elements, fetch_row
+from .codec import prefetch_elements, prefetch_head, read_head, write_head
 from .jit import Kernel
-from .paging import Heads, Pages, head_at, heads_of, pages_of, size_of
-from .rope import Turn, turn_in_place, turned_copy
-from .rows import WIDTH, Share, rows_for, upcoming_row
+from .paging import Heads, Pages, head_at, head_dim_of, heads_of, pages_of
+from .rope import Rope, rope_in_place, rope_into
+from .rows import WIDTH, Grid, row_to_prefetch, task_rows
 from .simd import F32, Buffer, Ptr, divide, inline, routine, view
 
 
 class _Store(NamedTuple):
     source: Heads
-    turn: Turn | None
+    rope: Rope | None
     cache: Pages
     slots: Buffer | None
 
 
 class _Tokens(NamedTuple):
-    share: Share
+    grid: Grid
     parity: int  # where two slots share each byte, the odd ones wait for a second launch, so that no threads collide
     q: Heads | None
-    q_turn: Turn | None
+    q_rope: Rope | None
     k: _Store | None
     v: _Store | None
     second_k: _Store | None
@@ -42,49 +42,51 @@ def _place_of(cache: Pages, slot: int) -> tuple[int, int]:
 
 
 @inline
-def _store_token(part: _Store, share: Share, token: int, values: Ptr) -> None:
+def _store_token(part: _Store, grid: Grid, token: int, values: Ptr) -> None:
     cache = part.cache
     slot = _slot_of(part.slots, token)
     if slot < 0:
         return
-    later = upcoming_row(share, token)
+    later = row_to_prefetch(grid, token)
     page, row = _place_of(cache, slot)
     later_page, later_row = _place_of(cache, _slot_of(part.slots, later))
     for head in range(part.source.heads):
-        fetch_elements(head_at(part.source, later, head), size_of(cache))
-        fetch_row(cache, later_page, head, later_row)
-        if part.turn is None:
-            encode(cache, page, head, row, head_at(part.source, token, head), values)
+        prefetch_elements(head_at(part.source, later, head), head_dim_of(cache))
+        prefetch_head(cache, later_page, head, later_row)
+        if part.rope is None:
+            write_head(cache, page, head, row, head_at(part.source, token, head), values)
         else:
-            turned_copy(values, head_at(part.source, token, head), cache.size, part.turn, token)
-            encode(cache, page, head, row, values, values + cache.size + WIDTH)
+            rope_into(values, head_at(part.source, token, head), cache.head_dim, part.rope, token)
+            write_head(cache, page, head, row, values, values + cache.head_dim + WIDTH)
 
 
 @routine
 def _store(part: _Store | None, a: _Tokens, task: int, values: Ptr) -> None:
     if part is not None and (part.cache.nibbles == -2 or a.parity == 0):
-        for token in rows_for(a.share, task):
+        for token in task_rows(a.grid, task):
             if part.cache.nibbles != -2 or _slot_of(part.slots, token) & 1 == a.parity:
-                _store_token(part, a.share, token, values)
+                _store_token(part, a.grid, token, values)
 
 
 @Kernel
 def rotate_and_store(a: _Tokens, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
-    if a.q is not None and a.q_turn is not None and a.parity == 0:
-        for token in rows_for(a.share, task):
+    if a.q is not None and a.q_rope is not None and a.parity == 0:
+        for token in task_rows(a.grid, task):
             for head in range(a.q.heads):
-                turn_in_place(head_at(a.q, token, head), a.q.size, a.q_turn, token, values)
+                rope_in_place(head_at(a.q, token, head), a.q.head_dim, a.q_rope, token, values)
     _store(a.k, a, task, values)
     _store(a.v, a, task, values)
     _store(a.second_k, a, task, values)
     _store(a.second_v, a, task, values)
 
 
-def _stores(k: Heads, v: Heads | None, turn: Turn | None, to: Destination | None) -> tuple[Any, Any]:
+def _stores(k: Heads, v: Heads | None, rope: Rope | None, to: Destination | None) -> tuple[Any, Any]:
     if to is None:
         return None, None
-    return _Store(k, turn, pages_of(to.k_cache), to.slots), v and _Store(v, None, pages_of(to.v_cache), to.slots)
+    k_store = _Store(source=k, rope=rope, cache=pages_of(to.k_cache), slots=to.slots)
+    v_store = v and _Store(source=v, rope=None, cache=pages_of(to.v_cache), slots=to.slots)
+    return k_store, v_store
 
 
 def rope_and_store(
@@ -96,17 +98,31 @@ def rope_and_store(
     second: Destination | None,
 ) -> None:
     shapes = [x.shape for x in (q, k, v) if x is not None]
-    share = Share.of(shapes[0][0], sum([heads * size for _, heads, size in shapes]))
-    q_turn = rotation and Turn.of(rotation, rotation.q_norm)
-    parts = heads_of(k), heads_of(v), rotation and first and Turn.of(rotation, rotation.k_norm)
-    stores = (*_stores(*parts, first), *_stores(*parts, second))
-    size = max([shape[2] for shape in shapes])
+    grid = Grid.of(shapes[0][0], sum([heads * head_dim for _, heads, head_dim in shapes]))
+    q_rope = rotation and Rope.of(rotation, rotation.q_norm)
+    k_rope = rotation and first and Rope.of(rotation, rotation.k_norm)
+    k_heads = heads_of(k)
+    v_heads = heads_of(v)
+    k_store, v_store = _stores(k_heads, v_heads, k_rope, first)
+    second_k, second_v = _stores(k_heads, v_heads, k_rope, second)
+    stores = k_store, v_store, second_k, second_v
+    head_dim = max([shape[2] for shape in shapes])
     for parity in range(1 + any(store and store.cache.nibbles == -2 for store in stores)):
-        rotate_and_store.launch(share.tasks, _Tokens(share, parity, heads_of(q), q_turn, *stores), 8 * (size + WIDTH))
+        arguments = _Tokens(
+            grid=grid,
+            parity=parity,
+            q=heads_of(q),
+            q_rope=q_rope,
+            k=k_store,
+            v=v_store,
+            second_k=second_k,
+            second_v=second_v,
+        )
+        rotate_and_store.launch(grid.tasks, arguments, 8 * (head_dim + WIDTH))
 
 
 class _Read(NamedTuple):
-    share: Share
+    grid: Grid
     cache: Pages
     slots: Buffer | None
     out: Heads
@@ -114,19 +130,19 @@ class _Read(NamedTuple):
 
 @Kernel
 def read_tokens(a: _Read, task: int, scratch: Ptr) -> None:
-    for token in rows_for(a.share, task):
+    for token in task_rows(a.grid, task):
         slot = _slot_of(a.slots, token)
         if slot >= 0:
-            later = upcoming_row(a.share, token)
+            later = row_to_prefetch(a.grid, token)
             page, row = _place_of(a.cache, slot)
             later_page, later_row = _place_of(a.cache, _slot_of(a.slots, later))
             for head in range(a.out.heads):
-                fetch_row(a.cache, later_page, head, later_row)
-                fetch_elements(head_at(a.out, later, head), size_of(a.cache))
-                decode(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, size_of(a.cache))
+                prefetch_head(a.cache, later_page, head, later_row)
+                prefetch_elements(head_at(a.out, later, head), head_dim_of(a.cache))
+                read_head(head_at(a.out, token, head), WIDTH, a.cache, page, head, row, head_dim_of(a.cache))
 
 
 def read_cache(cache: Cache, slots: torch.Tensor | None, out: torch.Tensor) -> None:
-    tokens, heads, size = out.shape
-    share = Share.of(tokens, heads * size)
-    read_tokens.launch(share.tasks, _Read(share, pages_of(cache), slots, heads_of(out)))
+    tokens, heads, head_dim = out.shape
+    grid = Grid.of(tokens, heads * head_dim)
+    read_tokens.launch(grid.tasks, _Read(grid=grid, cache=pages_of(cache), slots=slots, out=heads_of(out)))

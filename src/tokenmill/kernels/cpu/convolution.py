@@ -1,4 +1,4 @@
-"""Depthwise causal convolution.
+"""The depthwise causal convolution (causal conv1d) of recurrent layers.
 
 A task takes a band of channels through whole sequences. Its scratch holds float32 rows of that band: the bias, a row of
 weights for each tap, and a ring of the latest inputs. So each input is read once, before its output is written.
@@ -11,7 +11,7 @@ import torch
 from ...runtime import settings
 from .activation import activated
 from .jit import Kernel
-from .rows import WIDTH, Share, convert_row, rows_for
+from .rows import WIDTH, Grid, convert_row, task_rows
 from .sequences import Sequences, Tokens, copy_strided, is_idle, read_state, span_of, token_at, tokens_of, write_state
 from .simd import (
     F32,
@@ -34,11 +34,11 @@ from .simd import (
 
 _WIDEST_BAND = 512  # with the usual taps, the scratch then takes half of the smallest L1 cache
 _USUAL_TAPS = 4
-_TOKENS_AHEAD = 4  # a band's rows are too far apart for the processor to foresee
+_PREFETCH_TOKENS = 4  # a band's rows are too far apart for the processor to foresee
 
 
 class _Convolution(NamedTuple):
-    share: Share  # of pairs (band, sequence)
+    grid: Grid  # of pairs (band, sequence)
     sequences: Sequences
     channels: int
     band: int
@@ -79,7 +79,7 @@ def _stage_weights(a: _Convolution, bias: Ptr, first: int, count: int) -> None:
 
 
 @inline
-def _following(a: _Convolution, row: int) -> int:
+def _next_ring_row(a: _Convolution, row: int) -> int:
     return row + 1 if row + 1 < a.taps else 0
 
 
@@ -94,7 +94,7 @@ def _convolve_sequence(a: _Convolution, bias: Ptr, sequence: int, first: int, co
     for token in range(start, stop):
         x = token_at(a.x, sequence, token, 0) + first
         out = token_at(a.out, sequence, token, 0) + first
-        ahead = min(_TOKENS_AHEAD, stop - 1 - token)
+        ahead = min(_PREFETCH_TOKENS, stop - 1 - token)
         for i in range(0, count, a.lanes):
             prefetch(x + ahead * a.x.token_stride + i, a.lanes)
             prefetch(out + ahead * a.out.token_stride + i, a.lanes)
@@ -102,21 +102,21 @@ def _convolve_sequence(a: _Convolution, bias: Ptr, sequence: int, first: int, co
             row = oldest
             for tap in range(a.taps - 1):
                 total = fma(load(weights + tap * a.band + i, a.lanes), load(ring + row * a.band + i, a.lanes), total)
-                row = _following(a, row)
+                row = _next_ring_row(a, row)
             newest = load_part(x + i, a.lanes, count - i)
             store(ring + row * a.band + i, newest)
             total = fma(load(weights + (a.taps - 1) * a.band + i, a.lanes), newest, total)
             store_part(out + i, activated(total, a.activation), count - i)
-        oldest = _following(a, oldest)
+        oldest = _next_ring_row(a, oldest)
     for row in range(a.taps - 1):
         write_state(a.sequences, sequence, 0, row, first, count, ring + oldest * a.band)
-        oldest = _following(a, oldest)
+        oldest = _next_ring_row(a, oldest)
 
 
 @Kernel
 def convolve(a: _Convolution, task: int, scratch: Ptr) -> None:
     staged = -1
-    for pair in rows_for(a.share, task):
+    for pair in task_rows(a.grid, task):
         first = pair // a.sequences.total * a.band
         sequence = pair % a.sequences.total
         if is_idle(a.sequences, sequence):
@@ -147,7 +147,20 @@ def causal_conv(
     lanes = 4 * current.target.lanes
     band = min(-(-channels // (lanes * current.threads)) * lanes, _WIDEST_BAND)
     pairs = -(-channels // band) * sequences.total
-    share = Share.of(pairs, x.numel() // max(pairs, 1))
-    inputs = tokens_of(x, packed), weight, weight.stride(0), weight.stride(1), bias, activation
-    arguments = _Convolution(share, sequences, channels, band, lanes, taps, *inputs, tokens_of(out, packed))
-    convolve.launch(share.tasks, arguments, 4 * (1 + 2 * taps) * band)
+    grid = Grid.of(pairs, x.numel() // max(pairs, 1))
+    arguments = _Convolution(
+        grid=grid,
+        sequences=sequences,
+        channels=channels,
+        band=band,
+        lanes=lanes,
+        taps=taps,
+        x=tokens_of(x, packed),
+        weight=weight,
+        channel_stride=weight.stride(0),
+        tap_stride=weight.stride(1),
+        bias=bias,
+        activation=activation,
+        out=tokens_of(out, packed),
+    )
+    convolve.launch(grid.tasks, arguments, 4 * (1 + 2 * taps) * band)

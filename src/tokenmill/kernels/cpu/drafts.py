@@ -1,4 +1,7 @@
-"""Speculative decoding. Only the search for n-grams is work enough for vectors and threads."""
+"""Speculative decoding: n-gram drafts (prompt lookup), their verification, and the thinking budget.
+
+Only the search for n-grams is work enough for vectors and threads.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +9,7 @@ import torch
 
 from ...runtime import empty
 from .jit import Kernel
-from .rows import WIDTH, Rows, Share, row_at, rows_for, rows_of
+from .rows import WIDTH, Grid, Rows, row_at, rows_of, task_rows
 from .simd import Buffer, Ptr, any_lane, inline, load_part
 
 
@@ -16,7 +19,7 @@ class _Texts(NamedTuple):
 
 
 class _Proposal(NamedTuple):
-    share: Share
+    grid: Grid
     drafts: Rows
     width: int
     counts: Buffer
@@ -26,22 +29,22 @@ class _Proposal(NamedTuple):
     min_ngram: int
     max_ngram: int
     step_tokens: int
-    sources: Buffer  # where each row's guesses start: positive in the prompt, negative in the output, or 0
+    sources: Buffer  # where each row's draft tokens start: positive in the prompt, negative in the output, or 0
 
 
 @inline
-def _longest_match(text: Ptr, length: int, ending: Ptr, beaten: int, most: int) -> tuple[int, int]:
-    """(size, end) of the leftmost longest run that is like the tokens up to `ending`, and has a token after it.
+def _longest_match(text: Ptr, length: int, ending: Ptr, size_to_beat: int, max_size: int) -> tuple[int, int]:
+    """Returns the size and the end of the leftmost longest n-gram in `text` that equals the tokens up to `ending`.
 
-    The end is 0 unless the size exceeds `beaten`.
+    A token must follow it. The end is 0 unless the size exceeds `size_to_beat`.
     """
-    best = beaten
+    best = size_to_beat
     end = 0
     for first in range(0, length - 1, WIDTH):
-        if best < most and any_lane(load_part(text + first, WIDTH, length - 1 - first) == ending[0]):
+        if best < max_size and any_lane(load_part(text + first, WIDTH, length - 1 - first) == ending[0]):
             for last in range(first, min(first + WIDTH, length - 1)):
                 size = 0
-                while size < min(most, last + 1) and text[last - size] == ending[-size]:
+                while size < min(max_size, last + 1) and text[last - size] == ending[-size]:
                     size += 1
                 if size > best:
                     best = size
@@ -51,37 +54,38 @@ def _longest_match(text: Ptr, length: int, ending: Ptr, beaten: int, most: int) 
 
 @Kernel
 def find_ngrams(a: _Proposal, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         output = row_at(a.outputs.tokens, row)
         last = a.outputs.lengths[row] - 1
-        most = min(a.max_ngram, last) if 0 < a.counts[row] < a.width else 0
+        max_size = min(a.max_ngram, last) if 0 < a.counts[row] < a.width else 0
         prompt = row_at(a.prompts.tokens, row)
         length = a.prompts.lengths[row]
-        size, in_prompt = _longest_match(prompt, length, output + last, a.min_ngram - 1, most)
-        in_output = _longest_match(output, last, output + last, size, most)[1]
+        size, in_prompt = _longest_match(prompt, length, output + last, a.min_ngram - 1, max_size)
+        in_output = _longest_match(output, last, output + last, size, max_size)[1]
         a.sources[row] = -in_output if in_output else in_prompt
 
 
 @Kernel
 def copy_ngrams(a: _Proposal, task: int, scratch: Ptr) -> None:
-    spare = a.step_tokens
-    for row in range(a.share.rows):
-        spare -= min(a.counts[row], 1)
-    for row in range(a.share.rows):
+    token_budget = a.step_tokens
+    for row in range(a.grid.rows):
+        token_budget -= min(a.counts[row], 1)
+    for row in range(a.grid.rows):
         count = a.counts[row]
         source = a.sources[row]
         length = a.outputs.lengths[row]
-        spare -= max(count - 1, 0)
-        if source != 0 and spare > 1:
+        token_budget -= max(count - 1, 0)
+        if source != 0 and token_budget > 1:
             following = a.prompts.lengths[row] - source if source > 0 else length - 1 + source
-            room = min(min(a.width - count, spare), following)
+            num_drafts = min(min(a.width - count, token_budget), following)
             if a.max_lengths is not None:
-                room = max(min(room, a.max_lengths[row] - length), 0)
+                num_drafts = max(min(num_drafts, a.max_lengths[row] - length), 0)
             prompt = row_at(a.prompts.tokens, row)
             output = row_at(a.outputs.tokens, row)
-            for i in range(room):
+            for i in range(num_drafts):
                 row_at(a.drafts, row)[count + i] = prompt[source + i] if source > 0 else output[i - source]
-            a.counts[row], spare = count + room, spare - room
+            a.counts[row] = count + num_drafts
+            token_budget -= num_drafts
 
 
 def propose_ngrams(
@@ -97,11 +101,21 @@ def propose_ngrams(
     step_tokens: int,
 ) -> None:
     rows, width = drafts.shape
-    share = Share.of(rows, prompts.shape[1] + outputs.shape[1])
-    texts = _Texts(rows_of(prompts), prompt_lengths), _Texts(rows_of(outputs), output_lengths)
-    limits: tuple[Any, int, int, int] = max_lengths, min_ngram, max_ngram, step_tokens
-    arguments = _Proposal(share, rows_of(drafts), width, counts, *texts, *limits, empty((rows,), torch.int64))
-    find_ngrams.launch(share.tasks, arguments)
+    grid = Grid.of(rows, prompts.shape[1] + outputs.shape[1])
+    arguments = _Proposal(
+        grid=grid,
+        drafts=rows_of(drafts),
+        width=width,
+        counts=counts,
+        prompts=_Texts(rows_of(prompts), prompt_lengths),
+        outputs=_Texts(rows_of(outputs), output_lengths),
+        max_lengths=max_lengths,
+        min_ngram=min_ngram,
+        max_ngram=max_ngram,
+        step_tokens=step_tokens,
+        sources=empty((rows,), torch.int64),
+    )
+    find_ngrams.launch(grid.tasks, arguments)
     copy_ngrams.launch(1, arguments)
 
 
@@ -142,19 +156,25 @@ def verify_rows(a: _Verification, task: int, scratch: Ptr) -> None:
     for row in range(a.rows):
         tokens = row_at(a.tokens, row)
         count = a.counts[row]
-        taken = 0
+        num_accepted = 0
         stopped = False
-        while taken < count and not stopped and (taken == 0 or tokens[taken - 1] == row_at(a.drafts, row)[taken]):
-            tokens[taken] = a.targets[start + taken]
-            stopped = _is_among(tokens[taken], a.stops)
-            taken = taken + 1
-            if a.remaining is not None and taken >= a.remaining[row] and not stopped:
+        while (
+            num_accepted < count
+            and not stopped
+            and (num_accepted == 0 or tokens[num_accepted - 1] == row_at(a.drafts, row)[num_accepted])
+        ):
+            tokens[num_accepted] = a.targets[start + num_accepted]
+            stopped = _is_among(tokens[num_accepted], a.stops)
+            num_accepted = num_accepted + 1
+            if a.remaining is not None and num_accepted >= a.remaining[row] and not stopped:
                 stopped = True
                 if a.stops is not None:
-                    tokens[taken - 1] = a.stops.ids[0]
-        for i in range(taken, a.width):
+                    tokens[num_accepted - 1] = a.stops.ids[0]
+        for i in range(num_accepted, a.width):
             tokens[i] = -1
-        a.accepted[row], a.stopped[row], start = taken, 1 if stopped else 0, start + count
+        a.accepted[row] = num_accepted
+        a.stopped[row] = 1 if stopped else 0
+        start += count
 
 
 def verify_drafts(
@@ -167,8 +187,19 @@ def verify_drafts(
     accepted: torch.Tensor,
     stopped: torch.Tensor,
 ) -> None:
-    given = rows_of(drafts), counts, targets, _ids_of(stop_ids), remaining
-    verify_rows.launch(1, _Verification(len(drafts), drafts.shape[1], *given, rows_of(tokens), accepted, stopped))
+    arguments = _Verification(
+        rows=len(drafts),
+        width=drafts.shape[1],
+        drafts=rows_of(drafts),
+        counts=counts,
+        targets=targets,
+        stops=_ids_of(stop_ids),
+        remaining=remaining,
+        tokens=rows_of(tokens),
+        accepted=accepted,
+        stopped=stopped,
+    )
+    verify_rows.launch(1, arguments)
 
 
 class _Limit(NamedTuple):
@@ -192,7 +223,9 @@ def limit_rows(a: _Limit, task: int, scratch: Ptr) -> None:
         before = a.lengths[row] - count
         while i < count and a.thinking[row] != 0:
             if 0 < a.budgets[row] <= before + i + 1 or _is_among(tokens[i], a.stops):
-                tokens[i], a.counts[row], a.lengths[row] = a.end_id, i + 1, before + i + 1
+                tokens[i] = a.end_id
+                a.counts[row] = i + 1
+                a.lengths[row] = before + i + 1
                 for dropped in range(i + 1, count):
                     tokens[dropped] = -1
                 if a.stopped is not None:
@@ -212,5 +245,15 @@ def limit_thinking(
     end_id: int,
     stop_ids: torch.Tensor | None,
 ) -> None:
-    written = rows_of(tokens), counts, output_lengths, thinking, stopped
-    limit_rows.launch(1, _Limit(len(tokens), *written, budgets, end_id, _ids_of(stop_ids)))
+    arguments = _Limit(
+        rows=len(tokens),
+        tokens=rows_of(tokens),
+        counts=counts,
+        lengths=output_lengths,
+        thinking=thinking,
+        stopped=stopped,
+        budgets=budgets,
+        end_id=end_id,
+        stops=_ids_of(stop_ids),
+    )
+    limit_rows.launch(1, arguments)

@@ -1,4 +1,4 @@
-"""Gathering rows of a plain or a packed matrix. A tied head thus serves as the embedding too."""
+"""Embedding lookup in a plain or a packed matrix, so that a tied LM head also serves as the embedding."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,16 @@ from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
 from ...formats.weights import STEP
 from .jit import Kernel
 from .matmul.weights import LINE, Weight, group_size, load_codes, load_scales
-from .rows import WIDTH, Rows, Share, is_huge, move_row, row_at, rows_for, rows_of, upcoming_row
+from .rows import WIDTH, Grid, Rows, is_huge, move_row, row_at, row_to_prefetch, rows_of, task_rows
 from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
 
 
 class _Gather(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     ids: Buffer
     first_id: int | None
-    held: int  # rows of the matrix
+    vocab_size: int  # rows of the matrix, which may be a shard that starts at `first_id`
     plain: Rows | None
     packed: Weight | None
     out: Rows
@@ -56,24 +56,31 @@ def _index_of(a: _Gather, row: int) -> int:
 
 @Kernel
 def gather_rows(a: _Gather, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         out = row_at(a.out, row)
         index = _index_of(a, row)
-        if a.first_id is not None and not (a.ids[row] >= a.first_id and index < a.held):
+        if a.first_id is not None and not (a.ids[row] >= a.first_id and index < a.vocab_size):
             for i in range(0, a.width, WIDTH):
                 store_part(out + i, full(0, F32, WIDTH), a.width - i)
         elif a.packed is not None:
             _unpack_row(out, a.packed, index, a.width)
         elif a.plain is not None:
-            later = upcoming_row(a.share, row)
+            later = row_to_prefetch(a.grid, row)
             upcoming = row_at(a.out, later), row_at(a.plain, _index_of(a, later))
             move_row(out, row_at(a.plain, index), a.width, upcoming, a.huge)
 
 
 def embedding(ids: torch.Tensor, weight: torch.Tensor | PackedWeight, first_id: int | None, out: torch.Tensor) -> None:
-    share = Share.of(*out.shape)
-    plain, packed = (None, Weight.of(weight)) if isinstance(weight, PackedWeight) else (rows_of(weight), None)
+    grid = Grid.of(*out.shape)
     arguments = _Gather(
-        share, out.shape[1], ids, first_id, weight.shape[0], plain, packed, rows_of(out), is_huge(out.nbytes)
+        grid=grid,
+        width=out.shape[1],
+        ids=ids,
+        first_id=first_id,
+        vocab_size=weight.shape[0],
+        plain=None if isinstance(weight, PackedWeight) else rows_of(weight),
+        packed=Weight.of(weight) if isinstance(weight, PackedWeight) else None,
+        out=rows_of(out),
+        huge=is_huge(out.nbytes),
     )
-    gather_rows.launch(share.tasks, arguments)
+    gather_rows.launch(grid.tasks, arguments)

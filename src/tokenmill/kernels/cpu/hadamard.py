@@ -1,4 +1,4 @@
-"""The Hadamard transform: butterflies within each power-of-two run, then a small dense product across runs."""
+"""The fast Walsh-Hadamard transform: butterflies within each power-of-two run, then a small matmul across runs."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 from ...formats.paley import paley_matrix
 from ...runtime import settings
 from .jit import Kernel
-from .rows import WIDTH, Rows, Share, fetch_rows, row_at, rows_for, rows_of, upcoming_row
+from .rows import WIDTH, Grid, Rows, prefetch_rows, row_at, row_to_prefetch, rows_of, task_rows
 from .simd import (
     F32,
     Buffer,
@@ -34,12 +34,12 @@ _RUNS_AT_ONCE = 4  # divides both 28 and 36
 
 
 class _Transform(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     run: int
-    held: Const  # values that the first pass holds in registers
-    inside: Const  # min(run, held)
-    abreast: Const  # columns of the product across runs
+    tile: Const  # values that the first pass holds in registers
+    tile_run: Const  # min(run, tile)
+    columns: Const  # columns of the matmul across runs
     order: int
     paley: Buffer | None
     scale: float
@@ -76,24 +76,24 @@ def _across_vectors(values: Ptr, width: int, first: int, run: int) -> None:
 @inline
 def _across_runs(a: _Transform, to: Ptr, values: Ptr, paley: Ptr) -> None:
     for start in range(0, a.width, a.order * a.run):
-        for i in range(start, start + a.run, a.abreast):
+        for i in range(start, start + a.run, a.columns):
             for top in range(0, a.order, _RUNS_AT_ONCE):
-                total = full(0, F32, a.abreast, _RUNS_AT_ONCE)
+                total = full(0, F32, a.columns, _RUNS_AT_ONCE)
                 for j in range(a.order):
                     signs = load(paley + top * a.order + j, 1, _RUNS_AT_ONCE, a.order)
-                    total = fma(signs, load(values + i + j * a.run, a.abreast), total)
+                    total = fma(signs, load(values + i + j * a.run, a.columns), total)
                 store(to + i + top * a.run, total * a.scale, a.run)
 
 
 @Kernel
 def transform(a: _Transform, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
-    for row in rows_for(a.share, task):
-        later = upcoming_row(a.share, row)
-        for i in range(0, a.width, a.held):
-            fetch_rows((row_at(a.x, later), row_at(a.out, later)), i, a.held)
-            store(values + i, _butterflies(load_part(row_at(a.x, row) + i, a.held, a.width - i), a.inside))
-        _across_vectors(values, a.width, a.held, a.run)
+    for row in task_rows(a.grid, task):
+        later = row_to_prefetch(a.grid, row)
+        for i in range(0, a.width, a.tile):
+            prefetch_rows((row_at(a.x, later), row_at(a.out, later)), i, a.tile)
+            store(values + i, _butterflies(load_part(row_at(a.x, row) + i, a.tile, a.width - i), a.tile_run))
+        _across_vectors(values, a.width, a.tile, a.run)
         if a.paley is not None:
             _across_runs(a, row_at(a.out, row), values, a.paley)
         else:
@@ -102,12 +102,22 @@ def transform(a: _Transform, task: int, scratch: Ptr) -> None:
 
 
 def hadamard(x: torch.Tensor, order: int, run: int, scale: float, out: torch.Tensor) -> None:
-    share = Share.of(*x.shape)
+    grid = Grid.of(*x.shape)
     width = x.shape[1]
     paley = paley_matrix(order) if order > 1 else None
-    most = 8 * settings().target.lanes
-    held = max(min(run, most), WIDTH)
+    max_tile = 8 * settings().target.lanes
+    tile = max(min(run, max_tile), WIDTH)
     arguments = _Transform(
-        share, width, run, held, min(run, held), min(run, most // 2), order, paley, scale, rows_of(x), rows_of(out)
+        grid=grid,
+        width=width,
+        run=run,
+        tile=tile,
+        tile_run=min(run, tile),
+        columns=min(run, max_tile // 2),
+        order=order,
+        paley=paley,
+        scale=scale,
+        x=rows_of(x),
+        out=rows_of(out),
     )
-    transform.launch(share.tasks, arguments, 4 * (width + held))
+    transform.launch(grid.tasks, arguments, 4 * (width + tile))

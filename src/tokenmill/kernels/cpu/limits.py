@@ -1,4 +1,4 @@
-"""Two yardsticks: a kernel that only reads memory, and one that only multiplies bytes."""
+"""The two limits of the roofline: a kernel that only reads memory, and one that only multiplies bytes."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ from ...formats.weights import STEP
 from ...runtime import settings
 from .jit import Kernel
 from .matmul.tiles import byte_tile
-from .rows import WIDTH, Share, rows_for
+from .rows import WIDTH, Grid, task_rows
 from .simd import I32, Buffer, Const, Ptr, Vec, dot_bytes, full, load, prefetch, primitive, store, sum_lanes
 
-_AHEAD = 512  # elements
+_PREFETCH_ELEMENTS = 512
 
 
 class _Sum(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     x: Buffer
     out: Buffer
@@ -26,12 +26,12 @@ class _Sum(NamedTuple):
 @Kernel
 def read_memory(a: _Sum, task: int, scratch: Ptr) -> None:
     part = a.width // a.streams
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         x = a.x + row * a.width
         total = full(0, I32, WIDTH, a.streams)
         for i in range(0, part, WIDTH):
             for stream in range(a.streams):
-                prefetch(x + stream * part + i + _AHEAD)
+                prefetch(x + stream * part + i + _PREFETCH_ELEMENTS)
             total += load(x + i, WIDTH, a.streams, part)
         store(a.out + row * a.streams, sum_lanes(total), 1)
 
@@ -41,9 +41,9 @@ def partial_sums(x: torch.Tensor, streams: int) -> torch.Tensor:
     rows, width = x.shape
     if x.dtype != torch.int32 or not x.is_contiguous() or width % (streams * WIDTH):
         raise ValueError(f"x must be contiguous int32, with a multiple of {streams * WIDTH} columns")
-    share = Share.of(rows, width)
+    grid = Grid.of(rows, width)
     out = torch.empty(rows, streams, dtype=torch.int32)
-    read_memory.launch(share.tasks, _Sum(share, width, x, out, streams))
+    read_memory.launch(grid.tasks, _Sum(grid=grid, width=width, x=x, out=out, streams=streams))
     return out
 
 
@@ -78,5 +78,6 @@ def count_byte_products(repeats: int) -> int:
     weights = torch.ones(SPAN, panels * PANEL, dtype=torch.uint8)
     inputs = torch.ones(rows, SPAN, dtype=torch.int8)
     out = torch.empty(threads, rows, panels * PANEL, dtype=torch.int32)
-    multiply_bytes.launch(threads, _Dots(repeats, weights, inputs, out, rows, panels * PANEL))
+    arguments = _Dots(repeats=repeats, weights=weights, inputs=inputs, out=out, rows=rows, lanes=panels * PANEL)
+    multiply_bytes.launch(threads, arguments)
     return int(out.numpy().sum(dtype="int64"))

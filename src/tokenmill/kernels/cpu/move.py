@@ -1,4 +1,4 @@
-"""Moving rows between tensors: gathering, scattering, and adding into a view."""
+"""Moves rows between tensors: gather, scatter, adding into a view, and copying pages of a cache."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .jit import Kernel
-from .rows import WIDTH, Share, fetch_rows, is_huge, move_row, rows_for, upcoming_row
+from .rows import WIDTH, Grid, is_huge, move_row, prefetch_rows, row_to_prefetch, task_rows
 from .simd import CACHE_LINE, U8, Buffer, Ptr, inline, load_part, prefetch, store_part, view
 
 _PIECE = 1 << 14  # elements; long rows are cut up, so that threads can share even one
 
 
 class _Index(NamedTuple):
-    """[outer, inner, rows]. It repeats along the first two where it is shorter than the data."""
+    """Row indices [outer, inner, rows], which repeat along the first two dimensions where the data is longer."""
 
     data: Buffer
     outer_stride: int
@@ -23,17 +23,17 @@ class _Index(NamedTuple):
 
 
 class _Side(NamedTuple):
-    """[outer, inner, rows, width]"""
+    """The source or the target [outer, inner, rows, width] of a move, with the indices of its rows if it has any."""
 
     data: Buffer
     outer_stride: int
     inner_stride: int
     row_stride: int
-    picks: _Index | None
+    indices: _Index | None
 
 
 class _Move(NamedTuple):
-    share: Share
+    grid: Grid
     inner: int
     rows: int
     width: int
@@ -46,18 +46,18 @@ class _Move(NamedTuple):
 
 @inline
 def _row_of(side: _Side, i: int, j: int, row: int) -> Ptr:
-    picks = side.picks
+    indices = side.indices
     at = (
         row
-        if picks is None
-        else picks.data[i % picks.outer * picks.outer_stride + j % picks.inner * picks.inner_stride + row]
+        if indices is None
+        else indices.data[i % indices.outer * indices.outer_stride + j % indices.inner * indices.inner_stride + row]
     )
     return side.data + i * side.outer_stride + j * side.inner_stride + at * side.row_stride  # type: ignore[no-any-return]
 
 
 @inline
 def _ends(a: _Move, number: int) -> tuple[Ptr, Ptr]:
-    """Where a piece goes to, and where it comes from."""
+    """Returns the target address and the source address of a piece."""
     start = number % a.pieces * _PIECE
     line = number // a.pieces
     i = line // a.rows // a.inner
@@ -68,22 +68,31 @@ def _ends(a: _Move, number: int) -> tuple[Ptr, Ptr]:
 
 @Kernel
 def move_pieces(a: _Move, task: int, scratch: Ptr) -> None:
-    for number in rows_for(a.share, task):
+    for number in task_rows(a.grid, task):
         target, source = _ends(a, number)
-        upcoming = _ends(a, upcoming_row(a.share, number))
+        upcoming = _ends(a, row_to_prefetch(a.grid, number))
         count = min(_PIECE, a.width - number % a.pieces * _PIECE)
         if a.add:
             for k in range(0, count, WIDTH):
-                fetch_rows(upcoming, k, WIDTH)
+                prefetch_rows(upcoming, k, WIDTH)
                 total = load_part(target + k, WIDTH, count - k) + load_part(source + k, WIDTH, count - k)
                 store_part(target + k, total, count - k)
         else:
             move_row(target, source, count, upcoming, a.huge)
 
 
-def _side(x: torch.Tensor, picks: torch.Tensor | None) -> Any:
+def _side(x: torch.Tensor, indices: torch.Tensor | None) -> Any:
     outer, inner, row, _ = x.stride()
-    return _Side(x, outer, inner, row, None if picks is None else _Index(picks, *picks.stride()[:2], *picks.shape[:2]))
+    index = None
+    if indices is not None:
+        index = _Index(
+            data=indices,
+            outer_stride=indices.stride(0),
+            inner_stride=indices.stride(1),
+            outer=indices.shape[0],
+            inner=indices.shape[1],
+        )
+    return _Side(data=x, outer_stride=outer, inner_stride=inner, row_stride=row, indices=index)
 
 
 def move_rows(
@@ -96,14 +105,23 @@ def move_rows(
     outer, inner, rows, width = source.shape
     rows = rows if source_rows is None else source_rows.shape[2]
     pieces = -(-width // _PIECE)
-    share = Share.of(outer * inner * rows * pieces, min(width, _PIECE))
-    sides = _side(source, source_rows), _side(target, target_rows)
-    huge = is_huge(outer * inner * rows * width * target.element_size())
-    move_pieces.launch(share.tasks, _Move(share, inner, rows, width, pieces, *sides, add, huge))
+    grid = Grid.of(outer * inner * rows * pieces, min(width, _PIECE))
+    arguments = _Move(
+        grid=grid,
+        inner=inner,
+        rows=rows,
+        width=width,
+        pieces=pieces,
+        source=_side(source, source_rows),
+        target=_side(target, target_rows),
+        add=add,
+        huge=is_huge(outer * inner * rows * width * target.element_size()),
+    )
+    move_pieces.launch(grid.tasks, arguments)
 
 
 def _in_runs(source: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
-    """Views [..., pages, run] of both, of rank 4 or more, where a run is as much as is contiguous in both."""
+    """Returns views [..., pages, run] of both, of rank 4 or more, where a run is as much as is contiguous in both."""
     run = 1
     outer: list[int] = []
     for dim in sorted(range(1, target.ndim), key=target.stride):
@@ -125,19 +143,19 @@ def copy_pages(source: torch.Tensor | None, sources: torch.Tensor, targets: torc
         move_rows(source[index], sources[None, None], targets[None, None], False, target[index])
 
 
-class _Touch(NamedTuple):
-    share: Share
+class _Preload(NamedTuple):
+    grid: Grid
     data: Buffer
     size: int
 
 
 @Kernel
-def fetch_bytes(a: _Touch, task: int, scratch: Ptr) -> None:
-    for piece in rows_for(a.share, task):
+def fetch_bytes(a: _Preload, task: int, scratch: Ptr) -> None:
+    for piece in task_rows(a.grid, task):
         for i in range(piece * _PIECE, min((piece + 1) * _PIECE, a.size), CACHE_LINE):
             prefetch(view(a.data, U8) + i)
 
 
 def preload(weight: torch.Tensor, size: int) -> None:
-    share = Share.of(-(-size // _PIECE), _PIECE)
-    fetch_bytes.launch(share.tasks, _Touch(share, weight, size))
+    grid = Grid.of(-(-size // _PIECE), _PIECE)
+    fetch_bytes.launch(grid.tasks, _Preload(grid, weight, size))

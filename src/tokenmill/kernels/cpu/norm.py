@@ -1,4 +1,4 @@
-"""Residual add, layer or RMS norm, and quantisation in one pass over memory."""
+"""Fused residual add, RMSNorm or LayerNorm, and quantisation, in one pass over memory."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 from ...formats import Norm, QuantizedRows
 from .jit import Kernel
 from .quantize import Quantized, quantize_row
-from .rows import WIDTH, Rows, Share, fetch_rows, row_at, row_if_any, rows_for, rows_of, upcoming_row
+from .rows import WIDTH, Grid, Rows, prefetch_rows, row_at, row_if_any, row_to_prefetch, rows_of, task_rows
 from .simd import (
     F32,
     Buffer,
@@ -29,16 +29,20 @@ from .simd import (
 
 
 class Normalizer(NamedTuple):
-    """`Norm` as a kernel sees it."""
+    """The kernel's view of a `Norm`."""
 
     weight: Buffer | None
     shift: Buffer | None
     eps: float
     centered: bool
 
+    @classmethod
+    def of(cls, norm: Norm) -> "Normalizer":
+        return cls(weight=norm.weight, shift=norm.shift, eps=norm.eps, centered=norm.centered)
+
 
 class _Norm(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     norm: Normalizer
     x: Rows
@@ -51,7 +55,8 @@ class _Norm(NamedTuple):
 
 
 @inline
-def _tally(norm: Normalizer, sums: Vec, h: Vec) -> Vec:
+def _accumulate(norm: Normalizer, sums: Vec, h: Vec) -> Vec:
+    """Adds `h` to the running sums for LayerNorm's mean, or its square for RMSNorm."""
     return sums + h if norm.centered else fma(h, h, sums)
 
 
@@ -67,14 +72,14 @@ def _center(values: Ptr, width: int, mean: Vec) -> Vec:
 
 
 @inline
-def _finish(
-    norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None, upcoming: Any, fetched: int
+def _scale_and_store(
+    norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None, upcoming: Any, prefetched: int
 ) -> None:
     squares = _center(values, width, sum_lanes(sums) / width) if norm.centered else sums
-    factor = 1.0 / sqrt(sum_lanes(squares) / width + norm.eps)
+    rstd = 1.0 / sqrt(sum_lanes(squares) / width + norm.eps)
     for i in range(0, width, WIDTH):
-        fetch_rows(upcoming, fetched + (i >> 1), 1)
-        y = load(values + i, WIDTH) * factor
+        prefetch_rows(upcoming, prefetched + (i >> 1), 1)
+        y = load(values + i, WIDTH) * rstd
         if norm.weight is not None:
             y *= load_part(norm.weight + i, WIDTH, width - i)
         if norm.shift is not None:
@@ -86,24 +91,24 @@ def _finish(
 
 @inline
 def normalize_row(norm: Normalizer, values: Ptr, width: int) -> None:
-    """In place, on float32 values that have a vector to spare."""
+    """Normalises float32 `values` in place. They must have a vector to spare."""
     sums = full(0, F32, WIDTH)
     for i in range(0, width, WIDTH):
-        sums = _tally(norm, sums, load_part(values + i, WIDTH, width - i))
-    _finish(norm, values, values, width, sums, None, (None,), 0)
+        sums = _accumulate(norm, sums, load_part(values + i, WIDTH, width - i))
+    _scale_and_store(norm, values, values, width, sums, None, (None,), 0)
 
 
 @Kernel
 def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
     values = view(scratch, F32)
-    for row in rows_for(a.share, task):
-        later = upcoming_row(a.share, row)
+    for row in task_rows(a.grid, task):
+        later = row_to_prefetch(a.grid, row)
         sums = full(0, F32, WIDTH)
         written = row_if_any(a.sum_out, later), row_if_any(a.out, later)
         upcoming = row_at(a.x, later), row_if_any(a.residual, later), written[0], written[1]
         for i in range(0, a.width, WIDTH):
-            if a.quantized is None:  # else two more passes follow, which fetch the second half
-                fetch_rows(upcoming, i >> 1, 1)
+            if a.quantized is None:  # else two more passes follow, which prefetch the second half
+                prefetch_rows(upcoming, i >> 1, 1)
             h = load_part(row_at(a.x, row) + i, WIDTH, a.width - i)
             if a.bias is not None:
                 h += load_part(a.bias + i, WIDTH, a.width - i)
@@ -112,8 +117,8 @@ def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
             if a.sum_out is not None:
                 store_part(row_at(a.sum_out, row) + i, h, a.width - i)
             store(values + i, h)
-            sums = _tally(a.norm, sums, h)
-        _finish(
+            sums = _accumulate(a.norm, sums, h)
+        _scale_and_store(
             a.norm,
             values if a.out is None else row_at(a.out, row),
             values,
@@ -136,9 +141,18 @@ def normalize(
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
-    share = Share.of(*x.shape)
+    grid = Grid.of(*x.shape)
     width = x.shape[1]
-    plain, quantized = (None, Quantized.of(out)) if isinstance(out, QuantizedRows) else (rows_of(out), None)
-    inputs = rows_of(x), bias, rows_of(residual), smooth
-    arguments = _Norm(share, width, Normalizer(*norm), *inputs, rows_of(sum_out), plain, quantized)
-    normalize_rows.launch(share.tasks, arguments, 4 * (width + WIDTH))
+    arguments = _Norm(
+        grid=grid,
+        width=width,
+        norm=Normalizer.of(norm),
+        x=rows_of(x),
+        bias=bias,
+        residual=rows_of(residual),
+        smooth=smooth,
+        sum_out=rows_of(sum_out),
+        out=None if isinstance(out, QuantizedRows) else rows_of(out),
+        quantized=Quantized.of(out) if isinstance(out, QuantizedRows) else None,
+    )
+    normalize_rows.launch(grid.tasks, arguments, 4 * (width + WIDTH))

@@ -1,4 +1,4 @@
-"""Tensors of attention heads, and paged caches, as kernels see them."""
+"""The kernels' views of tensors of attention heads, and of paged KV caches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,25 +11,25 @@ from ...runtime import settings
 from .rows import WIDTH
 from .simd import Buffer, Const, Ptr, inline
 
-_USUAL_SIZES = (64, 128)
+_COMMON_HEAD_DIMS = (64, 128)
 
 
 class Heads(NamedTuple):
-    """[tokens, heads, size], with each head contiguous."""
+    """A tensor [tokens, heads, head_dim] in which each head is contiguous."""
 
     data: Buffer
     token_stride: int
     head_stride: int
     heads: int
-    size: int
+    head_dim: int
 
 
 def heads_of(x: torch.Tensor | None) -> Any:
     if x is None:
         return None
     token_stride, head_stride, _ = x.stride()
-    _, heads, size = x.shape
-    return Heads(x, token_stride, head_stride, heads, size)
+    _, heads, head_dim = x.shape
+    return Heads(data=x, token_stride=token_stride, head_stride=head_stride, heads=heads, head_dim=head_dim)
 
 
 @inline
@@ -38,7 +38,7 @@ def head_at(x: Heads, token: int, head: int) -> Ptr:
 
 
 class Scales(NamedTuple):
-    """[pages, heads, page size, groups], where a stride of 0 shares them."""
+    """The scales [pages, heads, page_size, groups] of a quantised cache, which a stride of 0 broadcasts."""
 
     data: Buffer
     page_stride: int
@@ -47,7 +47,7 @@ class Scales(NamedTuple):
     group_stride: int
     group_size: int
     largest_code: float
-    spread: str  # what shares a scale: the whole "head", whole "vectors", a single "channel", or "any" run
+    granularity: str  # what shares a scale: the whole "head", whole "vectors", a single "channel", or "any" run
     static: bool
 
 
@@ -57,17 +57,30 @@ def _padded(strides: Sequence[int]) -> Sequence[int]:
 
 def _scales_of(cache: QuantizedTensor) -> Scales:
     scales = scaled_by_row(cache).scales
-    size = cache.group_size
+    group_size = cache.group_size
     page, head, token, group = _padded(broadcast_strides(scales))
     if scales.shape[-1] == 1:
-        spread = "head"
+        granularity = "head"
     else:
-        spread = "vectors" if size % WIDTH == 0 else "channel" if size == group == 1 else "any"
-    return Scales(scales, page, head, token, group, size, largest_code(cache), spread, cache.static)
+        granularity = "vectors" if group_size % WIDTH == 0 else "channel" if group_size == group == 1 else "any"
+    return Scales(
+        data=scales,
+        page_stride=page,
+        head_stride=head,
+        token_stride=token,
+        group_stride=group,
+        group_size=group_size,
+        largest_code=largest_code(cache),
+        granularity=granularity,
+        static=cache.static,
+    )
 
 
 class Pages(NamedTuple):
-    """[pages, heads, page size, size], with any strides. Strides count what is stored, and sizes what it stands for."""
+    """A paged cache [pages, heads, page_size, head_dim], with any strides.
+
+    Strides count stored elements, and sizes count values. They differ where a byte holds two 4-bit codes.
+    """
 
     data: Buffer
     page_stride: int
@@ -75,45 +88,50 @@ class Pages(NamedTuple):
     token_stride: int
     channel_stride: int
     page_size: int
-    size: int
+    head_dim: int
     scales: Scales | None
     nibbles: Const  # as in `QuantizedTensor`, or 0
     contiguous: bool  # along the channels
     lanes: Const  # channels that are converted together
-    usual_size: Const  # `size` if that is a common one, so that its loops need no tails; else 0
+    static_head_dim: Const  # `head_dim` if that is a common one, so that its loops need no tails; else 0
 
 
 def pages_of(cache: Cache | None) -> Any:
-    """A matrix counts as one head of one page."""
+    """Returns the `Pages` of a cache, or None for None. A matrix counts as one head of one page."""
     if cache is None:
         return None
-    data, scales, nibbles = (
-        (cache, None, 0) if isinstance(cache, torch.Tensor) else (cache.codes, _scales_of(cache), cache.nibbles or 0)
-    )
+    if isinstance(cache, torch.Tensor):
+        data = cache
+        scales = None
+        nibbles = 0
+    else:
+        data = cache.codes
+        scales = _scales_of(cache)
+        nibbles = cache.nibbles or 0
     page, head, token, channel = _padded(data.stride())
-    *_, page_size, size = cache.shape
+    *_, page_size, head_dim = cache.shape
     target = settings().target
-    grouped = scales is not None and scales.spread in ("vectors", "any")
+    grouped = scales is not None and scales.granularity in ("vectors", "any")
     lanes = 4 * WIDTH if target.lanes == WIDTH and channel == 1 and not grouped else WIDTH
     return Pages(
-        data,
-        page,
-        head,
-        token,
-        channel,
-        page_size,
-        size,
-        scales,
-        nibbles,
-        channel == 1,
-        lanes,
-        size * (size in _USUAL_SIZES),
+        data=data,
+        page_stride=page,
+        head_stride=head,
+        token_stride=token,
+        channel_stride=channel,
+        page_size=page_size,
+        head_dim=head_dim,
+        scales=scales,
+        nibbles=nibbles,
+        contiguous=channel == 1,
+        lanes=lanes,
+        static_head_dim=head_dim * (head_dim in _COMMON_HEAD_DIMS),
     )
 
 
 @inline
-def size_of(cache: Pages) -> int:
-    return cache.usual_size if cache.usual_size else cache.size
+def head_dim_of(cache: Pages) -> int:
+    return cache.static_head_dim if cache.static_head_dim else cache.head_dim
 
 
 @inline

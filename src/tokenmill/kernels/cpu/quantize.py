@@ -1,4 +1,4 @@
-"""Quantising activations."""
+"""Quantises activations, with static scales or with dynamic ones for each token or group."""
 
 from typing import Any, NamedTuple
 
@@ -8,18 +8,18 @@ from ...formats import SPAN, QuantizedRows, Routing
 from .jit import Kernel
 from .rows import (
     WIDTH,
+    Grid,
     Route,
     Rows,
-    Share,
     expert_of,
-    fetch_rows,
+    per_expert_rows,
+    prefetch_rows,
     row_at,
-    rows_for,
+    row_to_prefetch,
     rows_of,
     source_of,
     sweep_lanes,
-    table_of,
-    upcoming_row,
+    task_rows,
 )
 from .simd import (
     F32,
@@ -48,23 +48,29 @@ TINY = 1e-35  # a group whose values are all below this is quantised to zeros: i
 
 
 class Quantized(NamedTuple):
-    """`QuantizedRows` as a kernel sees it."""
+    """The kernel's view of `QuantizedRows`."""
 
     codes: Rows
     statistics: Rows
     groups: int
-    size: int
+    group_size: int
     lanes: Const
 
     @classmethod
     def of(cls, x: QuantizedRows) -> "Quantized":
-        size = x.group_size
-        return cls(rows_of(x.data), rows_of(x.statistics), x.statistics.shape[1], size, min(size, SPAN))
+        group_size = x.group_size
+        return cls(
+            codes=rows_of(x.data),
+            statistics=rows_of(x.statistics),
+            groups=x.statistics.shape[1],
+            group_size=group_size,
+            lanes=min(group_size, SPAN),
+        )
 
 
 @primitive
 def magnitude_bits(x: Vec) -> Vec:
-    """|x| as integers. They order as the floats do, with NaN on top, so a maximum does not lose it."""
+    """Returns the bits of |x| as integers. They order as the floats do, with NaN on top, so a maximum keeps it."""
     return bitcast(x, I32) & 0x7FFFFFFF
 
 
@@ -78,28 +84,28 @@ def store_statistics(at: Ptr, scale: Vec, code_sums: Vec) -> None:
 
 @inline
 def quantize_row(out: Quantized, row: int, values: Ptr, width: int, upcoming: Any) -> None:
-    """Fetches the second half of the `upcoming` rows."""
+    """Quantises a row to int8 with an absmax scale for each group, and prefetches the second half of `upcoming`."""
     codes = row_at(out.codes, row)
     statistics = row_at(out.statistics, row)
     for group in range(out.groups):
-        start = group * out.size
-        peaks = full(0, I32, out.lanes)
-        for i in range(start, start + out.size, out.lanes):
-            fetch_rows(upcoming, width // 2 + (i >> 2), 1)
-            peaks = maximum(peaks, magnitude_bits(load_part(values + i, out.lanes, width - i)))
-        peak = bitcast(max_lanes(peaks), F32)
-        inverse = where(peak > TINY, 127.0 / peak, 0.0)
+        start = group * out.group_size
+        maxima = full(0, I32, out.lanes)
+        for i in range(start, start + out.group_size, out.lanes):
+            prefetch_rows(upcoming, width // 2 + (i >> 2), 1)
+            maxima = maximum(maxima, magnitude_bits(load_part(values + i, out.lanes, width - i)))
+        amax = bitcast(max_lanes(maxima), F32)
+        inverse = where(amax > TINY, 127.0 / amax, 0.0)
         total = full(0, I32, out.lanes)
-        for i in range(start, start + out.size, out.lanes):
+        for i in range(start, start + out.group_size, out.lanes):
             rounded = round_to_int(load_part(values + i, out.lanes, width - i) * inverse)
-            fetch_rows(upcoming, width - width // 4 + (i >> 2), 1)
+            prefetch_rows(upcoming, width - width // 4 + (i >> 2), 1)
             store_ahead(codes + i, cast(rounded, I8), out.lanes)
             total += rounded
-        store_statistics(statistics + 3 * group, peak / 127.0, total)
+        store_statistics(statistics + 3 * group, amax / 127.0, total)
 
 
 class _Rows(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     route: Route
     x: Rows
@@ -111,36 +117,52 @@ class _Rows(NamedTuple):
 @Kernel
 def quantize_each_row(a: _Rows, task: int, scratch: Ptr) -> None:
     lanes = sweep_lanes()
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         expert = expert_of(a.route, row)
         if expert < 0:
             continue
         x = row_at(a.x, source_of(a.route, row))
         values = view(scratch, F32)
-        upcoming = (row_at(a.x, source_of(a.route, upcoming_row(a.share, row))),)
+        upcoming = (row_at(a.x, source_of(a.route, row_to_prefetch(a.grid, row))),)
         for i in range(0, a.width, lanes):
             y = load_part(x + i, lanes, a.width - i)
             left = a.width - i
             if a.factors is not None:
                 y *= load_part(row_at(a.factors, expert) + i, lanes, left)
             if a.static is None:
-                fetch_rows(upcoming, i >> 1, lanes // 2)
+                prefetch_rows(upcoming, i >> 1, lanes // 2)
                 store(values + i, y)
             else:
-                fetch_rows(upcoming, i, lanes)
+                prefetch_rows(upcoming, i, lanes)
                 store_ahead(row_at(a.static, row) + i, y, left)
         if a.dynamic is not None:
             quantize_row(a.dynamic, row, values, a.width, upcoming)
 
 
 def quantize_rows(x: torch.Tensor, smooth: torch.Tensor | None, routing: Routing, out: QuantizedRows) -> None:
-    share = Share.of(out.data.shape[0], x.shape[1])
+    grid = Grid.of(out.data.shape[0], x.shape[1])
     width = x.shape[1]
-    arguments = _Rows(share, width, Route.of(routing), rows_of(x), table_of(smooth), None, Quantized.of(out))
-    quantize_each_row.launch(share.tasks, arguments, 4 * (width + 4 * WIDTH))
+    arguments = _Rows(
+        grid=grid,
+        width=width,
+        route=Route.of(routing),
+        x=rows_of(x),
+        factors=per_expert_rows(smooth),
+        static=None,
+        dynamic=Quantized.of(out),
+    )
+    quantize_each_row.launch(grid.tasks, arguments, 4 * (width + 4 * WIDTH))
 
 
 def quantize(x: torch.Tensor, scale: torch.Tensor, routing: Routing, out: torch.Tensor) -> None:
-    share = Share.of(*out.shape)
-    arguments = _Rows(share, x.shape[1], Route.of(routing), rows_of(x), table_of(scale), rows_of(out), None)
-    quantize_each_row.launch(share.tasks, arguments)
+    grid = Grid.of(*out.shape)
+    arguments = _Rows(
+        grid=grid,
+        width=x.shape[1],
+        route=Route.of(routing),
+        x=rows_of(x),
+        factors=per_expert_rows(scale),
+        static=rows_of(out),
+        dynamic=None,
+    )
+    quantize_each_row.launch(grid.tasks, arguments)

@@ -1,4 +1,4 @@
-"""Permuting the values within rows."""
+"""Permutes the values within rows, for weights that were quantised in activation order (GPTQ's act-order)."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ import torch
 
 from ...formats import Routing
 from .jit import Kernel
-from .rows import Route, Rows, Share, expert_of, row_at, rows_for, rows_of, source_of, table_of
+from .rows import Grid, Route, Rows, expert_of, per_expert_rows, row_at, rows_of, source_of, task_rows
 from .simd import Ptr, load, store
 
 
 class _Reorder(NamedTuple):
-    share: Share
+    grid: Grid
     width: int
     route: Route
     x: Rows
@@ -21,7 +21,7 @@ class _Reorder(NamedTuple):
 
 @Kernel
 def reorder_each_row(a: _Reorder, task: int, scratch: Ptr) -> None:
-    for row in rows_for(a.share, task):
+    for row in task_rows(a.grid, task):
         expert = expert_of(a.route, row)
         if expert < 0:
             continue
@@ -33,6 +33,13 @@ def reorder_each_row(a: _Reorder, task: int, scratch: Ptr) -> None:
 
 
 def reorder(x: torch.Tensor, order: torch.Tensor, routing: Routing, out: torch.Tensor) -> None:
-    share = Share.of(*out.shape)
-    arguments = _Reorder(share, x.shape[1], Route.of(routing), rows_of(x), table_of(order), rows_of(out))
-    reorder_each_row.launch(share.tasks, arguments)
+    grid = Grid.of(*out.shape)
+    arguments = _Reorder(
+        grid=grid,
+        width=x.shape[1],
+        route=Route.of(routing),
+        x=rows_of(x),
+        orders=per_expert_rows(order),
+        out=rows_of(out),
+    )
+    reorder_each_row.launch(grid.tasks, arguments)

@@ -1,4 +1,4 @@
-"""What kernels that work a row at a time have in common."""
+"""What row-wise kernels share: views of matrices, the launch grid, routing by expert, and prefetching."""
 
 import math
 from typing import Any, NamedTuple
@@ -33,14 +33,14 @@ from .simd import (
 
 # Lanes of a row's vector on every target, so that sums have one order everywhere. LLVM splits it over registers.
 WIDTH = 16
-LEAST_WORK = 1 << 16  # multiplications that are worth waking another thread for
-_ELEMENTS_AHEAD = 2048
+MIN_PARALLEL_WORK = 1 << 16  # multiplications that are worth waking another thread for
+_PREFETCH_ELEMENTS = 2048
 _TASKS_PER_THREAD = 8
 _ELEMENTS_PER_TASK = 8192  # less work than this is not worth handing to another thread
 
 
 def sweep_lanes() -> int:
-    """Lanes for work without sums across them. Several registers at once keep long chains of operations in flight."""
+    """Returns the vector width for elementwise work. Several registers at once keep long chains in flight."""
     return max(4 * register_lanes() if register_lanes() > 8 else 2 * register_lanes(), WIDTH)
 
 
@@ -65,31 +65,33 @@ def row_if_any(rows: Rows | None, row: int) -> Ptr | None:
     return None if rows is None else row_at(rows, row)
 
 
-class Share(NamedTuple):
-    """How rows are divided among the tasks of a launch."""
+class Grid(NamedTuple):
+    """The launch grid of a row-wise kernel, which says how its rows are divided among tasks."""
 
     rows: int
-    each: int
-    ahead: int  # rows between the one being worked on and the one being fetched
+    rows_per_task: int
+    ahead: int  # rows between the one being worked on and the one being prefetched
 
     @classmethod
-    def of(cls, rows: int, elements_per_row: int) -> "Share":
+    def of(cls, rows: int, elements_per_row: int) -> "Grid":
         even = rows // (_TASKS_PER_THREAD * settings().threads)
         size = max(elements_per_row, 1)
-        return cls(rows, max(even, _ELEMENTS_PER_TASK // size, 1), -(-_ELEMENTS_AHEAD // size))
+        return cls(
+            rows=rows, rows_per_task=max(even, _ELEMENTS_PER_TASK // size, 1), ahead=-(-_PREFETCH_ELEMENTS // size)
+        )
 
     @property
     def tasks(self) -> int:
-        return -(-self.rows // self.each)
+        return -(-self.rows // self.rows_per_task)
 
 
 @inline
-def rows_for(share: Share, task: int) -> range:
-    return range(task * share.each, min((task + 1) * share.each, share.rows))
+def task_rows(grid: Grid, task: int) -> range:
+    return range(task * grid.rows_per_task, min((task + 1) * grid.rows_per_task, grid.rows))
 
 
 class Route(NamedTuple):
-    """`Routing` as a kernel sees it."""
+    """The kernel's view of `Routing`."""
 
     offsets: Buffer | None
     sources: Buffer | None
@@ -102,10 +104,11 @@ class Route(NamedTuple):
 
 @inline
 def expert_of(route: Route, row: int) -> int:
-    """-1 if the row belongs to none, and 0 if there are no experts."""
+    """Returns the expert that owns `row`: -1 if none does, and 0 if there are no experts."""
     if route.offsets is None:
         return 0
-    low, high = 0, route.experts + 1  # how many offsets are at most `row`
+    low = 0  # a binary search for how many offsets are at most `row`
+    high = route.experts + 1
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if route.offsets[middle] <= row else (low, middle)
@@ -117,20 +120,23 @@ def source_of(route: Route, row: int) -> int:
     return row if route.sources is None else route.sources[row]
 
 
-def table_of(vectors: torch.Tensor | None) -> Any:
-    """`Rows` with a vector for each expert, from [experts, width] or from one [width] for all."""
+def per_expert_rows(vectors: torch.Tensor | None) -> Any:
+    """Returns `Rows` with a vector for each expert, from [experts, width] or from one [width] for all."""
     return None if vectors is None else Rows(vectors, 0 if vectors.ndim == 1 else vectors.stride(0))
 
 
 @inline
-def upcoming_row(share: Share, row: int) -> int:
-    """The row to fetch while working on `row`."""
-    return min(row + share.ahead, share.rows - 1)
+def row_to_prefetch(grid: Grid, row: int) -> int:
+    """Returns the row to prefetch while working on `row`."""
+    return min(row + grid.ahead, grid.rows - 1)
 
 
 @primitive
-def fetch_rows(rows: tuple[Ptr | None, ...], start: int, count: int) -> None:
-    """A kernel that passes over a row twice fetches half of an upcoming one in each pass, so memory is never idle."""
+def prefetch_rows(rows: tuple[Ptr | None, ...], start: int, count: int) -> None:
+    """Prefetches `count` elements from `start` on, in each row that is not None.
+
+    A kernel that passes over a row twice prefetches half of an upcoming one in each pass, so memory is never idle.
+    """
     for row in rows:
         if row is not None:
             prefetch(row + start, count)
@@ -144,13 +150,13 @@ def convert_row(to: Ptr, source: Ptr, count: int) -> None:
 
 @inline
 def move_row(to: Ptr, source: Ptr, count: int, upcoming: tuple[Ptr, Ptr], huge: int) -> None:
-    """Copies the very bits if the types are equal. `upcoming` are the next (to, source), to be fetched meanwhile.
+    """Copies a row, bit for bit if the types are equal, and prefetches the `upcoming` (to, source).
 
-    A `huge` result would not stay in the cache anyway, so it goes around it.
+    A `huge` result would not stay in the cache anyway, so it is written with non-temporal stores.
     """
     if to.dtype != source.dtype:
         for i in range(0, count, 2 * WIDTH):
-            fetch_rows(upcoming, i, 2 * WIDTH)
+            prefetch_rows(upcoming, i, 2 * WIDTH)
             store_part(to + i, load_part(source + i, 2 * WIDTH, count - i), count - i)
         return
     size = count * to.dtype.size
@@ -161,27 +167,27 @@ def move_row(to: Ptr, source: Ptr, count: int, upcoming: tuple[Ptr, Ptr], huge: 
             prefetch(view(upcoming[1], U8) + i)
             store_around_cache(view(to, U8) + i, load(view(source, U8) + i, CACHE_LINE))
     for i in range(done, size, CACHE_LINE):
-        fetch_rows((view(upcoming[0], U8), view(upcoming[1], U8)), i, 1)
+        prefetch_rows((view(upcoming[0], U8), view(upcoming[1], U8)), i, 1)
         store_part(view(to, U8) + i, load_part(view(source, U8) + i, CACHE_LINE, size - i), size - i)
 
 
 def is_huge(written_bytes: int) -> int:
-    """Not a bool, which would compile a kernel twice."""
+    """Returns 1 if a result should bypass the cache, and else 0. A bool would compile a kernel twice."""
     return int(written_bytes >= 32 << 20)
 
 
 @inline
-def peak_of(row: Ptr, count: int) -> Vec:
-    """The largest value that is not NaN."""
-    peaks = full(-math.inf, F32, 2 * WIDTH)
+def row_max(row: Ptr, count: int) -> Vec:
+    """Returns the largest of the row's first `count` values, ignoring NaN."""
+    maxima = full(-math.inf, F32, 2 * WIDTH)
     for i in range(0, count, 2 * WIDTH):
-        peaks = maximum(load_part(row + i, 2 * WIDTH, count - i, -math.inf), peaks)
-    return max_lanes(peaks)
+        maxima = maximum(load_part(row + i, 2 * WIDTH, count - i, -math.inf), maxima)
+    return max_lanes(maxima)
 
 
 @inline
 def first_index(row: Ptr, value: Vec) -> int:
-    """`value` must be in the row, which must be followed by a vector of readable memory."""
+    """Returns the first index of `value`, which must be in the row. A vector of readable memory must follow the row."""
     i = 0
     while not any_lane(load(row + i, WIDTH) == value):
         i += WIDTH

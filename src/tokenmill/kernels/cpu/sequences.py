@@ -1,4 +1,4 @@
-"""Sequences of tokens and the states that they carry, as the recurrent kernels see them."""
+"""The recurrent kernels' views of sequences of tokens, and of the states that they carry."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from .simd import F32, Buffer, Ptr, full, inline, load, store
 
 
 class Tokens(NamedTuple):
-    """[sequences, length, heads, ...]. Packed sequences share one row, and a tensor without heads has one head."""
+    """A tensor [sequences, length, heads, ...]. Packed sequences share one row. Without heads, it has one."""
 
     data: Buffer
     sequence_stride: int
@@ -27,7 +27,7 @@ def token_at(x: Tokens, sequence: int, token: int, head: int) -> Ptr:
 
 
 class States(NamedTuple):
-    """Float32 [slots, heads, rows, columns], with any strides. A tensor without heads has one head."""
+    """Recurrent states, float32 [slots, heads, rows, columns] with any strides. Without heads, they have one."""
 
     data: Buffer
     slot_stride: int
@@ -40,7 +40,9 @@ def _states_of(x: torch.Tensor | None) -> Any:
     if x is None:
         return None
     strides = x.stride()
-    return States(x, strides[0], strides[-3], strides[-2], strides[-1])
+    return States(
+        data=x, slot_stride=strides[0], head_stride=strides[-3], row_stride=strides[-2], column_stride=strides[-1]
+    )
 
 
 class Sequences(NamedTuple):
@@ -49,8 +51,8 @@ class Sequences(NamedTuple):
     starts: Buffer | None
     slots: Buffer | None
     fresh: Buffer | None
-    before: States | None
-    after: States | None
+    state_in: States | None
+    state_out: States | None
     in_place: int  # not a bool, which would compile the kernels twice
 
     @classmethod
@@ -68,12 +70,21 @@ class Sequences(NamedTuple):
         in_place = state is not None and state_out is not None and state.data_ptr() == state_out.data_ptr()
         before = _states_of(state)
         after = before if state_out is state else _states_of(state_out)
-        return cls(total, length, starts, slots, flags, before, after, int(in_place))
+        return cls(
+            total=total,
+            length=length,
+            starts=starts,
+            slots=slots,
+            fresh=flags,
+            state_in=before,
+            state_out=after,
+            in_place=int(in_place),
+        )
 
 
 @inline
 def span_of(s: Sequences, sequence: int) -> tuple[int, int]:
-    """The sequence's first token, and the one after its last."""
+    """Returns the sequence's first token, and the one after its last."""
     if s.starts is None:
         return 0, s.length
     return s.starts[sequence], s.starts[sequence + 1]
@@ -86,35 +97,41 @@ def state_at(s: Sequences, states: States, sequence: int, head: int) -> Ptr:
 
 
 @inline
-def continues(s: Sequences, sequence: int) -> bool:
+def has_initial_state(s: Sequences, sequence: int) -> bool:
     """Whether the sequence starts from what its slot holds."""
     if s.fresh is None:
-        return s.before is not None
-    return s.before is not None and s.fresh[sequence] == 0
+        return s.state_in is not None
+    return s.state_in is not None and s.fresh[sequence] == 0
 
 
 @inline
 def is_idle(s: Sequences, sequence: int) -> bool:
     """Whether the sequence has nothing to write, like those that pad a recorded step."""
     start, stop = span_of(s, sequence)
-    return start == stop and (s.after is None or (s.in_place != 0 and continues(s, sequence)))
+    return start == stop and (s.state_out is None or (s.in_place != 0 and has_initial_state(s, sequence)))
 
 
 @inline
-def read_state(s: Sequences, sequence: int, head: int, row: int, column: int, count: int, to: Ptr, room: int) -> None:
-    """Fills `room` floats, a multiple of WIDTH, with `count` of a row of the starting state and then zeros."""
-    for i in range(0, room, WIDTH):
+def read_state(
+    s: Sequences, sequence: int, head: int, row: int, column: int, count: int, to: Ptr, capacity: int
+) -> None:
+    """Fills `capacity` floats, a multiple of WIDTH, with `count` of a row of the starting state and then zeros."""
+    for i in range(0, capacity, WIDTH):
         store(to + i, full(0, F32, WIDTH))
-    if s.before is not None and continues(s, sequence):
-        source = state_at(s, s.before, sequence, head) + row * s.before.row_stride + column * s.before.column_stride
-        copy_strided(to, 1, source, s.before.column_stride, count)
+    if s.state_in is not None and has_initial_state(s, sequence):
+        source = (
+            state_at(s, s.state_in, sequence, head) + row * s.state_in.row_stride + column * s.state_in.column_stride
+        )
+        copy_strided(to, 1, source, s.state_in.column_stride, count)
 
 
 @inline
 def write_state(s: Sequences, sequence: int, head: int, row: int, column: int, count: int, source: Ptr) -> None:
-    if s.after is not None:
-        to = state_at(s, s.after, sequence, head) + row * s.after.row_stride + column * s.after.column_stride
-        copy_strided(to, s.after.column_stride, source, 1, count)
+    if s.state_out is not None:
+        to = (
+            state_at(s, s.state_out, sequence, head) + row * s.state_out.row_stride + column * s.state_out.column_stride
+        )
+        copy_strided(to, s.state_out.column_stride, source, 1, count)
 
 
 @inline

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from ...formats import Routing
-from .precision import wide
+from .precision import upcast
 from .routing import of_experts, routed_rows
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -39,7 +39,7 @@ def activate(
     rows, _, experts = routed_rows(routing, len(out), x.device)
 
     def biased(values: torch.Tensor, shift: torch.Tensor | None) -> torch.Tensor:
-        return wide(values[rows]) if shift is None else wide(values[rows]) + wide(of_experts(shift, experts))
+        return upcast(values[rows]) if shift is None else upcast(values[rows]) + upcast(of_experts(shift, experts))
 
     y = biased(x, bias)
     y = activated(y, activation) if slope is None else y * torch.sigmoid(slope * y)

@@ -1,4 +1,4 @@
-"""Attention."""
+"""Paged attention by its definition, softmax(Q·K) V with the whole score matrix, and the merge of attention states."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import torch
 
 from ...formats import Cache, Scoring, Sequences
 from .cache import gather
-from .precision import wide
+from .precision import upcast
 
 
 def paged_attention(
@@ -20,9 +20,9 @@ def paged_attention(
     out: torch.Tensor,
     lse: torch.Tensor | None,
 ) -> None:
-    """`q_tail` and `k_tail` hold further channels of the queries and the keys."""
+    """Attends a sequence at a time. `q_tail` and `k_tail` hold further channels of the queries and keys, as in MLA."""
     _, kv_heads, page_size, _ = k_cache.shape
-    q = q if q_tail is None else torch.cat([wide(q), wide(q_tail)], 2)
+    q = q if q_tail is None else torch.cat([upcast(q), upcast(q_tail)], 2)
     for b, (start, stop) in enumerate(itertools.pairwise(sequences.query_starts.tolist())):
         length = int(sequences.kv_lengths[b])
         keys = torch.arange(length, device=q.device)
@@ -31,7 +31,7 @@ def paged_attention(
         k = gather(k_cache, *place)
         v = gather(v_cache, *place)
         k = k if k_tail is None else torch.cat([k, gather(k_tail, *place)], 2)
-        queries = wide(q[start:stop]).unflatten(1, (kv_heads, -1))
+        queries = upcast(q[start:stop]).unflatten(1, (kv_heads, -1))
         scores = scoring.scale * torch.einsum("qhgd,khd->qhgk", queries, k).flatten(1, 2)
         end = length if sequences.later is None else length + int(sequences.later[b])
         positions = torch.arange(end - (stop - start), end, device=q.device)[:, None, None]
@@ -39,9 +39,9 @@ def paged_attention(
         if scoring.softcap is not None:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
         if scoring.slopes is not None:
-            scores = scores - wide(scoring.slopes[b % len(scoring.slopes)])[:, None] * distance.abs()
+            scores = scores - upcast(scoring.slopes[b % len(scoring.slopes)])[:, None] * distance.abs()
         if scoring.bias is not None:
-            scores = scores + wide(scoring.bias[b % len(scoring.bias), :, : stop - start, :length]).transpose(0, 1)
+            scores = scores + upcast(scoring.bias[b % len(scoring.bias), :, : stop - start, :length]).transpose(0, 1)
         hidden = (distance > scoring.before) | (distance < -scoring.after)
         if scoring.chunk is not None:
             absolute = positions if sequences.earlier is None else positions + sequences.earlier[b]
@@ -49,11 +49,11 @@ def paged_attention(
         scores = scores.masked_fill(hidden, -torch.inf)
         # Pages that no query sees may have been freed and hold NaN, which a probability of 0 would not cancel.
         v = v.masked_fill(hidden.all(0).T[..., None], 0)
-        total = scores.logsumexp(-1)
-        weights = (scores - total.masked_fill(total == -torch.inf, 0)[..., None]).exp()
-        out[start:stop] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)
+        row_lse = scores.logsumexp(-1)
+        probs = (scores - row_lse.masked_fill(row_lse == -torch.inf, 0)[..., None]).exp()
+        out[start:stop] = torch.einsum("qhgk,khd->qhgd", probs.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)
         if lse is not None:
-            lse[start:stop] = total
+            lse[start:stop] = row_lse
 
 
 def merge_attention(
@@ -64,10 +64,10 @@ def merge_attention(
     out: torch.Tensor,
     lse: torch.Tensor,
 ) -> None:
-    total = torch.logaddexp(wide(first_lse), wide(second_lse))
+    row_lse = torch.logaddexp(upcast(first_lse), upcast(second_lse))
     one, other = (
-        torch.where(side_lse[..., None] == -torch.inf, 0, wide(side) * (side_lse - total).exp()[..., None])
+        torch.where(side_lse[..., None] == -torch.inf, 0, upcast(side) * (side_lse - row_lse).exp()[..., None])
         for side, side_lse in ((first, first_lse), (second, second_lse))
     )
     out.copy_(one + other)
-    lse.copy_(total)
+    lse.copy_(row_lse)

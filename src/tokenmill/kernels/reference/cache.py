@@ -1,15 +1,15 @@
-"""Writing tokens to a paged cache, with the rotation or without, and reading them back."""
+"""Writes tokens to a paged KV cache, with or without RoPE, and reads them back."""
 
 import torch
 
 from ...formats import Cache, Destination, QuantizedTensor, Rotation
-from .precision import wide
+from .precision import upcast
 from .quantize import encode
 from .rope import rotated
 
 
 def _place(cache: Cache, slots: torch.Tensor | None, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """(which tokens have a slot, their pages, their rows)"""
+    """Returns a mask of the tokens that have a slot, and the pages and rows of those slots."""
     slots = torch.arange(tokens, device=cache.device) if slots is None else slots
     used = slots >= 0
     return used, slots[used] // cache.shape[2], slots[used] % cache.shape[2]
@@ -54,15 +54,15 @@ def rope_and_store(
 
 
 def gather(cache: Cache, pages: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """The values [tokens, heads, size] at these places."""
+    """Returns the dequantised values [tokens, heads, head_dim] at these pages and rows."""
     if isinstance(cache, torch.Tensor):
-        return wide(cache[pages, :, rows])
+        return upcast(cache[pages, :, rows])
     codes = cache.codes[pages, :, rows // 2 if cache.nibbles == -2 else rows]
     if cache.nibbles == -2:
         codes = torch.where(rows[:, None, None] % 2 == 0, codes << 4, codes) >> 4
     scales = _scales(cache)[pages, :, rows]
     block = (1, cache.group_size)
-    return wide(QuantizedTensor(codes, scales, nibbles=-1 if cache.nibbles == -1 else None, block=block))
+    return upcast(QuantizedTensor(codes, scales, nibbles=-1 if cache.nibbles == -1 else None, block=block))
 
 
 def read_cache(cache: Cache, slots: torch.Tensor | None, out: torch.Tensor) -> None:

@@ -1,9 +1,9 @@
-"""Routing tokens to experts, and gathering their results."""
+"""Mixture of experts (MoE): the top-k router, the sort by expert and the weighted combine."""
 
 import torch
 
 from ...formats import Routing
-from .precision import wide
+from .precision import upcast
 from .routing import of_experts, routed_rows
 
 
@@ -23,11 +23,11 @@ def route(
     weights: torch.Tensor,
     experts: torch.Tensor,
 ) -> None:
-    scores = wide(logits).sigmoid() if sigmoid else wide(logits).softmax(-1)
-    scores = scores if mask is None else scores * wide(mask)
+    scores = upcast(logits).sigmoid() if sigmoid else upcast(logits).softmax(-1)
+    scores = scores if mask is None else scores * upcast(mask)
     lowest = torch.finfo(torch.float32).min
     ranks = (
-        (scores if bias is None else scores + wide(bias)).nan_to_num(lowest, neginf=lowest).unflatten(1, (groups, -1))
+        (scores if bias is None else scores + upcast(bias)).nan_to_num(lowest, neginf=lowest).unflatten(1, (groups, -1))
     )
     group_ranks = ranks.topk(1 if bias is None else min(2, ranks.shape[2])).values.sum(-1)
     dropped = torch.ones_like(group_ranks, dtype=torch.bool).scatter(1, _best(group_ranks, best_groups), False)
@@ -57,7 +57,7 @@ def combine_experts(
     out: torch.Tensor,
 ) -> None:
     own, _, experts = routed_rows(Routing(offsets), len(results), results.device)
-    values = torch.zeros_like(wide(results))
-    values[own] = wide(results[own]) if bias is None else wide(results[own]) + wide(of_experts(bias, experts))
-    total = (values[rows] * wide(weights)[..., None]).sum(1)
-    out.copy_(total if residual is None else total + wide(residual))
+    values = torch.zeros_like(upcast(results))
+    values[own] = upcast(results[own]) if bias is None else upcast(results[own]) + upcast(of_experts(bias, experts))
+    total = (values[rows] * upcast(weights)[..., None]).sum(1)
+    out.copy_(total if residual is None else total + upcast(residual))

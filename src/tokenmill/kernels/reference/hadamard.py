@@ -3,11 +3,11 @@
 import torch
 
 from ...formats.paley import paley_matrix
-from .precision import wide
+from .precision import upcast
 
 
 def hadamard(x: torch.Tensor, order: int, run: int, scale: float, out: torch.Tensor) -> None:
-    y = wide(x)
+    y = upcast(x)
     for distance in (1 << bit for bit in range(run.bit_length() - 1)):
         low, high = y.reshape(-1, 2, distance).unbind(1)
         y = torch.stack([low + high, low - high], 1)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul with its epilogue, dense or as a grouped GEMM over experts."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 from ...formats import Epilogue, Matrix, QuantizedRows, QuantizedTensor, Routing
 from ...formats.weights import format_of
 from .activation import activated
-from .precision import wide
+from .precision import upcast
 from .quantize import quantize_rows
 
 
@@ -20,21 +20,24 @@ def linear(
     offsets: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """With `offsets`, the weights hold a matrix for each expert. Packed ones are padded to the same number of rows."""
+    """Multiplies the dequantised operands, and applies the epilogue.
+
+    With `offsets`, the weights hold a matrix for each expert. Packed ones are padded to the same number of rows.
+    """
     group = format_of(weight).input_group
     if isinstance(x, torch.Tensor) and group and not weight_only:
         codes = QuantizedRows.empty(x.shape, x.dtype, group, lambda shape, kind: out.new_zeros(shape, dtype=kind))
         quantize_rows(x, None, Routing(offsets), codes)
         x = codes
-    inputs = wide(x).reshape(-1, x.shape[-1])
+    inputs = upcast(x).reshape(-1, x.shape[-1])
     bounds = [0, len(out)] if offsets is None else offsets.tolist()
     experts = len(bounds) - 1
     columns = out.shape[1]
-    matrices = wide(weight).reshape(experts, -1, x.shape[-1])
-    gates = None if gate is None else wide(gate).reshape(matrices.shape)
+    matrices = upcast(weight).reshape(experts, -1, x.shape[-1])
+    gates = None if gate is None else upcast(gate).reshape(matrices.shape)
 
     def project(rows: torch.Tensor, stack: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
-        shift = None if bias is None else wide(bias).view(experts, columns)[expert]
+        shift = None if bias is None else upcast(bias).view(experts, columns)[expert]
         return torch.nn.functional.linear(rows, stack[expert, :columns], shift)
 
     for expert, (start, stop) in enumerate(itertools.pairwise(bounds)):
@@ -47,5 +50,9 @@ def linear(
             y = y * activated(project(inputs[start:stop], gates, epilogue.gate_bias, expert), epilogue.activation)
         elif not epilogue.last:
             y = activated(y, epilogue.activation)
-        y = scale * y if epilogue.residual is None else scale * y + residual_scale * wide(epilogue.residual[start:stop])
+        y = (
+            scale * y
+            if epilogue.residual is None
+            else scale * y + residual_scale * upcast(epilogue.residual[start:stop])
+        )
         out[start:stop] = activated(y, epilogue.activation) if epilogue.last else y

@@ -1,8 +1,8 @@
-"""Moving rows between tensors."""
+"""Moves rows between tensors: gather, scatter, adding into a view, and copying pages of a cache."""
 
 import torch
 
-from .precision import wide
+from .precision import upcast
 
 
 def _selection(x: torch.Tensor, rows: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
@@ -19,17 +19,20 @@ def move_rows(
     add: bool,
     target: torch.Tensor,
 ) -> None:
-    """Both are [outer, inner, rows, width]. Indices [outer, inner, moved] repeat along the first two dimensions."""
+    """Copies or adds rows of `source` to rows of `target`, both [outer, inner, rows, width].
+
+    Indices are [outer, inner, moved], and repeat along the first two dimensions.
+    """
     if source.numel() and target.numel():
         moved = source[_selection(source, source_rows)].to(target.device)
         place = _selection(target, target_rows)
-        target[place] = (wide(target[place]) + wide(moved) if add else moved).to(target.dtype)
+        target[place] = (upcast(target[place]) + upcast(moved) if add else moved).to(target.dtype)
 
 
 def preload(weight: torch.Tensor, size: int) -> None:
-    """A hint, which changes no result."""
+    """Does nothing: preloading is a hint, which changes no result."""
 
 
 def copy_pages(source: torch.Tensor | None, sources: torch.Tensor, targets: torch.Tensor, target: torch.Tensor) -> None:
-    """Without `source`, the pages come from `target` itself."""
+    """Copies pages into `target`, from `source` or, without one, from `target` itself."""
     target[targets] = (target if source is None else source)[sources]

@@ -1,17 +1,17 @@
-"""Normalisation."""
+"""RMSNorm and LayerNorm, with a residual add before and quantisation after."""
 
 import torch
 
 from ...formats import Norm, QuantizedRows, Routing
-from .precision import wide
+from .precision import upcast
 from .quantize import quantize, quantize_rows
 
 
 def normalized(h: torch.Tensor, norm: Norm) -> torch.Tensor:
     y = h - h.mean(-1, keepdim=True) if norm.centered else h
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + norm.eps)
-    y = y if norm.weight is None else y * wide(norm.weight)
-    return y if norm.shift is None else y + wide(norm.shift)
+    y = y if norm.weight is None else y * upcast(norm.weight)
+    return y if norm.shift is None else y + upcast(norm.shift)
 
 
 def normalize(
@@ -23,7 +23,7 @@ def normalize(
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
-    h = sum((wide(term) for term in (bias, residual) if term is not None), wide(x))
+    h = sum((upcast(term) for term in (bias, residual) if term is not None), upcast(x))
     y = normalized(h, norm)
     if sum_out is not None:
         sum_out.copy_(h)

@@ -1,4 +1,4 @@
-"""Permuting the values within rows."""
+"""Permutes the values within rows, for weights that were quantised in activation order (GPTQ's act-order)."""
 
 import torch
 

@@ -1,10 +1,10 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE), with an optional QK-norm before or after it."""
 
 import torch
 
 from ...formats import Norm, Rotation
 from .norm import normalized
-from .precision import wide
+from .precision import upcast
 
 
 def rotated(x: torch.Tensor, rotation: Rotation, norm: Norm | None) -> torch.Tensor:
@@ -13,12 +13,12 @@ def rotated(x: torch.Tensor, rotation: Rotation, norm: Norm | None) -> torch.Ten
         (wave if wave.ndim == 3 else wave[None])[tables, rotation.positions, None]
         for wave in (rotation.cos, rotation.sin)
     )
-    width = cos.shape[-1]
-    x = normalized(wide(x), norm) if norm and not rotation.norm_last else wide(x)
-    y = x[..., :width]
+    rotary_dim = cos.shape[-1]
+    x = normalized(upcast(x), norm) if norm and not rotation.norm_last else upcast(x)
+    y = x[..., :rotary_dim]
     if rotation.interleaved:
-        turned = torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
+        rotated_half = torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
     else:
-        turned = torch.cat([-y[..., width // 2 :], y[..., : width // 2]], -1)
-    x = torch.cat([y * cos + turned * sin, x[..., width:]], -1)
+        rotated_half = torch.cat([-y[..., rotary_dim // 2 :], y[..., : rotary_dim // 2]], -1)
+    x = torch.cat([y * cos + rotated_half * sin, x[..., rotary_dim:]], -1)
     return normalized(x, norm) if norm and rotation.norm_last else x

@@ -6,7 +6,7 @@ from ...formats import Routing
 
 
 def routed_rows(routing: Routing, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """(output rows, their input rows, their experts)"""
+    """Returns the output rows that belong to an expert, their input rows, and their experts."""
     rows = torch.arange(count, device=device)
     experts = torch.zeros_like(rows)
     if routing.offsets is not None:

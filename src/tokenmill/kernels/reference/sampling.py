@@ -1,14 +1,14 @@
-"""Choosing tokens, and scoring them."""
+"""Sampling with penalties, temperature, top-k, top-p and min-p, by sorting, and log-probabilities."""
 
 import torch
 
-from .precision import wide
+from .precision import upcast
 
 _BITS = (1 << 64) - 1
 
 
 def uniform(seed: int, position: int) -> float:
-    """The draw in [0, 1) of one seed at one position: a SplitMix64 stream that starts from the mixed seed."""
+    """Returns the draw in [0, 1) of a seed at a position, from a SplitMix64 stream that starts at the mixed seed."""
 
     def mix(x: int) -> int:
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _BITS
@@ -18,7 +18,7 @@ def uniform(seed: int, position: int) -> float:
     return (mix(mix(seed & _BITS) + (position + 1) * 0x9E3779B97F4A7C15 & _BITS) >> 11) / 2**53
 
 
-def _tamed(logits: torch.Tensor) -> torch.Tensor:
+def _sanitized(logits: torch.Tensor) -> torch.Tensor:
     return logits.nan_to_num(-torch.inf, neginf=-torch.inf)
 
 
@@ -38,23 +38,23 @@ def sample(
     frequency: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    vocabulary = logits.shape[1]
-    for row, z in enumerate(_tamed(logits.float())):
+    vocab_size = logits.shape[1]
+    for row, z in enumerate(_sanitized(logits.float())):
         if history is not None and prompt_lengths is not None and lengths is not None:
             tokens = history[row, : lengths[row]]
-            generated = tokens[prompt_lengths[row] :].bincount(minlength=vocabulary)
+            generated = tokens[prompt_lengths[row] :].bincount(minlength=vocab_size)
             if repetition is not None:
                 repeated = torch.where(z > 0, z / repetition[row], z * repetition[row])
-                z = torch.where(tokens.bincount(minlength=vocabulary) > 0, repeated, z)
+                z = torch.where(tokens.bincount(minlength=vocab_size) > 0, repeated, z)
             if frequency is not None:
                 z = z - frequency[row] * generated
             if presence is not None:
                 z = z - presence[row] * (generated > 0)
-            z = _tamed(z)
+            z = _sanitized(z)
         if temperature[row] == 0 or z.max() == -torch.inf:
             out[row] = z.argmax()
             continue
-        ranked, ids = wide(z).sort(descending=True, stable=True)
+        ranked, ids = upcast(z).sort(descending=True, stable=True)
         weights = ((ranked - ranked[0]) / temperature[row]).exp()
         if top_k is not None and top_k[row] > 0:
             weights[top_k[row] :] = 0
@@ -67,4 +67,4 @@ def sample(
 
 
 def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, out: torch.Tensor) -> None:
-    out.copy_(wide(logits).log_softmax(-1).gather(1, tokens.long()[:, None])[:, 0])
+    out.copy_(upcast(logits).log_softmax(-1).gather(1, tokens.long()[:, None])[:, 0])

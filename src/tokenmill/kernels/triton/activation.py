@@ -1,4 +1,4 @@
-"""Activations and gated units."""
+"""Activation functions and gated activations (SwiGLU, GeGLU)."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the first form would cancel, so the series takes over."""
+    """Returns tanh(x), by its Taylor series near zero, where the form with `exp` would cancel."""
     square = x * x
     return tl.where(square > 0.01, 1 - 2 / (tl.exp(2 * x) + 1), x * (1 - square * (1 / 3 - square * (2 / 15))))
 
@@ -57,9 +57,9 @@ def _activate(
     out: View,
     NAME: tl.constexpr,
 ) -> None:
-    rows, columns, held, inside = tile_of(tiles, tl.program_id(0))
-    _, experts, held = routed(routes, rows, held)
-    mask = held & inside
+    rows, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
+    _, experts, row_mask = routed(routes, rows, row_mask)
+    mask = row_mask & col_mask
     y = load(x, (rows, columns), mask)
     if bias is not None:
         y += load(bias, (experts, columns), mask)

@@ -1,11 +1,11 @@
-"""The depthwise causal convolution. A program takes some channels of one sequence."""
+"""The depthwise causal convolution (causal conv1d). A program takes some channels of one sequence."""
 
 import torch
 import triton
 import triton.language as tl
 
 from .activation import activated
-from .runtime import View, launch, load, power_of_two, store, view
+from .runtime import View, launch, load, next_power_of_two, store, view
 from .sequences import Carry, carry_of, load_state, span_of, store_state
 
 _CHANNELS = 64
@@ -16,7 +16,7 @@ _TOKENS = 32
 def _inputs(
     x: View, carry: Carry, first: tl.tensor, tokens: tl.tensor, channels: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr
 ) -> tl.tensor:
-    """Tokens before the first come from the state."""
+    """Loads inputs at `tokens`, which count from the sequence's first. Those before it come from the state."""
     sequence = tl.program_id(0)
     earlier = load_state(carry, sequence, (tokens + TAPS - 1, channels), mask & (tokens < 0))
     return earlier + load(x, (sequence, first + tokens, channels), mask & (tokens >= 0))
@@ -39,23 +39,23 @@ def _causal_conv(
     sequence = tl.program_id(0)
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     first, length = span_of(carry, sequence)
-    inside = channels < width
+    col_mask = channels < width
     kept = tl.arange(0, KEPT)[:, None]
-    state = _inputs(x, carry, first, length - (TAPS - 1) + kept, channels, inside & (kept < TAPS - 1), TAPS)
+    state = _inputs(x, carry, first, length - (TAPS - 1) + kept, channels, col_mask & (kept < TAPS - 1), TAPS)
     blocks = tl.cdiv(length, TOKENS)
     for block in range(blocks):  # from the last token back, since the output may replace the input
         tokens = (blocks - 1 - block) * TOKENS + tl.arange(0, TOKENS)[:, None]
         y = tl.zeros((TOKENS, CHANNELS), tl.float32)
-        mask = inside & (tokens < length)
+        mask = col_mask & (tokens < length)
         for tap in tl.static_range(TAPS):
             inputs = _inputs(x, carry, first, tokens - (TAPS - 1) + tap, channels, mask, TAPS)
-            y += inputs * load(weight, (channels, tap), inside)
+            y += inputs * load(weight, (channels, tap), col_mask)
         if bias is not None:
-            y += load(bias, (channels,), inside)
+            y += load(bias, (channels,), col_mask)
         tl.debug_barrier()
         store(out, (sequence, first + tokens, channels), activated(y, ACTIVATION), mask)
     tl.debug_barrier()  # the new state may replace the old
-    store_state(carry, sequence, (kept, channels), state, inside & (kept < TAPS - 1))
+    store_state(carry, sequence, (kept, channels), state, col_mask & (kept < TAPS - 1))
 
 
 def causal_conv(
@@ -75,5 +75,5 @@ def causal_conv(
     decoding = x.numel() <= sequences * width
     tokens, channels = (1, 4 * _CHANNELS) if decoding else (_TOKENS, _CHANNELS)
     tensors = view(x, 3), view(weight), view(bias), width, carry, view(out, 3)
-    constants = activation or "", taps, power_of_two(taps - 1), tokens, channels
+    constants = activation or "", taps, next_power_of_two(taps - 1), tokens, channels
     launch(_causal_conv, (sequences, -(-width // channels)), *tensors, *constants, stages=1)

@@ -1,4 +1,4 @@
-"""Speculative decoding."""
+"""Speculative decoding: n-gram drafts (prompt lookup), their verification, and the thinking budget."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .runtime import Tiling, View, address, fetch, launch, power_of_two, store, tile_of, tiling, view
+from .runtime import Tiling, View, address, launch, load_raw, next_power_of_two, store, tile_of, tiling, view
 
 _BLOCK = tl.constexpr(1024)
 
@@ -31,8 +31,11 @@ def _at(values: View, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tensor) -> tl.tuple:
-    """(how many of the output's last tokens `text` repeats, up to `most`; where the leftmost such run is followed)"""
+def _longest_match(text: View, length: tl.tensor, outputs: _Text, max_ngram: tl.tensor) -> tl.tuple:
+    """Finds the longest n-gram, up to `max_ngram`, that ends the output and occurs in `text`.
+
+    Returns its size, and the position that follows its leftmost occurrence.
+    """
     row = tl.program_id(0)
     size = 0
     follows = 0
@@ -42,9 +45,9 @@ def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tenso
         matching = places < length
         sizes = tl.zeros((_BLOCK,), tl.int32)
         back = 1
-        while (back <= most) & (tl.max(matching.to(tl.int32)) > 0):
+        while (back <= max_ngram) & (tl.max(matching.to(tl.int32)) > 0):
             matching &= places >= back
-            matching &= fetch(text, (row, places - back), matching) == tl.load(
+            matching &= load_raw(text, (row, places - back), matching) == tl.load(
                 address(outputs.tokens, (row, end - back))
             )
             sizes = sizes + matching.to(tl.int32)
@@ -57,19 +60,19 @@ def _longest_match(text: View, length: tl.tensor, outputs: _Text, most: tl.tenso
 
 
 @triton.jit
-def _find_ngrams(prompts: _Text, outputs: _Text, least: tl.tensor, most: tl.tensor, found: View) -> None:
-    """A row of `found` is (whether the source is the output, where the guesses start, how many there are)."""
+def _find_ngrams(prompts: _Text, outputs: _Text, min_ngram: tl.tensor, max_ngram: tl.tensor, found: View) -> None:
+    """Finds each row's draft source, as a row of `found`: whether it is the output, its start, and its length."""
     row = tl.program_id(0)
     prompt_length = _at(prompts.lengths, row)
     usable = _at(outputs.lengths, row) - 1
-    most = tl.minimum(usable, most)
-    size, follows = _longest_match(prompts.tokens, prompt_length, outputs, most)
-    own_size, own_follows = _longest_match(outputs.tokens, usable, outputs, most)
+    max_ngram = tl.minimum(usable, max_ngram)
+    size, follows = _longest_match(prompts.tokens, prompt_length, outputs, max_ngram)
+    own_size, own_follows = _longest_match(outputs.tokens, usable, outputs, max_ngram)
     own = own_size > size
     available = tl.where(own, usable - own_follows, prompt_length - follows)
     tl.store(address(found, (row, 0)), own.to(tl.int64))
     tl.store(address(found, (row, 1)), tl.where(own, own_follows, follows))
-    tl.store(address(found, (row, 2)), tl.where(tl.maximum(size, own_size) >= least, available, 0))
+    tl.store(address(found, (row, 2)), tl.where(tl.maximum(size, own_size) >= min_ngram, available, 0))
 
 
 @triton.jit
@@ -84,27 +87,27 @@ def _allot_ngrams(
     found: View,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program, since what each row may take depends on those before it."""
-    spare = tl.cast(step_tokens, tl.int64)
+    """Copies draft tokens within the step's budget, in one program: a row's share depends on those before it."""
+    token_budget = tl.cast(step_tokens, tl.int64)
     each = tl.arange(0, WIDTH)
     for first in range(0, rows, _BLOCK):
         some = first + tl.arange(0, _BLOCK)
-        spare -= tl.sum((fetch(drafts.lengths, (some,), some < rows) != 0).to(tl.int64))
+        token_budget -= tl.sum((load_raw(drafts.lengths, (some,), some < rows) != 0).to(tl.int64))
     for row in range(rows):
         count = _at(drafts.lengths, row)
-        spare -= tl.maximum(count - 1, 0)
-        room = tl.minimum(width - count, tl.where((spare > 1) & (count > 0), spare, 0))
+        token_budget -= tl.maximum(count - 1, 0)
+        max_drafts = tl.minimum(width - count, tl.where((token_budget > 1) & (count > 0), token_budget, 0))
         if max_lengths is not None:
-            room = tl.minimum(room, _at(max_lengths, row) - _at(outputs.lengths, row))
+            max_drafts = tl.minimum(max_drafts, _at(max_lengths, row) - _at(outputs.lengths, row))
         own = tl.load(address(found, (row, 0))) != 0
         start = tl.load(address(found, (row, 1)))
-        taken = tl.maximum(tl.minimum(room, tl.load(address(found, (row, 2)))), 0)
-        guesses = fetch(prompts.tokens, (row, start + each), (each < taken) & ~own).to(tl.int64)
-        guesses += fetch(outputs.tokens, (row, start + each), (each < taken) & own)
+        num_drafts = tl.maximum(tl.minimum(max_drafts, tl.load(address(found, (row, 2)))), 0)
+        draft_tokens = load_raw(prompts.tokens, (row, start + each), (each < num_drafts) & ~own).to(tl.int64)
+        draft_tokens += load_raw(outputs.tokens, (row, start + each), (each < num_drafts) & own)
         tl.debug_barrier()  # every thread has read the count
-        store(drafts.tokens, (row, count + each), guesses, each < taken)
-        store(drafts.lengths, (row,), count + taken, taken > 0)
-        spare -= taken
+        store(drafts.tokens, (row, count + each), draft_tokens, each < num_drafts)
+        store(drafts.lengths, (row,), count + num_drafts, num_drafts > 0)
+        token_budget -= num_drafts
 
 
 def propose_ngrams(
@@ -123,7 +126,7 @@ def propose_ngrams(
     texts = _Text(view(prompts), view(prompt_lengths)), _Text(view(outputs), view(output_lengths))
     found = view(drafts.new_empty((rows, 3), dtype=torch.int64))
     launch(_find_ngrams, (rows,), *texts, min_ngram, max_ngram, found)
-    limits = view(max_lengths), step_tokens, found, power_of_two(width)
+    limits = view(max_lengths), step_tokens, found, next_power_of_two(width)
     launch(_allot_ngrams, (min(rows, 1),), _Text(view(drafts), view(counts)), rows, width, *texts, *limits, stages=1)
 
 
@@ -138,7 +141,7 @@ def _is_stop(tokens: tl.tensor, stops: _Stops | None) -> tl.tensor:
 
 @triton.jit
 def _first(marked: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """In each row, the first place that is marked, or else the tile's width."""
+    """Returns the first marked place of each row, or the tile's width if there is none."""
     return tl.min(tl.where(marked, places, marked.shape[1]), 1, keep_dims=True)
 
 
@@ -157,27 +160,27 @@ def _verify_drafts(
     verdict: _Text,
     stopped: View,
 ) -> None:
-    rows, places, held, inside = tile_of(tiles, tl.program_id(0))
-    earlier = tl.program_id(0) * tiles.HEIGHT
+    rows, places, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
+    earlier = tl.program_id(0) * tiles.BLOCK_M
     before = tl.cast(0, tl.int64)
     for first in range(0, earlier, _BLOCK):
         some = first + tl.arange(0, _BLOCK)
-        before += tl.sum(fetch(drafts.lengths, (some,), some < earlier).to(tl.int64))
-    counts = fetch(drafts.lengths, (rows,), held).to(tl.int64)
+        before += tl.sum(load_raw(drafts.lengths, (some,), some < earlier).to(tl.int64))
+    counts = load_raw(drafts.lengths, (rows,), row_mask).to(tl.int64)
     used = places < counts
-    guessed = places + 1 < counts
-    tokens = fetch(targets, (before + tl.cumsum(counts, 0) - counts + places,), used).to(tl.int64)
-    wrong = ~guessed | (tokens != fetch(drafts.tokens, (rows, places + 1), guessed))
+    has_draft = places + 1 < counts
+    tokens = load_raw(targets, (before + tl.cumsum(counts, 0) - counts + places,), used).to(tl.int64)
+    wrong = ~has_draft | (tokens != load_raw(drafts.tokens, (rows, places + 1), has_draft))
     ends = _is_stop(tokens, stops)
     if remaining is not None:
-        spent = places + 1 >= fetch(remaining, (rows,), held)
+        spent = places + 1 >= load_raw(remaining, (rows,), row_mask)
         if stops is not None:
             tokens = tl.where(spent & ~ends, _at(stops.ids, 0), tokens)
         ends |= spent
     accepted = tl.minimum(_first(wrong | ends, places) + 1, counts)
-    store(verdict.tokens, (rows, places), tl.where(places < accepted, tokens, -1), held & inside)
-    store(verdict.lengths, (rows,), accepted, held)
-    store(stopped, (rows,), _any(ends & (places < accepted)), held)
+    store(verdict.tokens, (rows, places), tl.where(places < accepted, tokens, -1), row_mask & col_mask)
+    store(verdict.lengths, (rows,), accepted, row_mask)
+    store(stopped, (rows,), _any(ends & (places < accepted)), row_mask)
 
 
 def verify_drafts(
@@ -207,12 +210,12 @@ def _limit_thinking(
     end_id: tl.tensor,
     stops: _Stops | None,
 ) -> None:
-    rows, places, held, _ = tile_of(tiles, tl.program_id(0))
-    counts = fetch(verdict.lengths, (rows,), held)
-    budget = fetch(budgets, (rows,), held)
-    before = fetch(output_lengths, (rows,), held) - counts
-    watched = (places < counts) & (fetch(thinking, (rows,), held) != 0)
-    tokens = fetch(verdict.tokens, (rows, places), watched)
+    rows, places, row_mask, _ = tile_of(tiles, tl.program_id(0))
+    counts = load_raw(verdict.lengths, (rows,), row_mask)
+    budget = load_raw(budgets, (rows,), row_mask)
+    before = load_raw(output_lengths, (rows,), row_mask) - counts
+    watched = (places < counts) & (load_raw(thinking, (rows,), row_mask) != 0)
+    tokens = load_raw(verdict.tokens, (rows, places), watched)
     forced = watched & (((budget > 0) & (budget <= before + places + 1)) | _is_stop(tokens, stops))
     closing = _first(forced | (watched & (tokens == end_id)), places)
     cut = _any(forced & (places == closing))
@@ -220,7 +223,7 @@ def _limit_thinking(
     store(verdict.tokens, (rows, places), tl.where(places == closing, end_id, -1), cut & watched & (places >= closing))
     store(verdict.lengths, (rows,), closing + 1, cut)
     store(output_lengths, (rows,), before + closing + 1, cut)
-    store(thinking, (rows,), tl.zeros_like(rows), closing < tiles.WIDTH)
+    store(thinking, (rows,), tl.zeros_like(rows), closing < tiles.BLOCK_N)
     if stopped is not None:
         store(stopped, (rows,), tl.zeros_like(rows), cut)
 

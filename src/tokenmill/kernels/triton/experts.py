@@ -1,4 +1,4 @@
-"""Routing tokens to experts, and gathering their results."""
+"""Mixture of experts (MoE): the top-k router, the sort by expert and the combine. The grouped GEMM is in `matmul`."""
 
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from .runtime import (
     Routes,
     Tiling,
     View,
-    fetch,
     launch,
     load,
-    power_of_two,
+    load_raw,
+    next_power_of_two,
     routed,
     routes_of,
     store,
@@ -24,20 +24,20 @@ from .runtime import (
     view,
 )
 
-_NEVER = tl.constexpr(float("-inf"))
+_NEG_INF = tl.constexpr(float("-inf"))
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _CHOICES = tl.constexpr(1024)  # sorted at a time
 
 
-class _Rule(NamedTuple):
-    """In a tile, each group of experts is padded to a power of two."""
+class _Router(NamedTuple):
+    """The settings of the top-k router. In a tile, each group of experts is padded to a power of two."""
 
-    size: int  # of a group
+    group_size: int
     groups: int
-    best_groups: int
+    topk_groups: int
     top_k: int
     scale: float
-    SIZE: Any
+    GROUP_SIZE: Any
     TOP_K: Any
     GROUPED: Any
     SIGMOID: Any
@@ -47,60 +47,63 @@ class _Rule(NamedTuple):
 @triton.jit
 def _best(ranks: tl.tensor, left: tl.tensor, AXIS: tl.constexpr, places: tl.tensor) -> tl.tensor:
     """Marks the best of those that are `left`. Among equal ones the first wins."""
-    ranks = tl.where(left, ranks, _NEVER)
+    ranks = tl.where(left, ranks, _NEG_INF)
     equal = left & (ranks == tl.max(ranks, AXIS, keep_dims=True))
     return places == tl.min(tl.where(equal, places, ranks.shape[AXIS]), AXIS, keep_dims=True)
 
 
 @triton.jit
-def _in_best_groups(ranks: tl.tensor, exists: tl.tensor, rule: _Rule, BY_TWO: tl.constexpr) -> tl.tensor:
+def _in_best_groups(ranks: tl.tensor, exists: tl.tensor, router: _Router, BY_TWO: tl.constexpr) -> tl.tensor:
+    """Masks the experts outside the best groups, as in DeepSeek's group-limited routing."""
     HEIGHT: tl.constexpr = ranks.shape[0]
-    GROUPS: tl.constexpr = ranks.shape[1] // rule.SIZE
-    members = tl.reshape(tl.where(exists, ranks, _NEVER), (HEIGHT, GROUPS, rule.SIZE))
+    GROUPS: tl.constexpr = ranks.shape[1] // router.GROUP_SIZE
+    members = tl.reshape(tl.where(exists, ranks, _NEG_INF), (HEIGHT, GROUPS, router.GROUP_SIZE))
     group_ranks = tl.max(members, 2)
-    if BY_TWO and rule.SIZE > 1:
-        best = _best(members, members > _NEVER, 2, tl.arange(0, rule.SIZE)[None, None, :])
-        group_ranks += tl.max(tl.where(best, _NEVER, members), 2)
+    if BY_TWO and router.GROUP_SIZE > 1:
+        best = _best(members, members > _NEG_INF, 2, tl.arange(0, router.GROUP_SIZE)[None, None, :])
+        group_ranks += tl.max(tl.where(best, _NEG_INF, members), 2)
     groups = tl.arange(0, GROUPS)[None, :]
     taken = tl.zeros((HEIGHT, GROUPS), tl.int1)
-    for _ in range(rule.best_groups):
-        taken |= _best(group_ranks, ~taken & (groups < rule.groups), 1, groups)
+    for _ in range(router.topk_groups):
+        taken |= _best(group_ranks, ~taken & (groups < router.groups), 1, groups)
     return exists & tl.reshape(tl.broadcast_to(taken[:, :, None], members.shape), ranks.shape)
 
 
 @triton.jit
 def _route(
-    tiles: Tiling, logits: View, mask: View | None, bias: View | None, rule: _Rule, weights: View, experts: View
+    tiles: Tiling, logits: View, mask: View | None, bias: View | None, router: _Router, weights: View, experts: View
 ) -> None:
-    tokens, _, held, _ = tile_of(tiles, tl.program_id(0))
-    places = tl.arange(0, tiles.WIDTH)[None, :]
-    expert = places // rule.SIZE * rule.size + places % rule.SIZE
-    exists = (places // rule.SIZE < rule.groups) & (places % rule.SIZE < rule.size)
-    scores = tl.where(exists, load(logits, (tokens, expert), held & exists), _NEVER)
-    if rule.SIGMOID:
+    tokens, _, row_mask, _ = tile_of(tiles, tl.program_id(0))
+    places = tl.arange(0, tiles.BLOCK_N)[None, :]
+    expert = places // router.GROUP_SIZE * router.group_size + places % router.GROUP_SIZE
+    exists = (places // router.GROUP_SIZE < router.groups) & (places % router.GROUP_SIZE < router.group_size)
+    scores = tl.where(exists, load(logits, (tokens, expert), row_mask & exists), _NEG_INF)
+    if router.SIGMOID:
         scores = logistic(scores)
     else:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
     if mask is not None:
-        scores *= load(mask, (tokens, expert), held & exists)
+        scores *= load(mask, (tokens, expert), row_mask & exists)
     ranks = scores if bias is None else scores + load(bias, (expert,), exists)
     ranks = tl.where(ranks > _LOWEST, ranks, _LOWEST)  # NaN too
 
     left = (
-        _in_best_groups(ranks, exists, rule, bias is not None) if rule.GROUPED else tl.broadcast_to(exists, ranks.shape)
+        _in_best_groups(ranks, exists, router, bias is not None)
+        if router.GROUPED
+        else tl.broadcast_to(exists, ranks.shape)
     )
-    choices = tl.arange(0, rule.TOP_K)[None, :]
-    picked = tl.zeros((tiles.HEIGHT, rule.TOP_K), tl.float32)
-    for choice in range(rule.top_k):
+    choices = tl.arange(0, router.TOP_K)[None, :]
+    picked = tl.zeros((tiles.BLOCK_M, router.TOP_K), tl.float32)
+    for choice in range(router.top_k):
         best = _best(ranks, left, 1, places)
-        store(experts, (tokens, choice), tl.sum(tl.where(best, expert, 0), 1, keep_dims=True), held)
+        store(experts, (tokens, choice), tl.sum(tl.where(best, expert, 0), 1, keep_dims=True), row_mask)
         picked = tl.where(choices == choice, tl.sum(tl.where(best, scores, 0.0), 1, keep_dims=True), picked)
         left &= ~best
-    if rule.NORMALIZE != "":
-        total = tl.sum(picked if rule.NORMALIZE == "chosen" else scores, 1, keep_dims=True)
+    if router.NORMALIZE != "":
+        total = tl.sum(picked if router.NORMALIZE == "chosen" else scores, 1, keep_dims=True)
         picked = tl.where(total == 0, 0.0, picked / total)
-    store(weights, (tokens, choices), picked * rule.scale, held & (choices < rule.top_k))
+    store(weights, (tokens, choices), picked * router.scale, row_mask & (choices < router.top_k))
 
 
 def route(
@@ -116,11 +119,21 @@ def route(
     experts: torch.Tensor,
 ) -> None:
     tokens, top_k = experts.shape
-    size = logits.shape[1] // groups
-    constants = power_of_two(size), power_of_two(top_k), best_groups < groups, sigmoid, normalize or ""
-    rule = _Rule(size, groups, best_groups, top_k, scale, *map(tl.constexpr, constants))
-    tiles = tiling(tokens, groups * power_of_two(size), whole_rows=True, values=512)
-    tensors = view(logits), view(mask), view(bias), rule, view(weights), view(experts)
+    group_size = logits.shape[1] // groups
+    router = _Router(
+        group_size=group_size,
+        groups=groups,
+        topk_groups=best_groups,
+        top_k=top_k,
+        scale=scale,
+        GROUP_SIZE=tl.constexpr(next_power_of_two(group_size)),
+        TOP_K=tl.constexpr(next_power_of_two(top_k)),
+        GROUPED=tl.constexpr(best_groups < groups),
+        SIGMOID=tl.constexpr(sigmoid),
+        NORMALIZE=tl.constexpr(normalize or ""),
+    )
+    tiles = tiling(tokens, groups * next_power_of_two(group_size), whole_rows=True, values=512)
+    tensors = view(logits), view(mask), view(bias), router, view(weights), view(experts)
     launch(_route, tiles.grid, tiles, *tensors, warps=tiles.warps)
 
 
@@ -133,14 +146,14 @@ def _sort_by_expert(
     row = 0
     for first in range(0, choices, _CHOICES):
         each = first + tl.arange(0, _CHOICES)
-        lower = (each < choices) & (fetch(experts, (each // top_k, each % top_k), each < choices) < own)
+        lower = (each < choices) & (load_raw(experts, (each // top_k, each % top_k), each < choices) < own)
         row += tl.sum(lower.to(tl.int32))
     tl.store(offsets.pointer + own, row)
     for first in range(0, choices, _CHOICES):
         each = first + tl.arange(0, _CHOICES)
         token = each // top_k
         choice = each % top_k
-        chosen = (each < choices) & (fetch(experts, (token, choice), each < choices) == own)
+        chosen = (each < choices) & (load_raw(experts, (token, choice), each < choices) == own)
         places = row + tl.cumsum(chosen.to(tl.int32), 0) - 1
         store(tokens, (places,), token, chosen)
         store(rows, (token, choice), places, chosen)
@@ -164,17 +177,17 @@ def _combine_experts(
     residual: View | None,
     out: View,
 ) -> None:
-    tokens, columns, held, inside = tile_of(tiles, tl.program_id(0))
-    total = tl.zeros((tiles.HEIGHT, tiles.WIDTH), tl.float32)
+    tokens, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
+    total = tl.zeros((tiles.BLOCK_M, tiles.BLOCK_N), tl.float32)
     for choice in range(top_k):
-        row, expert, own = routed(routes, fetch(rows, (tokens, choice), held), held)
-        y = load(results, (row, columns), own & inside)
+        row, expert, own = routed(routes, load_raw(rows, (tokens, choice), row_mask), row_mask)
+        y = load(results, (row, columns), own & col_mask)
         if bias is not None:
-            y += load(bias, (expert, columns), own & inside)
+            y += load(bias, (expert, columns), own & col_mask)
         total += load(weights, (tokens, choice), own) * y
     if residual is not None:
-        total += load(residual, (tokens, columns), held & inside)
-    store(out, (tokens, columns), total, held & inside)
+        total += load(residual, (tokens, columns), row_mask & col_mask)
+    store(out, (tokens, columns), total, row_mask & col_mask)
 
 
 def combine_experts(

@@ -1,4 +1,7 @@
-"""The Hadamard transform. A block is `order` runs: Paley's matrix mixes the runs, and butterflies mix within each."""
+"""The fast Walsh-Hadamard transform.
+
+A block is `order` runs: Paley's matrix mixes the runs, and butterflies mix within each.
+"""
 
 import functools
 
@@ -22,22 +25,22 @@ def _hadamard(
     STAGES: tl.constexpr,
 ) -> None:
     RUN: tl.constexpr = 1 << STAGES
-    each, places, held, inside = tile_of(tiles, tl.program_id(0))
+    each, places, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
     rows = each // blocks
     first = each % blocks * (ORDER * RUN)
     if paley is None:
-        y = load(x, (rows, first + places), held & inside)
+        y = load(x, (rows, first + places), row_mask & col_mask)
     else:
-        y = tl.zeros((tiles.HEIGHT, tiles.WIDTH), tl.float32)
+        y = tl.zeros((tiles.BLOCK_M, tiles.BLOCK_N), tl.float32)
         for run in range(ORDER):
-            signs = load(paley, (run, places // RUN), inside)
-            y += signs * load(x, (rows, first + run * RUN + places % RUN), held & inside)
-    RUNS: tl.constexpr = tiles.HEIGHT * tiles.WIDTH // RUN
+            signs = load(paley, (run, places // RUN), col_mask)
+            y += signs * load(x, (rows, first + run * RUN + places % RUN), row_mask & col_mask)
+    RUNS: tl.constexpr = tiles.BLOCK_M * tiles.BLOCK_N // RUN
     for _ in tl.static_range(STAGES):  # each mixes along the lowest bit of the index, and moves that bit to the top
         even, odd = tl.split(tl.reshape(y, (RUNS, RUN // 2, 2)))
         y = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
     tl.debug_barrier()  # the output may be the input
-    store(out, (rows, first + places), scale * tl.reshape(y, (tiles.HEIGHT, tiles.WIDTH)), held & inside)
+    store(out, (rows, first + places), scale * tl.reshape(y, (tiles.BLOCK_M, tiles.BLOCK_N)), row_mask & col_mask)
 
 
 @functools.cache

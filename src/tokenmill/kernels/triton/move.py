@@ -1,4 +1,4 @@
-"""Moving rows between tensors."""
+"""Moves rows between tensors: gather, scatter, and adding into a view."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from .runtime import Tiling, View, fetch, launch, load, store, tile_of, tiling, view
+from .runtime import Tiling, View, launch, load, load_raw, store, tile_of, tiling, view
 
 _AS_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Chosen(NamedTuple):
+class _Index(NamedTuple):
     """Row numbers [outer, inner, moved], which repeat along the first two dimensions."""
 
     rows: View
@@ -20,9 +20,9 @@ class _Chosen(NamedTuple):
 
 
 @triton.jit
-def _row(chosen: _Chosen | None, i: tl.tensor, j: tl.tensor, row: tl.tensor, held: tl.tensor) -> tl.tensor:
-    if chosen is not None:
-        row = fetch(chosen.rows, (i % chosen.outer, j % chosen.inner, row), held).to(tl.int64)
+def _row(index: _Index | None, i: tl.tensor, j: tl.tensor, row: tl.tensor, row_mask: tl.tensor) -> tl.tensor:
+    if index is not None:
+        row = load_raw(index.rows, (i % index.outer, j % index.inner, row), row_mask).to(tl.int64)
     return row
 
 
@@ -32,20 +32,20 @@ def _move_rows(
     inner: tl.tensor,
     moved: tl.tensor,
     source: View,
-    source_rows: _Chosen | None,
+    source_rows: _Index | None,
     target: View,
-    target_rows: _Chosen | None,
+    target_rows: _Index | None,
     ADD: tl.constexpr,
 ) -> None:
-    each, columns, held, inside = tile_of(tiles, tl.program_id(0))
+    each, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
     i = each // moved // inner
     j = each // moved % inner
     row = each % moved
-    values = fetch(source, (i, j, _row(source_rows, i, j, row, held), columns), held & inside)
-    place = i, j, _row(target_rows, i, j, row, held), columns
+    values = load_raw(source, (i, j, _row(source_rows, i, j, row, row_mask), columns), row_mask & col_mask)
+    place = i, j, _row(target_rows, i, j, row, row_mask), columns
     if ADD:
-        values = values.to(tl.float32) + load(target, place, held & inside)
-    store(target, place, values, held & inside)
+        values = values.to(tl.float32) + load(target, place, row_mask & col_mask)
+    store(target, place, values, row_mask & col_mask)
 
 
 def move_rows(
@@ -60,6 +60,6 @@ def move_rows(
         return
     if source.dtype == target.dtype and not add:
         source, target = (x.detach().view(_AS_BITS[x.element_size()]) for x in (source, target))
-    taken, given = (None if x is None else _Chosen(view(x), *x.shape[:2]) for x in (source_rows, target_rows))
+    taken, given = (None if x is None else _Index(view(x), *x.shape[:2]) for x in (source_rows, target_rows))
     tiles = tiling(outer * inner * moved, width)
     launch(_move_rows, tiles.grid, tiles, inner, moved, view(source), taken, view(target), given, add)

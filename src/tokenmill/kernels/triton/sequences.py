@@ -10,7 +10,10 @@ from .runtime import View, address, load, store, view
 
 
 class Carry(NamedTuple):
-    """Tokens are addressed as [sequences, length, ...]. Packed ones have a stride of 0 for the sequences."""
+    """The sequences of a recurrent kernel, and their states.
+
+    Tokens are addressed as [sequences, length, ...]. Packed ones have a stride of 0 for the sequences.
+    """
 
     starts: View | None
     slots: View | None
@@ -21,15 +24,17 @@ class Carry(NamedTuple):
 
 
 def carry_of(out: torch.Tensor, starts: torch.Tensor | None, *others: torch.Tensor | None) -> tuple[int, Carry]:
-    """(the number of sequences, the kernel's argument), from the operator's `starts`, `slots`, `fresh` and states."""
+    """Returns the number of sequences and their `Carry`, from the operator's `starts`, `slots`, `fresh` and states."""
     sequences, length = out.shape[:2] if starts is None else (starts.shape[0] - 1, 0)
     slots, fresh, state, state_out = map(view, others)
-    return sequences, Carry(view(starts), slots, fresh, state, state_out, length)
+    return sequences, Carry(
+        starts=view(starts), slots=slots, fresh=fresh, state=state, state_out=state_out, length=length
+    )
 
 
 @triton.jit
 def span_of(carry: Carry, sequence: tl.tensor) -> tl.tuple:
-    """(its first token, its length)"""
+    """Returns the sequence's first token and its length."""
     if carry.starts is None:
         first = tl.cast(0, tl.int64)
         length = tl.cast(carry.length, tl.int32)

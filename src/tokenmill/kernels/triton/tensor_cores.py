@@ -1,4 +1,4 @@
-"""The product of two tiles, and the types that it takes."""
+"""The tensor-core matmul of two tiles, and the operand types that it takes."""
 
 import torch
 import triton
@@ -15,6 +15,7 @@ TYPES = {
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor | None) -> tl.tensor:
+    """Returns a @ b + sums, accumulated in int32 for int8 operands and in float32 for all others."""
     if a.dtype == tl.int8:
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
     elif a.dtype == tl.float32:

@@ -1,9 +1,11 @@
-"""Attention over a paged cache, for prefill and decode alike.
+"""Paged attention for prefill and decode: FlashAttention's online softmax, with flash decoding (split-K).
 
-Keys are cut into blocks at fixed absolute positions. Each block gives a query an independent *partial*: the largest
-score, the sum of weights and the weighted sum of values. A query's partials are folded in order of position. Whether
-one thread does that as it goes, or a long context is split among threads and folded afterwards, the arithmetic is the
-same, and so are the bits.
+Keys are cut into blocks at fixed absolute positions. Each block gives a query an independent *partial*: the maximum
+score, the sum of exp(score - maximum), and the unnormalised P·V. A query's partials are merged in order of position.
+Whether one thread merges them as it goes, or a long context is split among threads and merged afterwards, the
+arithmetic is the same, and so are the bits.
+
+No value before a query tile's sliding window or chunk is read, so the pages that held those may be freed.
 """
 
 from .launch import paged_attention

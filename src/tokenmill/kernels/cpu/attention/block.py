@@ -1,4 +1,4 @@
-"""The arithmetic: a tile of rows against a block of keys, and the folding of partials."""
+"""The arithmetic of one tile of query rows against one block of keys: Q·K, softmax, P·V and the merge."""
 
 import functools
 import math
@@ -38,7 +38,18 @@ from ..simd import (
     tanh,
     where,
 )
-from .problem import BLOCK, KEYS_AT, NEXT_KEYS_AT, PEAK, VALUE_PANEL, VALUES, VALUES_AT, WEIGHT, Problem, Tile
+from .problem import (
+    KEYS_AT,
+    KV_BLOCK,
+    NEXT_KEYS_AT,
+    OUTPUT,
+    ROW_MAX,
+    ROW_SUM,
+    VALUE_PANEL,
+    VALUES_AT,
+    AttentionArgs,
+    Tile,
+)
 
 
 @primitive
@@ -53,18 +64,18 @@ def _multiply_add(total: Vec, a: Ptr, a_stride: int, starts: tuple[Ptr, ...], of
 
 
 @primitive
-def _fetch(starts: tuple[Ptr, ...], offset: int) -> None:
+def _prefetch(starts: tuple[Ptr, ...], offset: int) -> None:
     for start in starts:
         prefetch(start + offset)
 
 
 @primitive
-def _listed(base: Ptr, offsets: Ptr, count: int) -> tuple[Ptr, ...]:
+def _gathered_pointers(base: Ptr, offsets: Ptr, count: int) -> tuple[Ptr, ...]:
     return tuple(base + load(offsets + i, 1) for i in range(count))
 
 
 @primitive
-def _spaced(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
+def _strided_pointers(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
     return tuple(base + i * distance for i in range(count))
 
 
@@ -72,65 +83,71 @@ def _spaced(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
 def _accumulate(
     start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: Any, paired: bool
 ) -> Vec:
-    """total[row, lane] += a[row, i] * b[i, lane] for each i in order, where b is panels side by side.
+    """Returns `start` plus the sum of a[row, i] * b[i, lane] over i in order, where b is panels side by side.
 
-    Fetches as much from `ahead` as it reads of b.
+    It prefetches as much from `ahead` as it reads of b.
     """
     total = start
     for i in range(count):
         if ahead is not None:
-            _fetch(ahead, i * PANEL)
+            _prefetch(ahead, i * PANEL)
         total = _multiply_add(total, a + i, a_stride, b, i * b_stride, paired)
     return total
 
 
 @routine
-def score(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, queries: Ptr, start: int, stop: int) -> None:
-    """Scores a tile against the panels that hold keys `start` to `stop` of the block.
+def qk_scores(a: AttentionArgs, tile: Tile, work: Ptr, offsets: Ptr, queries: Ptr, start: int, stop: int) -> None:
+    """Computes a tile's scores Q·K for the panels that hold keys `start` to `stop` of the block.
 
-    Reading the cache in place, this fetches the block's values, and `weigh` fetches the next block's keys.
+    When the cache is read in place, this prefetches the block's values, and `pv_partials` the next block's keys.
     """
     for panel in range(start // (tile.panels * PANEL) * tile.panels, (stop + PANEL - 1) // PANEL, tile.panels):
         total = full(0, F32, tile.panels * PANEL, tile.rows)
         if tile.in_place:
-            keys = _listed(a.k.data, offsets + KEYS_AT + panel, tile.panels)
-            ahead = _listed(a.v.data, offsets + VALUES_AT + panel, tile.panels)
-            total = _accumulate(total, queries, a.depth, keys, a.k.channel_stride, a.depth, ahead, False)
+            keys = _gathered_pointers(a.k.data, offsets + KEYS_AT + panel, tile.panels)
+            ahead = _gathered_pointers(a.v.data, offsets + VALUES_AT + panel, tile.panels)
+            total = _accumulate(total, queries, a.qk_dim, keys, a.k.channel_stride, a.qk_dim, ahead, False)
         else:
-            keys = _spaced(work + a.at.keys + panel * a.depth * PANEL, a.depth * PANEL, tile.panels)
-            total = _accumulate(total, queries, a.depth, keys, PANEL, a.depth, None, a.paired)
-        store(work + a.at.scores + panel * PANEL, total * a.scale if a.paired else total, BLOCK)
+            keys = _strided_pointers(work + a.layout.keys + panel * a.qk_dim * PANEL, a.qk_dim * PANEL, tile.panels)
+            total = _accumulate(total, queries, a.qk_dim, keys, PANEL, a.qk_dim, None, a.paired)
+        store(work + a.layout.scores + panel * PANEL, total * a.scale if a.paired else total, KV_BLOCK)
 
 
 @routine
-def weigh(a: Problem, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int) -> None:
-    """Sums values `start` to `stop` under a tile's weights. No other slot is read, so unused ones may hold NaN."""
-    weights = work + a.at.scores
-    next_keys, fetched = offsets + NEXT_KEYS_AT, 0  # the panels being fetched, and how far
-    for channel in range(0, a.v.size, tile.panels * PANEL):
+def pv_partials(a: AttentionArgs, tile: Tile, work: Ptr, offsets: Ptr, start: int, stop: int) -> None:
+    """Computes P·V over values `start` to `stop` of the block, into the tile's partials.
+
+    No other slot is read, so unused and freed ones may hold NaN.
+    """
+    probs = work + a.layout.scores
+    next_keys = offsets + NEXT_KEYS_AT  # the panels being prefetched
+    prefetched = 0  # and how many of their elements
+    for channel in range(0, a.v.head_dim, tile.panels * PANEL):
         total = full(0, F32, tile.panels * PANEL, tile.rows)
         if tile.in_place:
             for panel in range(start // PANEL, (stop + PANEL - 1) // PANEL):
                 first = max(start, panel * PANEL)
                 count = min(stop, (panel + 1) * PANEL) - first
                 row = a.v.data + offsets[VALUES_AT + panel] + (first - panel * PANEL) * a.v.token_stride
-                values = _spaced(row + channel, PANEL, tile.panels)
-                ahead = _listed(a.k.data + fetched, next_keys, tile.panels)
-                fetched += PANEL * PANEL
-                if fetched >= a.v.size * PANEL:
+                values = _strided_pointers(row + channel, PANEL, tile.panels)
+                ahead = _gathered_pointers(a.k.data + prefetched, next_keys, tile.panels)
+                prefetched += PANEL * PANEL
+                if prefetched >= a.v.head_dim * PANEL:
                     next_keys = next_keys + tile.panels
-                    fetched = 0
-                total = _accumulate(total, weights + first, BLOCK, values, a.v.token_stride, count, ahead, False)
+                    prefetched = 0
+                total = _accumulate(total, probs + first, KV_BLOCK, values, a.v.token_stride, count, ahead, False)
         else:
-            staged = work + a.at.values + channel // PANEL * VALUE_PANEL + start * PANEL
-            values = _spaced(staged, VALUE_PANEL, tile.panels)
-            total = _accumulate(total, weights + start, BLOCK, values, PANEL, stop - start, None, False)
-        store(work + a.at.partials + VALUES + channel, total, a.partial_size)
+            staged = work + a.layout.values + channel // PANEL * VALUE_PANEL + start * PANEL
+            values = _strided_pointers(staged, VALUE_PANEL, tile.panels)
+            total = _accumulate(total, probs + start, KV_BLOCK, values, PANEL, stop - start, None, False)
+        store(work + a.layout.partials + OUTPUT + channel, total, a.partial_size)
 
 
 @inline
-def adjust(a: Problem, scores: Ptr, start: int, stop: int, position: int, terms: tuple[Any, Any]) -> None:
-    """Caps and biases a row's scores, in the panels of keys `start` to `stop`.
+def softcap_and_bias(
+    a: AttentionArgs, scores: Ptr, start: int, stop: int, position: int, terms: tuple[Any, Any]
+) -> None:
+    """Applies logit soft-capping, ALiBi and the bias to a row's scores for keys `start` to `stop`, in place.
 
     The query's `position` counts from the start of the block. `terms` point to the row's slope, and to its bias.
     """
@@ -139,7 +156,7 @@ def adjust(a: Problem, scores: Ptr, start: int, stop: int, position: int, terms:
         s = load(scores + i, PANEL)
         if a.softcap is not None:
             s = tanh(s / a.softcap) * a.softcap
-        if a.slopes is not None:
+        if a.alibi_slopes is not None:
             s -= absolute(cast(iota(PANEL) + i - position, F32)) * slope[0]
         if a.bias is not None:
             s += load_part(bias + i, PANEL, stop - i)
@@ -147,61 +164,68 @@ def adjust(a: Problem, scores: Ptr, start: int, stop: int, position: int, terms:
 
 
 @primitive
-def _combined(total: Vec, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
-    """A panel at a time, so that the order is the same for any width of `x`."""
+def _reduce_panels(total: Vec, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """Reduces `x` into `total` a panel at a time, so that the order is the same for any width of `x`."""
     return functools.reduce(lambda so_far, part: combine(part, so_far), split_lanes(x, PANEL), total)
 
 
 @inline
-def soften(scores: Ptr, stop: int, low: int, high: int, partial: Ptr) -> None:
-    """Turns a row's scores up to `stop` into weights, and fills its partial's header. It sees keys `low` to `high`."""
+def block_softmax(scores: Ptr, stop: int, first_key: int, last_key: int, partial: Ptr) -> None:
+    """Replaces a row's scores up to `stop` by exp(score - maximum), and stores the maximum and sum in `partial`.
+
+    Keys outside `first_key` to `last_key`, which count from the start of the block, are masked.
+    """
     lanes = sweep_lanes()
-    if low > 0 or high < BLOCK - 1:
-        for i in range(0, BLOCK, PANEL):
-            seen = (iota(PANEL) + i >= max(low, 0)) & (iota(PANEL) + i <= min(max(high, -1), BLOCK))
-            store(scores + i, where(seen, load(scores + i, PANEL), -math.inf))
-    peaks = full(-math.inf, F32, PANEL)
-    for i in range(0, BLOCK, lanes):
-        peaks = _combined(peaks, load(scores + i, lanes), maximum)
-    peak = max_lanes(peaks)
-    shift = where(peak > -math.inf, peak, 0.0)
+    if first_key > 0 or last_key < KV_BLOCK - 1:
+        for i in range(0, KV_BLOCK, PANEL):
+            visible = (iota(PANEL) + i >= max(first_key, 0)) & (iota(PANEL) + i <= min(max(last_key, -1), KV_BLOCK))
+            store(scores + i, where(visible, load(scores + i, PANEL), -math.inf))
+    maxima = full(-math.inf, F32, PANEL)
+    for i in range(0, KV_BLOCK, lanes):
+        maxima = _reduce_panels(maxima, load(scores + i, lanes), maximum)
+    row_max = max_lanes(maxima)
+    shift = where(row_max > -math.inf, row_max, 0.0)
     total = full(0, F32, PANEL)
     for i in range(0, stop, lanes):
-        weights = exp(load(scores + i, lanes) - shift)
-        store(scores + i, weights)
-        total = _combined(total, weights, operator.add)
-    store(partial + PEAK, peak)
-    store(partial + WEIGHT, sum_lanes(total))
+        probs = exp(load(scores + i, lanes) - shift)
+        store(scores + i, probs)
+        total = _reduce_panels(total, probs, operator.add)
+    store(partial + ROW_MAX, row_max)
+    store(partial + ROW_SUM, sum_lanes(total))
 
 
 @inline
-def clear(a: Problem, total: Ptr) -> None:
+def reset_partial(a: AttentionArgs, partial: Ptr) -> None:
     for i in range(0, a.partial_size, PANEL):
-        store(total + i, full(0, F32, PANEL))
-    total[PEAK] = -math.inf
+        store(partial + i, full(0, F32, PANEL))
+    partial[ROW_MAX] = -math.inf
 
 
 @inline
-def fold(a: Problem, total: Ptr, partial: Ptr) -> None:
-    if partial[WEIGHT] == 0:
+def merge_partial(a: AttentionArgs, accumulator: Ptr, partial: Ptr) -> None:
+    """Merges a block's partial into a row's accumulator. This is the rescaling step of online softmax."""
+    if partial[ROW_SUM] == 0:
         return  # the row sees no key of this block
-    old = load(total + PEAK, 1)
-    new = load(partial + PEAK, 1)
-    lesser = exp(-absolute(new - old))
-    keep = where(new > old, lesser, 1.0)
-    take = where(new > old, 1.0, lesser)
-    store(total + PEAK, maximum(new, old))
-    store(total + WEIGHT, fma(load(total + WEIGHT, 1), keep, load(partial + WEIGHT, 1) * take))
-    for i in range(VALUES, a.partial_size, PANEL):
-        store(total + i, fma(load(total + i, PANEL), keep, load(partial + i, PANEL) * take))
+    old_max = load(accumulator + ROW_MAX, 1)
+    block_max = load(partial + ROW_MAX, 1)
+    correction = exp(-absolute(block_max - old_max))
+    old_scale = where(block_max > old_max, correction, 1.0)
+    block_scale = where(block_max > old_max, 1.0, correction)
+    store(accumulator + ROW_MAX, maximum(block_max, old_max))
+    store(
+        accumulator + ROW_SUM, fma(load(accumulator + ROW_SUM, 1), old_scale, load(partial + ROW_SUM, 1) * block_scale)
+    )
+    for i in range(OUTPUT, a.partial_size, PANEL):
+        store(accumulator + i, fma(load(accumulator + i, PANEL), old_scale, load(partial + i, PANEL) * block_scale))
 
 
 @inline
-def finish(a: Problem, total: Ptr, token: int, head: int) -> None:
-    weight = load(total + WEIGHT, 1)
-    inverse = where(weight == 0.0, 0.0, 1.0 / weight)
+def write_output(a: AttentionArgs, accumulator: Ptr, token: int, head: int) -> None:
+    """Divides a row's accumulated P·V by the softmax denominator, and writes it with its log-sum-exp (LSE)."""
+    row_sum = load(accumulator + ROW_SUM, 1)
+    inverse = where(row_sum == 0.0, 0.0, 1.0 / row_sum)
     out = head_at(a.out, token, head)
-    for i in range(0, a.v.size, PANEL):
-        store_part(out + i, load(total + VALUES + i, PANEL) * inverse, a.v.size - i)
+    for i in range(0, a.v.head_dim, PANEL):
+        store_part(out + i, load(accumulator + OUTPUT + i, PANEL) * inverse, a.v.head_dim - i)
     if a.lse is not None:
-        store(row_at(a.lse, token) + head, log(weight) + total[PEAK])
+        store(row_at(a.lse, token) + head, log(row_sum) + accumulator[ROW_MAX])

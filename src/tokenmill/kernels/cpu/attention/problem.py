@@ -7,14 +7,14 @@ from ..paging import Heads, Pages
 from ..rows import Rows
 from ..simd import Buffer, Const
 
-BLOCK = 128  # keys. Changing it changes the rounding of every result
-PANELS = BLOCK // PANEL
-VALUE_PANEL = (BLOCK + 1) * PANEL  # staged values; the spare line keeps the panels out of each other's cache sets
+KV_BLOCK = 128  # keys. Changing it changes the rounding of every result
+PANELS = KV_BLOCK // PANEL
+VALUE_PANEL = (KV_BLOCK + 1) * PANEL  # staged values; the spare line keeps the panels out of each other's cache sets
 
-# A partial is a row of floats: a header of one vector, then the weighted sum of values.
-PEAK = 0
-WEIGHT = 1
-VALUES = PANEL
+# A partial is a row of floats: one vector with the softmax's maximum and sum, then the unnormalised P·V.
+ROW_MAX = 0
+ROW_SUM = 1
+OUTPUT = PANEL
 
 # Three tables of an offset for each panel of a block, relative to the keys' and the values' base address.
 KEYS_AT = 0
@@ -23,20 +23,20 @@ VALUES_AT = 2 * PANELS
 
 
 class Workspace(NamedTuple):
-    """Offsets of the float32 areas in scratch memory."""
+    """The offsets, in floats, of the areas in a thread's scratch memory."""
 
-    queries: int  # [rows, key size], scaled
-    totals: int  # a partial for each row: the blocks so far
+    queries: int  # [rows, qk_dim], scaled
+    accumulators: int  # a partial for each row: the blocks so far
     partials: int  # a partial for each row of a tile: the current block
-    scores: int  # [tile rows, BLOCK]
-    keys: int  # a staged block: [PANELS, key size, PANEL]
-    values: int  # a staged block: [value size / PANEL, VALUE_PANEL]
-    staging: int  # [PANEL, key size]
+    scores: int  # [tile rows, KV_BLOCK]
+    keys: int  # a staged block: [PANELS, qk_dim, PANEL]
+    values: int  # a staged block: [value head_dim / PANEL, VALUE_PANEL]
+    staging: int  # [PANEL, qk_dim]
     end: int
 
 
 class Tile(NamedTuple):
-    """The shape of the sums that stay in registers."""
+    """The shape of the accumulators that stay in registers (the register tile)."""
 
     rows: Const
     panels: Const  # side by side. More of them keep more sums in flight, and draw on more streams of memory
@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """[sequences, heads, queries, keys], where a stride of 0 shares it."""
+    """An additive bias [sequences, heads, queries, keys], which a stride of 0 broadcasts."""
 
     data: Buffer
     sequence_stride: int
@@ -52,14 +52,18 @@ class Bias(NamedTuple):
     query_stride: int
 
 
-class Problem(NamedTuple):
-    """A *row* is one query head of one token. The rows of a KV head are numbered token by token."""
+class AttentionArgs(NamedTuple):
+    """The arguments of both attention kernels.
+
+    A *row* is one query head of one token. The rows of a KV head are numbered token by token, so the heads of a group
+    share each load of the keys.
+    """
 
     q: Heads
     k: Pages
-    q_tail: Heads | None  # further channels of the queries and the keys
+    q_tail: Heads | None  # further channels of the queries and the keys: the RoPE part in MLA
     k_tail: Pages | None
-    depth: int  # channels of both parts
+    qk_dim: int  # channels of both parts
     paired: bool  # each float32 "channel" of the queries and keys holds two bfloat16, for `dot_pairs`
     v: Pages
     out: Heads
@@ -68,23 +72,23 @@ class Problem(NamedTuple):
     query_starts: Buffer
     kv_lengths: Buffer
     kv_starts: Buffer | None
-    later: Buffer | None
-    earlier: Buffer | None
+    keys_after: Buffer | None
+    keys_before: Buffer | None
     sequences: int
     kv_heads: int
-    group: int  # query heads to a KV head
+    gqa_ratio: int  # query heads for each KV head (grouped-query attention)
     scale: float
     softcap: float | None
-    slopes: Rows | None
+    alibi_slopes: Rows | None
     bias: Bias | None
-    behind: int  # a query sees this many keys before its own position
-    beyond: int  # and this many after it
-    period: int | None  # but none before the last multiple of this position
-    at: Workspace
+    window_left: int  # a query sees this many keys before its own position
+    window_right: int  # and this many after it
+    attention_chunk: int | None  # but none before the last multiple of this position
+    layout: Workspace
     partial_size: int
     chunk_rows: int  # rows that share one staging of each block
-    few_rows: int  # a sequence with no more rows than this is decoding: it takes short tiles, and may be split
-    shares: int  # how many pieces the decoding work is cut into
+    max_decode_rows: int  # a sequence with no more rows than this is decoding, and may be split
+    target_pieces: int  # how many pieces the decoding work is cut into, for split-K
     split_partials: Buffer
-    tall: Tile
-    short: Tile
+    prefill_tile: Tile
+    decode_tile: Tile

@@ -1,4 +1,4 @@
-"""Evaluates whatever a routine computes from constants alone, and drops the branches that this rules out.
+"""Constant folding and dead-branch elimination, which run on a routine before Numba types it.
 
 So `2 * a.tile.lanes` can size a vector, and the dead side of `if a.bias is None` need not even have a type.
 """
@@ -43,7 +43,7 @@ typeof_impl.register(_Boxed)(lambda boxed, context: ConstantType(boxed.value))
 
 
 def _known(numba_type: types.Type) -> Any:
-    """The constant, or for a run-time value its type, which still answers `.lanes` and `is None`."""
+    """Returns a constant's value, or a run-time value's type, which still answers `.lanes` and `is None`."""
     if numba_type == types.none:
         return None
     if isinstance(numba_type, ConstantType):
@@ -96,7 +96,7 @@ def _literal(value: Any, location: ir.Loc) -> Any:
 
 
 def _drop_unused_constants(function: ir.FunctionIR) -> None:
-    """They are most of what folding leaves, and every later pass would pay for them."""
+    """Removes unused constants, which are most of what folding leaves and would slow every later pass."""
 
     def is_constant(node: ir.Stmt) -> bool:
         return isinstance(node, ir.Assign) and isinstance(node.value, ir.Const | ir.Global)

@@ -88,7 +88,7 @@ def _emit(function: Callable[..., Any], context: Any, into: ir.IRBuilder, kinds:
 
 @functools.cache
 def _result_type(function: Callable[..., Any], arguments: tuple[types.Type, ...], target: Target) -> types.Type:
-    """A primitive has no separate typing rule: it runs once into a throwaway function, to show what it returns."""
+    """Infers what a primitive returns by running it once into a throwaway function."""
     context = target_context
     kind = ir.FunctionType(ir.VoidType(), [context.get_value_type(argument) for argument in arguments])
     throwaway = ir.Function(ir.Module(), kind, "throwaway")

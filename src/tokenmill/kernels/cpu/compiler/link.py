@@ -16,7 +16,7 @@ from .values import PtrType, RecordType
 
 
 def _entry_point(body: Routine, layout: Layout, symbol: str, target: Target) -> Library:
-    """void symbol(int64 *arguments, int64 task, uint8 *scratch)"""
+    """Emits the C function `void symbol(int64 *arguments, int64 task, uint8 *scratch)`, which calls `body`."""
     library = Library(symbol)
     module = library.create_ir_module(symbol)
     kind = ir.FunctionType(ir.VoidType(), [I64.llvm.as_pointer(), I64.llvm, U8.llvm.as_pointer()])

@@ -76,7 +76,7 @@ def scalar_type(dtype: DType) -> types.Type:
 
 
 def from_numba(numba_type: types.Type, value: ir.Value) -> Any:
-    """What a primitive receives."""
+    """Converts a Numba value into what a primitive receives."""
     if isinstance(numba_type, VecType):
         parts = [builder().extract_value(value, row) for row in range(numba_type.rows)]
         return Vec(numba_type.dtype, numba_type.lanes, parts)
@@ -96,7 +96,7 @@ def from_numba(numba_type: types.Type, value: ir.Value) -> Any:
 
 
 def to_numba(context: Any, result: Any) -> tuple[types.Type, ir.Value]:
-    """What a primitive returned."""
+    """Converts what a primitive returned into a Numba type and value."""
     if isinstance(result, Vec):
         numba_type = VecType(result.dtype, result.rows, result.lanes)
         packed = ir.Constant(context.get_value_type(numba_type), ir.Undefined)

@@ -1,4 +1,4 @@
-"""Launching kernels: specialisation, the compile cache, the thread team, and traces of repeated calls."""
+"""The JIT launcher of CPU kernels: specialisation, the compile cache, the thread pool, and traces of calls."""
 
 from .kernel import Kernel, claim
 from .trace import Trace

@@ -23,7 +23,7 @@ def _getter(indices: list[int]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 class _Fields(dict[type, Any]):
-    """For each class, getters of its (integers, constants, other fields). Only the last are looked at one by one."""
+    """Maps a record's class to getters of its integers, its constants and its other fields."""
 
     def __missing__(self, kind: type) -> Any:
         groups: tuple[list[int], ...] = [], [], []
@@ -36,7 +36,10 @@ _fields = _Fields()
 
 
 def flatten(arguments: Any, slots: list[int], key: list[Any], tensors: list[torch.Tensor]) -> None:
-    """Appends to the three lists. A tensor is passed as its address, an int as int64 and a float as float32."""
+    """Appends a record's run-time values to `slots`, what it is specialised on to `key`, and its `tensors`.
+
+    A tensor is passed as its address, an int as int64 and a float as float32.
+    """
     integers, constants, others = _fields[type(arguments)]
     slots += integers(arguments)
     key += constants(arguments)

@@ -1,4 +1,4 @@
-"""Machine code for kernels: from this process, from disk, or from the compiler.
+"""The compile cache, which finds a kernel's machine code in this process, on disk, or through the compiler.
 
 A file holds a SHA-256 digest, then a plain object file. Its name is a digest of everything that the code depends on,
 so an edit to any kernel source makes a new name, and a file is never rewritten with other code.
@@ -31,7 +31,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def cache_folder() -> Path | None:
-    """None if the user has no home."""
+    """Returns the folder of the compile cache, or None if the user has no home."""
     if chosen := os.environ.get("TOKENMILL_CACHE"):
         return Path(chosen)
     base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -61,7 +61,7 @@ def _seal(symbol: str, code: bytes) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """The file's code will run as this user, so nobody else but root may have been able to write it."""
+    """Whether only this user or root can have written the file, whose code will run as this user."""
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -78,7 +78,7 @@ def _read(file: Path, symbol: str) -> bytes | None:
 
 
 def _write(file: Path, symbol: str, code: bytes) -> None:
-    """Does nothing if the folder cannot be written: the kernel is then compiled again by the next process."""
+    """Writes a cache file atomically. If the folder cannot be written, the next process compiles the kernel again."""
     with contextlib.suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(dir=file.parent, suffix=".draft")
@@ -97,7 +97,7 @@ def _engine() -> llvm.ExecutionEngine:
 
 
 def entry_point(body: Routine, layout: Layout, target: Target) -> int:
-    """The address of `body` compiled for `layout` and `target`. It stays valid for the life of the process."""
+    """Returns the address of `body` compiled for `layout` and `target`, valid for the life of the process."""
     name = body.function.__name__
     identity = repr(
         (_source_digest(inspect.getfile(body.function)), body, layout, target, target.triple, llvmlite.__version__)

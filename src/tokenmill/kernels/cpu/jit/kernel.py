@@ -1,4 +1,4 @@
-"""Declaring and launching kernels."""
+"""Declares and launches CPU kernels."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,7 @@ Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 
 
 class Kernel(Generic[Arguments]):
-    """`body(arguments, task, scratch)`, compiled for each combination of dtypes and constants that it meets.
+    """A function `body(arguments, task, scratch)`, compiled for each combination of dtypes and constants it meets.
 
     Tasks of one launch run in any order and on any thread; a launch starts when the one before it has ended. `scratch`
     is the running thread's own uninitialised memory, aligned to a cache line.
@@ -43,9 +43,13 @@ class Kernel(Generic[Arguments]):
             layout = layout_of(arguments)
             entry = entry_point(self.body, layout, current.target)
             name = self.body.function.__name__
-            code = self._variants[tuple(key)] = Code(
-                entry, f"{name}({_summary(layout)})", _pointer_slots(layout), team.run
+            code = Code(
+                entry=entry,
+                description=f"{name}({_summary(layout)})",
+                pointer_slots=_pointer_slots(layout),
+                run=team.run,
             )
+            self._variants[tuple(key)] = code
         if recording := active_recording():
             recording.add_launch(code, tasks, slots, scratch_bytes, tensors)
         else:
@@ -65,7 +69,7 @@ def _pointer_slots(layout: Layout) -> list[int]:
 
 
 def _summary(layout: Layout) -> str:
-    """The constants that make this variant."""
+    """Lists the constants on which this variant is specialised."""
     parts = []
     for name, field in layout.fields:
         if isinstance(field, Layout):
@@ -77,5 +81,8 @@ def _summary(layout: Layout) -> str:
 
 @primitive
 def claim(arguments: Any) -> Any:
-    """0, 1, 2 and so on, across all tasks of this launch: for work whose amount only the kernel can know."""
+    """Returns 0, 1, 2 and so on across all tasks of this launch, from an atomic counter.
+
+    This schedules dynamically the work whose amount only the kernel can know.
+    """
     return atomic_add(arguments + (CLAIMED - HEADER), 1)

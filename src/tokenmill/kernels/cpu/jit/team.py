@@ -1,4 +1,4 @@
-"""The threads that run programs, without the GIL.
+"""The thread pool (the *team*) that runs programs without the GIL.
 
 Every task of every program gets a ticket from one counter that never goes back. A thread takes the next ticket, waits
 until all tickets of earlier launches are done, and runs its task. So the barrier between launches counts tasks and not
@@ -116,7 +116,7 @@ def _help(unused: None, thread: int, shared: Ptr) -> None:
 
 @functools.cache
 def _native(body: Routine) -> Callable[[int, int, int], None]:
-    """ctypes releases the GIL for the length of the call."""
+    """Returns `body` as a C function. ctypes releases the GIL for the length of each call."""
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     return signature(entry_point(body, Layout(()), default_target()))
 
@@ -128,7 +128,7 @@ def _aligned(size: int) -> np.ndarray:
 
 
 class Team:
-    """Runs one program at a time. The calling thread is thread 0."""
+    """A thread pool that runs one program at a time. The calling thread is thread 0."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -136,7 +136,7 @@ class Team:
         self._address = np.frombuffer(self._state, np.uint8).ctypes.data
         self._scratch: list[np.ndarray] = []
         self._scratch_bytes = 0
-        self._alarms: list[threading.Lock] = []  # a helper sleeps by waiting for its lock
+        self._wakeups: list[threading.Lock] = []  # a helper sleeps by waiting for its lock
 
     def run(self, program: Program, threads: int) -> None:
         lead = _native(_lead)
@@ -145,9 +145,9 @@ class Team:
                 self._grow(max(threads, len(self._scratch)), max(program.scratch_bytes, self._scratch_bytes))
             self._state[_PROGRAM], self._state[_SIZE] = program.words.buffer_info()
             self._state[_THREADS] = threads
-            for alarm in self._alarms[: threads - 1]:
-                if alarm.locked():
-                    alarm.release()
+            for wakeup in self._wakeups[: threads - 1]:
+                if wakeup.locked():
+                    wakeup.release()
             lead(0, 0, self._address)
 
     def _grow(self, threads: int, scratch_bytes: int) -> None:
@@ -155,14 +155,14 @@ class Team:
         self._scratch_bytes = scratch_bytes
         for thread, scratch in enumerate(self._scratch):
             self._state[_SCRATCH + thread] = scratch.ctypes.data
-        for thread in range(len(self._alarms) + 1, threads):
-            alarm = threading.Lock()
+        for thread in range(len(self._wakeups) + 1, threads):
+            wakeup = threading.Lock()
             name = f"tokenmill-{thread}"
-            threading.Thread(target=self._serve, args=(_native(_help), thread, alarm), name=name, daemon=True).start()
-            self._alarms.append(alarm)
+            threading.Thread(target=self._serve, args=(_native(_help), thread, wakeup), name=name, daemon=True).start()
+            self._wakeups.append(wakeup)
 
-    def _serve(self, help_out: Callable[[int, int, int], None], thread: int, alarm: threading.Lock) -> None:
-        while alarm.acquire():
+    def _serve(self, help_out: Callable[[int, int, int], None], thread: int, wakeup: threading.Lock) -> None:
+        while wakeup.acquire():
             help_out(0, thread, self._address)
 
 
@@ -173,10 +173,10 @@ def run(program: Program, threads: int) -> None:
     _team.run(program, threads)
 
 
-def _start_afresh() -> None:
-    """A forked child has none of the helpers, and may have been forked in the middle of a program."""
+def _reset_after_fork() -> None:
+    """Replaces the team in a forked child, which has none of its threads and may be in the middle of a program."""
     global _team
     _team = Team()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -13,11 +13,11 @@ from ..simd import CACHE_LINE
 from . import team
 
 # A trace holds them all at once, and a call that needs more is too long to gain anything.
-_MOST_INTERMEDIATE_BYTES = 8 << 20
+_MAX_INTERMEDIATE_BYTES = 8 << 20
 
 
 def reach(x: torch.Tensor) -> int:
-    """Bytes from the start of its first element to the end of its last."""
+    """Returns the bytes from the start of a tensor's first element to the end of its last."""
     steps = zip(x.shape, x.stride(), strict=True)
     return (sum((extent - 1) * stride for extent, stride in steps) + 1) * x.element_size() if x.numel() else 0
 
@@ -59,12 +59,12 @@ class Trace(Recording):
         return self.tensors[-1]
 
     def origin(self, x: torch.Tensor) -> tuple[int, int] | None:
-        """(index among `tensors`, bytes into it) of the start of `x`."""
+        """Returns the index in `tensors` of the one in which `x` starts and the byte offset there, or None."""
         offsets = ((index, x.data_ptr() - base.data_ptr()) for index, base in enumerate(self.tensors))
         return next(((index, at) for index, at in offsets if 0 <= at < reach(self.tensors[index])), None)
 
     def runner(self, results: Sequence[int]) -> Callable[[list[int]], None]:
-        """A function that takes the addresses of the inputs and then of these allocations, and runs the program.
+        """Returns a function that runs the program on the addresses of the inputs and then of these `results`.
 
         The other allocations are parts of one block. The function holds no input or allocation of the traced call.
         """
@@ -72,8 +72,9 @@ class Trace(Recording):
         places = {index: (position, 0) for position, index in enumerate(given)}
         size = 0
         for index in sorted(set(range(len(self.tensors))) - set(given)):
-            places[index], size = (len(given), size), size + round_up(self.tensors[index].nbytes, CACHE_LINE)
-        if size > _MOST_INTERMEDIATE_BYTES:
+            places[index] = len(given), size
+            size += round_up(self.tensors[index].nbytes, CACHE_LINE)
+        if size > _MAX_INTERMEDIATE_BYTES:
             raise NotRecordable("the call has large intermediate results")
         patches = []
         constants = []
@@ -83,7 +84,8 @@ class Trace(Recording):
                 patches.append((word, base, start + origin[1]))
             elif x.numel():
                 constants.append(x)
-        return _Runner(self._traced, patches, size, min(settings().threads, self._tasks), constants).run
+        threads = min(settings().threads, self._tasks)
+        return _Runner(program=self._traced, patches=patches, size=size, threads=threads, constants=constants).run
 
 
 class _Runner(NamedTuple):

@@ -1,4 +1,4 @@
-"""What happens to a panel's sums on their way out."""
+"""The matmul's fused epilogue: bias, activation, gate, scale and residual, applied to a panel's sums."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ..simd import Buffer, Ptr, Vec, inline, load, load_part, primitive, routine
 
 
 class Output(NamedTuple):
-    """`Epilogue` as a kernel sees it. A scale is None, a number, or a pointer to one for each expert."""
+    """The kernel's view of an `Epilogue`. A scale is None, a number, or a pointer to one for each expert."""
 
     columns: int
     bias: Buffer | None
@@ -25,11 +25,21 @@ class Output(NamedTuple):
 
     @classmethod
     def of(cls, epilogue: Epilogue, out: torch.Tensor) -> "Output":
-        bias, gate_bias, activation, last, residual, *scales = epilogue
-        scale, residual_scale = [None if type(factor) is float and factor == 1 else factor for factor in scales]
         return cls(
-            out.shape[1], bias, gate_bias, activation, last, rows_of(residual), scale, residual_scale, rows_of(out)
+            columns=out.shape[1],
+            bias=epilogue.bias,
+            gate_bias=epilogue.gate_bias,
+            activation=epilogue.activation,
+            last=epilogue.last,
+            residual=rows_of(epilogue.residual),
+            scale=_unless_one(epilogue.scale),
+            residual_scale=_unless_one(epilogue.residual_scale),
+            out=rows_of(out),
         )
+
+
+def _unless_one(scale: torch.Tensor | float) -> torch.Tensor | float | None:
+    return None if type(scale) is float and scale == 1 else scale
 
 
 @inline
@@ -44,7 +54,10 @@ def _scaled(y: Vec, scale: Any, expert: int) -> Vec:
 
 
 @routine
-def finish(a: Output, expert: int, panel: int, first: int, count: int, sums: Ptr, gate_sums: Ptr | None) -> None:
+def apply_epilogue(
+    a: Output, expert: int, panel: int, first: int, count: int, sums: Ptr, gate_sums: Ptr | None
+) -> None:
+    """Applies the epilogue to a panel's sums [count, PANEL], and writes them to the output from row `first` on."""
     column = panel * PANEL
     left = a.columns - column
     bias_at = expert * a.columns + column

@@ -1,4 +1,4 @@
-"""Bringing a product's input into the form that its tile reads: floats, or int8 codes with their statistics."""
+"""Brings a matmul's activations into the form that its microkernel reads: floats, or int8 codes with statistics."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ....runtime.memory import round_up
 from ..jit import Kernel
 from ..paging import Pages, pages_of, row_in, scales_in
 from ..quantize import Quantized, quantize_rows, store_statistics
-from ..rows import Share, row_at, rows_for, rows_of
+from ..rows import Grid, row_at, rows_of, task_rows
 from ..simd import BF16, F32, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
 from .tiles import Inputs
 from .weights import Weight
@@ -19,7 +19,7 @@ _CACHE_WAY = 4096  # bytes. Rows that lie a multiple of this apart compete for o
 
 
 class _Regroup(NamedTuple):
-    share: Share
+    grid: Grid
     x: Pages  # one page of one head
     out: Quantized
 
@@ -27,25 +27,28 @@ class _Regroup(NamedTuple):
 @Kernel
 def regroup(a: _Regroup, task: int, scratch: Ptr) -> None:
     """Pads codes that have a scale for each row, and sums them over the weight's groups."""
-    for row in rows_for(a.share, task):
-        codes, scale = row_in(a.x, 0, 0, row), load(scales_in(a.x.scales, 0, 0, row), 1)  # type: ignore[arg-type]
+    for row in task_rows(a.grid, task):
+        codes = row_in(a.x, 0, 0, row)
+        scale = load(scales_in(a.x.scales, 0, 0, row), 1)  # type: ignore[arg-type]
         for group in range(a.out.groups):
             total = full(0, I32, a.out.lanes)
-            for i in range(group * a.out.size, (group + 1) * a.out.size, a.out.lanes):
-                part = load_part(codes + i, a.out.lanes, a.x.size - i)
+            for i in range(group * a.out.group_size, (group + 1) * a.out.group_size, a.out.lanes):
+                part = load_part(codes + i, a.out.lanes, a.x.head_dim - i)
                 store(row_at(a.out.codes, row) + i, part)
                 total += cast(part, I32)
             store_statistics(row_at(a.out.statistics, row) + 3 * group, scale, total)
 
 
 def _takes_codes(x: QuantizedTensor, format: WeightFormat, target: Target) -> bool:
+    """Whether the integer microkernel can multiply these codes as they are, without dequantising them."""
     by_row = x.codes.dtype == torch.int8 and not x.nibbles and x.scales.shape[1] == 1
     return by_row and format.bits > 0 and not format.floating and dots_any_byte(target, format.bits)
 
 
-def prepare(
+def prepare_inputs(
     x: torch.Tensor | QuantizedRows | QuantizedTensor, w: Weight, weight_only: bool, routing: Routing, target: Target
 ) -> Inputs:
+    """Quantises `x` if the weight's format calls for it, and says whether tasks read it in place or stage it."""
     format = w.format
     if isinstance(x, torch.Tensor) and format.input_group and not weight_only:
         values = x
@@ -54,14 +57,26 @@ def prepare(
     elif isinstance(x, QuantizedTensor) and _takes_codes(x, format, target):
         codes = x
         x = QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)
-        share = Share.of(*codes.shape)
-        regroup.launch(share.tasks, _Regroup(share, pages_of(codes), Quantized.of(x)))
+        grid = Grid.of(*codes.shape)
+        regroup.launch(grid.tasks, _Regroup(grid=grid, x=pages_of(codes), out=Quantized.of(x)))
     if isinstance(x, QuantizedRows):
-        return Inputs(x.data, x.data.stride(0), rows_of(x.statistics), dot_offset(target, format.bits))
+        return Inputs(
+            data=x.data,
+            stride=x.data.stride(0),
+            statistics=rows_of(x.statistics),
+            offset=dot_offset(target, format.bits),
+        )
     in_bfloat16 = format.dtype == torch.bfloat16 if not format.bits else not format.minimum
     paired = target.pair_dot and in_bfloat16 and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16
-    if isinstance(x, torch.Tensor) and (paired or x.dtype == torch.float32) and x.shape[1] == w.depth:
+    if isinstance(x, torch.Tensor) and (paired or x.dtype == torch.float32) and x.shape[1] == w.padded_k:
         crowded = x.shape[0] > 4 and x.stride(0) * x.element_size() % _CACHE_WAY == 0
         if not crowded:
-            return Inputs(x, x.stride(0), None, 0)
-    return Inputs(None, round_up(w.depth, 4 * SPAN) + SPAN, None, 0, pages_of(x), BF16 if paired else F32)
+            return Inputs(data=x, stride=x.stride(0), statistics=None, offset=0)
+    return Inputs(
+        data=None,
+        stride=round_up(w.padded_k, 4 * SPAN) + SPAN,
+        statistics=None,
+        offset=0,
+        source=pages_of(x),
+        staged_type=BF16 if paired else F32,
+    )

@@ -1,16 +1,16 @@
-"""The host's side of a product: choosing tiles, and cutting up the work."""
+"""The host's side of a matmul, which chooses the register tile and the cache blocking, and divides the work."""
 
 import torch
 
 from ....formats import PANEL, Epilogue, Matrix, PackedWeight, QuantizedRows, QuantizedTensor, Routing
 from ....runtime import settings
 from ....runtime.memory import round_up
-from ..rows import LEAST_WORK
+from ..rows import MIN_PARALLEL_WORK
 from .epilogue import Output
-from .inputs import prepare
-from .loose import describe, stage_floats
-from .schedule import Operand, Product, Runs, multiply
+from .inputs import prepare_inputs
+from .schedule import MatmulArgs, Operand, Runs, multiply
 from .tiles import byte_tile, float_tile
+from .unpacked import describe_unpacked, stage_floats
 from .weights import Weight
 
 _INPUT_BYTES_PER_LANE = 24 << 10  # a block of rows stays in the second-level cache, which is larger where vectors are
@@ -19,7 +19,7 @@ _FEW_PANELS = 8  # cutting up fewer would spend more on converting the inputs ag
 
 
 def _operand(weight: Matrix) -> Operand:
-    return Operand(Weight.of(weight), None) if isinstance(weight, PackedWeight) else Operand(*describe(weight))
+    return Operand(Weight.of(weight), None) if isinstance(weight, PackedWeight) else Operand(*describe_unpacked(weight))
 
 
 def linear(
@@ -39,31 +39,50 @@ def linear(
     threads = settings().threads
     w = operand.packed
     panels = -(-columns // PANEL)
-    threads = threads if rows * columns * w.depth >= LEAST_WORK else 1
-    inputs = prepare(x, w, weight_only, Routing(offsets), target)
-    tall, abreast = (
-        byte_tile(target) if inputs.statistics or (w.format.bits and target.lanes < PANEL) else float_tile(target)
-    )
-    row_bytes = inputs.stride * inputs.staged_type.size if inputs.staged_type else w.depth * inputs.data.element_size()  # type: ignore[union-attr]
+    threads = threads if rows * columns * w.padded_k >= MIN_PARALLEL_WORK else 1
+    inputs = prepare_inputs(x, w, weight_only, Routing(offsets), target)
+    unpacks_codes = inputs.statistics or (w.format.bits and target.lanes < PANEL)
+    tile_rows, tile_panels = byte_tile(target) if unpacks_codes else float_tile(target)
+    if inputs.staged_type:
+        row_bytes = inputs.stride * inputs.staged_type.size
+    else:
+        row_bytes = w.padded_k * inputs.data.element_size()  # type: ignore[union-attr]
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // row_bytes
-    most_rows = min(max(fitting_rows, 4 * tall if operand.loose is None or panels <= _FEW_PANELS else 16 * tall), 256)
-    unit = 2 if gate is None else 1
+    min_tiles = 4 if operand.unpacked is None or panels <= _FEW_PANELS else 16  # staging a panel needs more to repay it
+    max_rows = min(max(fitting_rows, min_tiles * tile_rows), 256)
+    panels_together = 2 if gate is None else 1
     experts = 1 if offsets is None else offsets.shape[0] - 1
     if offsets is not None:  # how rows fall to experts is known only to the kernel
-        block_rows = round_up(most_rows, tall)
+        block_rows = round_up(max_rows, tile_rows)
         tasks = threads
-        runs = Runs(panels, unit, 1, -(-4 * threads // min(experts, rows)))
+        runs = Runs(
+            panels=panels, panels_together=panels_together, rounds=1, per_round=-(-4 * threads // min(experts, rows))
+        )
     else:
-        blocks = max(-(-rows // most_rows), min(threads, rows // 4) if panels <= _FEW_PANELS else 1)
-        block_rows = round_up(-(-rows // (round_up(blocks, threads) if blocks > threads else blocks)), tall)
+        blocks = max(-(-rows // max_rows), min(threads, rows // 4) if panels <= _FEW_PANELS else 1)
+        block_rows = round_up(-(-rows // (round_up(blocks, threads) if blocks > threads else blocks)), tile_rows)
         blocks = -(-rows // block_rows)
         runs = Runs(
-            panels, unit, _ROUNDS + (rows >= tall) if threads > 1 and panels > _FEW_PANELS else 1, -(-threads // blocks)
+            panels=panels,
+            panels_together=panels_together,
+            rounds=_ROUNDS + (rows >= tile_rows) if threads > 1 and panels > _FEW_PANELS else 1,
+            per_round=-(-threads // blocks),
         )
-        tasks = blocks * runs.rounds * runs.each
-    staged = 0 if operand.loose is None else stage_floats(w, operand.loose)
-    operands = inputs, operand, None if gate is None else _operand(gate), Output.of(epilogue, out)
-    arguments = Product(rows, block_rows, runs, *operands, tall, abreast == 2, offsets, experts, staged)
-    multiply.launch(
-        tasks, arguments, 8 * (block_rows * PANEL + staged) + block_rows * row_bytes * (inputs.data is None)
+        tasks = blocks * runs.rounds * runs.per_round
+    staged = 0 if operand.unpacked is None else stage_floats(w, operand.unpacked)
+    arguments = MatmulArgs(
+        rows=rows,
+        block_rows=block_rows,
+        runs=runs,
+        x=inputs,
+        weight=operand,
+        gate=None if gate is None else _operand(gate),
+        output=Output.of(epilogue, out),
+        tile_rows=tile_rows,
+        two_panels=tile_panels == 2,
+        offsets=offsets,
+        experts=experts,
+        stage_floats=staged,
     )
+    staged_input_bytes = block_rows * row_bytes if inputs.data is None else 0
+    multiply.launch(tasks, arguments, 8 * (block_rows * PANEL + staged) + staged_input_bytes)

@@ -1,4 +1,4 @@
-"""The innermost loops of the matrix product: a few input rows against one panel of weights, or two side by side.
+"""The matmul's microkernels: a few input rows against one panel of weights, or two side by side.
 
 Every output is summed in order of input by a single lane, so it depends on no other row and on no tile's shape.
 """
@@ -42,17 +42,17 @@ from ..simd import (
     store,
     view,
 )
-from .weights import LINE, Weight, decode_byte, group_size, load_codes, load_scales, scale_line
+from .weights import LINE, Weight, dequantize_byte, group_size, load_codes, load_scales, scale_line
 
 # A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
 Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
 Panels: TypeAlias = tuple[Panel, ...]
 
-_SCALES_AHEAD = 512  # bytes
+_SCALES_PREFETCH_BYTES = 512
 
 
 class Inputs(NamedTuple):
-    """Rows of float32, of bfloat16 for `dot_pairs`, or of int8 codes."""
+    """The activations of a matmul: rows of float32, of bfloat16 for `dot_pairs`, or of int8 codes."""
 
     data: Buffer | None
     stride: int
@@ -63,13 +63,13 @@ class Inputs(NamedTuple):
 
 
 def float_tile(target: Target) -> tuple[int, int]:
-    """(rows, panels) of a tile whose sums fill three quarters of the registers."""
+    """Returns the (rows, panels) of a register tile whose sums fill three quarters of the registers."""
     vectors = target.registers * 3 // 4 * target.lanes // PANEL
     return (vectors // 2, 2) if vectors > 12 else (vectors, 1)
 
 
 def byte_tile(target: Target) -> tuple[int, int]:
-    """Half of the registers: unpacking the weights needs the rest."""
+    """Returns the (rows, panels) of a tile whose sums fill half of the registers. Unpacking codes needs the rest."""
     vectors = target.registers // 2 * target.lanes // PANEL
     return (vectors // 2, 2) if vectors > 8 else (vectors, 1)
 
@@ -86,7 +86,7 @@ def panel_of(w: Weight, index: int, sums: Ptr) -> Panel:
 
 
 @primitive
-def moved_down(panels: Panels, rows: int) -> Panels:
+def offset_sums(panels: Panels, rows: int) -> Panels:
     return tuple((lines, scales, minimums, sums + rows * PANEL) for lines, scales, minimums, sums in panels)
 
 
@@ -102,7 +102,7 @@ def _store_sums(panels: Panels, total: Vec) -> None:
 
 
 @primitive
-def _fetch(panels: Panels, ahead: int, size: int) -> None:
+def _prefetch(panels: Panels, ahead: int, size: int) -> None:
     for lines, *_ in panels:
         prefetch(view(lines, U8) + ahead, size)
 
@@ -130,17 +130,19 @@ def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inpu
 
 
 @inline
-def _float_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, pace: int) -> None:
+def _float_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, prefetch_step: int) -> None:
     total = _filled(0, F32, panels, rows)
-    for k in range(0, w.depth, w.step):
-        _fetch(panels, ahead, 1)
+    for k in range(0, w.padded_k, w.step):
+        _prefetch(panels, ahead, 1)
         total = _multiply_line(total, panels, values, x.stride, k, w.step)
-        ahead += pace
+        ahead += prefetch_step
     _store_sums(panels, total)
 
 
 @primitive
-def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, group: int, format: WeightFormat) -> Vec:
+def _multiply_dequantized(
+    total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, group: int, format: WeightFormat
+) -> Vec:
     """Adds the products of float inputs with one step of codes, which become floats in registers.
 
     Every code is exact in bfloat16, so inputs of that type take them in pairs, and leave the scales for later.
@@ -149,12 +151,12 @@ def _multiply_decoded(total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, g
     words = join_lanes([load_codes(span, (k & 31) >> 2, format.bits, PANEL) for span in spans])
     if x.dtype == BF16:
         for byte in range(0, STEP, 2):
-            low, high = (bitcast(decode_byte(words, byte + i, format), U32) for i in (0, 1))
+            low, high = (bitcast(dequantize_byte(words, byte + i, format), U32) for i in (0, 1))
             total = _multiply_floats(total, low >> 16 | high, x + k + byte, stride)
         return total
     scales = join_lanes([load_scales(panel[1], group, format) for panel in panels])
     for byte in range(STEP):
-        w = decode_byte(words, byte, format) * scales
+        w = dequantize_byte(words, byte, format) * scales
         if format.minimum:
             w += join_lanes([load_scales(panel[2], group, format) for panel in panels])
         total = _multiply_floats(total, w, x + k + byte, stride)
@@ -170,13 +172,16 @@ def _add_scaled(panels: Panels, total: Vec, group: int, format: WeightFormat) ->
 
 
 @inline
-def _decoding_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, pace: int) -> None:
+def _weight_only_tile(
+    x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, prefetch_step: int
+) -> None:
+    """Multiplies float activations by quantised weights, which it dequantises in registers (as in W4A16)."""
     total = _filled(0, F32, panels, rows)
     _store_sums(panels, total)
     for group in range(w.groups):
         for k in range(group * group_size(w), (group + 1) * group_size(w), STEP):
-            _fetch(panels, ahead + k * pace // w.step, 1)
-            total = _multiply_decoded(total, panels, values, x.stride, k, group, w.format)
+            _prefetch(panels, ahead + k * prefetch_step // w.step, 1)
+            total = _multiply_dequantized(total, panels, values, x.stride, k, group, w.format)
         if values.dtype == BF16:
             _add_scaled(panels, total, group, w.format)
             total = _filled(0, F32, panels, rows)
@@ -196,25 +201,28 @@ def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, bits
     return dot_bytes(dots, weights, [x + k + row * stride for row in range(dots.rows)], inputs // STEP, bits)
 
 
-def _fetch_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
+def _prefetch_and_load_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
     if scales is None:
         return None
-    prefetch(view(scale_line(scales, group, format), U8) + _SCALES_AHEAD)
+    prefetch(view(scale_line(scales, group, format), U8) + _SCALES_PREFETCH_BYTES)
     return load_scales(scales, group, format)
 
 
-def _in_all_lanes(element: Vec, lanes: int) -> Vec:
-    """Pinned, or LLVM would compute on the one element and spread the result, which takes more instructions."""
+def _broadcast(element: Vec, lanes: int) -> Vec:
+    """Broadcasts `element` to all lanes, here and not later.
+
+    Left alone, LLVM would compute on the one element and broadcast the result, which takes more instructions.
+    """
     return join_lanes([pinned(full(element, F32, register_lanes()))] * (lanes // register_lanes()))
 
 
 @primitive
 def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, format: WeightFormat) -> None:
     """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
-    factors = [[_fetch_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
+    factors = [[_prefetch_and_load_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
     for row, row_dots in enumerate(split_rows(dots)):
         x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
-        x_zero = _in_all_lanes(x_sum, PANEL) * -format.zero if format.zero else 0.0
+        x_zero = _broadcast(x_sum, PANEL) * -format.zero if format.zero else 0.0
         for (*_, sums), (w_scales, w_minimums), part in zip(panels, factors, split_lanes(row_dots, PANEL), strict=True):
             products = fma(cast(part, F32), x_scale, x_zero) if format.zero else cast(part, F32) * x_scale
             total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
@@ -223,42 +231,45 @@ def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: i
 
 @primitive
 def _starting_dots(panels: Panels, statistics: Ptr, stride: int, rows: int, offset: int) -> Vec:
-    """What `dot_bytes` adds to the codes is taken out here, in integers, so that it costs no precision."""
+    """Returns initial integer sums that cancel the offset which `dot_bytes` adds to the codes, at no loss."""
     if not offset:
         return _filled(0, I32, panels, rows)
     code_sums = (load(statistics + row * stride + 2, 1) for row in range(rows))
-    return join_rows([cast(_in_all_lanes(one, PANEL * len(panels)) * -offset, I32) for one in code_sums])
+    return join_rows([cast(_broadcast(one, PANEL * len(panels)) * -offset, I32) for one in code_sums])
 
 
 @inline
-def _quantized_tile(
-    x: Inputs, codes: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int
+def _integer_tile(
+    x: Inputs, codes: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, prefetch_step: int
 ) -> None:
+    """Multiplies int8 activations by integer weights with byte dot products, a group at a time (W8A8, W4A8)."""
     statistics = row_at(x.statistics, row)
     _store_sums(panels, _filled(0, F32, panels, rows))
     for group in range(w.groups):
         dots = _starting_dots(panels, statistics, x.statistics.stride, rows, x.offset)
         for i in range(0, group_size(w), w.step):
             if rows == 1:  # a constant size, since this loop has no time to spare
-                _fetch(panels, ahead, w.step_bytes)
+                _prefetch(panels, ahead, w.step_bytes)
             else:
-                for line in range(0, pace, LINE):
-                    _fetch(panels, ahead + line, 1)
+                for line in range(0, prefetch_step, LINE):
+                    _prefetch(panels, ahead + line, 1)
             dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format.bits, w.step)
-            ahead += pace
+            ahead += prefetch_step
         _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
         statistics += 3
 
 
 @routine
-def tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, pace: int) -> None:
-    """`values` are the inputs from `row` on.
+def microkernel(
+    x: Inputs, values: Ptr, w: Weight, panels: Panels, row: int, rows: Const, ahead: int, prefetch_step: int
+) -> None:
+    """Multiplies `rows` input rows by the panels, into their sums. `values` points to input row `row`.
 
-    Fetches weights from `ahead` bytes into each panel, and moves that on by `pace` at every step.
+    It prefetches weights from `ahead` bytes into each panel, and moves that on by `prefetch_step` at every step.
     """
     if w.format.bits == 0:
-        _float_tile(x, values, w, panels, rows, ahead, pace)
+        _float_tile(x, values, w, panels, rows, ahead, prefetch_step)
     elif x.statistics is None:
-        _decoding_tile(x, values, w, panels, rows, ahead, pace)
+        _weight_only_tile(x, values, w, panels, rows, ahead, prefetch_step)
     else:
-        _quantized_tile(x, values, w, panels, row, rows, ahead, pace)
+        _integer_tile(x, values, w, panels, row, rows, ahead, prefetch_step)

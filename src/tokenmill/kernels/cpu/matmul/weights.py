@@ -1,4 +1,4 @@
-"""Reading and writing the packed layout that `formats.weights` describes."""
+"""Reads and writes the packed weight layout that `formats.weights` describes."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ....formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ....formats.weights import STEP, UNIT_LINES
+from ....formats.weights import STEP, SUPER_SCALE_LINES
 from ..jit import Kernel
 from ..quantize import TINY, magnitude_bits
-from ..rows import Rows, Share, row_at, rows_for, rows_of
+from ..rows import Grid, Rows, row_at, rows_of, task_rows
 from ..simd import (
     F8,
     F16,
@@ -49,56 +49,69 @@ LINE = PANEL * STEP  # bytes in a line of codes
 
 
 class Weight(NamedTuple):
-    """`PackedWeight` as a kernel sees it. A row of `panels` is a panel."""
+    """The kernel's view of a `PackedWeight`. A row of `panels` is a panel."""
 
-    panels: Any  # `Rows`; None if the panels are staged from a loose weight
+    panels: Any  # `Rows`; None if the panels are staged from an unpacked weight
     scales: Buffer  # None for floats
     minimums: Buffer  # None if the format has none
-    depth: int  # padded inputs
+    padded_k: int  # in_features, padded
     groups: int
     scales_stride: int  # from one panel's scales, or minimums, to the next one's
     format: WeightFormat
-    step: Const  # inputs that a product takes at a time
+    step: Const  # inputs that the microkernel takes at a time
     step_bytes: Const  # of a panel
 
     @classmethod
     def of(cls, weight: PackedWeight) -> "Weight":
-        sizes = weight.padded_width, weight.groups, 0 if weight.scales is None else weight.scales.stride(0)
-        return cls(rows_of(weight.data), weight.scales, weight.minimums, *sizes, *steps_of(weight.format))
+        step, step_bytes = steps_of(weight.format)
+        return cls(
+            panels=rows_of(weight.data),
+            scales=weight.scales,
+            minimums=weight.minimums,
+            padded_k=weight.padded_width,
+            groups=weight.groups,
+            scales_stride=0 if weight.scales is None else weight.scales.stride(0),
+            format=weight.format,
+            step=step,
+            step_bytes=step_bytes,
+        )
 
 
 @functools.cache
-def steps_of(format: WeightFormat) -> tuple[WeightFormat, int, int]:
-    """The last three fields of `Weight`."""
+def steps_of(format: WeightFormat) -> tuple[int, int]:
+    """Returns how many inputs the microkernel takes at a time, and how many bytes of a panel those fill."""
     step = format.inputs_per_line if not format.bits else 16 if format.group == 16 else SPAN
-    return format, step, step * PANEL * (format.bits or 8 * format.dtype.itemsize) // 8
+    return step, step * PANEL * (format.bits or 8 * format.dtype.itemsize) // 8
 
 
 @inline
 def group_size(w: Weight) -> int:
-    return w.depth if w.format.group == "row" else w.format.group  # type: ignore[return-value]
+    return w.padded_k if w.format.group == "row" else w.format.group  # type: ignore[return-value]
 
 
 def scale_line(scales: Ptr, group: Any, format: WeightFormat) -> Ptr:
-    """Where a group's scales or minimums are, given its panel's."""
+    """Returns the address of a group's scales or minimums, given that of its panel's."""
     if format.block:
-        group = group + (divide(group, format.groups_per_block)[0].element + 1) * UNIT_LINES
+        group = group + (divide(group, format.groups_per_block)[0].element + 1) * SUPER_SCALE_LINES
     return scales + group * PANEL  # type: ignore[no-any-return]
 
 
 @primitive
 def load_scales(scales: Ptr, group: Any, format: WeightFormat, lane: int = 0, lanes: int = PANEL) -> Vec:
-    """A group's scales or minimums as float32, for `lanes` rows of a panel from `lane` on."""
+    """Loads a group's scales or minimums as float32, for `lanes` rows of a panel from `lane` on.
+
+    In a format with super-blocks, they are the group's sub-scales times the super-block scale.
+    """
     stored: Vec = load(scale_line(scales, group, format) + lane, lanes)
     if not format.block:
         return stored
-    block = divide(group, format.groups_per_block)[0].element
-    units = view(scales + block * ((UNIT_LINES + format.groups_per_block) * PANEL), F16)
-    return cast(stored, F32) * load(units + lane, lanes)
+    super_block = divide(group, format.groups_per_block)[0].element
+    super_scales = view(scales + super_block * ((SUPER_SCALE_LINES + format.groups_per_block) * PANEL), F16)
+    return cast(stored, F32) * load(super_scales + lane, lanes)
 
 
 def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
-    """The bytes of one step of a span, for `lanes` rows. `step` may be known only at run time."""
+    """Unpacks one step of a span to a byte for each code, for `lanes` rows. `step` may be a run-time value."""
 
     def field(line: int, shift: int, width: int) -> Vec:
         words: Vec = load(view(span + line * LINE, U32), lanes)
@@ -113,15 +126,15 @@ def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
     return bitcast(codes, U8)
 
 
-def decode_byte(words: Vec, byte: int, format: WeightFormat) -> Vec:
-    """code - zero as float32, for one of the four codes in each 32-bit lane."""
+def dequantize_byte(words: Vec, byte: int, format: WeightFormat) -> Vec:
+    """Returns code - zero point as float32, for one of the four codes in each 32-bit lane."""
     if format.floating:
         return cast(bitcast(cast(bitcast(words, U32) >> 8 * byte, U8), F8), F32)
     return cast((bitcast(words, I32) << 24 - 8 * byte >> 24) - format.zero, F32)
 
 
 class _Quantize(NamedTuple):
-    share: Share  # of panels
+    grid: Grid  # of panels
     rows: int
     width: int
     values: Rows
@@ -140,14 +153,15 @@ def _store_codes(span: Ptr, codes: Vec, bits: int) -> None:
 
 @inline
 def _scale_of(values: Ptr, size: int, count: int, format: WeightFormat) -> Vec:
-    peaks = full(0, I32, SPAN)
+    """Returns the round-to-nearest scale of one group, as ggml's Q8_0 and Q4_0 define it."""
+    maxima = full(0, I32, SPAN)
     for i in range(0, size, SPAN):
-        peaks = maximum(peaks, magnitude_bits(load_part(values + i, SPAN, count - i)))
-    peak = max_lanes(peaks)
+        maxima = maximum(maxima, magnitude_bits(load_part(values + i, SPAN, count - i)))
+    amax = max_lanes(maxima)
     if format.bits == 8:
-        return bitcast(peak, F32) / 127.0
+        return bitcast(amax, F32) / 127.0
     # Q4_0 gives the code -8 to the first value of largest magnitude, whatever its sign.
-    return load(values + item(min_lanes(where(peaks == peak, iota(SPAN), SPAN))), 1) / -8.0
+    return load(values + item(min_lanes(where(maxima == amax, iota(SPAN), SPAN))), 1) / -8.0
 
 
 @primitive
@@ -163,7 +177,7 @@ def _codes_of(x: Vec, format: WeightFormat) -> Vec:
 def quantize_panels(a: _Quantize, task: int, scratch: Ptr) -> None:
     w = a.w
     size = group_size(a.w)
-    for panel in rows_for(a.share, task):
+    for panel in task_rows(a.grid, task):
         for lane in range(min(PANEL, a.rows - panel * PANEL)):
             values = row_at(a.values, panel * PANEL + lane)
             codes = row_at(w.panels, panel) + STEP * lane
@@ -178,5 +192,7 @@ def quantize_panels(a: _Quantize, task: int, scratch: Ptr) -> None:
 
 
 def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
-    share = Share.of(len(out.data), PANEL * out.shape[1])
-    quantize_panels.launch(share.tasks, _Quantize(share, *out.shape, rows_of(values), Weight.of(out)))
+    grid = Grid.of(len(out.data), PANEL * out.shape[1])
+    rows, width = out.shape
+    arguments = _Quantize(grid=grid, rows=rows, width=width, values=rows_of(values), w=Weight.of(out))
+    quantize_panels.launch(grid.tasks, arguments)

@@ -1,4 +1,4 @@
-"""The recurrence a chunk of tokens at a time, which decays and stores the state once for all of them.
+"""The chunkwise form of the recurrence, which decays and stores the state once for a whole chunk of tokens.
 
 With S the state before the chunk, and D(s, t) the product of the decays of tokens s + 1 to t:
 
@@ -31,11 +31,11 @@ from .layout import BETA, KEY_WEIGHTS, QUERY, QUERY_WEIGHTS, Records
 
 
 @inline
-def _weigh(r: Records, record: Ptr, earlier: Ptr, s: int, own: bool) -> None:
-    """Decays the key of token `s` by a later token, if it is not that token's `own`, and notes both weights."""
+def _intra_chunk_weights(r: Records, record: Ptr, earlier: Ptr, s: int, own: bool) -> None:
+    """Decays the key of token `s` by a later token, unless it is that token's `own`, and stores k·k and q·k."""
     by_key = full(0, F32, WIDTH)
     by_query = full(0, F32, WIDTH)
-    for i in range(0, r.size, WIDTH):
+    for i in range(0, r.key_dim, WIDTH):
         key = load(earlier + r.key + i, WIDTH)
         if not own:
             key *= load(record + r.decay + i, WIDTH)
@@ -48,17 +48,17 @@ def _weigh(r: Records, record: Ptr, earlier: Ptr, s: int, own: bool) -> None:
 
 
 @routine
-def relate(r: Records, records: Ptr) -> None:
+def prepare_chunk(r: Records, records: Ptr) -> None:
     """Fills in a chunk's weights. Its decays, queries and probes then count from its start, and its keys to its end."""
     for t in range(r.chunk):
-        record = records + t * r.pitch
+        record = records + t * r.stride
         for s in range(t):
-            _weigh(r, record, records + s * r.pitch, s, False)
-        _weigh(r, record, record, t, True)
-        for i in range(0, r.size, WIDTH):
+            _intra_chunk_weights(r, record, records + s * r.stride, s, False)
+        _intra_chunk_weights(r, record, record, t, True)
+        for i in range(0, r.key_dim, WIDTH):
             decay = load(record + r.decay + i, WIDTH)
             if t > 0:
-                decay *= load(record - r.pitch + r.decay + i, WIDTH)
+                decay *= load(record - r.stride + r.decay + i, WIDTH)
                 store(record + r.decay + i, decay)
             store(record + QUERY + i, load(record + QUERY + i, WIDTH) * decay)
             if r.delta:
@@ -68,8 +68,8 @@ def relate(r: Records, records: Ptr) -> None:
 @inline
 def _times_tile(r: Records, rows: Ptr, tile: Ptr) -> Vec:
     total = full(0, F32, r.lanes, r.chunk)
-    for i in range(r.size):
-        total = fma(load(rows + i, 1, r.chunk, r.pitch), load(tile + i * r.lanes, r.lanes), total)
+    for i in range(r.key_dim):
+        total = fma(load(rows + i, 1, r.chunk, r.stride), load(tile + i * r.lanes, r.lanes), total)
     return total
 
 
@@ -81,37 +81,37 @@ def _add_weighted(total: Vec, weights: Ptr, stride: int, rows: Vec) -> Vec:
 
 
 @primitive
-def _solve(records: Ptr, pitch: int, values: Ptr, recalled: Vec) -> Vec:
-    """What each token writes, by forward substitution."""
+def _solve(records: Ptr, record_stride: int, values: Ptr, recalled: Vec) -> Vec:
+    """Returns what each token writes. It solves the delta rule's triangular system by forward substitution."""
     written: list[Vec] = []
     for t, row in enumerate(split_rows(recalled)):
-        record = records + t * pitch
+        record = records + t * record_stride
         total = _add_weighted(row, record + KEY_WEIGHTS, 1, join_rows(written)) if written else row
-        written.append((load(values + t * pitch, row.lanes) - total) * load(record + BETA, 1))
+        written.append((load(values + t * record_stride, row.lanes) - total) * load(record + BETA, 1))
     return join_rows(written)
 
 
 @primitive
-def _store_outputs(records: Ptr, pitch: int, values: Ptr, from_state: Ptr, written: Vec) -> None:
+def _store_outputs(records: Ptr, record_stride: int, values: Ptr, from_state: Ptr, written: Vec) -> None:
     rows = split_rows(written)
     for t in range(written.rows):
         start = load(from_state + t * written.lanes, written.lanes)
-        weights = records + t * pitch + QUERY_WEIGHTS
-        store(values + t * pitch, _add_weighted(start, weights, 1, join_rows(rows[: t + 1])))
+        weights = records + t * record_stride + QUERY_WEIGHTS
+        store(values + t * record_stride, _add_weighted(start, weights, 1, join_rows(rows[: t + 1])))
 
 
 @routine
-def leap(r: Records, records: Ptr, column: int, tile: Ptr) -> None:
-    """Takes a tile of the state through a chunk that `relate` has prepared."""
+def advance_chunk(r: Records, records: Ptr, column: int, tile: Ptr) -> None:
+    """Takes a tile of the state through a chunk that `prepare_chunk` has prepared."""
     values = records + r.values + column
     from_state = local(F32, r.chunk * r.lanes)
     store(from_state, _times_tile(r, records + QUERY, tile), r.lanes)
     if r.delta:
-        written = _solve(records, r.pitch, values, _times_tile(r, records + r.probe, tile))
+        written = _solve(records, r.stride, values, _times_tile(r, records + r.probe, tile))
     else:
-        written = load(values, r.lanes, r.chunk, r.pitch)
-    _store_outputs(records, r.pitch, values, from_state, written)
-    decay = records + (r.chunk - 1) * r.pitch + r.decay
-    for i in range(r.size):
+        written = load(values, r.lanes, r.chunk, r.stride)
+    _store_outputs(records, r.stride, values, from_state, written)
+    decay = records + (r.chunk - 1) * r.stride + r.decay
+    for i in range(r.key_dim):
         kept = load(tile + i * r.lanes, r.lanes) * load(decay + i, 1)
-        store(tile + i * r.lanes, _add_weighted(kept, records + r.key + i, r.pitch, written))
+        store(tile + i * r.lanes, _add_weighted(kept, records + r.key + i, r.stride, written))

@@ -1,4 +1,4 @@
-"""The record in which a token of one head is staged.
+"""The layout of the float32 record in which one token of one head is staged.
 
 It is a header, four rows of the key size, and the values. Rows are padded with zeros, and outputs replace the values.
 """
@@ -22,12 +22,12 @@ class Records(NamedTuple):
     delta: bool  # a token writes beta * (value - what its key recalls), and not its value
     lanes: Const  # columns in a tile of the state
     chunk: Const  # tokens in a chunk: a row of the tile for each takes half of the registers
-    size: int  # of a key
+    key_dim: int
     key: int  # this and the next three are offsets
     decay: int
     probe: int  # the key times the decay, which recalls from the state as it was before that decay
     values: int
-    pitch: int
+    stride: int  # from one token's record to the next
 
 
 def tile_lanes(target: Target) -> int:
@@ -35,9 +35,19 @@ def tile_lanes(target: Target) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def records_for(target: Target, delta: bool, size: int, columns: int) -> Records:
+def records_for(target: Target, delta: bool, key_dim: int, columns: int) -> Records:
     lanes = tile_lanes(target)
-    row = -(-size // WIDTH) * WIDTH
+    row = -(-key_dim // WIDTH) * WIDTH
     chunk = min(target.registers * target.lanes // (2 * lanes), _LONGEST_CHUNK)
     key, decay, probe, values = (QUERY + rows * row for rows in (1, 2, 3, 4))
-    return Records(delta, lanes, chunk, size, key, decay, probe, values, values + columns)
+    return Records(
+        delta=delta,
+        lanes=lanes,
+        chunk=chunk,
+        key_dim=key_dim,
+        key=key,
+        decay=decay,
+        probe=probe,
+        values=values,
+        stride=values + columns,
+    )

@@ -1,4 +1,4 @@
-"""Divides the work into units, each a band of one head's columns for one sequence, and runs them."""
+"""Divides the recurrence into pieces, each a band of one head's columns for one sequence, and runs them."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import torch
 
 from ....runtime import settings
 from ..jit import Kernel
-from ..rows import Share, rows_for
+from ..rows import Grid, task_rows
 from ..sequences import (
     Sequences,
     Tokens,
-    continues,
+    has_initial_state,
     is_idle,
     read_state,
     span_of,
@@ -20,17 +20,17 @@ from ..sequences import (
     write_state,
 )
 from ..simd import F32, Ptr, inline, routine, view
-from .chunked import leap, relate
+from .chunked import advance_chunk, prepare_chunk
 from .layout import BLOCK, Records, records_for, tile_lanes
 from .staging import Inputs, stage, unstage
-from .stepwise import step_through
+from .stepwise import advance_tokens
 
 _FEW_TOKENS = 8  # up to here, copying the state into tiles costs more than it saves
 
 
 class _Recurrence(NamedTuple):
     records: Records
-    share: Share  # of units. Sequences vary fastest, so that a long one spreads over all tasks
+    grid: Grid  # of pieces. Sequences vary fastest, so that a long one spreads over all tasks
     heads: int
     columns: int
     band: int
@@ -42,85 +42,95 @@ class _Recurrence(NamedTuple):
 
 
 @inline
-def _place_of(a: _Recurrence, unit: int) -> tuple[int, int, int]:
-    """(sequence, head, first column)"""
-    rest = unit // a.sequences.total
-    return unit % a.sequences.total, rest % a.heads, rest // a.heads * a.band
+def _place_of(a: _Recurrence, piece: int) -> tuple[int, int, int]:
+    """Returns the sequence, the head and the first column of a piece."""
+    rest = piece // a.sequences.total
+    return piece % a.sequences.total, rest % a.heads, rest // a.heads * a.band
 
 
 @inline
 def _advance(r: Records, records: Ptr, count: int, columns: int, tiles: Ptr, chunked: int) -> None:
     whole = count // r.chunk * r.chunk if chunked else 0
     for t in range(0, whole, r.chunk):
-        relate(r, records + t * r.pitch)
+        prepare_chunk(r, records + t * r.stride)
     for column in range(0, columns, r.lanes):
-        tile = tiles + column * r.size
+        tile = tiles + column * r.key_dim
         for t in range(0, whole, r.chunk):
-            leap(r, records + t * r.pitch, column, tile)
+            advance_chunk(r, records + t * r.stride, column, tile)
         if whole < count:
-            step_through(r, records + whole * r.pitch, count - whole, column, tile, tile, r.lanes, None)
+            advance_tokens(r, records + whole * r.stride, count - whole, column, tile, tile, r.lanes, None)
 
 
 @routine
-def _run_in_tiles(a: _Recurrence, records: Ptr, unit: int) -> None:
-    """Keeps the state in scratch, each tile contiguous: at their own stride, its rows would crowd a few cache sets."""
+def _run_in_tiles(a: _Recurrence, records: Ptr, piece: int) -> None:
+    """Runs a piece with its state copied into scratch memory, each tile contiguous.
+
+    At their own stride, the state's rows would crowd a few cache sets.
+    """
     r = a.records
     s = a.sequences
-    sequence, head, first = _place_of(a, unit)
+    sequence, head, first = _place_of(a, piece)
     start, stop = span_of(s, sequence)
     columns = min(a.band, a.columns - first)
-    tiles = records + BLOCK * r.pitch
-    for row in range(r.size):
+    tiles = records + BLOCK * r.stride
+    for row in range(r.key_dim):
         for column in range(0, columns, r.lanes):
-            to = tiles + column * r.size + row * r.lanes
+            to = tiles + column * r.key_dim + row * r.lanes
             read_state(s, sequence, head, row, first + column, min(r.lanes, columns - column), to, r.lanes)
     for token in range(start, stop, BLOCK):
         count = min(BLOCK, stop - token)
         stage(a.inputs, r, records, sequence, head, token, count, first, columns)
         _advance(r, records, count, columns, tiles, a.chunked)
         unstage(r, records, count, columns, token_at(a.out, sequence, token, head) + first, a.out.token_stride)
-    for row in range(r.size):
+    for row in range(r.key_dim):
         for column in range(0, columns, r.lanes):
-            source = tiles + column * r.size + row * r.lanes
+            source = tiles + column * r.key_dim + row * r.lanes
             write_state(s, sequence, head, row, first + column, min(r.lanes, columns - column), source)
 
 
 @inline
-def _run_directly(a: _Recurrence, records: Ptr, unit: int) -> None:
-    """Decoding is bound by the traffic of states, so this copies none, and fetches the next unit's as it goes."""
+def _run_directly(a: _Recurrence, records: Ptr, piece: int) -> None:
+    """Runs a decoding piece on its state where that lies, and prefetches the next piece's.
+
+    Decoding is bound by the traffic of states, so a copy would cost more than it saves.
+    """
     r = a.records
     s = a.sequences
-    if s.before is not None and s.after is not None:
-        sequence, head, first = _place_of(a, unit)
-        next_sequence, next_head, _ = _place_of(a, unit + 1)
+    if s.state_in is not None and s.state_out is not None:
+        sequence, head, first = _place_of(a, piece)
+        next_sequence, next_head, _ = _place_of(a, piece + 1)
         start, stop = span_of(s, sequence)
         count = stop - start
         columns = min(a.band, a.columns - first)
-        before = state_at(s, s.before, sequence, head) + first
-        after = state_at(s, s.after, sequence, head) + first
-        upcoming = state_at(s, s.before, next_sequence, next_head) + first * r.size
+        before = state_at(s, s.state_in, sequence, head) + first
+        after = state_at(s, s.state_out, sequence, head) + first
+        upcoming = state_at(s, s.state_in, next_sequence, next_head) + first * r.key_dim
         stage(a.inputs, r, records, sequence, head, start, count, first, columns)
         for i in range(0, columns, r.lanes):
-            step_through(r, records, count, i, before + i, after + i, s.after.row_stride, upcoming + i * r.size)
+            advance_tokens(
+                r, records, count, i, before + i, after + i, s.state_out.row_stride, upcoming + i * r.key_dim
+            )
         unstage(r, records, count, columns, token_at(a.out, sequence, start, head) + first, a.out.token_stride)
 
 
 @Kernel
 def recur(a: _Recurrence, task: int, scratch: Ptr) -> None:
-    for unit in rows_for(a.share, task):
-        sequence = unit % a.sequences.total
+    for piece in task_rows(a.grid, task):
+        sequence = piece % a.sequences.total
         start, stop = span_of(a.sequences, sequence)
-        if a.direct and start < stop <= start + _FEW_TOKENS and continues(a.sequences, sequence):
-            _run_directly(a, view(scratch, F32), unit)
+        if a.direct and start < stop <= start + _FEW_TOKENS and has_initial_state(a.sequences, sequence):
+            _run_directly(a, view(scratch, F32), piece)
         elif not is_idle(a.sequences, sequence):
-            _run_in_tiles(a, view(scratch, F32), unit)
+            _run_in_tiles(a, view(scratch, F32), piece)
 
 
 def _rows_match(s: Sequences) -> bool:
     """Whether both states are there, with contiguous rows at one stride."""
-    if s.before is None or s.after is None:
+    if s.state_in is None or s.state_out is None:
         return False
-    return s.before.column_stride == s.after.column_stride == 1 and s.before.row_stride == s.after.row_stride
+    return (
+        s.state_in.column_stride == s.state_out.column_stride == 1 and s.state_in.row_stride == s.state_out.row_stride
+    )
 
 
 def gated_recurrence(
@@ -145,7 +155,7 @@ def gated_recurrence(
     packed = starts is not None
     current = settings()
     key_heads = key_shape[-2]
-    size = key_shape[-1]
+    key_dim = key_shape[-1]
     heads = shape[-2]
     columns = shape[-1]
     sequences = Sequences.of(shape, starts, slots, fresh, state, state_out)
@@ -153,12 +163,31 @@ def gated_recurrence(
     lanes = tile_lanes(current.target)
     bands = -(-current.threads // heads)
     band = -(-columns // (bands * lanes)) * lanes
-    records = records_for(current.target, beta is not None, size, band)
-    units = sequences.total * heads * -(-columns // band)
-    share = Share.of(units, size * v.numel() // max(units, 1))
-    tensors = [tokens_of(x, packed) for x in (q, k, v, decay, beta)]
-    decays_per_head = decay.shape[-1] if decay.ndim == len(shape) else 1
-    inputs = Inputs._make([*tensors, decays_per_head, key_heads, repeats, scale, eps])
-    paths = int(not stepwise), int(columns % lanes == 0 and _rows_match(sequences))
-    arguments = _Recurrence(records, share, heads, columns, band, *paths, sequences, inputs, tokens_of(out, packed))
-    recur.launch(share.tasks, arguments, 4 * (BLOCK * records.pitch + size * band))
+    records = records_for(current.target, beta is not None, key_dim, band)
+    pieces = sequences.total * heads * -(-columns // band)
+    grid = Grid.of(pieces, key_dim * v.numel() // max(pieces, 1))
+    inputs = Inputs(
+        q=tokens_of(q, packed),
+        k=tokens_of(k, packed),
+        v=tokens_of(v, packed),
+        decay=tokens_of(decay, packed),
+        beta=tokens_of(beta, packed),
+        decays_per_head=decay.shape[-1] if decay.ndim == len(shape) else 1,
+        key_heads=key_heads,
+        repeats=repeats,
+        scale=scale,
+        eps=eps,
+    )
+    arguments = _Recurrence(
+        records=records,
+        grid=grid,
+        heads=heads,
+        columns=columns,
+        band=band,
+        chunked=int(not stepwise),
+        direct=int(columns % lanes == 0 and _rows_match(sequences)),
+        sequences=sequences,
+        inputs=inputs,
+        out=tokens_of(out, packed),
+    )
+    recur.launch(grid.tasks, arguments, 4 * (BLOCK * records.stride + key_dim * band))

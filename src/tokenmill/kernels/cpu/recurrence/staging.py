@@ -1,4 +1,4 @@
-"""Tokens into records, and outputs out of them. Only this knows the dtypes and strides of the tensors."""
+"""Stages tokens into float32 records, and outputs out of them. Only this module knows the tensors' dtypes."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from ..simd import (
 )
 from .layout import BETA, QUERY, Records
 
-_TOKENS_AHEAD = 4  # a head's rows are too far apart for the processor to foresee
+_PREFETCH_TOKENS = 4  # a head's rows are too far apart for the processor to foresee
 
 
 class Inputs(NamedTuple):
@@ -61,24 +61,24 @@ def stage(
     """Fills the records of `count` tokens from `start`, with `columns` of their values from `column`."""
     key_head = head // x.repeats % x.key_heads
     for t in range(count):
-        record = records + t * r.pitch
+        record = records + t * r.stride
         token = start + t
-        ahead = min(_TOKENS_AHEAD, count - 1 - t)
+        ahead = min(_PREFETCH_TOKENS, count - 1 - t)
         q = token_at(x.q, sequence, token, key_head)
         k = token_at(x.k, sequence, token, key_head)
         v = token_at(x.v, sequence, token, head) + column
         decays = token_at(x.decay, sequence, token, head)
-        q_scale = _inverse_norm(x, q, r.size) * x.scale
-        k_scale = _inverse_norm(x, k, r.size)
+        q_scale = _inverse_norm(x, q, r.key_dim) * x.scale
+        k_scale = _inverse_norm(x, k, r.key_dim)
         decay = full(_factor(r, load(decays, 1)), F32, WIDTH)
-        for i in range(0, r.size, WIDTH):
+        for i in range(0, r.key_dim, WIDTH):
             prefetch(q + ahead * x.q.token_stride + i)
             prefetch(k + ahead * x.k.token_stride + i)
             if x.decays_per_head > 1:
                 prefetch(decays + ahead * x.decay.token_stride + i)
-                decay = _factor(r, load_part(decays + i, WIDTH, r.size - i))
-            key = load_part(k + i, WIDTH, r.size - i) * k_scale
-            store(record + QUERY + i, load_part(q + i, WIDTH, r.size - i) * q_scale)
+                decay = _factor(r, load_part(decays + i, WIDTH, r.key_dim - i))
+            key = load_part(k + i, WIDTH, r.key_dim - i) * k_scale
+            store(record + QUERY + i, load_part(q + i, WIDTH, r.key_dim - i) * q_scale)
             store(record + r.key + i, key)
             store(record + r.decay + i, decay)
             if r.delta:
@@ -93,4 +93,4 @@ def stage(
 @inline
 def unstage(r: Records, records: Ptr, count: int, columns: int, out: Ptr, token_stride: int) -> None:
     for t in range(count):
-        convert_row(out + t * token_stride, records + t * r.pitch + r.values, columns)
+        convert_row(out + t * token_stride, records + t * r.stride + r.values, columns)

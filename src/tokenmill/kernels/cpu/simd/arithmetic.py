@@ -29,7 +29,7 @@ def _intrinsic(name: str, *operands: Operand) -> Vec:
 
 @primitive
 def fma(a: Operand, b: Operand, c: Operand) -> Vec:
-    """a * b + c, rounded once on every processor that can."""
+    """Returns a * b + c, rounded once on every processor that has a fused multiply-add."""
     return _intrinsic("fmuladd", a, b, c)
 
 
@@ -50,7 +50,7 @@ def copysign(x: Operand, sign: Vec) -> Vec:
 
 @primitive
 def where(mask: Vec, a: Operand, b: Operand) -> Vec:
-    """Between two plain floats, the result is float32."""
+    """Selects `a` where `mask` is set and `b` elsewhere. Between two plain floats, the result is float32."""
     if all(isinstance(x, float) or (isinstance(x, Vec) and x.dtype == F64 and x.lanes == 1) for x in (a, b)):
         a = as_vec(a, F32)
     return elementwise(builder().select, mask, a, b)
@@ -58,37 +58,37 @@ def where(mask: Vec, a: Operand, b: Operand) -> Vec:
 
 @primitive
 def maximum(a: Any, b: Any) -> Vec:
-    """Gives `b` where either is NaN, as x86 does in one instruction."""
+    """Returns the larger of each pair, and `b` where either is NaN, as x86 does in one instruction."""
     return where(a > b, a, b)
 
 
 @primitive
 def minimum(a: Any, b: Any) -> Vec:
-    """Gives `b` where either is NaN."""
+    """Returns the smaller of each pair, and `b` where either is NaN."""
     return where(a < b, a, b)
 
 
 @primitive
 def larger(a: Any, b: Any) -> Any:
-    """The built-in `max` of two numbers, inside a kernel."""
+    """Stands in for the built-in `max` of two numbers inside a kernel."""
     return Scalar(elementwise(builder().select, a > b, a, b))
 
 
 @primitive
 def smaller(a: Any, b: Any) -> Any:
-    """The built-in `min` of two numbers, inside a kernel."""
+    """Stands in for the built-in `min` of two numbers inside a kernel."""
     return Scalar(elementwise(builder().select, a < b, a, b))
 
 
 @primitive
 def divide(a: Any, b: Any) -> tuple[Any, Any]:
-    """`divmod` for integers that are not negative, without the checks and corrections that `//` brings."""
+    """Returns `divmod` of integers that are not negative, without the checks and corrections that `//` brings."""
     return Scalar(elementwise(builder().udiv, a, b)), Scalar(elementwise(builder().urem, a, b))
 
 
 @primitive
 def clamp(x: Vec, low: float, high: float) -> Vec:
-    """NaN stays NaN."""
+    """Limits `x` to the range from `low` to `high`. NaN stays NaN."""
     return minimum(high, maximum(low, x))
 
 
@@ -115,19 +115,19 @@ def any_lane(mask: Vec) -> Any:
 
 @primitive
 def round_to_int(x: Vec) -> Vec:
-    """The nearest int32, ties to even, for |x| below 2^22."""
+    """Returns the nearest int32, ties to even, for |x| below 2^22."""
     return bitcast(x + ROUNDING_BIAS, I32) - bitcast(as_vec(ROUNDING_BIAS, F32), I32)
 
 
 def split_mix(x: Vec) -> Vec:
-    """The output function of SplitMix64, on uint64."""
+    """Applies the output function of SplitMix64 to uint64 values."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
 
 
 def polynomial(x: Vec, *coefficients: float) -> Vec:
-    """Highest power first."""
+    """Evaluates a polynomial by Horner's rule. The coefficient of the highest power comes first."""
     total = fma(x, coefficients[0], coefficients[1])
     for coefficient in coefficients[2:]:
         total = fma(total, x, coefficient)
@@ -135,7 +135,7 @@ def polynomial(x: Vec, *coefficients: float) -> Vec:
 
 
 def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """(2^n, exp(r) - 1) with x = n ln 2 + r, for x in [-87, 88]."""
+    """Returns 2^n and exp(r) - 1 for x = n ln 2 + r in [-87, 88], by Cody-Waite range reduction."""
     shifted = fma(x, 1 / math.log(2), ROUNDING_BIAS + 127)
     n = shifted - (ROUNDING_BIAS + 127)
     ln2_high = 0.693359375  # few enough bits that n * ln2_high is exact
@@ -146,14 +146,14 @@ def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
 
 @primitive
 def exp(x: Vec) -> Vec:
-    """Relative error below 3e-7; exactly 1 at 0; 0 below -80; stops growing at 88."""
+    """Returns e^x with a relative error below 3e-7. It is exactly 1 at 0 and 0 below -80, and stops growing at 88."""
     power, rest = _exp_parts(minimum(88.0, x))
     return where(x < _EXP_FLOOR, 0.0, fma(power, rest, power))
 
 
 @primitive
 def log(x: Vec) -> Vec:
-    """For positive normal numbers, and 0, which gives -inf."""
+    """Returns the natural logarithm of positive normal numbers, and -inf for 0."""
     bits = bitcast(x, I32)
     exponent = (bits - bitcast(as_vec(math.sqrt(0.5), F32), I32)) >> 23
     mantissa = bitcast(bits - (exponent << 23), F32)  # between sqrt(1/2) and sqrt(2)
@@ -172,7 +172,7 @@ def tanh(x: Vec) -> Vec:
 
 @primitive
 def normal_tail(x: Vec) -> Vec:
-    """The chance that a standard normal value exceeds x, for x from 0 to 9. Absolute error below 3e-7.
+    """Returns the chance that a standard normal value exceeds x, for x from 0 to 9, to within 3e-7.
 
     Both polynomials are minimax fits: of the tail's base-2 logarithm, weighted by the tail, and of 2^r near 0.
     """

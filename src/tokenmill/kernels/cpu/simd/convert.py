@@ -63,7 +63,7 @@ def _narrow(x: Vec, dtype: DType) -> Vec:
 
 
 def _to_bfloat16_natively(x: Vec) -> Vec:
-    """The instruction would flush subnormal numbers to zero, so a row that has any takes the long way."""
+    """Rounds with `vcvtneps2bf16`, except in a row with subnormal numbers, which that would flush to zero."""
     emit = builder()
     mask = row_type(MASK, x.lanes)
     subnormal = call(f"llvm.is.fpclass.v{x.lanes}f32", mask, x.value, I32.llvm(_SUBNORMAL_CLASSES))
@@ -79,7 +79,7 @@ def _to_bfloat16_natively(x: Vec) -> Vec:
 
 @primitive
 def cast(x: Vec, dtype: DType) -> Vec:
-    """Floats round and saturate on the way to int8, and are truncated on the way to other integers."""
+    """Converts to `dtype`. Floats round and saturate on the way to int8, and are truncated for other integers."""
     if x.dtype == dtype:
         return x
     if x.dtype in (F16, BF16, F8):

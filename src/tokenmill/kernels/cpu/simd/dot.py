@@ -15,7 +15,7 @@ from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_ty
 
 
 def dot_offset(target: Target, bits: int) -> int:
-    """What `dot_bytes` adds to each weight code. VNNI multiplies unsigned by signed, so it shifts 8-bit codes."""
+    """Returns what `dot_bytes` adds to each weight code. VNNI takes unsigned weights, so 8-bit codes are shifted."""
     return 128 if bits == 8 and target.byte_dot == "vnni" else 0
 
 
@@ -25,7 +25,7 @@ def dots_any_byte(target: Target, bits: int) -> bool:
 
 
 def dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
-    """total + a.low * b.low + a.high * b.high, on registers of 32-bit lanes that each hold two bfloat16.
+    """Returns total + a.low * b.low + a.high * b.high, for registers whose 32-bit lanes each hold two bfloat16.
 
     Only for targets with `pair_dot`. Subnormal numbers count as zero.
     """
@@ -40,7 +40,7 @@ def dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
 def add_outer(
     total: Vec, row: Callable[[int], Vec], column: Callable[[int], Vec], multiply_add: Callable[..., Vec]
 ) -> Vec:
-    """total[i, j] += row(i) * column(j), where a row's factor is one element and a column's is one register.
+    """Adds the outer product of `row(i)`, each one element, and `column(j)`, each one register, to `total`.
 
     Only the factors of the shorter side stay in registers. All of them would not fit beside the sums.
     """

@@ -1,4 +1,4 @@
-"""Making tiles, and moving elements between lanes and rows."""
+"""Makes tiles, and shuffles elements between lanes and rows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,13 +18,13 @@ def full(element: Operand, dtype: DType, lanes: int, rows: int = 1) -> Vec:
 
 @primitive
 def iota(lanes: int) -> Vec:
-    """0, 1, 2 and so on, as int32."""
+    """Returns 0, 1, 2 and so on, as int32."""
     return Vec(I32, lanes, [ir.Constant(row_type(I32, lanes), list(range(lanes)))])
 
 
 @primitive
 def item(x: Vec) -> Any:
-    """A one-element tile as a number."""
+    """Returns a one-element tile as a number."""
     return Scalar(x)
 
 
@@ -48,12 +48,12 @@ def swap_pairs(x: Vec, distance: int = 1) -> Vec:
 
 
 def register_lanes() -> int:
-    """32-bit lanes in a register of the target that is being compiled for."""
+    """Returns the number of 32-bit lanes in a register of the target that is being compiled for."""
     return current_target().lanes
 
 
 def pinned(x: Vec) -> Vec:
-    """`x`, computed here and not later. Its rows must each fill one register.
+    """Returns `x` through an optimisation barrier, so it is computed here. Its rows must each fill one register.
 
     Left alone, LLVM regroups sums and gathers loads, which makes too many values live at once and spills them.
     """
@@ -86,7 +86,7 @@ def join_rows(pieces: Sequence[Vec]) -> Vec:
 
 
 def reduce_lanes(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
-    """Folds each row in halves down to one lane: the same order on every target."""
+    """Reduces each row to one lane by a tree of halves, whose order is the same on every target."""
     while x.lanes > 1:
         x = combine(*split_lanes(x, x.lanes // 2))
     return x

@@ -1,4 +1,4 @@
-"""How kernel source tells the compiler what is what. Nothing here imports Numba, so a warm start never does."""
+"""The decorators and annotations of kernel source. Nothing here imports Numba, so a warm start never does."""
 
 import functools
 from collections.abc import Callable
@@ -49,16 +49,16 @@ def primitive(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
-    """A routine that is merged into its callers."""
+    """Declares a routine that is inlined into its callers."""
     return Routine(function, inline=True)  # type: ignore[return-value]
 
 
 def routine(function: Callable[P, R]) -> Callable[P, R]:
-    """A routine that stays a function: it is compiled once, and its loops have all the registers to themselves."""
+    """Declares a routine that stays a function: it is compiled once, and its loops have all the registers."""
     return Routine(function, inline=False)  # type: ignore[return-value]
 
 
 @functools.cache
 def constant_names(annotated: Any) -> frozenset[str]:
-    """The parameters of a function, or the fields of a class, that are annotated `Const`."""
+    """Returns the parameters of a function, or the fields of a class, that are annotated `Const`."""
     return frozenset(name for name, hint in get_type_hints(annotated, include_extras=True).items() if hint == Const)

@@ -27,7 +27,7 @@ def pointer(address: Any, dtype: DType) -> Ptr:
 
 @primitive
 def local(dtype: DType, count: int) -> Ptr:
-    """Uninitialised stack memory that lasts until the enclosing routine returns."""
+    """Allocates uninitialised stack memory that lasts until the enclosing routine returns."""
     emit = builder()
     with emit.goto_entry_block():
         block = emit.alloca(ir.ArrayType(dtype.llvm, count))
@@ -49,13 +49,13 @@ def _read(at: Ptr, lanes: int) -> Vec:
 
 @primitive
 def load(at: Ptr, lanes: int, rows: int = 1, stride: int = 0) -> Vec:
-    """A tile whose rows start `stride` elements apart. Narrow floats arrive as float32."""
+    """Loads a tile whose rows start `stride` elements apart. Narrow floats arrive as float32."""
     return _widened(join_rows([_read(at + row * stride, lanes) for row in range(rows)]))
 
 
 @primitive
 def store(at: Ptr, x: Vec, stride: int = 0) -> None:
-    """Converts to the pointer's type as `cast` does."""
+    """Stores a tile whose rows start `stride` elements apart, converted to the pointer's type as by `cast`."""
     for row, part in enumerate(cast(x, at.dtype).parts):
         builder().store(part, _row_address(at + row * stride, x.lanes), align=1)
 
@@ -82,7 +82,7 @@ def _has_masks(lanes: int) -> bool:
 
 @primitive
 def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
-    """One row, of which only the first `count` elements are read. `count` may be any number."""
+    """Loads the first `count` elements of a row (a masked load), and `fill` after them. `count` may be any number."""
     emit = builder()
     count = as_vec(count, I64)
     with emit.if_else((count >= lanes).value, likely=True) as (whole, partial):
@@ -102,7 +102,7 @@ def load_part(at: Ptr, lanes: int, count: Any, fill: float = 0) -> Vec:
 
 @primitive
 def store_part(at: Ptr, x: Vec, count: Any) -> None:
-    """Writes only the first `count` elements of one row. `count` may be any number."""
+    """Stores the first `count` elements of a row (a masked store). `count` may be any number."""
     x = cast(x, at.dtype)
     count = as_vec(count, I64)
     with builder().if_else((count >= x.lanes).value, likely=True) as (whole, partial):
@@ -118,14 +118,14 @@ def store_part(at: Ptr, x: Vec, count: Any) -> None:
 
 @primitive
 def load_ahead(at: Ptr, lanes: int, count: Any) -> Vec:
-    """`load_part` from a long stream. The processor's own prefetching stops at every page; this does not."""
+    """Does `load_part` and prefetches the stream ahead, across the page boundaries where the processor would stop."""
     prefetch(at + STREAM_AHEAD // at.dtype.size, lanes)
     return load_part(at, lanes, count)
 
 
 @primitive
 def store_ahead(at: Ptr, x: Vec, count: Any) -> None:
-    """`store_part` to a long stream."""
+    """Does `store_part` and prefetches the stream ahead."""
     prefetch(at + STREAM_AHEAD // at.dtype.size, x.lanes)
     store_part(at, x, count)
 
@@ -137,7 +137,7 @@ def is_aligned(at: Ptr) -> Any:
 
 @primitive
 def store_around_cache(at: Ptr, line: Vec) -> None:
-    """Writes a whole aligned cache line without first reading it. The atomic that ends a task makes it visible."""
+    """Writes an aligned cache line with a non-temporal store. The atomic that ends a task makes it visible."""
     written = builder().store(line.value, _row_address(at, line.lanes), align=CACHE_LINE)
     written.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm(1)]))
 
@@ -152,7 +152,7 @@ def set_element(at: Ptr, index: int, element: Operand) -> None:
 
 @primitive
 def prefetch(at: Ptr, count: int = 1) -> None:
-    """Starts fetching the lines of `count` elements. Any address is safe.
+    """Prefetches the cache lines of `count` elements. Any address is safe.
 
     They go to the second-level cache. The first can wait for too few lines at once to keep memory busy.
     """
@@ -179,13 +179,13 @@ def atomic_store(at: Ptr, element: int) -> None:
 
 @primitive
 def atomic_add(at: Ptr, step: int) -> Any:
-    """Returns the value from before."""
+    """Adds `step` atomically, and returns the value from before."""
     return _number(builder().atomic_rmw("add", at.value, as_vec(step, at.dtype).value, "acq_rel"), at.dtype)
 
 
 @primitive
 def compare_and_swap(at: Ptr, expected: int, element: int) -> Any:
-    """Returns the value from before."""
+    """Stores `element` atomically if the value is `expected`, and returns the value from before."""
     values = as_vec(expected, at.dtype).value, as_vec(element, at.dtype).value
     return _number(builder().extract_value(builder().cmpxchg(at.value, *values, "acq_rel", "acquire"), 0), at.dtype)
 

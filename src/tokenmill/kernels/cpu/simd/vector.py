@@ -151,7 +151,7 @@ class Ptr:
 
 
 def joined(dtype: DType, lanes: int, arrivals: Sequence[tuple[ir.Value, ir.Block]]) -> Vec:
-    """The row that came from whichever branch was taken."""
+    """Returns the row that came from whichever branch was taken (a phi node)."""
     row = builder().phi(row_type(dtype, lanes))
     for arrival in arrivals:
         row.add_incoming(*arrival)
@@ -159,7 +159,7 @@ def joined(dtype: DType, lanes: int, arrivals: Sequence[tuple[ir.Value, ir.Block
 
 
 def as_vec(operand: Operand, dtype: DType) -> Vec:
-    """A number or a one-element `Vec` takes the given type; anything wider must have it already."""
+    """Converts a number or a one-element `Vec` to `dtype`. Anything wider must have that type already."""
     if not isinstance(operand, Vec):
         if dtype.kind != "float" and isinstance(operand, float):
             raise TypeError(f"cannot combine {dtype} with {operand}")
@@ -199,7 +199,7 @@ def broadcast_row(x: Vec, row: int, lanes: int) -> ir.Value:
 
 
 def common_type(*operands: Operand) -> DType:
-    """The type of the largest operand. Among single elements: float32, then any float, then the widest."""
+    """Returns the type of the largest operand. Among single elements float32 wins, then any float, then the widest."""
     vectors = [x for x in operands if isinstance(x, Vec)]
     return max(
         vectors, key=lambda x: (x.dtype != MASK, x.rows * x.lanes, x.dtype == F32, x.dtype == F64, x.dtype.bits)

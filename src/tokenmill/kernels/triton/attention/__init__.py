@@ -1,4 +1,4 @@
-"""Attention. One kernel serves prefill, decode and MLA, from caches of any precision."""
+"""Paged FlashAttention with split-K. One kernel serves prefill, decode and MLA, from caches of any precision."""
 
 from .launch import paged_attention
 from .merge import merge_attention

@@ -1,7 +1,7 @@
-"""A tile of queries against a range of keys, with a running softmax.
+"""A tile of queries against a range of keys, with FlashAttention's online softmax.
 
 A tile's rows are (token, query head) pairs of one sequence and one KV head, so the heads of a group share each load of
-the keys, and a decoding sequence still fills a tensor-core tile. Scores are kept in units of log 2.
+the keys, and a decoding sequence still fills a tensor-core tile. Scores are scaled by log2(e), for `exp2`.
 """
 
 from typing import Any, NamedTuple
@@ -11,43 +11,43 @@ import triton.language as tl
 
 from ..activation import tanh
 from ..codec import Pages, read_tokens
-from ..runtime import View, address, fetch, find_tile, load, store
+from ..runtime import View, address, find_tile, load, load_raw, store
 from ..tensor_cores import dot
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_NEVER = tl.constexpr(float("-inf"))
-_FEWEST_KEYS = tl.constexpr(128)  # in a split, so that a short context leaves most splits idle
+_NEG_INF = tl.constexpr(float("-inf"))
+_MIN_KEYS_PER_SPLIT = tl.constexpr(128)  # so that a short context leaves most splits idle
 
 
 class Batch(NamedTuple):
-    """`Sequences`, and how many there are."""
+    """The kernel's view of `Sequences`, with their number."""
 
     sequences: int
     page_table: View
     query_starts: View
     kv_lengths: View
     kv_starts: View | None
-    later: View | None
-    earlier: View | None
+    keys_after: View | None
+    keys_before: View | None
 
 
 class Scores(NamedTuple):
-    """As `Scoring`."""
+    """The kernel's view of `Scoring`."""
 
     scale: float
     softcap: float | None
     slopes: View | None
     bias: View | None
-    before: int
-    after: int
+    window_left: int
+    window_right: int
     chunk: int | None
 
 
 class Tile(NamedTuple):
-    HEIGHT: Any
-    KEYS: Any
-    GROUP: Any  # query heads for each KV head
-    OPERAND: Any  # the type in which both products take their factors
+    BLOCK_M: Any  # query rows
+    BLOCK_N: Any  # keys
+    GQA_RATIO: Any  # query heads for each KV head
+    OPERAND: Any  # the type in which Q·K and P·V take their operands
 
 
 @triton.jit
@@ -56,29 +56,31 @@ def _of_sequence(values: View | None, sequence: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _visible(scores: Scores, position: tl.tensor, earlier: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """The query at `position` sees the keys from the first result up to the second."""
-    low = position - scores.before
+def _visible_keys(scores: Scores, position: tl.tensor, keys_before: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """Returns the start and the end of the keys that the query at `position` sees."""
+    low = position - scores.window_left
     if scores.chunk is not None:
-        low = tl.maximum(low, position - (position + earlier) % scores.chunk)
-    high = position + scores.after + 1
+        low = tl.maximum(low, position - (position + keys_before) % scores.chunk)
+    high = position + scores.window_right + 1
     return tl.minimum(tl.maximum(low, 0), length).to(tl.int32), tl.minimum(tl.maximum(high, 0), length).to(tl.int32)
 
 
 @triton.jit
-def _own_keys(first: tl.tensor, last: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
-    """This split's share of the keys. It follows the sequence's own length, which the host does not know."""
-    first = first // KEYS * KEYS
-    share = tl.maximum(tl.cdiv(last - first, tl.num_programs(2)), _FEWEST_KEYS)
-    share = (share + KEYS - 1) // KEYS * KEYS
-    first += tl.program_id(2) * share
-    return first, tl.minimum(first + share, last)
+def _split_range(first: tl.tensor, last: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """Returns this split's range of keys (flash decoding). It follows a length that the host does not know."""
+    first = first // BLOCK_N * BLOCK_N
+    split_size = tl.maximum(tl.cdiv(last - first, tl.num_programs(2)), _MIN_KEYS_PER_SPLIT)
+    split_size = (split_size + BLOCK_N - 1) // BLOCK_N * BLOCK_N
+    first += tl.program_id(2) * split_size
+    return first, tl.minimum(first + split_size, last)
 
 
 @triton.jit
-def _queries(q: View, keys: Pages, token: tl.tensor, head: tl.tensor, held: tl.tensor, tile: Tile) -> tl.tensor:
-    channels = tl.arange(0, keys.WIDTH)[None, :]
-    return fetch(q, (token, head, channels), held & (channels < keys.SIZE)).to(tile.OPERAND)
+def _load_queries(
+    q: View, keys: Pages, token: tl.tensor, head: tl.tensor, row_mask: tl.tensor, tile: Tile
+) -> tl.tensor:
+    channels = tl.arange(0, keys.BLOCK_D)[None, :]
+    return load_raw(q, (token, head, channels), row_mask & (channels < keys.HEAD_DIM)).to(tile.OPERAND)
 
 
 @triton.jit
@@ -94,51 +96,53 @@ def attend(
     lse: View | None,
     tile: Tile,
 ) -> None:
-    """The grid is (tiles, KV heads, splits). Without `values`, the keys are the values too.
+    """Attends one tile of rows to one split of its keys. The grid is (tiles, KV heads, splits).
 
-    `out` is [splits, tokens, heads, size], and `lse` [splits, tokens, heads].
+    Without `values`, the keys are the values too, as in MLA. `out` is [splits, tokens, heads, head_dim], and `lse` is
+    [splits, tokens, heads].
     """
     latest_first = tl.num_programs(0) - 1 - tl.program_id(0)  # in a causal prefill, those take longest
-    sequence, first_row = find_tile(batch.query_starts, batch.sequences, latest_first, tile.GROUP, tile.HEIGHT)
+    sequence, first_row = find_tile(batch.query_starts, batch.sequences, latest_first, tile.GQA_RATIO, tile.BLOCK_M)
     if sequence >= batch.sequences:
         return
     kv_head = tl.program_id(1)
-    rows = first_row + tl.arange(0, tile.HEIGHT)[:, None]
+    rows = first_row + tl.arange(0, tile.BLOCK_M)[:, None]
     start = _of_sequence(batch.query_starts, sequence)
     length = _of_sequence(batch.kv_lengths, sequence)
     tokens = _of_sequence(batch.query_starts, sequence + 1) - start
-    query = rows // tile.GROUP
-    head = kv_head * tile.GROUP + rows % tile.GROUP
-    held = query < tokens
-    position = length + _of_sequence(batch.later, sequence) - tokens + query
-    low, high = _visible(scores, position, _of_sequence(batch.earlier, sequence), length)
+    query = rows // tile.GQA_RATIO
+    head = kv_head * tile.GQA_RATIO + rows % tile.GQA_RATIO
+    row_mask = query < tokens
+    position = length + _of_sequence(batch.keys_after, sequence) - tokens + query
+    low, high = _visible_keys(scores, position, _of_sequence(batch.keys_before, sequence), length)
     first_visible = tl.min(low)
-    begin, end = _own_keys(first_visible, tl.max(tl.where(held, high, 0)), tile.KEYS)
-    all_from, all_until = tl.max(tl.where(held, low, 0)), tl.minimum(tl.min(high), end)  # every row sees these
+    begin, end = _split_range(first_visible, tl.max(tl.where(row_mask, high, 0)), tile.BLOCK_N)
+    all_from = tl.max(tl.where(row_mask, low, 0))  # every row sees these keys, so they need no mask
+    all_until = tl.minimum(tl.min(high), end)
     skipped = _of_sequence(batch.kv_starts, sequence).to(tl.int32)
 
-    queries = _queries(q, keys, start + query, head, held, tile)
+    queries = _load_queries(q, keys, start + query, head, row_mask, tile)
     if q_tail is not None:
-        tails = _queries(q_tail, k_tail, start + query, head, held, tile)
+        tails = _load_queries(q_tail, k_tail, start + query, head, row_mask, tile)
     if scores.slopes is not None:
-        slopes = _LOG2_E * load(scores.slopes, (sequence, head), held)
-    WIDTH: tl.constexpr = keys.WIDTH if values is None else values.WIDTH
-    peak = tl.full((tile.HEIGHT,), _NEVER, tl.float32)
-    total = tl.zeros((tile.HEIGHT,), tl.float32)
-    mixed = tl.zeros((tile.HEIGHT, WIDTH), tl.float32)
+        slopes = _LOG2_E * load(scores.slopes, (sequence, head), row_mask)
+    BLOCK_D: tl.constexpr = keys.BLOCK_D if values is None else values.BLOCK_D
+    row_max = tl.full((tile.BLOCK_M,), _NEG_INF, tl.float32)
+    row_sum = tl.zeros((tile.BLOCK_M,), tl.float32)
+    acc = tl.zeros((tile.BLOCK_M, BLOCK_D), tl.float32)
 
-    for first in range(begin, end, tile.KEYS):
-        each = first + tl.arange(0, tile.KEYS)
-        key = each[None, :]
+    for first in range(begin, end, tile.BLOCK_N):
+        key_ids = first + tl.arange(0, tile.BLOCK_N)
+        key = key_ids[None, :]
         # Pages before the window may have been freed and hold NaN, which a probability of 0 would not cancel.
-        exists = (first_visible <= each[:, None]) & (each[:, None] < end)
-        stored = skipped + each[:, None]
-        page = fetch(batch.page_table, (sequence, stored // keys.rows), exists)
-        row = stored % keys.rows
-        k = read_tokens(keys, page, kv_head, row, exists).to(tile.OPERAND)
+        key_mask = (first_visible <= key_ids[:, None]) & (key_ids[:, None] < end)
+        stored = skipped + key_ids[:, None]
+        page = load_raw(batch.page_table, (sequence, stored // keys.page_size), key_mask)
+        row = stored % keys.page_size
+        k = read_tokens(keys, page, kv_head, row, key_mask).to(tile.OPERAND)
         s = dot(queries, tl.trans(k), None)
         if q_tail is not None:
-            s = dot(tails, tl.trans(read_tokens(k_tail, page, kv_head, row, exists).to(tile.OPERAND)), s)
+            s = dot(tails, tl.trans(read_tokens(k_tail, page, kv_head, row, key_mask).to(tile.OPERAND)), s)
         if scores.softcap is None:
             s *= scores.scale * _LOG2_E
         else:
@@ -146,22 +150,22 @@ def attend(
         if scores.slopes is not None:
             s -= slopes * tl.abs(position - key).to(tl.float32)
         if scores.bias is not None:
-            s += _LOG2_E * load(scores.bias, (sequence, head, query, key), held & (key < end))
-        if (first < all_from) | (first + tile.KEYS > all_until):
-            s = tl.where((low <= key) & (key < tl.minimum(high, end)), s, _NEVER)
+            s += _LOG2_E * load(scores.bias, (sequence, head, query, key), row_mask & (key < end))
+        if (first < all_from) | (first + tile.BLOCK_N > all_until):
+            s = tl.where((low <= key) & (key < tl.minimum(high, end)), s, _NEG_INF)
 
-        higher = tl.maximum(peak, tl.max(s, 1))
-        base = tl.where(higher == _NEVER, 0.0, higher)
-        weights = tl.exp2(s - base[:, None])
-        kept = tl.exp2(peak - base)
-        peak = higher
-        total = total * kept + tl.sum(weights, 1)
-        v = k if values is None else read_tokens(values, page, kv_head, row, exists).to(tile.OPERAND)
-        mixed = dot(weights.to(tile.OPERAND), v, mixed * kept[:, None])
+        new_max = tl.maximum(row_max, tl.max(s, 1))
+        shift = tl.where(new_max == _NEG_INF, 0.0, new_max)
+        probs = tl.exp2(s - shift[:, None])
+        correction = tl.exp2(row_max - shift)
+        row_max = new_max
+        row_sum = row_sum * correction + tl.sum(probs, 1)
+        v = k if values is None else read_tokens(values, page, kv_head, row, key_mask).to(tile.OPERAND)
+        acc = dot(probs.to(tile.OPERAND), v, acc * correction[:, None])
 
-    channels = tl.arange(0, WIDTH)[None, :]
-    size = keys.SIZE if values is None else values.SIZE
-    mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-    store(out, (tl.program_id(2), start + query, head, channels), mixed, held & (channels < size))
+    channels = tl.arange(0, BLOCK_D)[None, :]
+    head_dim = keys.HEAD_DIM if values is None else values.HEAD_DIM
+    acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+    store(out, (tl.program_id(2), start + query, head, channels), acc, row_mask & (channels < head_dim))
     if lse is not None:
-        store(lse, (tl.program_id(2), start + query, head), ((peak + tl.log2(total)) / _LOG2_E)[:, None], held)
+        store(lse, (tl.program_id(2), start + query, head), ((row_max + tl.log2(row_sum)) / _LOG2_E)[:, None], row_mask)

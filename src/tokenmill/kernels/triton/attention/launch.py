@@ -1,4 +1,4 @@
-"""Chooses the tile and the number of splits, from shapes alone."""
+"""Chooses attention's tile and its number of splits (split-K), from shapes alone."""
 
 from typing import NamedTuple
 
@@ -7,48 +7,56 @@ import triton.language as tl
 
 from ....formats import Cache, Scoring, Sequences
 from ..codec import pages_of
-from ..runtime import Hardware, hardware, launch, most_tiles, power_of_two, view
+from ..runtime import Hardware, hardware, launch, max_tiles, next_power_of_two, view
 from ..tensor_cores import TYPES
 from .kernel import Batch, Scores, Tile, attend
 from .merge import merge_splits
 
-_SMALLEST = 16  # side of a tensor-core tile
-_WIDEST_USUAL_HEAD = 256
-_MOST_SPLITS = 64
-_KEYS_FOR_A_SPLIT = 256
-_SUMS_FOR_A_WARP = 2048  # more would not leave registers for the scores
+_MIN_TILE = 16  # side of a tensor-core tile
+_MAX_COMMON_HEAD_DIM = 256
+_MAX_SPLITS = 64
+_KEYS_PER_SPLIT = 256
+_ACCUMULATORS_PER_WARP = 2048  # more would not leave registers for the scores
 
 
-class _Shape(NamedTuple):
-    height: int
-    keys: int
+class _Config(NamedTuple):
+    block_m: int
+    block_n: int
     warps: int
     stages: int
 
 
-def _shape(gpu: Hardware, rows: int, key_width: int, value_width: int, shared: bool, operand: torch.dtype) -> _Shape:
-    """`rows` is what a sequence has for one KV head, on average. If `shared`, the keys are the values."""
+def _choose_config(gpu: Hardware, rows: int, qk_dim: int, v_dim: int, shared: bool, operand: torch.dtype) -> _Config:
+    """Returns the largest tile that fits the GPU's shared memory, with its warps and pipeline stages.
+
+    `rows` is what a sequence has for one KV head, on average. If `shared`, the keys are the values.
+    """
     exact = operand == torch.float32
-    wide = value_width > _WIDEST_USUAL_HEAD
-    height = min(power_of_two(rows), 8 * _SUMS_FOR_A_WARP // value_width, 32 if exact else 128)
-    height = max(height, _SMALLEST)
-    keys = 32 if wide else 64
+    wide = v_dim > _MAX_COMMON_HEAD_DIM
+    block_m = min(next_power_of_two(rows), 8 * _ACCUMULATORS_PER_WARP // v_dim, 32 if exact else 128)
+    block_m = max(block_m, _MIN_TILE)
+    block_n = 32 if wide else 64
     buffers = 2
-    size = 8 if exact else 2  # three products in TF32 keep two parts of each float32
-    # Decoding also hides the memory's latency behind other programs, so two must fit a processor.
-    budget = gpu.shared_bytes // 2 if height == _SMALLEST and not wide else gpu.shared_bytes
+    element_bytes = 8 if exact else 2  # three matmuls in TF32 keep two parts of each float32
+    # Decoding also hides the memory's latency behind other programs, so two must fit an SM.
+    budget = gpu.shared_bytes // 2 if block_m == _MIN_TILE and not wide else gpu.shared_bytes
 
-    def needed() -> int:
-        return size * (height * (key_width + keys) + buffers * keys * (key_width + value_width * (not shared)))
+    def shared_bytes() -> int:
+        return element_bytes * (block_m * (qk_dim + block_n) + buffers * block_n * (qk_dim + v_dim * (not shared)))
 
-    while needed() > budget and keys > _SMALLEST:
-        keys //= 2
-    while needed() > budget and (height, buffers) != (_SMALLEST, 1):
-        height, buffers = (height // 2, buffers) if height > _SMALLEST else (height, 1)
+    while shared_bytes() > budget and block_n > _MIN_TILE:
+        block_n //= 2
+    while shared_bytes() > budget and (block_m, buffers) != (_MIN_TILE, 1):
+        block_m, buffers = (block_m // 2, buffers) if block_m > _MIN_TILE else (block_m, 1)
     # Page numbers are loaded ahead of the keys, which takes a second stage for each buffer. Hopper's tall tiles get
     # one buffer beyond those.
-    stages = 2 * (buffers - (gpu.capability >= 90 and height >= 64)) + 1
-    return _Shape(height, keys, 8 if wide or height * value_width > 4 * _SUMS_FOR_A_WARP else 4, stages)
+    stages = 2 * (buffers - (gpu.capability >= 90 and block_m >= 64)) + 1
+    return _Config(
+        block_m=block_m,
+        block_n=block_n,
+        warps=8 if wide or block_m * v_dim > 4 * _ACCUMULATORS_PER_WARP else 4,
+        stages=stages,
+    )
 
 
 def paged_attention(
@@ -64,30 +72,53 @@ def paged_attention(
 ) -> None:
     tokens, heads, _ = q.shape
     _, kv_heads, page_size, _ = k_cache.shape
-    count, pages = sequences.page_table.shape
+    num_sequences, pages = sequences.page_table.shape
     if not tokens:
         return
     floats = {x.dtype for x in (q, q_tail, k_cache, k_tail, v_cache) if isinstance(x, torch.Tensor)}
     operand = q.dtype if len(floats) == 1 else torch.float32
-    group = heads // kv_heads
+    gqa_ratio = heads // kv_heads
     shared = v_cache is k_cache
-    keys = pages_of(k_cache, _SMALLEST)
-    values = pages_of(v_cache, _SMALLEST)
-    tail = None if k_tail is None else pages_of(k_tail, _SMALLEST)
+    keys = pages_of(k_cache, _MIN_TILE)
+    values = pages_of(v_cache, _MIN_TILE)
+    tail = None if k_tail is None else pages_of(k_tail, _MIN_TILE)
     gpu = hardware(q.device)
-    key_width = keys.WIDTH.value + (tail.WIDTH.value if tail else 0)
-    shape = _shape(gpu, -(-tokens * group // count), key_width, values.WIDTH.value, shared, operand)
+    qk_dim = keys.BLOCK_D.value + (tail.BLOCK_D.value if tail else 0)
+    config = _choose_config(gpu, -(-tokens * gqa_ratio // num_sequences), qk_dim, values.BLOCK_D.value, shared, operand)
 
-    tiles = most_tiles(tokens * group, count, shape.height)
-    busy = max(-(-tokens * group // shape.height), min(count, tokens)) * kv_heads
-    wanted = gpu.processors * (4 if shape.height <= 32 else 1) // busy
-    splits = max(min(wanted, pages * page_size // _KEYS_FOR_A_SPLIT, _MOST_SPLITS), 1)
-    parts = out
-    part_lse = lse
+    tiles = max_tiles(tokens * gqa_ratio, num_sequences, config.block_m)
+    busy = max(-(-tokens * gqa_ratio // config.block_m), min(num_sequences, tokens)) * kv_heads
+    wanted = gpu.num_sms * (4 if config.block_m <= 32 else 1) // busy
+    splits = max(min(wanted, pages * page_size // _KEYS_PER_SPLIT, _MAX_SPLITS), 1)
+    split_out = out
+    split_lse = lse
     if splits > 1:
-        parts, part_lse = (q.new_empty((splits, *s), dtype=torch.float32) for s in (out.shape, out.shape[:2]))
+        split_out, split_lse = (q.new_empty((splits, *s), dtype=torch.float32) for s in (out.shape, out.shape[:2]))
 
-    scale, softcap, slopes, bias, *reach = scoring
+    batch = Batch(
+        sequences=num_sequences,
+        page_table=view(sequences.page_table),
+        query_starts=view(sequences.query_starts),
+        kv_lengths=view(sequences.kv_lengths),
+        kv_starts=view(sequences.kv_starts),
+        keys_after=view(sequences.later),
+        keys_before=view(sequences.earlier),
+    )
+    scores = Scores(
+        scale=scoring.scale,
+        softcap=scoring.softcap,
+        slopes=view(scoring.slopes),
+        bias=view(scoring.bias),
+        window_left=scoring.before,
+        window_right=scoring.after,
+        chunk=scoring.chunk,
+    )
+    tile = Tile(
+        BLOCK_M=tl.constexpr(config.block_m),
+        BLOCK_N=tl.constexpr(config.block_n),
+        GQA_RATIO=tl.constexpr(gqa_ratio),
+        OPERAND=tl.constexpr(TYPES[operand]),
+    )
     launch(
         attend,
         (tiles, kv_heads, splits),
@@ -96,13 +127,13 @@ def paged_attention(
         view(q_tail),
         tail,
         None if shared else values,
-        Batch(count, *map(view, sequences)),
-        Scores(scale, softcap, view(slopes), view(bias), *reach),
-        view(parts, 4),
-        view(part_lse, 3),
-        Tile(*map(tl.constexpr, (shape.height, shape.keys, group, TYPES[operand]))),
-        warps=shape.warps,
-        stages=shape.stages,
+        batch,
+        scores,
+        view(split_out, 4),
+        view(split_lse, 3),
+        tile,
+        warps=config.warps,
+        stages=config.stages,
     )
-    if splits > 1 and part_lse is not None:
-        merge_splits(parts, part_lse, out, lse)
+    if splits > 1 and split_lse is not None:
+        merge_splits(split_out, split_lse, out, lse)

@@ -1,4 +1,4 @@
-"""Matrix products. One kernel serves every format of weights and inputs, alone or grouped by expert."""
+"""Matmul. One kernel serves every format of weights and activations, dense or as a grouped GEMM over experts."""
 
 from .launch import linear
 

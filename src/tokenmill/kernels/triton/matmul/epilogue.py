@@ -1,4 +1,4 @@
-"""What becomes of a product's sums: in the product's own kernel, or after torch or several splits have made them."""
+"""The matmul's epilogue: fused into its kernel, or run on the sums that torch or the splits of split-K have made."""
 
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from ..activation import activated
 from ..runtime import Routes, Tiling, View, launch, load, routed, routes_of, store, tile_of, tiling, view
 
 
-class Finish(NamedTuple):
-    """As `Epilogue`. Each of its scales is a number, times one for each expert if there are such."""
+class Output(NamedTuple):
+    """The kernel's view of an `Epilogue`. Each scale is a number, times one for each expert if those are given."""
 
     bias: View | None
     gate_bias: View | None
@@ -26,45 +26,58 @@ class Finish(NamedTuple):
     LAST: Any
 
 
-def finish_of(epilogue: Epilogue, out: torch.Tensor) -> Finish:
-    bias, gate_bias, activation, last, residual, *factors = epilogue
-    scales, residual_scales = ((1.0, view(x)) if isinstance(x, torch.Tensor) else (x, None) for x in factors)
-    terms = (view(bias, 2), view(gate_bias, 2), view(residual))
-    constants = (activation or "", last)
-    return Finish(*terms, *scales, *residual_scales, view(out), *map(tl.constexpr, constants))
+def output_of(epilogue: Epilogue, out: torch.Tensor) -> Output:
+    scale, scales = _number_and_vector(epilogue.scale)
+    residual_scale, residual_scales = _number_and_vector(epilogue.residual_scale)
+    return Output(
+        bias=view(epilogue.bias, 2),
+        gate_bias=view(epilogue.gate_bias, 2),
+        residual=view(epilogue.residual),
+        scale=scale,
+        scales=scales,
+        residual_scale=residual_scale,
+        residual_scales=residual_scales,
+        out=view(out),
+        ACTIVATION=tl.constexpr(epilogue.activation or ""),
+        LAST=tl.constexpr(epilogue.last),
+    )
+
+
+def _number_and_vector(scale: torch.Tensor | float) -> tuple[float, View | None]:
+    return (1.0, view(scale)) if isinstance(scale, torch.Tensor) else (scale, None)
 
 
 @triton.jit
-def write_results(
-    finish: Finish,
+def apply_epilogue(
+    output: Output,
     y: tl.tensor,
     gate: tl.tensor | None,
     expert: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    held: tl.tensor,
-    inside: tl.tensor,
+    row_mask: tl.tensor,
+    col_mask: tl.tensor,
 ) -> None:
-    """`expert` is one number, or one for each row."""
-    if finish.bias is not None:
-        y += load(finish.bias, (expert, columns), inside)
+    """Applies the epilogue to a tile of sums and stores it. `expert` is one number, or one for each row."""
+    if output.bias is not None:
+        y += load(output.bias, (expert, columns), col_mask)
     if gate is not None:
-        if finish.gate_bias is not None:
-            gate += load(finish.gate_bias, (expert, columns), inside)
-        y *= activated(gate, finish.ACTIVATION)
-    elif not finish.LAST:
-        y = activated(y, finish.ACTIVATION)
-    y *= finish.scale
-    if finish.scales is not None:
-        y *= load(finish.scales, (expert,), expert >= 0)
-    if finish.residual is not None:
-        residual = finish.residual_scale * load(finish.residual, (rows, columns), held & inside)
-        if finish.residual_scales is not None:
-            residual *= load(finish.residual_scales, (expert,), expert >= 0)
+        if output.gate_bias is not None:
+            gate += load(output.gate_bias, (expert, columns), col_mask)
+        y *= activated(gate, output.ACTIVATION)
+    elif not output.LAST:
+        y = activated(y, output.ACTIVATION)
+    y *= output.scale
+    if output.scales is not None:
+        y *= load(output.scales, (expert,), expert >= 0)
+    if output.residual is not None:
+        residual = output.residual_scale * load(output.residual, (rows, columns), row_mask & col_mask)
+        if output.residual_scales is not None:
+            residual *= load(output.residual_scales, (expert,), expert >= 0)
         y += residual
-    if finish.LAST:
-        y = activated(y, finish.ACTIVATION)
-    store(finish.out, (rows, columns), y, held & inside)
+    if output.LAST:
+        y = activated(y, output.ACTIVATION)
+    store(output.out, (rows, columns), y, row_mask & col_mask)
 
 
 @triton.jit
@@ -76,24 +89,24 @@ def _summed(parts: View, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, S
 
 
 @triton.jit
-def _finish_product(
-    tiles: Tiling, routes: Routes, parts: View, gate_parts: View | None, finish: Finish, SPLITS: tl.constexpr
+def _reduce_splits(
+    tiles: Tiling, routes: Routes, parts: View, gate_parts: View | None, output: Output, SPLITS: tl.constexpr
 ) -> None:
-    rows, columns, held, inside = tile_of(tiles, tl.program_id(0))
-    _, experts, held = routed(routes, rows, held)
-    y = _summed(parts, rows, columns, held & inside, SPLITS)
+    rows, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
+    _, experts, row_mask = routed(routes, rows, row_mask)
+    y = _summed(parts, rows, columns, row_mask & col_mask, SPLITS)
     if gate_parts is None:
-        write_results(finish, y, None, experts, rows, columns, held, inside)
+        apply_epilogue(output, y, None, experts, rows, columns, row_mask, col_mask)
     else:
-        gate = _summed(gate_parts, rows, columns, held & inside, SPLITS)
-        write_results(finish, y, gate, experts, rows, columns, held, inside)
+        gate = _summed(gate_parts, rows, columns, row_mask & col_mask, SPLITS)
+        apply_epilogue(output, y, gate, experts, rows, columns, row_mask, col_mask)
 
 
-def finish_product(
-    parts: torch.Tensor, gate_parts: torch.Tensor | None, finish: Finish, offsets: torch.Tensor | None
+def reduce_splits(
+    parts: torch.Tensor, gate_parts: torch.Tensor | None, output: Output, offsets: torch.Tensor | None
 ) -> None:
-    """The parts are float32 [splits, rows, columns]."""
+    """Sums the float32 `parts` [splits, rows, columns] of a split-K matmul in order, and applies the epilogue."""
     splits, rows, columns = parts.shape
     tiles = tiling(rows, columns)
     routes = routes_of(Routing(offsets))
-    launch(_finish_product, tiles.grid, tiles, routes, view(parts), view(gate_parts), finish, splits)
+    launch(_reduce_splits, tiles.grid, tiles, routes, view(parts), view(gate_parts), output, splits)

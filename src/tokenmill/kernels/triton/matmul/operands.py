@@ -7,37 +7,40 @@ import triton
 import triton.language as tl
 
 from ....formats import PANEL, Matrix, PackedWeight, QuantizedRows, QuantizedTensor
-from ....formats.weights import UNIT_LINES
-from ..codec import unpacked
-from ..runtime import View, fetch, load, view
+from ....formats.weights import SUPER_SCALE_LINES
+from ..codec import unpack_int4
+from ..runtime import View, load, load_raw, view
 
 _PANEL = tl.constexpr(PANEL)
-_UNIT_LINES = tl.constexpr(UNIT_LINES)
+_SUPER_SCALE_LINES = tl.constexpr(SUPER_SCALE_LINES)
 _EACH_BYTE = tl.constexpr(0x01010101)
 
 
-class Factors(NamedTuple):
-    """Scales or minimums: [experts, rows, groups] or, if packed, [panels, lines, PANEL]."""
+class Scales(NamedTuple):
+    """An operand's scales or minimums: [experts, rows, groups] or, if it is packed, [panels, lines, PANEL]."""
 
     data: View
-    units: View | None  # the same memory as float16, if the format has blocks
+    super_scales: View | None  # the same memory as float16, if the format has super-blocks
 
 
 class Operand(NamedTuple):
+    """The kernel's view of a weight or of activations. The defaults describe an unpacked matrix of floats."""
+
     data: View  # [experts, rows, inputs]; if packed [panels, lines, PANEL, inputs], or codes as words of four
-    scales: Factors | None
-    minimums: Factors | None
-    expert_rows: int  # if packed: how far apart the experts lie
-    PACKED: Any
-    BITS: Any  # of a code; 0 for floats
-    FLOATING: Any  # the codes are FP8
-    ZERO: Any
-    GROUP: Any  # inputs that share a scale; 0 for all
-    BLOCK: Any  # packed: groups that share a unit, or inputs in a line of floats. Otherwise rows that share a scale
+    scales: Scales | None = None
+    minimums: Scales | None = None
+    expert_rows: int = 0  # if packed: how far apart the experts lie
+    PACKED: Any = tl.constexpr(False)
+    BITS: Any = tl.constexpr(0)  # of a code; 0 for floats
+    FLOATING: Any = tl.constexpr(False)  # the codes are FP8
+    ZERO: Any = tl.constexpr(0)  # the zero point
+    GROUP: Any = tl.constexpr(0)  # inputs that share a scale; 0 for all
+    # If packed, the groups in a super-block or the inputs in a line of floats. Otherwise the rows that share a scale.
+    BLOCK: Any = tl.constexpr(1)
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of a tile."""
+        """The type of the tiles that `read_tile` returns."""
         codes = torch.float8_e4m3fn if self.FLOATING.value else torch.int8
         return codes if self.BITS.value else self.data.pointer.dtype
 
@@ -46,46 +49,64 @@ def _packed(x: PackedWeight, experts: int) -> Operand:
     format = x.format
     rows = x.shape[0] // experts
     if not format.bits:
-        return Operand(view(x.data), None, None, rows, *map(tl.constexpr, (True, 0, False, 0, 0, x.data.shape[3])))
+        return Operand(
+            data=view(x.data), expert_rows=rows, PACKED=tl.constexpr(True), BLOCK=tl.constexpr(x.data.shape[3])
+        )
     scales, minimums = (
-        None if part is None else Factors(view(part), view(part.view(format.dtype)) if format.block else None)
+        None if part is None else Scales(view(part), view(part.view(format.dtype)) if format.block else None)
         for part in (x.scales, x.minimums)
     )
     group = 0 if format.group == "row" else format.group
-    constants = True, format.bits, format.floating, format.zero, group, format.groups_per_block
-    return Operand(view(x.data.view(torch.int32)[..., 0]), scales, minimums, rows, *map(tl.constexpr, constants))
+    return Operand(
+        data=view(x.data.view(torch.int32)[..., 0]),
+        scales=scales,
+        minimums=minimums,
+        expert_rows=rows,
+        PACKED=tl.constexpr(True),
+        BITS=tl.constexpr(format.bits),
+        FLOATING=tl.constexpr(format.floating),
+        ZERO=tl.constexpr(format.zero),
+        GROUP=tl.constexpr(group),
+        BLOCK=tl.constexpr(format.groups_per_block),
+    )
 
 
 def operand_of(x: Matrix | QuantizedRows, experts: int = 1) -> Operand:
     if isinstance(x, PackedWeight):
         return _packed(x, experts)
     if isinstance(x, torch.Tensor):
-        return Operand(view(x, 3), None, None, 0, *map(tl.constexpr, (False, 0, False, 0, 0, 1)))
+        return Operand(data=view(x, 3))
     if isinstance(x, QuantizedRows):
         x = QuantizedTensor(x.data, x.statistics[..., 0])
     group = x.group_size if x.scales.shape[-1] > 1 else 0
     height = x.block[0] if x.block else 1
-    constants = False, 4 if x.nibbles else 8, x.codes.is_floating_point(), 0, group, height
-    return Operand(view(x.codes, 3), Factors(view(x.scales, 3), None), None, 0, *map(tl.constexpr, constants))
+    return Operand(
+        data=view(x.codes, 3),
+        scales=Scales(view(x.scales, 3), None),
+        BITS=tl.constexpr(4 if x.nibbles else 8),
+        FLOATING=tl.constexpr(x.codes.is_floating_point()),
+        GROUP=tl.constexpr(group),
+        BLOCK=tl.constexpr(height),
+    )
 
 
 @triton.jit
 def _packed_codes(
-    x: Operand, rows: tl.tensor, held: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr
+    x: Operand, rows: tl.tensor, row_mask: tl.tensor, start: tl.tensor, k: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Four codes at a time are put together in a word, which is then taken apart."""
+    """Unpacks a tile of codes from panels. Four codes at a time are put together in a word, then taken apart."""
     panel = rows // _PANEL
     lane = rows % _PANEL
-    steps = start // 4 + tl.arange(0, DEPTH // 4)[None, :]
+    steps = start // 4 + tl.arange(0, BLOCK_K // 4)[None, :]
     if x.BITS == 8:
-        words = fetch(x.data, (panel, steps, lane), held & (4 * steps < depth))
+        words = load_raw(x.data, (panel, steps, lane), row_mask & (4 * steps < k))
     else:
-        pairs = start // 8 + tl.arange(0, DEPTH // 8)[None, :]
-        low = fetch(x.data, (panel, pairs // 4 * x.BITS + pairs % 4, lane), held & (8 * pairs < depth))
+        pairs = start // 8 + tl.arange(0, BLOCK_K // 8)[None, :]
+        low = load_raw(x.data, (panel, pairs // 4 * x.BITS + pairs % 4, lane), row_mask & (8 * pairs < k))
         words = tl.interleave(low & 15 * _EACH_BYTE, low >> 4 & 15 * _EACH_BYTE)
         if x.BITS > 4:
             bit = steps % 8 * (x.BITS - 4)
-            high = fetch(x.data, (panel, steps // 8 * x.BITS + 4 + bit // 8, lane), held & (4 * steps < depth))
+            high = load_raw(x.data, (panel, steps // 8 * x.BITS + 4 + bit // 8, lane), row_mask & (4 * steps < k))
             words |= (high >> bit % 8 & (1 if x.BITS == 5 else 3) * _EACH_BYTE) << 4
     even = tl.interleave(words.to(tl.int8), (words >> 16).to(tl.int8))
     codes = tl.interleave(even, tl.interleave((words >> 8).to(tl.int8), (words >> 24).to(tl.int8)))
@@ -97,46 +118,48 @@ def read_tile(
     x: Operand,
     expert: tl.tensor,
     rows: tl.tensor,
-    held: tl.tensor,
+    row_mask: tl.tensor,
     start: tl.tensor,
-    depth: tl.tensor,
-    DEPTH: tl.constexpr,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Floats or unscaled codes [rows, DEPTH] from input `start` on, for `rows` [rows, 1].
+    """Loads floats or unscaled codes [rows, BLOCK_K] from input `start` on, for `rows` [rows, 1].
 
-    Past `depth` they are zero, or in a packed matrix at least finite.
+    Past `k` they are zero, or in a packed matrix at least finite.
     """
-    inputs = start + tl.arange(0, DEPTH)[None, :]
+    inputs = start + tl.arange(0, BLOCK_K)[None, :]
     if x.PACKED and x.BITS > 0:
-        tile = _packed_codes(x, expert * x.expert_rows + rows, held, start, depth, DEPTH)
+        tile = _packed_codes(x, expert * x.expert_rows + rows, row_mask, start, k, BLOCK_K)
     elif x.PACKED:
         rows += expert * x.expert_rows
         place = rows // _PANEL, inputs // x.BLOCK, rows % _PANEL, inputs % x.BLOCK
-        tile = fetch(x.data, place, held & (inputs < depth))
+        tile = load_raw(x.data, place, row_mask & (inputs < k))
     elif x.BITS == 4:
-        pairs = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-        tile = unpacked(fetch(x.data, (expert, rows, pairs), held & (pairs < depth // 2)))
+        pairs = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        tile = unpack_int4(load_raw(x.data, (expert, rows, pairs), row_mask & (pairs < k // 2)))
     else:
-        tile = fetch(x.data, (expert, rows, inputs), held & (inputs < depth))
+        tile = load_raw(x.data, (expert, rows, inputs), row_mask & (inputs < k))
     return tile
 
 
 @triton.jit
-def read_factors(
-    x: Operand, factors: Factors, expert: tl.tensor, rows: tl.tensor, inputs: tl.tensor, mask: tl.tensor
+def read_scales(
+    x: Operand, scales: Scales, expert: tl.tensor, rows: tl.tensor, inputs: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """The scales or minimums that apply to these rows and inputs."""
+    """Loads the scales or minimums that apply to these rows and inputs, as float32."""
     group = inputs // x.GROUP if x.GROUP > 0 else 0
     if not x.PACKED:
-        values = load(factors.data, (expert, rows // x.BLOCK, group), mask)
+        values = load(scales.data, (expert, rows // x.BLOCK, group), mask)
     else:
         rows += expert * x.expert_rows
         panel = rows // _PANEL
         lane = rows % _PANEL
-        if factors.units is None:
-            values = load(factors.data, (panel, group, lane), mask)
+        if scales.super_scales is None:
+            values = load(scales.data, (panel, group, lane), mask)
         else:
-            first = group // x.BLOCK * (_UNIT_LINES + x.BLOCK)
-            multiples = load(factors.data, (panel, first + _UNIT_LINES + group % x.BLOCK, lane), mask)
-            values = multiples * load(factors.units, (panel, first, lane), mask)  # the lanes run on into the next line
+            first = group // x.BLOCK * (_SUPER_SCALE_LINES + x.BLOCK)
+            sub_scales = load(scales.data, (panel, first + _SUPER_SCALE_LINES + group % x.BLOCK, lane), mask)
+            values = sub_scales * load(
+                scales.super_scales, (panel, first, lane), mask
+            )  # the lanes run on into the next line
     return values

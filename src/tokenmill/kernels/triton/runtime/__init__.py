@@ -1,10 +1,10 @@
 """What all kernels share: launching, views of tensors, and ways to cut work into tiles."""
 
 from .devices import Hardware, hardware
-from .launch import launch, power_of_two
-from .tiles import Routes, Tiling, find_tile, most_tiles, routed, routes_of, tile_of, tiling
+from .launch import launch, next_power_of_two
+from .tiles import Routes, Tiling, find_tile, max_tiles, routed, routes_of, tile_of, tiling
 from .tuples import allow_any_constant_in_tuples
-from .views import View, address, fetch, load, store, view
+from .views import View, address, load, load_raw, store, view
 
 allow_any_constant_in_tuples()
 
@@ -14,13 +14,13 @@ __all__ = [
     "Tiling",
     "View",
     "address",
-    "fetch",
     "find_tile",
     "hardware",
     "launch",
     "load",
-    "most_tiles",
-    "power_of_two",
+    "load_raw",
+    "max_tiles",
+    "next_power_of_two",
     "routed",
     "routes_of",
     "store",

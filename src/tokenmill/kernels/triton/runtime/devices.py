@@ -8,11 +8,11 @@ import torch
 
 class Hardware(NamedTuple):
     capability: int  # 80 for sm_80
-    processors: int
+    num_sms: int
     shared_bytes: int  # that one program may use
 
 
-H100 = Hardware(90, 132, 227 << 10)
+H100 = Hardware(capability=90, num_sms=132, shared_bytes=227 << 10)
 
 
 @functools.cache
@@ -20,9 +20,13 @@ def _described(device: torch.device) -> Hardware:
     found: Any = torch.cuda.get_device_properties(device)
     if found.major < 8:
         raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; the kernels need 8.0")
-    return Hardware(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Hardware(
+        capability=10 * found.major + found.minor,
+        num_sms=found.multi_processor_count,
+        shared_bytes=found.shared_memory_per_block_optin,
+    )
 
 
 def hardware(device: torch.device) -> Hardware:
-    """Triton's interpreter, which runs on tensors in host memory, takes the tiles of an H100."""
+    """Describes the GPU. Triton's interpreter, which runs on tensors in host memory, counts as an H100."""
     return _described(device) if device.type == "cuda" else H100

@@ -1,4 +1,4 @@
-"""Launching a kernel."""
+"""Launches a Triton kernel, and counts the launch for the CUDA graph that is being captured."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from triton.runtime.errors import OutOfResources
 from ....runtime.graphs import count_launch
 
 
-def power_of_two(least: int, at_least: int = 1) -> int:
-    return max(1 << max(least - 1, 0).bit_length(), at_least)
+def next_power_of_two(n: int, at_least: int = 1) -> int:
+    return max(1 << max(n - 1, 0).bit_length(), at_least)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3) -> None:

@@ -7,7 +7,7 @@ from triton.language import core
 
 
 def allow_any_constant_in_tuples() -> None:
-    """Changes only what would be an error, and only in a version that has it."""
+    """Patches Triton's tuples to take None and strings, only in a version where that would be an error."""
     try:
         core.tuple([None, ""])
     except AttributeError:

@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 
 def view(x: torch.Tensor | None, rank: int = 0) -> View | None:
-    """Dimensions of 1 broadcast, and so do those that are put in front to make up `rank`."""
+    """Returns the `View` of a tensor. Dimensions of 1 broadcast, and so do those put in front to make up `rank`."""
     if x is None:
         return None
     if x.dtype == torch.float8_e4m3fn and (capability := hardware(x.device).capability) < _FIRST_WITH_FP8:
@@ -40,14 +40,15 @@ def address(x: View, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def fetch(x: View, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """In the tensor's own type, and zero where the mask is off."""
+def load_raw(x: View, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """Loads values in the tensor's own type, with zero where the mask is off."""
     return tl.load(address(x, index), mask, 0.0)
 
 
 @triton.jit
 def load(x: View, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    return fetch(x, index, mask).to(tl.float32)
+    """Loads values as float32, with zero where the mask is off."""
+    return load_raw(x, index, mask).to(tl.float32)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""Weights that were never packed: rows one after another, as a checkpoint or a caller holds them.
+"""Unpacked weights: plain row-major matrices, as a checkpoint or a caller holds them.
 
-A product stages each panel in the packed layout as it reaches it, so it reads such a weight once, and only the experts
-that have rows. Every format's line holds 32 bits of each row, so staging is always a transposition of 32-bit words.
+A matmul repacks (stages) each panel as it reaches it, so it reads such a weight once, and only the experts that have
+rows. Every format's line holds 32 bits of each row, so staging is always a transposition of 32-bit words.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from ....formats.quantized import broadcast_strides, scaled_by_row
 from ....formats.weights import format_of
 from ....runtime.memory import round_up
 from ..jit import Kernel
-from ..rows import Share, row_at, rows_for
+from ..rows import Grid, row_at, task_rows
 from ..simd import (
     BF16,
     F16,
@@ -49,7 +49,7 @@ from .weights import Weight, steps_of
 
 
 class _Matrices(NamedTuple):
-    """[experts, rows, columns]"""
+    """A stack of matrices [experts, rows, columns], with any strides."""
 
     data: Buffer
     expert_stride: int
@@ -58,7 +58,9 @@ class _Matrices(NamedTuple):
     columns: int
 
 
-class Loose(NamedTuple):
+class Unpacked(NamedTuple):
+    """The kernel's view of a weight that is not packed."""
+
     values: _Matrices
     scales: _Matrices | None
     rows: int
@@ -69,40 +71,71 @@ class Loose(NamedTuple):
 
 def _matrices(x: torch.Tensor) -> _Matrices:
     *expert_stride, row_stride, column_stride = broadcast_strides(x)
-    return _Matrices(x, sum(expert_stride), row_stride, column_stride, x.shape[-1])
+    return _Matrices(
+        data=x,
+        expert_stride=sum(expert_stride),
+        row_stride=row_stride,
+        column_stride=column_stride,
+        columns=x.shape[-1],
+    )
 
 
-def describe(weight: torch.Tensor | QuantizedTensor) -> tuple[Weight, Loose]:
-    """For [rows, width] or [experts, rows, width]. float16 is staged as float32."""
+def describe_unpacked(weight: torch.Tensor | QuantizedTensor) -> tuple[Weight, Unpacked]:
+    """Returns the layout of a weight's staged panels, and a view of the weight itself.
+
+    The weight is [rows, width] or [experts, rows, width]. float16 is staged as float32.
+    """
     format = format_of(weight)
     *_, rows, width = weight.shape
     if isinstance(weight, torch.Tensor):
         format = format if format.inputs_per_line == 2 else WeightFormat(torch.float32)
-        depth = round_up(width, format.inputs_per_line)
+        padded_k = round_up(width, format.inputs_per_line)
         groups = 0
         per_word = format.inputs_per_line
         values = _matrices(weight)
         scales = None
-        lines = depth // per_word
+        lines = padded_k // per_word
     else:
-        depth, size = grouping(width, format.group or "row")
-        groups = depth // size
+        padded_k, size = grouping(width, format.group or "row")
+        groups = padded_k // size
         per_word = 4
-        lines = depth * format.bits // 32
+        lines = padded_k * format.bits // 32
         values = _matrices(weight.codes)
         scales = _matrices(scaled_by_row(weight).scales)
-    loose = Loose(values, scales, rows, per_word, values.column_stride > 1, round_up(lines, PANEL))
-    return Weight(None, None, None, depth, groups, groups * PANEL, *steps_of(format)), loose
+    unpacked = Unpacked(
+        values=values,
+        scales=scales,
+        rows=rows,
+        per_word=per_word,
+        transposed=values.column_stride > 1,
+        lines=round_up(lines, PANEL),
+    )
+    step, step_bytes = steps_of(format)
+    staged = Weight(
+        panels=None,
+        scales=None,
+        minimums=None,
+        padded_k=padded_k,
+        groups=groups,
+        scales_stride=groups * PANEL,
+        format=format,
+        step=step,
+        step_bytes=step_bytes,
+    )
+    return staged, unpacked
 
 
-def stage_floats(w: Weight, loose: Loose) -> int:
-    """Lines, then the scales, in whose place a square at the edge is put together first."""
-    return (loose.lines + max(w.groups, PANEL)) * PANEL
+def stage_floats(w: Weight, unpacked: Unpacked) -> int:
+    """Returns the scratch floats that a staged panel takes: its lines, then its scales.
+
+    A square at the weight's edge is first put together where the scales will go.
+    """
+    return (unpacked.lines + max(w.groups, PANEL)) * PANEL
 
 
 @primitive
 def _words(at: Ptr, per_word: int, count: Any = None) -> Vec:
-    """A register of a row, of which only `count` elements are read if that is given."""
+    """Loads one register of a row as 32-bit words. If `count` is given, only so many elements are read."""
     source = at if at.dtype in (F32, F16) else view(at, U8 if per_word == 4 else U16)
     lanes = per_word * register_lanes()
     return bitcast(load(source, lanes) if count is None else load_part(source, lanes, count), U32)
@@ -110,7 +143,7 @@ def _words(at: Ptr, per_word: int, count: Any = None) -> Vec:
 
 @primitive
 def _reordered(words: Vec, bits: int) -> Vec:
-    """Eight signed nibbles in order become unsigned, with the first four in the low halves of the bytes."""
+    """Makes eight signed nibbles unsigned, and moves the first four into the low halves of the bytes."""
     if bits != 4:
         return words
     for distance, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
@@ -126,15 +159,15 @@ def _store_square(to: Ptr, square: Vec, bits: int) -> None:
 
 @primitive
 def _whole_square(at: Ptr, stride: int, per_word: int, ahead: Ptr) -> Vec:
-    """Fetches as much from `ahead`."""
+    """Loads a square of 32-bit words, one register for each row, and prefetches as much from `ahead`."""
     side = register_lanes()
     prefetch(ahead, side * side * per_word)
     return join_rows([_words(at + row * stride, per_word) for row in range(side)])
 
 
 @routine
-def _stage_lines(w: Loose, bits: Const, expert: int, index: int, to: Ptr) -> None:
-    """Rows and inputs past the weight's edge are zeros."""
+def _stage_lines(w: Unpacked, bits: Const, expert: int, index: int, to: Ptr) -> None:
+    """Transposes panel `index` of a row-major weight into lines. Rows and inputs past its edge become zeros."""
     side = register_lanes()
     stride = w.values.row_stride
     width = w.values.columns
@@ -156,7 +189,7 @@ def _stage_lines(w: Loose, bits: Const, expert: int, index: int, to: Ptr) -> Non
 
 @primitive
 def _interleaved(at: Ptr, stride: int, per_word: int, rows: Any, inputs: Any) -> Vec:
-    """One line, of which only so many `rows` and `inputs` exist."""
+    """Builds one line from a column-major weight, of which only so many `rows` and `inputs` exist."""
     if per_word == 1:
         return bitcast(load_part(at, PANEL, where(inputs > 0, rows, 0)), U32)
     source = view(at, U8 if per_word == 4 else U16)
@@ -167,7 +200,7 @@ def _interleaved(at: Ptr, stride: int, per_word: int, rows: Any, inputs: Any) ->
 
 
 @routine
-def _stage_transposed(w: Loose, expert: int, index: int, to: Ptr) -> None:
+def _stage_transposed(w: Unpacked, expert: int, index: int, to: Ptr) -> None:
     source = w.values.data + expert * w.values.expert_stride + index * PANEL
     stride = w.values.column_stride
     for line in range(w.lines):
@@ -193,23 +226,24 @@ def _line_type(format: WeightFormat) -> DType:
 
 
 @inline
-def staged_panel(loose: Loose, w: Weight, expert: int, index: int, stage: Ptr, sums: Ptr) -> Panel:
-    if loose.transposed:
-        _stage_transposed(loose, expert, index, view(stage, U32))
+def staged_panel(unpacked: Unpacked, w: Weight, expert: int, index: int, stage: Ptr, sums: Ptr) -> Panel:
+    """Repacks an expert's panel `index` into `stage`, and returns it as the microkernel takes it."""
+    if unpacked.transposed:
+        _stage_transposed(unpacked, expert, index, view(stage, U32))
     else:
-        _stage_lines(loose, w.format.bits, expert, index, view(stage, U32))
+        _stage_lines(unpacked, w.format.bits, expert, index, view(stage, U32))
     lines = view(stage, _line_type(w.format))
-    scales = stage + loose.lines * PANEL
-    if loose.scales is None:
+    scales = stage + unpacked.lines * PANEL
+    if unpacked.scales is None:
         return lines, None, None, sums
-    _stage_scales(loose.scales, loose.rows, expert, w.groups, index, scales)
+    _stage_scales(unpacked.scales, unpacked.rows, expert, w.groups, index, scales)
     return lines, scales, None, sums
 
 
 class _Repack(NamedTuple):
-    share: Share
+    grid: Grid
     panels: int  # of an expert
-    loose: Loose
+    unpacked: Unpacked
     out: Weight
 
 
@@ -217,14 +251,14 @@ class _Repack(NamedTuple):
 def repack_panels(a: _Repack, task: int, scratch: Ptr) -> None:
     w = a.out
     stage = view(scratch, F32)
-    for panel in rows_for(a.share, task):
-        lines, scales, _, _ = staged_panel(a.loose, w, panel // a.panels, panel % a.panels, stage, stage)
-        copy(row_at(w.panels, panel), lines, w.depth // w.step * w.step_bytes)
+    for panel in task_rows(a.grid, task):
+        lines, scales, _, _ = staged_panel(a.unpacked, w, panel // a.panels, panel % a.panels, stage, stage)
+        copy(row_at(w.panels, panel), lines, w.padded_k // w.step * w.step_bytes)
         copy(w.scales + panel * w.groups * PANEL, scales, w.groups * PANEL)
 
 
 def repack_weight(weight: QuantizedTensor, out: PackedWeight) -> None:
-    w, loose = describe(weight)
-    share = Share.of(len(out.data), PANEL * w.depth)
-    arguments = _Repack(share, -(-loose.rows // PANEL), loose, Weight.of(out))
-    repack_panels.launch(share.tasks, arguments, 4 * stage_floats(w, loose))
+    w, unpacked = describe_unpacked(weight)
+    grid = Grid.of(len(out.data), PANEL * w.padded_k)
+    arguments = _Repack(grid=grid, panels=-(-unpacked.rows // PANEL), unpacked=unpacked, out=Weight.of(out))
+    repack_panels.launch(grid.tasks, arguments, 4 * stage_floats(w, unpacked))
