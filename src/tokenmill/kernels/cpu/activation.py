@@ -110,9 +110,9 @@ def activate(
 ) -> None:
     grid = Grid.of(*x.shape)
     first = _Biased(rows_of(x), per_expert_rows(bias))
-    second = (
-        None if times is None else _Biased(rows_of(times), per_expert_rows(times_bias), times.shape[1] < x.shape[1])
-    )
+    second = None
+    if times is not None:
+        second = _Biased(x=rows_of(times), bias=per_expert_rows(times_bias), single=times.shape[1] < x.shape[1])
     arguments = _Activate(
         grid=grid,
         width=x.shape[1],

@@ -119,19 +119,15 @@ def read_state(
     for i in range(0, capacity, WIDTH):
         store(to + i, full(0, F32, WIDTH))
     if s.state_in is not None and has_initial_state(s, sequence):
-        source = (
-            state_at(s, s.state_in, sequence, head) + row * s.state_in.row_stride + column * s.state_in.column_stride
-        )
-        copy_strided(to, 1, source, s.state_in.column_stride, count)
+        source = state_at(s, s.state_in, sequence, head) + row * s.state_in.row_stride
+        copy_strided(to, 1, source + column * s.state_in.column_stride, s.state_in.column_stride, count)
 
 
 @inline
 def write_state(s: Sequences, sequence: int, head: int, row: int, column: int, count: int, source: Ptr) -> None:
     if s.state_out is not None:
-        to = (
-            state_at(s, s.state_out, sequence, head) + row * s.state_out.row_stride + column * s.state_out.column_stride
-        )
-        copy_strided(to, s.state_out.column_stride, source, 1, count)
+        to = state_at(s, s.state_out, sequence, head) + row * s.state_out.row_stride
+        copy_strided(to + column * s.state_out.column_stride, s.state_out.column_stride, source, 1, count)
 
 
 @inline

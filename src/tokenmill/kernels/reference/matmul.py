@@ -50,9 +50,7 @@ def linear(
             y = y * activated(project(inputs[start:stop], gates, epilogue.gate_bias, expert), epilogue.activation)
         elif not epilogue.last:
             y = activated(y, epilogue.activation)
-        y = (
-            scale * y
-            if epilogue.residual is None
-            else scale * y + residual_scale * upcast(epilogue.residual[start:stop])
-        )
+        y = scale * y
+        if epilogue.residual is not None:
+            y = y + residual_scale * upcast(epilogue.residual[start:stop])
         out[start:stop] = activated(y, epilogue.activation) if epilogue.last else y

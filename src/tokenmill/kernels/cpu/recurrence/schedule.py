@@ -128,9 +128,8 @@ def _rows_match(s: Sequences) -> bool:
     """Whether both states are there, with contiguous rows at one stride."""
     if s.state_in is None or s.state_out is None:
         return False
-    return (
-        s.state_in.column_stride == s.state_out.column_stride == 1 and s.state_in.row_stride == s.state_out.row_stride
-    )
+    contiguous = s.state_in.column_stride == s.state_out.column_stride == 1
+    return contiguous and s.state_in.row_stride == s.state_out.row_stride
 
 
 def gated_recurrence(
