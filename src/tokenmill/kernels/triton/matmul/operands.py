@@ -9,7 +9,7 @@ import triton.language as tl
 from ....formats import PANEL, Matrix, PackedWeight, QuantizedRows, QuantizedTensor
 from ....formats.weights import SUPER_SCALE_LINES
 from ..codec import unpack_int4
-from ..runtime import View, load, load_raw, view
+from ..runtime import View, check_fp8, load, load_raw, view
 
 _PANEL = tl.constexpr(PANEL)
 _SUPER_SCALE_LINES = tl.constexpr(SUPER_SCALE_LINES)
@@ -52,6 +52,8 @@ def _packed(x: PackedWeight, experts: int) -> Operand:
         return Operand(
             data=view(x.data), expert_rows=rows, PACKED=tl.constexpr(True), BLOCK=tl.constexpr(x.data.shape[3])
         )
+    if format.floating:  # its codes are viewed as words, so `view` cannot tell
+        check_fp8(x.device)
     scales, minimums = (
         None if part is None else Scales(view(part), view(part.view(format.dtype)) if format.block else None)
         for part in (x.scales, x.minimums)
@@ -159,7 +161,6 @@ def read_scales(
         else:
             first = group // x.BLOCK * (_SUPER_SCALE_LINES + x.BLOCK)
             sub_scales = load(scales.data, (panel, first + _SUPER_SCALE_LINES + group % x.BLOCK, lane), mask)
-            values = sub_scales * load(
-                scales.super_scales, (panel, first, lane), mask
-            )  # the lanes run on into the next line
+            # As float16, the lanes run on into the next line.
+            values = sub_scales * load(scales.super_scales, (panel, first, lane), mask)
     return values

@@ -4,7 +4,7 @@ from .devices import Hardware, hardware
 from .launch import launch, next_power_of_two
 from .tiles import Routes, Tiling, find_tile, max_tiles, routed, routes_of, tile_of, tiling
 from .tuples import allow_any_constant_in_tuples
-from .views import View, address, load, load_raw, store, view
+from .views import View, address, check_fp8, load, load_raw, store, view
 
 allow_any_constant_in_tuples()
 
@@ -14,6 +14,7 @@ __all__ = [
     "Tiling",
     "View",
     "address",
+    "check_fp8",
     "find_tile",
     "hardware",
     "launch",

@@ -22,12 +22,17 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
 
+def check_fp8(device: torch.device) -> None:
+    if (capability := hardware(device).capability) < _FIRST_WITH_FP8:
+        raise ValueError(f"FP8 needs a GPU of compute capability 8.9 or more, not {capability / 10}")
+
+
 def view(x: torch.Tensor | None, rank: int = 0) -> View | None:
     """Returns the `View` of a tensor. Dimensions of 1 broadcast, and so do those put in front to make up `rank`."""
     if x is None:
         return None
-    if x.dtype == torch.float8_e4m3fn and (capability := hardware(x.device).capability) < _FIRST_WITH_FP8:
-        raise ValueError(f"FP8 needs a GPU of compute capability 8.9 or more, not {capability / 10}")
+    if x.dtype == torch.float8_e4m3fn:
+        check_fp8(x.device)
     return View(x, (*[0] * (rank - x.ndim), *broadcast_strides(x)))
 
 
