@@ -3,7 +3,7 @@
 import random
 
 from tokenmill import LLM, Speculation
-from tokenmill.engine.drafting.draft import Drafter, Kind
+from tokenmill.engine.drafting.draft import Drafter, DraftKind
 
 
 class Cheat(Drafter):
@@ -15,11 +15,13 @@ class Cheat(Drafter):
         }
         self.faults, self.random = faults, random.Random(0)
 
-    def extend(self, drafts, pace):
+    def extend(self, drafts, budget):
         for draft in drafts:
             request = draft.request
-            for token in self.texts[request.job.index, request._sample][len(request.tokens) :][: draft.room]:
-                draft.add(3 if self.random.random() < self.faults else token, Kind("cheat", 1))
+            for token in self.texts[request.parent.index, request.sample_index][len(request.tokens) :][
+                : draft.lookahead
+            ]:
+                draft.add(3 if self.random.random() < self.faults else token, DraftKind("cheat", 1))
 
 
 def cheated(folder, prompts, params, faults, known=None, **options):

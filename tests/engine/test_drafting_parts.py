@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tokenmill.decoding.lookup import LONGEST_MATCH, Lookup
 from tokenmill.engine.cost import Line, StepCost
-from tokenmill.engine.drafting.draft import AcceptanceRate, DraftBudget, Kind
+from tokenmill.engine.drafting.draft import AcceptanceRate, DraftBudget, DraftKind
 
 
 def matched(text, place):
@@ -53,7 +53,7 @@ def test_drafts_shorten_with_the_odds_the_load_and_the_drafter_s_time():
 
 
 def test_odds_follow_the_record_and_recover_from_a_bad_one():
-    kind, common = Kind("any", 0.7), AcceptanceRate(0.995)
+    kind, common = DraftKind("any", 0.7), AcceptanceRate(0.995)
     own = AcceptanceRate(0.97, common)
     for _ in range(40):
         own.learn(kind, False)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cache import PAGE_SIZE, PRECISIONS, KVCacheConfig, KVCacheManager, Visibility, new_root
+from tokenmill.cache import PAGE_SIZE, PRECISIONS, KVCacheConfig, KVCacheManager, Visibility, unique_salt
 from tokenmill.cache.config import PagedGroup
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import SequenceState
@@ -100,7 +100,7 @@ def test_equal_prompts_that_arrive_together_are_computed_once(budget, layers):
 
 
 def test_another_salt_shares_nothing():
-    assert run(scheduler_with(99), {SequenceState(range(40), new_root()): 41 for _ in range(2)}) == 80
+    assert run(scheduler_with(99), {SequenceState(range(40), unique_salt()): 41 for _ in range(2)}) == 80
 
 
 def sender(scheduler):

@@ -9,7 +9,7 @@ import torch
 
 from tokenmill import LLM, SamplingParams
 from tokenmill.engine.admission import Prompt, make_requests
-from tokenmill.engine.request import RequestGroup
+from tokenmill.engine.parent_request import RequestGroup
 from tokenmill.engine.runner import ModelRunner
 
 from .tiny import EOS, SMOL, VOCABULARY, oracle, random_ids, scores

@@ -2,7 +2,7 @@
 
 from .batch import INPUTS, BatchDescriptor, BatchEntry, ForwardBatch, Step, write_ragged
 from .config import KVCacheConfig, plan_cache
-from .group import CachedSequence, new_root
+from .group import CachedSequence, unique_salt
 from .manager import Admission, KVCacheManager
 from .spec import (
     PAGE_SIZE,
@@ -42,8 +42,8 @@ __all__ = [
     "StateSlots",
     "Step",
     "Visibility",
-    "new_root",
     "pages_for",
     "plan_cache",
+    "unique_salt",
     "write_ragged",
 ]

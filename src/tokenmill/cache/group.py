@@ -11,7 +11,7 @@ from .spec import PAGE_SIZE
 _salts = itertools.count(1)
 
 
-def new_root() -> int:
+def unique_salt() -> int:
     """Returns a cache salt that nothing else has."""
     return next(_salts)
 

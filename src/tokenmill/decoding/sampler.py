@@ -40,7 +40,9 @@ class Sampled(Protocol):
     thinking: Thinking | None
 
 
-class Shape(NamedTuple):
+class SamplingDescriptor(NamedTuple):
+    """What decides the launches of a sampling step. Steps that agree in it share one recording."""
+
     rows: int
     penalties: bool
     logprobs: bool
@@ -86,10 +88,10 @@ class Sampler:
         self._history = StaticBuffer((rows, context), torch.int32, device)
         self._tokens, self._logprobs = (large_zeros((rows,), dtype, device) for dtype in (torch.int32, torch.float32))
         self._settings = *self._floats.tensor, *self._integers.tensor
-        self.replayer: Replayer[Shape, None] = Replayer(device)
+        self.replayer: Replayer[SamplingDescriptor, None] = Replayer(device)
 
     def __call__(self, requests: Sequence[Sampled], sources: Sequence[int] = ()) -> list[tuple[int, Score]]:
-        """Each request's token and its score, which means something only if the request asks for it.
+        """Returns each request's token and its score, which means something only if the request asks for it.
 
         The requests have the first rows of the logits. `sources` are later rows, to be moved there first.
         """
@@ -103,7 +105,7 @@ class Sampler:
                 _steer(request, logits)
             self._steered.send(rows)
         scored = any(request.params.logprobs for request in requests)
-        self.replayer.run(self.step, Shape(rows, penalized, scored, steered))
+        self.replayer.run(self.step, SamplingDescriptor(rows, penalized, scored, steered))
         self._revise(requests)
         counts = (request.params.top_logprobs * request.params.logprobs for request in requests)
         tops = [best_tokens(self._logits[row], count) if count else {} for row, count in enumerate(counts)]
@@ -133,23 +135,23 @@ class Sampler:
                 self._tokens[row], own = token, slice(row, row + 1)
                 ops.token_logprobs(self._logits[own], self._tokens[own], out=self._logprobs[own])
 
-    def step(self, shape: Shape) -> None:
-        logits = self._logits[: shape.rows]
-        tokens = self._tokens[: shape.rows]
+    def step(self, descriptor: SamplingDescriptor) -> None:
+        logits = self._logits[: descriptor.rows]
+        tokens = self._tokens[: descriptor.rows]
         temperature, top_p, min_p, *strengths, top_k, seeds, positions, prompt_lengths, seen = (
-            values[: shape.rows] for values in self._settings
+            values[: descriptor.rows] for values in self._settings
         )
-        penalties = ops.Penalties(self._history.tensor[: shape.rows], prompt_lengths, seen, *strengths)
+        penalties = ops.Penalties(self._history.tensor[: descriptor.rows], prompt_lengths, seen, *strengths)
         ops.sample(
-            self._steered.tensor[: shape.rows] if shape.steered else logits,
+            self._steered.tensor[: descriptor.rows] if descriptor.steered else logits,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             min_p=min_p,
             seeds=seeds,
             positions=positions,
-            penalties=penalties if shape.penalties else None,
+            penalties=penalties if descriptor.penalties else None,
             out=tokens,
         )
-        if shape.logprobs:
-            ops.token_logprobs(logits, tokens, out=self._logprobs[: shape.rows])
+        if descriptor.logprobs:
+            ops.token_logprobs(logits, tokens, out=self._logprobs[: descriptor.rows])

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
-from ..cache import new_root
+from ..cache import unique_salt
 from ..chat import ChatPrompt
 from ..decoding import LogitBias, SamplingParams, TextStream, Thinking, grammar_of
 from ..decoding.params import with_defaults
 from ..limits import PromptTooLong
 from ..structured_output import Constraint, Grammar
-from .request import ParentRequest, Request, RequestGroup
+from .parent_request import ParentRequest, RequestGroup
+from .request import Request
 from .setup import Loaded
 
 
@@ -102,7 +103,7 @@ def make_requests(
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             stop_ids=stop_ids,
             logit_bias=logit_bias,
-            cache_salt=cache_salt if loaded.prefix_cache else new_root(),
+            cache_salt=cache_salt if loaded.prefix_cache else unique_salt(),
             group=group,
         )
         last_marker = loaded.markers.last_in(token_ids) if loaded.markers else None

@@ -29,7 +29,8 @@ class StepCost:
         weight = max(1 / self.steps, 1 - _MEMORY)
         more = rows - self._rows
         longer = seconds - self._seconds
-        self._rows, self._seconds = self._rows + weight * more, self._seconds + weight * longer
+        self._rows += weight * more
+        self._seconds += weight * longer
         self._variance = (1 - weight) * (self._variance + weight * more * more)
         self._covariance = (1 - weight) * (self._covariance + weight * more * longer)
 

@@ -1,4 +1,4 @@
-"""The loop: schedule, run, sample, hand out."""
+"""The engine core. A step of continuous batching schedules, runs the model, samples and delivers."""
 
 import collections
 import itertools
@@ -13,18 +13,18 @@ import torch
 
 from .. import runtime
 from ..decoding import Sampler
-from ..decoding.sampler import Shape as SamplerShape
+from ..decoding.sampler import SamplingDescriptor
 from ..runtime.devices import is_gpu
 from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .drafting import Speculator
 from .request import Request
 from .runner import ModelInput, ModelRunner
-from .scheduler import ScheduledTokens, Scheduler
+from .scheduler import ScheduledTokens, Scheduler, SchedulerOutput
 from .signals import DeferredSignals
 
-Guesses: TypeAlias = "dict[Request, array[int]]"  # in the order of the spans
-_NO_GUESSES = array("i")
+DraftTokens: TypeAlias = "dict[Request, array[int]]"  # in the order of the schedule
+_NO_DRAFT = array("i")
 # A step waits for masks for up to this share of its own time. A request whose mask is later sits out the next step.
 _MASK_GRACE = 0.5
 _LONE_MASK_SECONDS = 0.002  # the wait when no other request is there to be kept waiting
@@ -54,8 +54,8 @@ class Engine:
         threads: int,
     ) -> None:
         self._speculator = speculator
-        self._drafted = 0
-        self._confirmed = 0
+        self._drafted_tokens = 0
+        self._accepted_tokens = 0
         self.scheduler = scheduler
         self._runner = runner
         self._sampler = sampler
@@ -75,12 +75,14 @@ class Engine:
             return self._runner.compile() + self._record_sampling(False).kernels
 
     def compile_all(self) -> None:
-        """Also the kernels that only penalties and log-probabilities need."""
+        """Also compiles the kernels that only penalties and log-probabilities need."""
         with runtime.configured(**self._settings):
             self._record_sampling(True)
 
     def _record_sampling(self, extras: bool) -> Recording:
-        return self._sampler.replayer.prepare(self._sampler.step, SamplerShape(1, extras, extras, False))
+        return self._sampler.replayer.prepare(
+            self._sampler.step, SamplingDescriptor(rows=1, penalties=extras, logprobs=extras, steered=False)
+        )
 
     @property
     def idle(self) -> bool:
@@ -98,8 +100,8 @@ class Engine:
             pages_used=self.cache.pages_used,
             pages_total=self.cache.pages_total,
             preemptions=scheduler.preemptions,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._confirmed,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
             expert_moves=spread.moves if spread else 0,
             expert_imbalance=spread.worst_imbalance() if spread else 1.0,
         )
@@ -177,8 +179,8 @@ class Engine:
     def _step(self, signals: DeferredSignals) -> None:
         self._take_news()
         self._remove_finished(self._take_masks(self._awaiting_masks, 0))
-        if spans := self.scheduler.schedule():
-            self._advance(spans, signals)
+        if scheduled := self.scheduler.schedule():
+            self._advance(scheduled, signals)
         else:
             self._remove_finished(self._take_masks(self._awaiting_masks, _LONE_MASK_SECONDS))
 
@@ -198,88 +200,90 @@ class Engine:
         self._awaiting_masks = [request for request in self._awaiting_masks if request.mask_asked]
         return served
 
-    def _advance(self, spans: list[ScheduledTokens[Request]], signals: DeferredSignals) -> None:
+    def _advance(self, scheduled: SchedulerOutput[Request], signals: DeferredSignals) -> None:
         began = time.perf_counter()
-        drafts = self._speculator.draft(spans) if self._speculator else {}
-        guesses = {request: draft.tokens for request, draft in drafts.items() if draft.tokens}
-        for request in guesses:
+        drafts = self._speculator.draft(scheduled) if self._speculator else {}
+        draft_tokens = {request: draft.tokens for request, draft in drafts.items() if draft.tokens}
+        for request in draft_tokens:
             self.cache.add_drafts(request)
-        ready, hidden = self._run(spans, guesses, signals)
+        ready, hidden = self._run(scheduled, draft_tokens, signals)
         grace = _MASK_GRACE * (time.perf_counter() - began)
-        self._sample(ready, guesses, max(grace, _LONE_MASK_SECONDS) if len(self.scheduler.groups) == 1 else grace)
+        self._sample(ready, draft_tokens, max(grace, _LONE_MASK_SECONDS) if len(self.scheduler.groups) == 1 else grace)
 
         # The last token of a sequence that has grown is not in the cache yet.
-        settled = [
-            ScheduledTokens(request, start, max(stop, len(request.tokens) - 1) if request in guesses else stop)
-            for request, start, stop in spans
+        committed = [
+            ScheduledTokens(request, start, max(stop, len(request.tokens) - 1) if request in draft_tokens else stop)
+            for request, start, stop in scheduled
         ]
         if self._speculator:
-            self._speculator.follow(drafts, settled, hidden)
-        for (request, _, stop), (_, _, valid) in zip(spans, settled, strict=True):
-            self.cache.commit(request, valid, stop + len(guesses.get(request, _NO_GUESSES)))
+            self._speculator.follow(drafts, committed, hidden)
+        for (request, _, stop), (_, _, valid) in zip(scheduled, committed, strict=True):
+            self.cache.commit(request, valid, stop + len(draft_tokens.get(request, _NO_DRAFT)))
             if valid == len(request.tokens) and not request.finished:
                 request.end_without_output()
             if request.finished:
                 self.scheduler.remove(request)
 
     def _run(
-        self, spans: list[ScheduledTokens[Request]], guesses: Guesses, signals: DeferredSignals
+        self, scheduled: SchedulerOutput[Request], draft_tokens: DraftTokens, signals: DeferredSignals
     ) -> tuple[list[Request], Sequence[torch.Tensor]]:
         """Runs the model and scores prompts. Returns who draws a token and, if drafters want them, hidden states.
 
-        The logits have a row for each request that draws, and then those after each one's guesses.
+        The logits have a row for each request that draws, and then those after each one's draft tokens.
         """
         inputs = [
-            ModelInput(request, start, request.tokens[start:stop] + guesses.get(request, _NO_GUESSES))
-            for request, start, stop in spans
+            ModelInput(request, start, request.tokens[start:stop] + draft_tokens.get(request, _NO_DRAFT))
+            for request, start, stop in scheduled
         ]
         ready: dict[Request, int] = {}
-        guessed: list[int] = []
+        draft_rows: list[int] = []
         scored: list[tuple[int, Request, int]] = []  # row, its request, the token that follows it
         row = 0
-        for (request, start, stop), given in zip(spans, inputs, strict=True):
+        for (request, start, stop), given in zip(scheduled, inputs, strict=True):
             scored += [(row + p - start, request, request.tokens[p + 1]) for p in request.unscored(start, stop)]
-            if stop == len(request.tokens) and request.job.max_tokens:
+            if stop == len(request.tokens) and request.parent.max_tokens:
                 ready[request] = row + stop - start - 1
-            guessed += range(row + stop - start, row + len(given.tokens))
+            draft_rows += range(row + stop - start, row + len(given.tokens))
             row += len(given.tokens)
 
-        whole = self._speculator and self._speculator.wants_hidden
+        keeps_all_rows = self._speculator and self._speculator.wants_hidden
         wanted = [row for row, _, _ in scored]
         copies = self.cache.take_state_copies()
         with signals.interruptible():
-            hidden = self._runner.run(inputs, [*ready.values(), *guessed], range(row) if whole else wanted, copies)
+            hidden = self._runner.run(
+                inputs, [*ready.values(), *draft_rows], range(row) if keeps_all_rows else wanted, copies
+            )
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]
             for (_, request, _), score in zip(
-                scored, self._runner.score(hidden[wanted] if whole else hidden, asked), strict=True
+                scored, self._runner.score(hidden[wanted] if keeps_all_rows else hidden, asked), strict=True
             ):
-                request.job.prompt_scores.append(score)
-        return list(ready), hidden.split_with_sizes([len(given.tokens) for given in inputs]) if whole else ()
+                request.parent.prompt_scores.append(score)
+        return list(ready), hidden.split_with_sizes([len(given.tokens) for given in inputs]) if keeps_all_rows else ()
 
-    def _sample(self, requests: list[Request], guesses: Guesses, mask_seconds: float) -> None:
-        """Draws a token for each request, and then another for as long as it drew what was guessed.
+    def _sample(self, requests: list[Request], draft_tokens: DraftTokens, mask_seconds: float) -> None:
+        """Draws a token for each request, and then another for as long as it drew the next draft token.
 
-        Each draw sees the request as the last one left it, so penalties, grammars and stops need not know of guesses.
+        Each draw sees the request as the last one left it, so penalties, grammars and stops need not know of drafts.
         """
-        starts = itertools.accumulate(map(len, guesses.values()), initial=len(requests))
-        rows = dict(zip(guesses, starts, strict=False))
+        starts = itertools.accumulate(map(len, draft_tokens.values()), initial=len(requests))
+        rows = dict(zip(draft_tokens, starts, strict=False))
         sources: list[int] = []
-        for request, tokens in guesses.items():
-            request.drafted += len(tokens)
-            self._drafted += len(tokens)
+        for request, tokens in draft_tokens.items():
+            request.drafted_tokens += len(tokens)
+            self._drafted_tokens += len(tokens)
         deadline = time.perf_counter() + mask_seconds
         for depth in itertools.count():
             if not requests:
                 return
-            confirmed = []
+            accepted = []
             for request, (token, score) in zip(requests, self._sampler(requests, sources), strict=True):
-                right = token in guesses.get(request, _NO_GUESSES)[depth : depth + 1]
-                request.confirmed += right
-                self._confirmed += right
+                is_accepted = token in draft_tokens.get(request, _NO_DRAFT)[depth : depth + 1]
+                request.accepted_tokens += is_accepted
+                self._accepted_tokens += is_accepted
                 request.accept(token, score)
                 self._awaiting_masks += [request] * bool(request.mask_asked)
-                confirmed += [request] * right
+                accepted += [request] * is_accepted
             self._take_masks(requests, deadline - time.perf_counter())
-            requests = [request for request in confirmed if not request.finished and not request.mask_asked]
+            requests = [request for request in accepted if not request.finished and not request.mask_asked]
             sources = [rows[request] + depth for request in requests]

@@ -13,7 +13,8 @@ from typing import TypeAlias
 
 from .engine import Engine
 from .outputs import Chunk
-from .request import Request, RequestGroup
+from .parent_request import RequestGroup
+from .request import Request
 
 _Outbox: TypeAlias = "collections.deque[tuple[weakref.ref[Generation], Chunk]]"
 

@@ -15,7 +15,8 @@ from .config import EngineConfig, takes_engine_options
 from .engine_thread import EngineThread, Generation
 from .inputs import ChatOptions, Inputs, Params, as_token_ids
 from .outputs import Chunk, Completion
-from .request import Request, RequestGroup
+from .parent_request import RequestGroup
+from .request import Request
 from .setup import Loaded, start
 
 Prompt = str | Sequence[int]

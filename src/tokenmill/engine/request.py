@@ -2,73 +2,46 @@
 
 import secrets
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 
-from .. import limits
-from ..decoding import LogitBias, SamplingParams, Score, TextStream, Thinking
+from ..decoding import Score, TextStream, Thinking
 from ..structured_output import Matcher
-from .outputs import Chunk, Completion, FinishReason
-from .sequence import SequenceGroup, SequenceState
+from .output_processor import OutputProcessor, Usage
+from .outputs import Chunk, FinishReason
+from .parent_request import ParentRequest
+from .sequence import SequenceState
 
 _ALTERNATIVES_PER_TOKEN = 4  # finding so many of the best tokens is charged as much as computing a position
 _STALLED_SECONDS = 0.05  # of waiting for one mask
 _SEED_STRIDE = 0xD1342543DE82EF95  # between the samples of one seed: far from any gap between seeds that people choose
 
 
-class RequestGroup(SequenceGroup):
-    """All samples of one call or HTTP request. Their reader counts the chunks that it has dealt with in `read`."""
-
-    def __init__(self, deliver: Callable[[Chunk], None], client: Hashable = None) -> None:
-        super().__init__(client)
-        self.read = 0
-        self._delivered = 0
-        self._deliver = deliver
-
-    @property
-    def paused(self) -> bool:
-        return self._delivered - self.read >= limits.UNREAD_CHUNKS
-
-    def deliver(self, chunk: Chunk) -> None:
-        self._delivered += 1
-        self._deliver(chunk)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParentRequest:
-    """What the samples of one prompt have in common."""
-
-    index: int
-    prompt: list[int]
-    params: SamplingParams
-    max_tokens: int
-    stop_ids: frozenset[int]
-    logit_bias: LogitBias | None
-    cache_salt: Hashable
-    group: RequestGroup
-    prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them
-
-
 class Request(SequenceState):
+    """One sample of one prompt: what the scheduler, the sampler and the drafters know of it."""
+
     def __init__(
-        self, job: ParentRequest, sample: int, text: TextStream, matcher: Matcher | None, thinking: Thinking | None
+        self,
+        parent: ParentRequest,
+        sample_index: int,
+        text: TextStream,
+        matcher: Matcher | None,
+        thinking: Thinking | None,
     ) -> None:
-        super().__init__(job.prompt, job.cache_salt, job.group, job.max_tokens)
-        self.job = job
-        self.params = job.params
-        self.stop_ids = job.stop_ids
+        super().__init__(parent.prompt, parent.cache_salt, parent.group, parent.max_tokens)
+        self.parent = parent
+        self.params = parent.params
+        self.stop_ids = parent.stop_ids
         self.matcher = matcher
         self.thinking = thinking
-        self.logit_bias = job.logit_bias
-        self.drafted = self.confirmed = 0  # guesses that were tried, and that were right
-        seed = secrets.randbits(64) if self.params.seed is None else int(self.params.seed) + sample * _SEED_STRIDE
+        self.logit_bias = parent.logit_bias
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
+        seed = secrets.randbits(64) if self.params.seed is None else int(self.params.seed) + sample_index * _SEED_STRIDE
         self.seed = (seed + 2**63) % 2**64 - 2**63
         self.finished = False
         self.mask_asked: float | None = None  # when it gave its last token to its constraint, until that answers
-        self._sample = sample
-        self._text = text
-        self._pieces: list[str] = []
-        self._scores: list[Score] = []  # if it asks for them
+        self.sample_index = sample_index
+        self._output = OutputProcessor(parent, sample_index, text)
+        self._last_score = Score(logprob=0.0, top={})
 
     @property
     def blocked(self) -> bool:
@@ -89,15 +62,15 @@ class Request(SequenceState):
         return 1 + is_scoring * self.params.top_logprobs // _ALTERNATIVES_PER_TOKEN
 
     def unscored(self, start: int, stop: int) -> range:
-        """The positions among these whose logits are still needed to score the prompt token after them."""
-        if not self.params.prompt_logprobs or self._sample:
+        """Returns the positions among these whose logits are still needed to score the prompt token after them."""
+        if not self.params.prompt_logprobs or self.sample_index:
             return range(0)
-        return range(max(start, len(self.job.prompt_scores)), min(stop, self.prompt_length - 1))
+        return range(max(start, len(self.parent.prompt_scores)), min(stop, self.prompt_length - 1))
 
     def must_wait(self) -> bool:
         """The first sample scores the prompt for all."""
-        unscored = self.params.prompt_logprobs and len(self.job.prompt_scores) < self.prompt_length - 1
-        return (self._sample > 0 and unscored) or super().must_wait()
+        unscored = self.params.prompt_logprobs and len(self.parent.prompt_scores) < self.prompt_length - 1
+        return (self.sample_index > 0 and unscored) or super().must_wait()
 
     def reusable(self) -> int:
         unscored = self.unscored(0, self.prompt_length)
@@ -105,42 +78,36 @@ class Request(SequenceState):
 
     @property
     def remaining(self) -> int:
-        """Tokens that it may still generate."""
+        """The number of tokens that it may still generate."""
         return self.max_length - len(self.tokens)
 
     def accept(self, token: int, score: Score) -> None:
         """Under a constraint, the token is delivered only by `take_mask`, since it may turn out to be the last."""
-        reasons = self.thinking is not None and self.thinking.advance(token)
+        is_reasoning = self.thinking is not None and self.thinking.advance(token)
         self.tokens.append(token)
-        if self.params.logprobs:
-            self._scores.append(score)
-        if reasons or self.matcher is None:
-            self._deliver_token(complete=False)
+        self._last_score = score
+        if is_reasoning or self.matcher is None:
+            self._deliver_last_token(ends_grammar=False)
             return
         try:
             self.matcher.advance(token)
             self.mask_asked = time.monotonic()
         except (OSError, ValueError) as error:  # its process could not be started
-            self.fail(error)
+            self._fail(error)
 
     def take_mask(self) -> None:
         """Goes on, once its matcher is ready."""
         assert self.matcher is not None
         self.mask_asked = None
         try:
-            complete = self.matcher.take_answer()
+            ends_grammar = self.matcher.take_answer()
         except ValueError as error:
-            self.fail(error.with_traceback(None))  # whose frames would keep the constraint's process alive
+            self._fail(error.with_traceback(None))  # whose frames would keep the constraint's process alive
         else:
-            self._deliver_token(complete)
+            self._deliver_last_token(ends_grammar=ends_grammar)
 
-    def _deliver_token(self, complete: bool) -> None:
-        token = self.tokens[-1]
-        ends = token in self.stop_ids
-        last = ends or complete or not self.remaining
-        may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens
-        text = self._text.add(None if ends else token, last=last, may_stop=may_stop)
-        self._emit(text, [token], "stop" if ends or complete or self._text.stopped else "length" if last else None)
+    def end_without_output(self) -> None:
+        self._deliver(self._output.chunk(), "length")
 
     def close(self) -> None:
         """Marks it as finished. A constraint's process ends with the last of its matchers."""
@@ -149,52 +116,21 @@ class Request(SequenceState):
         self.finished = True
         self.matcher = self.mask_asked = None
 
-    def end_without_output(self) -> None:
-        self._emit("", [], "length")
+    def _deliver_last_token(self, *, ends_grammar: bool) -> None:
+        self._deliver(*self._output.add(self.tokens[-1], self._last_score, ends_grammar=ends_grammar))
 
-    def fail(self, error: Exception) -> None:
-        self._emit("", [], None, error)
+    def _fail(self, error: Exception) -> None:
+        self.close()
+        self.parent.group.deliver(self._output.chunk(error=error))
 
-    def _emit(self, text: str, tokens: list[int], reason: FinishReason | None, error: Exception | None = None) -> None:
-        chunk = Chunk(text)
-        chunk.prompt_index = self.job.index
-        chunk.sample_index = self._sample
-        chunk.token_ids = tokens
-        chunk._error = error
-        chunk.logprobs, chunk.top_logprobs = self._listed(self._scores[-1:] if tokens else [], self.params.logprobs)
-        chunk.prompt_logprobs, chunk.prompt_top_logprobs = (None, None) if self._pieces else self._prompt_scores()
-        self._pieces.append(text)
-        chunk.completion = self._completion(reason) if reason else None
-        if reason or error:
+    def _deliver(self, chunk: Chunk, reason: FinishReason | None) -> None:
+        if reason:
+            usage = Usage(
+                cached_tokens=self.cached_tokens or 0,
+                reasoning_tokens=self.thinking.tokens if self.thinking else 0,
+                drafted_tokens=self.drafted_tokens,
+                accepted_tokens=self.accepted_tokens,
+            )
+            chunk.completion = self._output.completion(reason, usage)
             self.close()
-        self.job.group.deliver(chunk)
-
-    def _listed(self, scores: list[Score], asked: bool) -> tuple[list[float] | None, list[dict[int, float]] | None]:
-        if not asked:
-            return None, None
-        tops = [score.top for score in scores] if self.params.top_logprobs else None
-        return [score.logprob for score in scores], tops
-
-    def _prompt_scores(self) -> tuple[list[float | None] | None, list[dict[int, float] | None] | None]:
-        logprobs, tops = self._listed(self.job.prompt_scores, self.params.prompt_logprobs)
-        return None if logprobs is None else [None, *logprobs], None if tops is None else [None, *tops]
-
-    def _completion(self, reason: FinishReason) -> Completion:
-        logprobs, tops = self._listed(self._scores, self.params.logprobs)
-        prompt_logprobs, prompt_tops = self._prompt_scores()
-        return Completion(
-            text="".join(self._pieces),
-            token_ids=self.tokens[self.prompt_length :].tolist(),
-            finish_reason=reason,
-            prompt_token_ids=list(self.job.prompt),
-            logprobs=logprobs,
-            top_logprobs=tops,
-            prompt_logprobs=prompt_logprobs,
-            prompt_top_logprobs=prompt_tops,
-            prompt_index=self.job.index,
-            sample_index=self._sample,
-            cached_tokens=self.cached_tokens or 0,
-            reasoning_tokens=self.thinking.tokens if self.thinking else 0,
-            drafted_tokens=self.drafted,
-            accepted_tokens=self.confirmed,
-        )
+        self.parent.group.deliver(chunk)

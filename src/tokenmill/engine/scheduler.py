@@ -7,7 +7,7 @@ case.
 
 import collections
 from collections.abc import Hashable, Iterator
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from ..cache import PAGE_SIZE, Admission, KVCacheManager
 from . import fairness
@@ -26,6 +26,9 @@ class ScheduledTokens(NamedTuple, Generic[S]):
     sequence: S
     start: int
     stop: int
+
+
+SchedulerOutput: TypeAlias = list[ScheduledTokens[S]]
 
 
 class Scheduler(Generic[S]):
@@ -81,8 +84,8 @@ class Scheduler(Generic[S]):
         if sequence is self._starved:
             self._starved = None
 
-    def schedule(self) -> list[ScheduledTokens[S]]:
-        """Returns the next step's spans. There are none if all that is unfinished is blocked."""
+    def schedule(self) -> SchedulerOutput[S]:
+        """Returns the next step's work. There is none if all that is unfinished is blocked."""
         self._step += 1
         for sequence in list(self.running):
             if sequence.is_running and not sequence.blocked:

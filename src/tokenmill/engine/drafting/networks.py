@@ -18,9 +18,9 @@ from ...models import MTPHead
 from ..request import Request
 from ..runner import ModelInput, ModelRunner
 from ..scheduler import ScheduledTokens
-from .draft import Draft, DraftBudget, Drafter, Kind
+from .draft import Draft, DraftBudget, Drafter, DraftKind
 
-_KINDS = [Kind(f"pass {depth}", 0.7) for depth in range(3)]
+_KINDS = [DraftKind(f"pass {depth}", 0.7) for depth in range(3)]
 
 
 def _last_rows(inputs: Sequence[ModelInput]) -> list[int]:
@@ -41,17 +41,17 @@ class _Stepwise(Drafter):
     def _predict(self, drafts: Sequence[Draft]) -> None:
         """Leaves the logits after each draft in the runner."""
 
-    def extend(self, drafts: Sequence[Draft], pace: DraftBudget) -> None:
+    def extend(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
         cost = self._runner.cost
         for depth in range(self._steps):
             kind = _KINDS[min(depth, len(_KINDS) - 1)]
-            able = [draft for draft in drafts if draft.room and self._can_draft(draft)]
-            drafts = [draft for draft in able if pace.pays(draft.chance_with(kind))]
+            able = [draft for draft in drafts if draft.lookahead and self._can_draft(draft)]
+            drafts = [draft for draft in able if budget.pays(draft.chance_with(kind))]
             seconds = cost.line().at(len(drafts)) if cost.steps else 0
-            if not pace.take(sum(draft.chance_with(kind) for draft in drafts), len(drafts), seconds):
+            if not budget.take(sum(draft.chance_with(kind) for draft in drafts), len(drafts), seconds):
                 drafts = []
             for draft in {*able}.difference(drafts):
-                draft.odds.learn(kind, None)
+                draft.acceptance.learn(kind, None)
             if not drafts:
                 return
             self._predict(drafts)
@@ -71,13 +71,13 @@ class ModelDrafter(_Stepwise):
     def _can_draft(self, draft: Draft) -> bool:
         return len(draft.request.tokens) + len(draft.tokens) <= self._runner.config.context
 
-    def _input(self, request: Request, stop: int, guesses: Sequence[int] = ()) -> ModelInput:
+    def _input(self, request: Request, stop: int, drafted: Sequence[int] = ()) -> ModelInput:
         """Pages that were complete before this step are filled, if need be by the sequence that they came from."""
         known = self._known.get(request, 0)
         whole_pages = request.computed // PAGE_SIZE * PAGE_SIZE
-        start = min(max(known, whole_pages), stop + len(guesses) - 1)
-        tokens = [*request.tokens[start:stop], *guesses[max(start - stop, 0) :]]
-        self._known[request] = stop + len(guesses)
+        start = min(max(known, whole_pages), stop + len(drafted) - 1)
+        tokens = [*request.tokens[start:stop], *drafted[max(start - stop, 0) :]]
+        self._known[request] = stop + len(drafted)
         return ModelInput(
             request, start, array("i", [min(token, self._runner.model.vocab_size - 1) for token in tokens])
         )
@@ -86,9 +86,9 @@ class ModelDrafter(_Stepwise):
         inputs = [self._input(draft.request, len(draft.request.tokens), draft.tokens) for draft in drafts]
         self._runner.run(inputs, _last_rows(inputs))
 
-    def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
+    def follow(self, scheduled: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
         inputs = []
-        for request, start, stop in spans:
+        for request, start, stop in scheduled:
             resumed = self._settled.get(request) != start
             self._settled[request] = stop
             self._known[request] = known = min(self._known.get(request, 0), start if resumed else stop)
@@ -102,7 +102,7 @@ class ModelDrafter(_Stepwise):
 class MTPDrafter(_Stepwise):
     """Asks the checkpoint's own head. Its position p joins the main model's hidden state there with token p + 1.
 
-    So the last position of a prefix hit may have seen another sequence's next token, which can only cost a few guesses.
+    So the last position of a prefix hit may have seen another sequence's next token, which can only cost a few drafts.
     """
 
     wants_hidden = True
@@ -125,10 +125,10 @@ class MTPDrafter(_Stepwise):
         inputs = [ModelInput(d.request, len(d.request.tokens) + len(d.tokens) - 2, d.tokens[-1:]) for d in drafts]
         self._run(inputs, _last_rows(inputs))
 
-    def follow(self, spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
+    def follow(self, scheduled: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
         inputs = []
         row = 0
-        for (request, start, stop), states in zip(spans, hidden, strict=True):
+        for (request, start, stop), states in zip(scheduled, hidden, strict=True):
             if tokens := request.tokens[start + 1 : stop + 1]:
                 inputs.append(ModelInput(request, start, tokens))
                 self._head.receive(states[: len(tokens)], row)

@@ -11,20 +11,20 @@ from ..runner import ModelRunner
 from ..scheduler import ScheduledTokens
 from .draft import AcceptanceRate, Draft, DraftBudget, Drafter
 
-_LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it guesses again
+_LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it drafts again
 _OWN_MEMORY = 0.97
 _COMMON_MEMORY = 0.995
 
 
-def _is_decoding(span: ScheduledTokens[Request]) -> bool:
-    request, start, stop = span
+def _is_decoding(part: ScheduledTokens[Request]) -> bool:
+    request, start, stop = part
     return stop == len(request.tokens) and start >= max(request.prompt_length, stop - _LONGEST_BACKLOG)
 
 
 def _round_off(drafts: Sequence[Draft], rows: int) -> None:
     """Shortens drafts until the step, with its other `rows`, has 1, 2, 3, 4, 6, 8, 12, 16, 24... if it can.
 
-    Each size of step has to be recorded once, and these also fill the products' tiles.
+    Each size of step has to be recorded once, and these also fill the matmul's tiles.
     """
     total = rows + sum(len(draft.tokens) for draft in drafts)
     excess = total % (1 << max(total.bit_length() - 2, 0))
@@ -40,30 +40,33 @@ class Speculator:
         runner.timed = settings.adaptive
         self.wants_hidden = any(drafter.wants_hidden for drafter in drafters)
         self._common = AcceptanceRate(_COMMON_MEMORY)
-        self._odds: weakref.WeakKeyDictionary[Request, AcceptanceRate] = weakref.WeakKeyDictionary()
+        self._acceptance: weakref.WeakKeyDictionary[Request, AcceptanceRate] = weakref.WeakKeyDictionary()
 
-    def draft(self, spans: Sequence[ScheduledTokens[Request]]) -> dict[Request, Draft]:
-        decoding = [span.sequence for span in spans if _is_decoding(span)]
-        rows = sum(stop - start for _, start, stop in spans)
+    def draft(self, scheduled: Sequence[ScheduledTokens[Request]]) -> dict[Request, Draft]:
+        decoding = [part.sequence for part in scheduled if _is_decoding(part)]
+        rows = sum(stop - start for _, start, stop in scheduled)
         spare = self._runner.config.step_tokens - rows
         drafts = []
         for index, request in enumerate(decoding):
             share = min(self._settings.max_tokens, (spare + index) // len(decoding))
-            room = min(share, request.remaining - 1, self._runner.config.context - len(request.tokens))
-            odds = self._odds.setdefault(request, AcceptanceRate(_OWN_MEMORY, self._common))
-            drafts.append(Draft(request, self._runner.cache.reserve_lookahead(request, room), odds))
+            lookahead = min(share, request.remaining - 1, self._runner.config.context - len(request.tokens))
+            acceptance = self._acceptance.setdefault(request, AcceptanceRate(_OWN_MEMORY, self._common))
+            drafts.append(Draft(request, self._runner.cache.reserve_lookahead(request, lookahead), acceptance))
         cost = self._runner.cost
-        pace = DraftBudget(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
+        budget = DraftBudget(len(drafts), cost.line() if self._settings.adaptive else None, cost.steps > 0)
         for drafter in self._drafters:
-            drafter.extend(drafts, pace)
+            drafter.extend(drafts, budget)
         if self._settings.adaptive:
             _round_off(drafts, rows)
         return {draft.request: draft for draft in drafts}
 
     def follow(
-        self, drafts: dict[Request, Draft], spans: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]
+        self,
+        drafts: dict[Request, Draft],
+        scheduled: Sequence[ScheduledTokens[Request]],
+        hidden: Sequence[torch.Tensor],
     ) -> None:
         for draft in drafts.values():
             draft.judge()
         for drafter in self._drafters:
-            drafter.follow(spans, hidden)
+            drafter.follow(scheduled, hidden)

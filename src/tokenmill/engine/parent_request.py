@@ -1,0 +1,42 @@
+"""What the samples of one prompt, and all those of one call, have in common."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from .. import limits
+from ..decoding import LogitBias, SamplingParams, Score
+from .outputs import Chunk
+from .sequence import SequenceGroup
+
+
+class RequestGroup(SequenceGroup):
+    """All samples of one call or HTTP request. Their reader counts the chunks that it has dealt with in `read`."""
+
+    def __init__(self, deliver: Callable[[Chunk], None], client: Hashable = None) -> None:
+        super().__init__(client)
+        self.read = 0
+        self._delivered = 0
+        self._deliver = deliver
+
+    @property
+    def paused(self) -> bool:
+        return self._delivered - self.read >= limits.UNREAD_CHUNKS
+
+    def deliver(self, chunk: Chunk) -> None:
+        self._delivered += 1
+        self._deliver(chunk)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParentRequest:
+    """What the samples of one prompt have in common."""
+
+    index: int
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int
+    stop_ids: frozenset[int]
+    logit_bias: LogitBias | None
+    cache_salt: Hashable
+    group: RequestGroup
+    prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them
