@@ -142,7 +142,7 @@ done.set()
 def test_child_forked_while_a_weight_is_allocated_can_allocate():
     code = """
 import threading, time
-from tokenmill.formats import memory
+from tokenmill.runtime import memory
 
 def hold():
     with memory._lock:
