@@ -55,7 +55,8 @@ def gate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def guarded(checkpoint, gate):
     limits = ("--max-sequences", 2, "--max-queue", 1, "--max-body-bytes", 1000, "--no-prefix-cache")
-    with gated(checkpoint, gate, "--served-model-name", "tiny", *limits, TOKENMILL_API_KEY="secret") as running:
+    names = "--served-model-name", "tiny", "--allow-origin", "https://example.com/"
+    with gated(checkpoint, gate, *names, *limits, TOKENMILL_API_KEY="secret") as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -67,6 +68,15 @@ def test_the_key_guards_all_but_health_and_metrics(guarded):
     assert [guarded.http.post(path).status_code for path in (COMPLETIONS, "/tokenize")] == [401, 401]
     assert guarded.http.get("/v1/models", headers={"Authorization": b"Bearer \xff"}).status_code == 401
     assert [guarded.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
+
+
+def test_an_allowed_page_gets_what_a_browser_needs(guarded):
+    origin = {"Origin": "https://example.com"}
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    preflight = guarded.http.options(COMPLETIONS, headers=origin | asking)
+    answer = guarded.http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1}, headers=origin | KEY)
+    for response in (preflight, answer):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin["Origin"])
 
 
 def test_a_served_name_must_match(guarded):
@@ -175,7 +185,7 @@ def refuses_connections(server):
 
 
 def test_sigterm_lets_requests_finish(checkpoint, tmp_path):
-    with gated(checkpoint, tmp_path, "--drain-seconds", 600) as server:
+    with gated(checkpoint, tmp_path, "--drain-seconds", 600, "--api-key", "secret", "--api-key", "other") as server:
         with holding(tmp_path):
             stream = complete(server, stream=True)
             server.process.terminate()

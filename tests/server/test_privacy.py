@@ -9,7 +9,7 @@ from tokenmill.server.guards import Guard
 from tokenmill.server.openai import WIRE
 
 from ..engine.tiny import random_ids
-from .process import CHAT, COMPLETIONS, HELLO, serving
+from .process import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.xdist_group("server")
 
@@ -65,17 +65,6 @@ def test_who_passes(settings, loopback, headers, status):
 def test_an_option_that_could_match_nothing_is_refused(setting):
     with pytest.raises(ValueError, match="--allow-"):
         Settings(**USUAL | setting)
-
-
-def test_an_allowed_page_gets_what_a_browser_needs(checkpoint):
-    with serving(checkpoint, "--allow-origin", "https://example.com/", "--api-key", "a", "--api-key", "b") as server:
-        origin = {"Origin": "https://example.com"}
-        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-        preflight = server.http.options(CHAT, headers=origin | asking)
-        body = {"messages": HELLO, "max_tokens": 1}
-        answer = server.http.post(CHAT, json=body, headers=origin | {"Authorization": "Bearer a"})
-        for response in (preflight, answer):
-            assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin["Origin"])
 
 
 def test_pages_are_shared_only_under_one_token_address_and_salt(server):
