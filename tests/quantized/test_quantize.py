@@ -81,7 +81,7 @@ def test_four_bit_experts_are_rotated_and_gain_from_calibration(mixture, tmp_pat
     assert outcome.quality.divergence < 0.6 * plain.quality.divergence < 2e-4
     assert_reports_what_the_engine_gives(tmp_path / "out", outcome)
     block = load(tmp_path / "out")[0].blocks[1]
-    assert (block.mlp.experts.up.intake.rotation, block.mlp.experts.down.intake.rotation) == (0, 128)
+    assert (block.mlp.experts.up.transform.rotation, block.mlp.experts.down.transform.rotation) == (0, 128)
     assert block.mlp.experts.down.weight.nbytes == 5 * 96 * (128 // 2 + 4)
     assert block.mixer.out.weight.format.bits == 0
 
@@ -131,7 +131,7 @@ def test_calibration_halves_the_loss_of_a_trained_model_with_the_same_launches(t
 def test_smoothing_is_left_to_the_norm(dense, tmp_path, uncompiled):
     quantize(dense, tmp_path, calibrated("w8a8", tokens=64), HELD_OUT)
     block = load(tmp_path)[0].blocks[0]
-    assert block.mixer.group.group == block.mlp.group.group == "row"
+    assert block.mixer.input_format.group == block.mlp.input_format.group == "row"
     assert block.mlp.up.fuses_with(block.mlp.gate)
 
 

@@ -51,7 +51,7 @@ def test_values_are_those_of_the_twin_and_stay_packed(dense, tmp_path, maker):
     assert_same_values(folder, twin)
     down = load(folder)[0].blocks[1].mlp.down
     values = load_file(twin / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
-    values = values if down.intake.order is None else values[:, down.intake.order]
+    values = values if down.transform.order is None else values[:, down.transform.order]
     torch.testing.assert_close(down.weight.dequantize(), values, rtol=1e-6, atol=1e-8)
     assert 8 * down.weight.nbytes <= maker.bits * 160 * down.weight.padded_width
 

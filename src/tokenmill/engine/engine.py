@@ -93,7 +93,7 @@ class Engine:
 
     def status(self) -> Status:
         scheduler = self.scheduler
-        spread = self.ranks.spread if self.ranks else None
+        expert_parallelism = self.ranks.expert_parallelism if self.ranks else None
         return Status(
             running=len(scheduler.running),
             waiting=scheduler.waiting + len(self._arrived),
@@ -102,8 +102,8 @@ class Engine:
             preemptions=scheduler.preemptions,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
-            expert_moves=spread.moves if spread else 0,
-            expert_imbalance=spread.worst_imbalance() if spread else 1.0,
+            expert_moves=expert_parallelism.moves if expert_parallelism else 0,
+            expert_imbalance=expert_parallelism.worst_imbalance() if expert_parallelism else 1.0,
         )
 
     def check_ranks(self) -> None:

@@ -63,9 +63,11 @@ class Ranks:
         self.dismiss = weakref.finalize(self, coordinator.dismiss)
         self.can_record = not (is_gpu(device) and options.expert_parallel > 1)  # the host reads the routing
         self._options = options
-        self.spread = None
+        self.expert_parallelism = None
         if options.expert_parallel > 1:
-            self.spread = ExpertParallelism(self.communicator, options.redundant_experts, options.rebalance_tokens)
+            self.expert_parallelism = ExpertParallelism(
+                self.communicator, options.redundant_experts, options.rebalance_tokens
+            )
         # Ranks route tokens each for itself, so they must round alike.
         facts = {name: value for name, value in options.to_json().items() if name not in _OWN_CHOICE}
         facts |= {"tokenmill's version": __version__, "config.json": config, "the kind of device": device.type}
@@ -79,7 +81,7 @@ class Ranks:
     def place(self, placement: Placement) -> Placement:
         whole = self._options.tensor_parallel == 1
         shard = placement.shard if whole else Shard(self.communicator.rank, self.communicator.ranks, self.communicator)
-        return placement._replace(shard=shard, spread=self.spread)
+        return placement._replace(shard=shard, expert_parallelism=self.expert_parallelism)
 
     def enrol(self, obey: Callable[[Message], None]) -> int:
         """Returns the executor's number, which is the same on all ranks."""

@@ -62,23 +62,25 @@ PLAIN = InputTransform()
 class AdaptedMatrix(CodedMatrix):
     """A quantised matrix whose inputs must first pass through an `InputTransform`."""
 
-    intake: InputTransform = field(kw_only=True)
+    transform: InputTransform = field(kw_only=True)
 
     def __getitem__(self, index: tuple[Any, slice]) -> CodedMatrix:
-        intake = self.intake
+        transform = self.transform
         columns = range(self.shape[1])[index[1]]
         if len(columns) < self.shape[1]:
-            if intake.order is not None or any(end % (intake.rotation or 1) for end in (columns.start, columns.stop)):
+            if transform.order is not None or any(
+                end % (transform.rotation or 1) for end in (columns.start, columns.stop)
+            ):
                 raise ValueError(f"reordered or rotated inputs cannot be cut to {columns.start}:{columns.stop}")
-            intake = intake if intake.smooth is None else replace(intake, smooth=intake.smooth[index[1]])
-        return adapted(super().__getitem__(index), intake)
+            transform = transform if transform.smooth is None else replace(transform, smooth=transform.smooth[index[1]])
+        return adapted(super().__getitem__(index), transform)
 
 
-def adapted(matrix: CodedMatrix, intake: InputTransform) -> CodedMatrix:
-    if intake == PLAIN:
+def adapted(matrix: CodedMatrix, transform: InputTransform) -> CodedMatrix:
+    if transform == PLAIN:
         return matrix
-    return AdaptedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, intake=intake)
+    return AdaptedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, transform=transform)
 
 
-def intake_of(matrix: Stored) -> InputTransform:
-    return matrix.intake if isinstance(matrix, AdaptedMatrix) else PLAIN
+def transform_of(matrix: Stored) -> InputTransform:
+    return matrix.transform if isinstance(matrix, AdaptedMatrix) else PLAIN

@@ -55,7 +55,7 @@ class Attention:
         out_shape = (spec.hidden_size, spec.num_heads * head_dim)
         self.out = loader.row_parallel(f"{prefix}.o_proj", out_shape, q_rows, spec.out_bias)
         self.qk_rope = _qk_rope(loader, prefix, spec)
-        self.group = self.qkv.group
+        self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
         self.cache_spec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
         self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2

@@ -16,7 +16,7 @@ class Mixer(Protocol):
     """Attention, or a recurrent layer in its place. A call adds `residual` to its result, if there is one."""
 
     @property
-    def group(self) -> InputFormat:
+    def input_format(self) -> InputFormat:
         """The form in which it can take its input from a norm."""
 
     @property
@@ -29,7 +29,7 @@ class FeedForward(Protocol):
     """An MLP or a mixture of experts. A call adds `residual` to its result, if there is one."""
 
     @property
-    def group(self) -> InputFormat: ...
+    def input_format(self) -> InputFormat: ...
 
     def __call__(self, x: Any, residual: torch.Tensor | None) -> torch.Tensor: ...
 
@@ -76,9 +76,9 @@ class PreNormBlock:
     def __call__(
         self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
-        x = self.mixer(self.mixer_norm.to_format(x, self.mixer.group), batch, cache, residual=x)
+        x = self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=x)
         if rows is not None:
             x = ops.gather(x, rows)
             if not len(rows):  # the middle of a prompt
                 return x
-        return self.mlp(self.mlp_norm.to_format(x, self.mlp.group), residual=x)
+        return self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=x)

@@ -40,7 +40,7 @@ def _by_part(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
 class DeltaNet:
     """Holds this rank's key heads, with the value heads that read them."""
 
-    group = None  # the gates take floats, since their errors would build up from token to token
+    input_format = None  # the gates take floats, since their errors would build up from token to token
 
     def __init__(self, loader: Loader, prefix: str, spec: DeltaNetSpec) -> None:
         shard = loader.shard

@@ -33,7 +33,7 @@ class ExpertParallelExperts(ExpertStack):
         self._adopt(balance.first_layout(sizes.count, self._cuts))
         super().__init__(loader, prefix, sizes, activation, self.layout[self._first : self._stop].tolist(), ALL)
         if parallelism.rebalance_tokens:  # experts that arrive later may not prepare both inputs alike
-            self._fused &= self.up.intake.order is None and self.up.intake.smooth is None
+            self._fused &= self.up.transform.order is None and self.up.transform.smooth is None
 
     def _adopt(self, layout: np.ndarray) -> None:
         self.layout = layout

@@ -68,7 +68,7 @@ class LatentAttention:
             f"{prefix}.kv_a_proj_with_mqa", (kv_lora_rank + spec.kv.rope_dim, hidden_size), spec.bias
         )
         self.kv_norm = _NORM.load(loader, f"{prefix}.kv_a_layernorm", kv_lora_rank)
-        self.group = self.q.group if self.q.group == self.kv.group else None
+        self.input_format = self.q.input_format if self.q.input_format == self.kv.input_format else None
 
         # Half of this matrix is used transposed, which no stored quantisation survives. It is small, and stays floats.
         name = f"{prefix}.kv_b_proj.weight"
@@ -88,7 +88,7 @@ class LatentAttention:
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         spec = self._spec
         tokens = x.shape[0]
-        q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.to_format(self.q(x), self.q_up.group))
+        q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.to_format(self.q(x), self.q_up.input_format))
         q, q_rope = q.view(tokens, self._num_heads, -1).split_with_sizes([spec.qk_nope_head_dim, spec.kv.rope_dim], 2)
         latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.kv_lora_rank, spec.kv.rope_dim], 2)
         for part in (q_rope, k_rope):

@@ -34,10 +34,10 @@ def as_type(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Smoothed:
-    """The input format of SmoothQuant: inputs are multiplied by `intake.smooth`, and then quantised in `group`."""
+    """The input format of SmoothQuant: inputs are multiplied by `transform.smooth` and quantised in `group`."""
 
     group: Group
-    intake: InputTransform
+    transform: InputTransform
 
 
 # The form in which a layer can take its input from the norm before it: quantised in groups, smoothed and quantised, or
@@ -52,7 +52,7 @@ def _float_input_dtype(format: WeightFormat, activation_dtype: torch.dtype | Non
 
 def _transformed_input(
     x: torch.Tensor,
-    intake: InputTransform,
+    transform: InputTransform,
     format: WeightFormat,
     activation_dtype: torch.dtype | None,
     offsets: torch.Tensor | None = None,
@@ -62,18 +62,18 @@ def _transformed_input(
 
     The first step that is able to also gathers the rows `tokens`.
     """
-    if intake.order is not None:
-        x = reorder(x, intake.order, offsets=offsets, tokens=tokens)
+    if transform.order is not None:
+        x = reorder(x, transform.order, offsets=offsets, tokens=tokens)
         tokens = None
-    if intake.rotation:
-        x = ops.hadamard(x, block=intake.rotation)
-    if intake.static:
-        assert intake.smooth is not None
-        codes = ops.quantize(x, intake.smooth, dtype=intake.dtype, offsets=offsets, tokens=tokens)
+    if transform.rotation:
+        x = ops.hadamard(x, block=transform.rotation)
+    if transform.static:
+        assert transform.smooth is not None
+        codes = ops.quantize(x, transform.smooth, dtype=transform.dtype, offsets=offsets, tokens=tokens)
         return ops.QuantizedTensor(codes, one_on(x.device))
-    if format.input_group and intake.dtype == torch.int8:
-        return ops.quantize_rows(x, format.input_group, smooth=intake.smooth, offsets=offsets, tokens=tokens)
-    if intake.dtype != torch.int8:
+    if format.input_group and transform.dtype == torch.int8:
+        return ops.quantize_rows(x, format.input_group, smooth=transform.smooth, offsets=offsets, tokens=tokens)
+    if transform.dtype != torch.int8:
         return ops.quantize_groups(x if tokens is None else ops.gather(x, tokens), codes="fp8")
     dtype = _float_input_dtype(format, activation_dtype) or x.dtype
     return as_type(x, dtype) if tokens is None else ops.gather(x, tokens, dtype=dtype)
@@ -88,27 +88,27 @@ class Linear:
 
     weight: Weight
     bias: torch.Tensor | None = None
-    intake: InputTransform = field(default_factory=lambda: PLAIN)
+    transform: InputTransform = field(default_factory=lambda: PLAIN)
     activation_dtype: torch.dtype | None = None
 
     @property
-    def group(self) -> InputFormat:
-        intake = self.intake
+    def input_format(self) -> InputFormat:
+        transform = self.transform
         format = format_of(self.weight)
-        if intake.steps != InputTransform(smooth=intake.smooth).steps:
+        if transform.steps != InputTransform(smooth=transform.smooth).steps:
             return None
         if (group := format.input_group) is None:
             return _float_input_dtype(format, self.activation_dtype)
-        return group if intake.smooth is None else Smoothed(group=group, intake=intake)
+        return group if transform.smooth is None else Smoothed(group=group, transform=transform)
 
     def fuses_with(self, gate: "Linear") -> bool:
         """Whether one launch can compute both this projection and `gate`."""
-        return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)
+        return (format_of(self.weight), self.transform) == (format_of(gate.weight), gate.transform)
 
     def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
         inputs: Rows | ops.QuantizedTensor = x
-        if isinstance(x, torch.Tensor) and (self.activation_dtype or self.intake is not PLAIN):
-            inputs = _transformed_input(x, self.intake, format_of(self.weight), self.activation_dtype)
+        if isinstance(x, torch.Tensor) and (self.activation_dtype or self.transform is not PLAIN):
+            inputs = _transformed_input(x, self.transform, format_of(self.weight), self.activation_dtype)
         if "out" not in options:
             options["dtype"] = (
                 self.activation_dtype if self.activation_dtype and options.get("residual") is None else torch.float32
@@ -145,27 +145,27 @@ class ExpertLinear:
     """One projection of all the experts of a layer, computed as a grouped GEMM."""
 
     weight: Stack
-    intake: InputTransform
+    transform: InputTransform
     activation_dtype: torch.dtype | None = None
 
     def parts(self) -> list[torch.Tensor]:
         """Returns all that belongs to the experts, as tensors whose first dimension is the expert."""
         weights = [self.weight] if isinstance(self.weight, torch.Tensor) else self.weight.parts()
-        return weights + [vectors for vectors in (self.intake.order, self.intake.smooth) if vectors is not None]
+        return weights + [vectors for vectors in (self.transform.order, self.transform.smooth) if vectors is not None]
 
     def fuses_with(self, gate: "ExpertLinear") -> bool:
-        return (format_of(self.weight), self.intake) == (format_of(gate.weight), gate.intake)
+        return (format_of(self.weight), self.transform) == (format_of(gate.weight), gate.transform)
 
     def __call__(
         self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
         """Computes `ops.grouped_linear` on the rows `tokens` of x."""
-        inputs = _transformed_input(x, self.intake, format_of(self.weight), self.activation_dtype, offsets, tokens)
+        inputs = _transformed_input(x, self.transform, format_of(self.weight), self.activation_dtype, offsets, tokens)
         return ops.grouped_linear(inputs, self.weight, offsets, **options)
 
 
 def common_input_format(parts: Sequence[Linear]) -> InputFormat:
-    return parts[0].group if all(part.group == parts[0].group for part in parts) else None
+    return parts[0].input_format if all(part.input_format == parts[0].input_format for part in parts) else None
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class MixedFormatLinear:
     parts: Sequence[Linear]
 
     @property
-    def group(self) -> InputFormat:
+    def input_format(self) -> InputFormat:
         return common_input_format(self.parts)
 
     def __call__(self, x: Rows) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from .. import ops
 from ..checkpoints import Tensors
 from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
-from ..formats.input_transform import PLAIN, InputTransform, intake_of
+from ..formats.input_transform import PLAIN, InputTransform, transform_of
 from ..formats.weights import format_of
 from ..parallel import WHOLE, ExpertParallelism, Shard
 from ..progress import Report
@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     device: torch.device = CPU
     activation_dtype: torch.dtype | None = None  # the 16-bit type of matmuls' inputs and results; None for float32
     shard: Shard = WHOLE
-    spread: ExpertParallelism | None = None  # without one, each expert is cut as a dense layer is
+    expert_parallelism: ExpertParallelism | None = None  # without one, each expert is cut as a dense layer is
 
 
 class Part(NamedTuple):
@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 
 def _kind(matrix: Stored) -> object:
-    return matrix.format if isinstance(matrix, CodedMatrix) else matrix.dtype, intake_of(matrix)
+    return matrix.format if isinstance(matrix, CodedMatrix) else matrix.dtype, transform_of(matrix)
 
 
 def _stacked(matrices: Sequence[Stored]) -> Stored:
@@ -77,7 +77,7 @@ class Loader:
         placement = placement or Placement()
         self.device = placement.device
         self.shard = placement.shard
-        self.expert_parallelism = placement.spread
+        self.expert_parallelism = placement.expert_parallelism
         self._activation_dtype = placement.activation_dtype
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
@@ -127,7 +127,7 @@ class Loader:
 
     def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> Weight:
         """Packs a matrix that has no input transform. `streamed` is the share of it that one token reads."""
-        if intake_of(matrix) is not PLAIN:
+        if transform_of(matrix) is not PLAIN:
             raise ValueError(f"{name} is stored for reordered or scaled inputs, which only a projection can take")
         return self._packed(name, matrix, quant, streamed)
 
@@ -137,25 +137,25 @@ class Loader:
         return Linear(
             weight=weight,
             bias=bias,
-            intake=intake_of(matrix).to(self.device),
+            transform=transform_of(matrix).to(self.device),
             activation_dtype=self.activation_dtype_for(weight),
         )
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
         """Stacks one projection of several experts, given a name and a matrix for each."""
         experts: Stack | None = None
-        intakes = []
+        transforms = []
         for index, (name, matrix) in enumerate(zip(names, matrices, strict=True)):
             packed = self._packed(name, matrix, self.quant, streamed)
             experts = _empty_stack(len(names), packed) if experts is None else experts
-            intakes.append(intake_of(matrix))
-            if (format_of(packed), intakes[-1].steps) != (format_of(experts), intakes[0].steps):
+            transforms.append(transform_of(matrix))
+            if (format_of(packed), transforms[-1].steps) != (format_of(experts), transforms[0].steps):
                 raise ValueError(f"{name} is not stored in the same format as {names[0]}")
             experts[index] = packed  # type: ignore[assignment]
         assert experts is not None
         return ExpertLinear(
             weight=experts,
-            intake=InputTransform.stack(intakes).to(self.device),
+            transform=InputTransform.stack(transforms).to(self.device),
             activation_dtype=self.activation_dtype_for(experts),
         )
 
@@ -181,5 +181,9 @@ class Loader:
         if self.shard.ranks == 1:
             return own
         return RowParallelLinear(
-            weight=own.weight, bias=own.bias, intake=own.intake, activation_dtype=own.activation_dtype, shard=self.shard
+            weight=own.weight,
+            bias=own.bias,
+            transform=own.transform,
+            activation_dtype=own.activation_dtype,
+            shard=self.shard,
         )

@@ -55,7 +55,7 @@ class GatedMLP:
         self.up = loader.column_parallel(f"{prefix}.up_proj", shape, spec.bias, channels)
         self.down = loader.row_parallel(f"{prefix}.down_proj", shape[::-1], channels, spec.bias)
         self.activation = spec.activation
-        self.group = common_input_format([self.gate, self.up])
+        self.input_format = common_input_format([self.gate, self.up])
         self._fused = self.up.fuses_with(self.gate)
 
     def __call__(self, x: Rows, residual: torch.Tensor | None) -> torch.Tensor:

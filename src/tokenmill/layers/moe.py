@@ -37,7 +37,7 @@ class MoESpec:
 class MoE:
     """A family that combines the parts in another way subclasses it, and writes its own `__call__`."""
 
-    group = None  # the router takes floats: a small error there picks another expert
+    input_format = None  # the router takes floats: a small error there picks another expert
 
     def __init__(self, loader: Loader, block: str, spec: MoESpec) -> None:
         self.spec = spec

@@ -27,7 +27,7 @@ class RMSNorm:
 
 def _options_for(input_format: InputFormat, x: torch.Tensor) -> dict[str, Any]:
     if isinstance(input_format, Smoothed):
-        return {"quantize": input_format.group, "smooth": input_format.intake.smooth}
+        return {"quantize": input_format.group, "smooth": input_format.transform.smooth}
     if input_format is None or isinstance(input_format, torch.dtype):
         dtype = input_format or torch.float32
         return {} if x.dtype == dtype else {"out": allocator(x.device)(x.shape, dtype)}

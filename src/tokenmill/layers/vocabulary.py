@@ -35,6 +35,6 @@ def load_vocabulary(
         head = loader.linear([head_name], tensors.matrix(head_name, shape)[own], quant, None)
     if shard.ranks > 1:
         head = ParallelLMHead(
-            weight=head.weight, intake=head.intake, activation_dtype=head.activation_dtype, shard=shard
+            weight=head.weight, transform=head.transform, activation_dtype=head.activation_dtype, shard=shard
         )
     return packed, head

@@ -1,5 +1,6 @@
 """The base of every family: a decoder-only model's embedding, stack of blocks, final norm and head."""
 
+import abc
 import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -41,7 +42,7 @@ _OWN = re.compile(
 _NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
 
 
-class Decoder:
+class Decoder(abc.ABC):
     """A family defines `mixer` and `feed_forward`. Making a model checks the whole config, and reads no tensor."""
 
     recordable = True
@@ -82,13 +83,13 @@ class Decoder:
         self.rotary = Rotary(config, self.kv.head_dim, self.context, interleaved=self.interleaved)
         self.tables["rotary"] = self.rotary
 
+    @abc.abstractmethod
     def mixer(self, index: int) -> MixerSpec:
         """Describes the attention of layer `index`, or what stands in its place."""
-        return self.attention()
 
+    @abc.abstractmethod
     def feed_forward(self, index: int) -> FeedForwardSpec:
         """Describes the MLP or the mixture of experts of layer `index`."""
-        return self.mlp(bias=self.mlp_bias)
 
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         """Loads the block whose tensors start with `name`. A family with a block of its own overrides this."""
@@ -226,4 +227,4 @@ class Decoder:
         return x
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm.to_format(hidden, self.head.group), scale=self.logit_scale, out=out)
+        return self.head(self.norm.to_format(hidden, self.head.input_format), scale=self.logit_scale, out=out)

@@ -26,14 +26,14 @@ class SandwichBlock:
     def __call__(
         self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
-        branch = self.mixer(self.mixer_norm.to_format(x, self.mixer.group), batch, cache, residual=None)
+        branch = self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=None)
         branch = self.post_mixer_norm(branch)
         x = ops.add(branch, x, out=branch)
         if rows is not None:
             x = ops.gather(x, rows)
             if not len(rows):  # the middle of a prompt
                 return x
-        branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.group), residual=None)
+        branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=None)
         branch = self.post_mlp_norm(branch)
         return ops.add(branch, x, out=branch)
 

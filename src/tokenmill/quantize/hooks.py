@@ -68,7 +68,7 @@ class _HookedLinear(Linear):
     hook: Callable[[ProjectionInput], None] = field(kw_only=True)
 
     @property
-    def group(self) -> None:
+    def input_format(self) -> None:
         return None
 
     def fuses_with(self, gate: Linear) -> bool:
@@ -120,7 +120,9 @@ class HookingLoader(Loader):
         projection = Projection(tuple(f"{name}.weight" for name in dict.fromkeys(names)), routed=False)
         plain = super().linear(names, matrix, quant, bias)
         self.sources[projection] = set(projection.names)
-        return _HookedLinear(weight=plain.weight, bias=plain.bias, intake=plain.intake, hook=self._hook(projection))
+        return _HookedLinear(
+            weight=plain.weight, bias=plain.bias, transform=plain.transform, hook=self._hook(projection)
+        )
 
     def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
         projection = Projection(tuple(f"{name}.weight" for name in names), routed=True)
@@ -130,4 +132,4 @@ class HookingLoader(Loader):
         earlier = len(tensors.reads)
         self.experts[projection] = plain = super().expert_linear(names, matrices, streamed)
         self.sources[projection] = set(tensors.reads[earlier:])
-        return _HookedExperts(weight=plain.weight, intake=plain.intake, hook=self._hook(projection))
+        return _HookedExperts(weight=plain.weight, transform=plain.transform, hook=self._hook(projection))

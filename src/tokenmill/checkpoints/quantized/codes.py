@@ -9,7 +9,7 @@ import torch
 from ... import ops
 from ...formats import SPAN, CodedMatrix, Group, WeightFormat
 from ...formats.activations import grouping
-from ...formats.input_transform import InputTransform, adapted, intake_of
+from ...formats.input_transform import InputTransform, adapted, transform_of
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
@@ -103,7 +103,7 @@ def dequantized(matrix: CodedMatrix) -> torch.Tensor:
     """Returns the float32 matrix with the same effect, with any smoothing, rotation and permutation folded in."""
     assert matrix.format.group is not None
     values = matrix.codes.float().sub_(matrix.format.zero)
-    transform = intake_of(matrix)
+    transform = transform_of(matrix)
     for index, group in enumerate(values.split(grouping(matrix.shape[1], matrix.format.group)[1], 1)):
         group.mul_(matrix.scales[:, index, None])
         if matrix.minimums is not None:

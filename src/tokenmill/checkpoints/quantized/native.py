@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from ...formats import CodedMatrix, WeightFormat
-from ...formats.input_transform import InputTransform, adapted, intake_of
+from ...formats.input_transform import InputTransform, adapted, transform_of
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import group_count, read_scales, unpacked
@@ -30,7 +30,7 @@ FORMATS = {
 
 def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
     """Returns the tensors that store `matrix` in the place of the float matrix `name`."""
-    transform = intake_of(matrix)
+    transform = transform_of(matrix)
     codes = matrix.codes
     [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, transform.dtype)]
     if matrix.format.bits == 4:

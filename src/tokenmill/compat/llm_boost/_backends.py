@@ -10,7 +10,7 @@ from ...cache import KVPages
 from ...checkpoints import Config
 from ...host import attainable_memory
 from ...layers import Loader
-from ...models import Decoder
+from ...models import Llama
 from ...models.footprint import in_units
 from ...models.unused import check_unused
 from ._inputs import forward_batch_of, rope_table_of
@@ -63,7 +63,7 @@ class _Boost:
             self._head_dim,
         )
         self._eps = settings.positive("rms_norm_eps", self._default_eps)
-        self._model: Decoder | None = None
+        self._model: Llama | None = None
         self._k_caches: tuple[torch.Tensor, ...] = ()
         self._v_caches: tuple[torch.Tensor, ...] = ()
         self._caches: list[KVPages] = []
@@ -99,7 +99,7 @@ class _Boost:
             "attention_bias": parameters.has_bias("self_attn"),
             "mlp_bias": parameters.has_bias("mlp"),
         }
-        model = Decoder(Config(settings, "config"))
+        model = Llama(Config(settings, "config"))
         model.load(Loader(parameters, None, report=lambda _: None))
         check_unused("the back end", parameters.unread(), is_inside, noun="parameters")
         self._model = model
