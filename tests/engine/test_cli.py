@@ -12,12 +12,15 @@ import pytest
 
 from tokenmill import SamplingParams
 
+from ..forked import forked_python
 from .tiny import SMOL, edit_json, write_model
 
 ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, stdin="", **options):
+    if arguments[:2] == ("-m", "tokenmill") and not options:
+        return forked_python(*arguments, stdin=stdin)
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=600, **options)
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tokenmill.runtime.graphs import Capturer
+from tokenmill.runtime.graphs import GraphCapturer
 
 
 def test_two_engines_capture_in_turn():
@@ -27,9 +27,9 @@ def test_two_engines_capture_in_turn():
         mock.patch.multiple(torch.cuda, graph=lambda *_, **__: contextlib.nullcontext(), **cuda),
         ThreadPoolExecutor(1) as other_thread,
     ):
-        first = other_thread.submit(Capturer(torch.device("cpu")), first_step)
+        first = other_thread.submit(GraphCapturer(torch.device("cpu")), first_step)
         assert first_began.wait(30)
-        _, collecting = Capturer(torch.device("cpu"))(second_step)
+        _, collecting = GraphCapturer(torch.device("cpu"))(second_step)
         _, overlapped = first.result()
     assert not overlapped
     assert not collecting

@@ -9,7 +9,7 @@ from tokenmill import ops
 from tokenmill.bench.operators import BENCHMARKS, gpu, measure
 from tokenmill.kernels.triton.runtime import Hardware, views
 from tokenmill.ops._reorder import reorder
-from tokenmill.runtime.graphs import Capturer
+from tokenmill.runtime.graphs import GraphCapturer
 
 from ..ops.cases import F32, Draw
 from ..ops.cases.products import FORMATS, make_weight
@@ -91,7 +91,7 @@ def test_refusals():
 def test_a_capture_skips_the_checks_that_would_wait():
     table, ids = torch.randn(5, 8, device=DEVICE), torch.tensor([1], device=DEVICE)
     ops.embedding(ids, table)
-    graph, rows = Capturer(DEVICE)(lambda: ops.embedding(ids, table))
+    graph, rows = GraphCapturer(DEVICE)(lambda: ops.embedding(ids, table))
     ids += 2
     graph.replay()
     assert torch.equal(rows[0], table[3])

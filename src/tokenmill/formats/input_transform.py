@@ -59,7 +59,7 @@ PLAIN = InputTransform()
 
 
 @dataclass(frozen=True, eq=False)
-class AdaptedMatrix(CodedMatrix):
+class TransformedMatrix(CodedMatrix):
     """A quantised matrix whose inputs must first pass through an `InputTransform`."""
 
     transform: InputTransform = field(kw_only=True)
@@ -73,14 +73,14 @@ class AdaptedMatrix(CodedMatrix):
             ):
                 raise ValueError(f"reordered or rotated inputs cannot be cut to {columns.start}:{columns.stop}")
             transform = transform if transform.smooth is None else replace(transform, smooth=transform.smooth[index[1]])
-        return adapted(super().__getitem__(index), transform)
+        return with_input_transform(super().__getitem__(index), transform)
 
 
-def adapted(matrix: CodedMatrix, transform: InputTransform) -> CodedMatrix:
+def with_input_transform(matrix: CodedMatrix, transform: InputTransform) -> CodedMatrix:
     if transform == PLAIN:
         return matrix
-    return AdaptedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, transform=transform)
+    return TransformedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, transform=transform)
 
 
 def transform_of(matrix: Stored) -> InputTransform:
-    return matrix.transform if isinstance(matrix, AdaptedMatrix) else PLAIN
+    return matrix.transform if isinstance(matrix, TransformedMatrix) else PLAIN

@@ -14,7 +14,7 @@ import torch
 from .. import runtime
 from ..formats import Destination, QuantizedTensor
 from ..kernels import cpu, reference, triton_kernels
-from ..runtime.devices import backend_for, forced, made_current, setting, trusted
+from ..runtime.devices import backend_for, device_guard, forced, setting, trusted
 from . import _schema
 from ._autograd import bar_gradient, bump_versions, check_trackable, refuse_tangents, renew_views, sources_among
 
@@ -102,7 +102,7 @@ def operator(
         if backend == "cpu":
             fast(*arguments)
         elif backend == "triton":
-            with made_current(device), torch.no_grad():
+            with device_guard(device), torch.no_grad():
                 getattr(triton_kernels(), name)(*arguments)
         else:
             runtime.host_step(functools.partial(torch.no_grad()(slow), *arguments))

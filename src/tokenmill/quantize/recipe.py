@@ -9,7 +9,7 @@ from .. import ops
 from ..checkpoints.quantized.native import FORMATS
 from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS, CodedMatrix
-from ..formats.input_transform import InputTransform, adapted
+from ..formats.input_transform import InputTransform, with_input_transform
 from .rounding import gptq, round_to_nearest
 from .smoothing import smoothing_for
 from .statistics import InputStatistics
@@ -73,6 +73,6 @@ def quantized(
         if not one.scales.isfinite().all():
             raise ValueError(f"{name} holds values too large for {kind}")
     return {
-        name: adapted(one, InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype))
+        name: with_input_transform(one, InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype))
         for name, one in zip(matrices, coded, strict=True)
     }

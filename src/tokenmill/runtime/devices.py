@@ -33,7 +33,7 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda" or forced.get() == "triton"
 
 
-def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes `device` current inside the block, since Triton launches on the current GPU wherever the tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from .devices import made_current, setting
+from .devices import device_guard, setting
 
 Result = TypeVar("Result")
 
@@ -45,7 +45,7 @@ class Graph:
         self.graph.replay()
 
 
-class Capturer:
+class GraphCapturer:
     """Captures CUDA graphs into one memory pool, so only the last replay's results are valid."""
 
     def __init__(self, device: torch.device) -> None:
@@ -58,7 +58,7 @@ class Capturer:
         graph = Graph()
         with (
             _capturing,
-            made_current(self._device),
+            device_guard(self._device),
             _no_collection(),
             setting(_launches, graph.kernels),
             # Other threads, such as the server's, stay free to call CUDA.

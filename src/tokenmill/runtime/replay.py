@@ -8,7 +8,7 @@ import torch
 
 from .. import runtime
 from .devices import is_gpu, setting, trusted
-from .graphs import Capturer
+from .graphs import GraphCapturer
 
 Shape = TypeVar("Shape", bound=Hashable)
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ class Replayer(Generic[Shape, Result]):
 
     def __init__(self, device: torch.device) -> None:
         self._gpu = is_gpu(device)
-        self._recorder = Capturer(device) if self._gpu else _record_launches
+        self._recorder = GraphCapturer(device) if self._gpu else _record_launches
         self._recordings: collections.OrderedDict[Shape, tuple[Recording, Result]] = collections.OrderedDict()
         self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_MAX_UNRECORDED)
         self.replayed = False  # whether the last run was nothing but a replay

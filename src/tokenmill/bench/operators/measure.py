@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ... import ops
-from ...runtime.devices import is_gpu, made_current, wait_for
-from ...runtime.graphs import Capturer
+from ...runtime.devices import device_guard, is_gpu, wait_for
+from ...runtime.graphs import GraphCapturer
 from ..machine import copy_bandwidth, matmul_rate
 from . import BENCHMARKS, gpu
 from .problem import TINY, Benchmark, Problem
@@ -83,7 +83,7 @@ def _alternate_graphs(ours: Sequence[Callable[[], Any]], plain: Sequence[Callabl
         call()
         batch = partial(several, call)
         eager = call in plain and torch.cuda.is_available() and _waits_for_gpu(call)
-        batches.append(batch if eager else Capturer(torch.get_default_device())(batch)[0].replay)
+        batches.append(batch if eager else GraphCapturer(torch.get_default_device())(batch)[0].replay)
     return [[seconds / _CALLS_IN_A_GRAPH for seconds in times] for times in _alternate(batches, rounds)]
 
 
@@ -142,7 +142,7 @@ def measure(
 
     def row(known: str, shape: Sequence[int]) -> dict[str, Any]:
         # As a context, a device costs every torch call a few microseconds, so the CPU does without.
-        with made_current(device), device if is_gpu(device) else contextlib.nullcontext():
+        with device_guard(device), device if is_gpu(device) else contextlib.nullcontext():
             return _row(BENCHMARKS[known], shape, dtype, rounds, compiled)
 
     return (row(known, shape) for known in chosen for shape in shapes[known])

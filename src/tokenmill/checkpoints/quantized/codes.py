@@ -9,7 +9,7 @@ import torch
 from ... import ops
 from ...formats import SPAN, CodedMatrix, Group, WeightFormat
 from ...formats.activations import grouping
-from ...formats.input_transform import InputTransform, adapted, transform_of
+from ...formats.input_transform import InputTransform, transform_of, with_input_transform
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
@@ -90,7 +90,7 @@ def integer_matrix(
     codes = codes.contiguous() if order is None else codes[:, order]
     format = WeightFormat(dtype=scales.dtype, bits=bits, group=group, minimum=zeros is not None)
     matrix = CodedMatrix(format, (codes ^ 128).view(torch.int8) if bits == 8 else codes, scales, minimums)
-    return adapted(matrix, InputTransform(order))
+    return with_input_transform(matrix, InputTransform(order))
 
 
 def fp8_matrix(codes: torch.Tensor, scales: torch.Tensor, block_rows: int, group: Group) -> CodedMatrix:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 
 from ...formats import CodedMatrix, WeightFormat
-from ...formats.input_transform import InputTransform, adapted
+from ...formats.input_transform import InputTransform, with_input_transform
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import read_scales, unpacked
@@ -91,7 +91,7 @@ class FastDeploy(Scheme):
         scales = read_scales(files, f"{module}.weight_scale", (outputs,))[own, None].float() * (step / 7)
         matrix = CodedMatrix(_FORMAT, unpacked(pairs[:, own].T, 4)[:, :in_features] ^ 8, scales)
         smooth = torch.full((in_features,), (self._block**0.5 if down else 1.0) / step)  # our rotation is orthonormal
-        return adapted(
+        return with_input_transform(
             matrix,
             InputTransform(order=None, rotation=self._block * down, smooth=smooth, dtype=self._dtype, static=True),
         )

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from ...formats import CodedMatrix, WeightFormat
-from ...formats.input_transform import InputTransform, adapted, transform_of
+from ...formats.input_transform import InputTransform, transform_of, with_input_transform
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import group_count, read_scales, unpacked
@@ -83,7 +83,7 @@ class Native(Scheme):
             if dtype != torch.int8:
                 raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
             smooth = read_scales(files, f"{name}.smooth", (in_features,), [torch.float32])
-        return adapted(
+        return with_input_transform(
             CodedMatrix(format, codes, scales),
             InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype),
         )
