@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tokenmill import LLM, SamplingParams, Speculation
-from tokenmill.cache import PAGE_SIZE, Visibility
+from tokenmill.cache import PAGE_SIZE, PRECISIONS, Visibility, plan_cache
 from tokenmill.models import Decoder
 
 from .cheating import cheated
@@ -72,3 +72,33 @@ def test_a_draft_model_with_a_window_guesses_its_twin(checkpoints):
         [out] = llm.generate(random_ids(130), greedy)
         assert [out] == LLM(folder).generate(random_ids(130), greedy)
         assert out.accepted_tokens == out.drafted_tokens > 50
+
+
+def test_one_sequence_at_a_time_still_leaves_many_prefixes(checkpoints):
+    llm = LLM(checkpoints("gemma3_text"), max_sequences=1, cache_tokens=8000)
+    prompts = [random_ids(900, seed) for seed in range(4)]
+    rounds = [[out.cached_tokens for out in llm.generate(prompts, SamplingParams(max_tokens=1))] for _ in range(2)]
+    assert rounds == [[0] * 4, [896] * 4]
+
+
+@pytest.mark.parametrize(
+    ("layers", "gibibytes", "context"),
+    [({None: 10, 1024: 52}, 40, 131_072), ({4096: 16}, 4, 131_072), ({None: 62}, 40, 42_272), ({4096: 62}, 2, 2112)],
+    ids=["gemma", "mistral", "full", "less than a window"],
+)
+def test_windows_lengthen_the_context_that_the_memory_holds(layers, gibibytes, context):
+    sizes = {Visibility(window): count * 8192 for window, count in layers.items()}
+    config = plan_cache(
+        bytes_per_token=sizes,
+        bytes_per_slot=0,
+        free_bytes=gibibytes << 30,
+        precision=PRECISIONS["auto"],
+        context=131_072,
+        cache_tokens=None,
+        step_tokens=512,
+        max_sequences=64,
+        prefix_cache=True,
+        speculates=False,
+    )
+    assert config.context == context
+    assert sum(PAGE_SIZE * group.pages * sizes[group.visibility] for group in config.groups) <= gibibytes << 29

@@ -1,7 +1,7 @@
 """Sorts a model's layers into groups, and divides the free memory among their pages and the recurrent states."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .spec import PAGE_SIZE, CacheSpec, LayerCache, PagedCacheSpec, Precision, V
 _PAGE_SHARE = 2  # by default, pages take up to this fraction of the free memory
 _IDLE_SHARE = 16  # and prefixes that nobody is using up to this one
 _STATE_SHARE = 4  # recurrent states and their snapshots take up to this one
+_LEAST_WINDOWS = 4  # for so many sequences, before a longer context takes the rest
 _SNAPSHOTS_PER_SEQUENCE = 4
 _MOST_PAGES = 2**31 // PAGE_SIZE  # slots are int32
 
@@ -70,26 +71,38 @@ def plan_cache(
     """Sizes the cache for layers that take so many bytes, summed over each group and over the recurrent ones."""
     bytes_per_token = dict(sorted(bytes_per_token.items(), key=lambda item: item[0].reach or 0)) or {Visibility(): 1}
 
-    def pages_of(visibility: Visibility, pages: int) -> int:
-        """A window needs no more than every sequence can hold at once, and as much again for the prefix cache."""
-        reach = visibility.reach
-        return min(pages, 2 * max_sequences * most_window_pages(reach, step_tokens)) if reach else pages
+    needs = {one: most_window_pages(one.reach, step_tokens) for one in bytes_per_token if one.reach}
+    if cache_tokens is None:
+        idle_pages = free_bytes // _IDLE_SHARE // (PAGE_SIZE * sum(bytes_per_token.values())) * prefix_cache
+    else:
+        idle_pages = pages_for(cache_tokens) * prefix_cache
 
-    def pages_within(budget: int) -> int:
+    def capacities(full: int, windowed: int) -> dict[Visibility, int]:
+        """A window has no use for more than all sequences can hold at once, and the prefixes that may stay."""
+        limited = {one: min(windowed, max_sequences * need + idle_pages) for one, need in needs.items()}
+        return {one: limited.get(one, full) for one in bytes_per_token}
+
+    def most(budget: int, shape: Callable[[int], dict[Visibility, int]]) -> int:
+        """Returns the largest number of pages whose `shape` fits the budget."""
+
         def cost(pages: int) -> int:
-            return PAGE_SIZE * sum(size * pages_of(visibility, pages) for visibility, size in bytes_per_token.items())
+            return PAGE_SIZE * sum(bytes_per_token[one] * count for one, count in shape(pages).items())
 
         return bisect.bisect_right(range(1, _MOST_PAGES + 1), budget, key=cost)
 
-    if cache_tokens is None:
-        idle_pages = free_bytes // _IDLE_SHARE // (PAGE_SIZE * sum(bytes_per_token.values()))
-        wanted = max_sequences * pages_for(context) + idle_pages * prefix_cache
-        pages = max(min(pages_within(free_bytes // _PAGE_SHARE), wanted), 1)
-    else:
-        idle_pages = pages = pages_for(cache_tokens)
-        if pages > (fitting := pages_within(free_bytes)):
+    budget = free_bytes // _PAGE_SHARE if cache_tokens is None else free_bytes
+    fitting = most(budget, lambda pages: capacities(pages, pages))
+    if cache_tokens is not None:
+        full = windowed = pages_for(cache_tokens)
+        if full > fitting:
             raise ValueError(f"cache_tokens is {cache_tokens}, but the free memory holds only {fitting * PAGE_SIZE}")
-    groups = tuple(PagedGroup(one, pages_of(one, pages), idle_pages * prefix_cache) for one in bytes_per_token)
+    else:
+        full = windowed = max(min(fitting, max_sequences * pages_for(context) + idle_pages), 1)
+        if needs and max(needs.values()) <= windowed < pages_for(context):  # the windows give way to a longer context
+            least = min(windowed, _LEAST_WINDOWS * max(needs.values()))
+            full = min(most(budget, lambda pages: capacities(pages, least)), pages_for(context))
+            windowed = most(budget, lambda pages: capacities(full, pages))
+    groups = tuple(PagedGroup(one, pages, idle_pages) for one, pages in capacities(full, windowed).items())
 
     working_slots = snapshots = 0
     if bytes_per_slot:
@@ -101,7 +114,7 @@ def plan_cache(
     return KVCacheConfig(
         precision=precision,
         groups=groups,
-        context=min(context, pages * PAGE_SIZE),
+        context=min(context, full * PAGE_SIZE),
         step_tokens=step_tokens,
         max_sequences=max_sequences,
         working_slots=working_slots,

@@ -15,7 +15,7 @@ from .devices import device_guard, setting
 Result = TypeVar("Result")
 
 _launches: ContextVar[collections.Counter[str] | None] = ContextVar("launches", default=None)
-# torch allows one capture at a time in a process. Its streams come from a small pool, so Capturers may share one.
+# torch allows one capture at a time in a process. Its streams come from a small pool, so capturers may share one.
 _capturing = threading.Lock()
 
 
