@@ -229,3 +229,37 @@ def test_a_symbol_is_looked_at_a_few_times_however_long_the_reply(name, monkeypa
     text = sample * 10 + "".join(sample[:cut] + " " * 20 for cut in range(40))
     parse(prepare(encoder_of(name)), [text])
     assert len(looks) < 4 * len(text)
+
+
+NORTH = [("ferry", {"pier": "north"})]
+XML_HEAD = "<tool_call>\n<function=ferry>\n<parameter=pier>\nnorth\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("Hermes", '{"name": "ferry", "price": 3}', '{"name": "ferry", "price": 3}', []),
+        ("MistralList", '[{"name": "ferry", "price": 3}]', '[{"name": "ferry", "price": 3}]', []),
+        ("Hermes", '<tool_call>{"name": "ferry", "arguments": {"pier": "north"}, Sorry.', " Sorry.", NORTH),
+        ("Qwen3Coder", XML_HEAD + "<parameter=seats>\n2\n</function>", "", CALLS[:1]),
+        ("Qwen3Coder", XML_HEAD + "</function>\n</tool_call>", "", NORTH),
+        ("Qwen3Coder", XML_HEAD + "</parameter>", "", NORTH),
+        (
+            "Llama4",
+            '<|python_start|>Wait.<|python_end|>{"name": "ferry", "parameters": {"pier": "north"}}',
+            "Wait.",
+            NORTH,
+        ),
+        ("Llama4Pythonic", '[ferry(pier="a\nb")]', "", [("ferry", {"pier": "a\nb"})]),
+    ],
+    ids=range(8),
+)
+def test_a_slip_of_the_model_loses_nothing(name, text, content, calls):
+    for pieces in ([text], list(text)):
+        reply = parse(prepare(encoder_of(name)), pieces)
+        assert (reply.content, calls_of(reply)) == (content, calls)
+
+
+def test_a_code_fence_after_calls_stays_whole():
+    reply = parse(prepare(encoder_of("DeepSeekV31")), [SYNTAXES["DeepSeekV31"].replies[0], "```py\nx\n```"])
+    assert (reply.content, calls_of(reply)) == ("```py\nx\n```", CALLS)

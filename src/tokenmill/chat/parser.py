@@ -15,19 +15,28 @@ class CallParser:
     """Finds the tool calls in a text. What turns out not to be a call is passed on unchanged."""
 
     def __init__(
-        self, formats: Sequence[ChatFormat], tools: Sequence[Tool], *, bare: bool, tentative: bool = False
+        self,
+        formats: Sequence[ChatFormat],
+        tools: Sequence[Tool],
+        *,
+        bare: bool,
+        tentative: bool = False,
+        enforced: bool = False,
     ) -> None:
         """An opener goes to the first of `formats` that has it. `Scanner` explains `tentative`.
 
         With `bare`, the text may start with a call that no marker announces.
         """
         self._lexer = Lexer([word for one in formats for word in (*one.call_markers, *one.keywords)])
-        self._scanner = Scanner({tool.name: tool for tool in tools}, tentative)
+        self._scanner = Scanner({tool.name: tool for tool in tools}, tentative, enforced)
         self._reading = _read_reply(self._scanner, formats, bare)
         next(self._reading)
 
-    def feed(self, text: str, *, last: bool, keep_calls: bool = True) -> list[TextDelta | CallDelta]:
+    def feed(
+        self, text: str, *, last: bool, keep_calls: bool = True, stopped: bool = False
+    ) -> list[TextDelta | CallDelta]:
         """Returns what can go out now. At the `last` text, tentative calls stand only with `keep_calls`."""
+        self._scanner.stopped = stopped
         with contextlib.suppress(StopIteration):
             for symbol in self._lexer.feed(text, last):
                 self._reading.send(symbol)
@@ -69,7 +78,7 @@ class ReplyParser:
         formats = [chat_format] if enforced else [chat_format, Generic()]
         self._reasoning = BlockParser(reasoning, place)
         self._answer = BlockParser(chat_format.answer, "before") if chat_format.answer else None
-        self._calls = CallParser(formats, tools, bare=bare) if tools else None
+        self._calls = CallParser(formats, tools, bare=bare, enforced=enforced) if tools else None
         # A model may end on a call without closing its reasoning. A grammar does not reach there, so it does not count.
         self._unclosed = CallParser(formats, tools, bare=False, tentative=True) if tools and not enforced else None
         self._parallel = parallel
@@ -83,7 +92,7 @@ class ReplyParser:
         if self._answer and self._reasoning.has_opened:
             answer = "".join(self._answer.feed(answer, last=last))
         if self._calls:
-            events += self._calls.feed(answer, last=last)
+            events += self._calls.feed(answer, last=last, stopped=finish_reason == "stop")
         elif answer:
             events.append(TextDelta(answer))
         if not self._parallel:

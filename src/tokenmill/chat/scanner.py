@@ -6,6 +6,7 @@ recursive descent, its result cannot depend on where the stream was split, and n
 
 import ast
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -51,7 +52,7 @@ class Nesting:
 
 def parse_literal(text: str) -> Any:
     """Returns the value of JSON or of a Python literal. Raises ValueError if it is neither, or JSON cannot hold it."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (functools.partial(json.loads, strict=False), ast.literal_eval):
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = parse(text.strip())
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -64,6 +65,8 @@ def _whole_call(text: str) -> tuple[str, str] | None:
     try:
         call = json.loads(text)
         name = call.get("name")
+        if call.keys().isdisjoint(("arguments", "parameters")) and call.keys() - {"name", "type", "id"}:
+            return None  # data that has a name, or arguments under a key that would be lost
         arguments = call.get("arguments") or call.get("parameters") or {}
         if isinstance(arguments, dict):
             arguments = json.dumps(arguments, allow_nan=False)
@@ -82,9 +85,11 @@ class Scanner:
     So what turns out not to be a call comes out unchanged.
     """
 
-    def __init__(self, tools: Mapping[str, Tool], tentative: bool) -> None:
+    def __init__(self, tools: Mapping[str, Tool], tentative: bool, enforced: bool = False) -> None:
         """If calls are `tentative`, they go out only at `commit`, and any text after them makes them text too."""
         self.tools = tools
+        self.enforced = enforced  # whether a grammar holds the calls, so that no slip needs mending
+        self.stopped = False  # whether the model ended the reply itself
         self.num_calls = 0
         self.in_text = False  # whether text, and not a call, came last
         self._tentative = tentative
@@ -200,7 +205,10 @@ class Scanner:
 
     def _drop_other_keys(self) -> Reading[None]:
         """Drops what follows the arguments in a call's object, whose last brace the model may have left out."""
-        if (yield from self.skip_spaces()) in (",", "}"):
+        has_comma = yield from self.accept(",")
+        if has_comma:
+            self.drop()
+        if (yield from self.skip_spaces()) in (("}", '"') if has_comma else ("}",)):
             nesting = Nesting()
             nesting.add("{")
             while nesting.depth and not nesting.is_cut_by((yield from self.peek())):

@@ -42,7 +42,8 @@ class _DeepSeek(ChatFormat):
     def read_calls(self, scanner: Scanner) -> Reading[None]:
         yield from scanner.accept(CALLS_BEGIN)
         if (yield from scanner.accept(CALL_BEGIN)) and (yield from self._read_call(scanner)):
-            yield from scanner.drop_any("`", CALL_END, CALLS_END)
+            yield from scanner.drop_any("`")
+            yield from scanner.drop_any(CALL_END, CALLS_END)
 
     def call_rules(self, rules: CallRules) -> dict[str, str]:
         call = rules.any_call(

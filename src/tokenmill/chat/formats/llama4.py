@@ -75,6 +75,9 @@ class Llama4(ChatFormat):
     def read_calls(self, scanner: Scanner) -> Reading[None]:
         marked = yield from scanner.accept(START)
         marked |= yield from scanner.accept(END)
+        if marked and (yield from scanner.skip_spaces()) not in ("{", "["):
+            scanner.drop()  # the markers of a turn's text
+            return
         is_list = yield from scanner.accept("[")
         found = False
         while True:

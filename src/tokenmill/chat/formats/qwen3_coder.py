@@ -30,15 +30,20 @@ _PARAMETERS = MemberSyntax(
 )
 
 
+def _ends_value(scanner: Scanner, symbol: str, starts_line: bool) -> bool:
+    """The model sometimes leaves out a value's closing tag, and goes on with the next tag."""
+    return symbol == PARAMETER_END or (starts_line and not scanner.enforced and symbol in (PARAMETER, FUNCTION_END))
+
+
 def _stream_string(scanner: Scanner) -> Reading[None]:
     """Streams a value as a JSON string, without the newline before its closing tag."""
     scanner.add_arguments('"')
     newline = ""
-    while (symbol := (yield from scanner.peek())) not in (PARAMETER_END, END):
+    while (symbol := (yield from scanner.peek())) and not _ends_value(scanner, symbol, bool(newline)):
         scanner.take()
         scanner.add_arguments(to_json(newline + symbol.removesuffix("\n"))[1:-1])
         newline = "\n" if symbol == "\n" else ""
-    if symbol:
+    if symbol or scanner.stopped:
         scanner.add_arguments('"')
 
 
@@ -48,7 +53,7 @@ def _read_value(scanner: Scanner, kind: ValueKind) -> Reading[None]:
     symbols: list[str] = []
     while symbol := (yield from scanner.peek()):
         in_json_string = nesting.quote and not kind.is_text and symbols[0] in ("{", "[", '"')
-        if symbol == PARAMETER_END and not in_json_string:
+        if _ends_value(scanner, symbol, symbols[-1:] == ["\n"]) and not in_json_string:
             break
         nesting = Nesting() if symbol == "\n" else nesting  # which no JSON string holds
         nesting.add(symbol)
@@ -94,7 +99,8 @@ class Qwen3Coder(ChatFormat):
                 return
             scanner.begin_call(name, "{")
             yield from _read_parameters(scanner, scanner.tools[name].parameters if name in scanner.tools else {})
-            if (yield from scanner.accept(FUNCTION_END, CLOSE)):
+            is_closed = yield from scanner.accept(FUNCTION_END, CLOSE)
+            if is_closed or ((yield from scanner.peek()) == END and scanner.stopped):
                 scanner.add_arguments("}")
                 yield from scanner.drop_any(CLOSE)
         elif (yield from scanner.read_json_call(marked)):
