@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -207,6 +208,11 @@ def test_a_call_in_reasoning_counts_only_if_it_ends_the_reply(name):
     assert parse(prompt, f"{opening}{call}", "length") == ("", call, [], "length")
 
 
+def without_turn_markers(text):
+    """Llama 4 writes its text between two markers, which are no part of it."""
+    return re.sub(r"(<\|python_(start|end)\|>\s*)", "", text)
+
+
 @settings(max_examples=200)
 @given(st.sampled_from(list(SYNTAXES)), st.data())
 def test_any_text_parses_alike_in_any_pieces_and_is_whole_if_it_has_no_call(name, data):
@@ -217,7 +223,7 @@ def test_any_text_parses_alike_in_any_pieces_and_is_whole_if_it_has_no_call(name
     whole = parse(prompt, ["".join(pieces)])
     for reply in (parse(prompt, pieces), parse(prompt, "".join(pieces))):
         assert (reply.content, calls_of(reply, str)) == (whole.content, calls_of(whole, str))
-    assert whole.tool_calls or whole.content == "".join(pieces)
+    assert whole.tool_calls or without_turn_markers(whole.content) == without_turn_markers("".join(pieces))
 
 
 @each_syntax
