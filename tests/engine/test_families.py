@@ -13,7 +13,7 @@ from tokenmill import LLM, SamplingParams, ops
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.models import model_for
 
-from .families import FAMILIES, write_family
+from .families import FAMILIES, has_experts, rotates, write_family
 from .tiny import (
     SETTINGS,
     edit_json,
@@ -54,14 +54,14 @@ def test_matches_transformers(checkpoints, family):
     assert distance(checkpoints(family)) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", list(filter(rotates, FAMILIES)))
 def test_a_wrong_rotation_would_show(checkpoints, family, monkeypatch):
     right = ops.rope_frequencies
     monkeypatch.setattr(ops, "rope_frequencies", lambda width, base, **rest: right(width, 1.5 * base, **rest))
     assert distance(checkpoints(family)) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", list(FAMILIES)[list(FAMILIES).index("mixtral") :])
+@pytest.mark.parametrize("family", list(filter(has_experts, FAMILIES)))
 def test_wrong_routing_would_show(checkpoints, family, monkeypatch):
     right = ops.route
     monkeypatch.setattr(ops, "route", lambda logits, top_k, **rest: right(logits, top_k - 1, **rest))

@@ -45,6 +45,7 @@ _NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
 class Decoder(abc.ABC):
     """A family defines `mixer` and `feed_forward`. Making a model checks the whole config, and reads no tensor."""
 
+    names: ClassVar[tuple[str, ...]]  # that config.json has for it, in `architectures` or else in `model_type`
     recordable = True
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
     activation_key = "hidden_act"

@@ -11,6 +11,8 @@ from .mtp import MTPLayout
 
 
 class DeepSeekV2(Decoder):
+    names = ("deepseek_v2", "DeepseekV2ForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = {"q_lora_rank": 1536}
 
     def configure(self) -> None:
@@ -76,6 +78,8 @@ class DeepSeekV2(Decoder):
 
 
 class DeepSeekV3(DeepSeekV2):
+    names = ("deepseek_v3", "DeepseekV3ForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = DeepSeekV2.defaults | {
         "first_k_dense_replace": 3,
         "n_shared_experts": 1,

@@ -8,6 +8,8 @@ from .mtp import MTPLayout
 
 
 class Ernie(Decoder):
+    names = ("ernie4_5", "Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 128,
         "max_position_embeddings": 131072,
@@ -29,6 +31,8 @@ class Ernie(Decoder):
 
 
 class ErnieMoE(Ernie):
+    names = ("ernie4_5_moe", "Ernie4_5_MoeForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = Ernie.defaults | {"head_dim": None}
 
     def feed_forward(self, index: int) -> FeedForwardSpec:

@@ -39,6 +39,7 @@ class SandwichBlock:
 
 
 class Gemma3(Decoder):
+    names = ("gemma3", "gemma3_text", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     # Multimodal checkpoints leave out whatever has these values.
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 262208,

@@ -5,6 +5,8 @@ from .decoder import Decoder
 
 
 class GraniteMoE(Decoder):
+    names = ("granitemoe", "GraniteMoeForCausalLM")
+
     def configure(self) -> None:
         super().configure()
         self.embedding_scale = self.config.positive("embedding_multiplier", 1)

@@ -5,6 +5,8 @@ from .decoder import Decoder
 
 
 class Llama(Decoder):
+    names = ("llama", "LlamaForCausalLM", "LLaMAForCausalLM")
+
     def mixer(self, index: int) -> MixerSpec:
         return self.attention()
 

@@ -68,6 +68,8 @@ class Llama4MoE(MoE):
 
 
 class Llama4(Decoder):
+    names = ("llama4", "llama4_text", "Llama4ForCausalLM", "Llama4ForConditionalGeneration")
+
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 128,
         "max_position_embeddings": 131072,

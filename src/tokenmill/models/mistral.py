@@ -7,6 +7,8 @@ from .llama import Llama
 
 
 class Mistral(Llama):
+    names = ("mistral", "MistralForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -19,6 +21,8 @@ class Mistral(Llama):
 
 
 class Mixtral(Mistral):
+    names = ("mixtral", "MixtralForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = Mistral.defaults | {
         "sliding_window": None,
         "rope_theta": 1e6,

@@ -35,6 +35,8 @@ class GatedSharedMoE(MoE):
 
 
 class Qwen2(Decoder):
+    names = ("qwen2", "Qwen2ForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "sliding_window": 4096,
@@ -73,6 +75,8 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Qwen2):
+    names = ("qwen3", "Qwen3ForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
 
     def mixer(self, index: int) -> MixerSpec:
@@ -80,6 +84,8 @@ class Qwen3(Qwen2):
 
 
 class Qwen2MoE(Qwen2):
+    names = ("qwen2_moe", "Qwen2MoeForCausalLM")
+
     def slides(self, index: int) -> bool:
         return index % 2 == 0 and index < self.config.integer("max_window_layers")
 
@@ -88,6 +94,8 @@ class Qwen2MoE(Qwen2):
 
 
 class Qwen3MoE(Qwen3):
+    names = ("qwen3_moe", "Qwen3MoeForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults
 
     def slides(self, index: int) -> bool:

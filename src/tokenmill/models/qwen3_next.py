@@ -32,6 +32,8 @@ class GatedAttention(Attention):
 
 
 class Qwen3Next(Qwen2):
+    names = ("qwen3_next", "Qwen3NextForCausalLM")
+
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
         "head_dim": 256,

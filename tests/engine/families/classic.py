@@ -1,6 +1,4 @@
-"""Settings of a tiny model of each family. Windows and chunks are shorter than the prompts of the tests."""
-
-from .tiny import write_model
+"""Mistral, Qwen 2 and 3, Gemma 3, ERNIE, Granite MoE, Llama 4 and DeepSeek."""
 
 _YARN = {
     "rope_type": "yarn",
@@ -80,7 +78,3 @@ FAMILIES = {
         "linear_value_head_dim": 18,
     },
 }
-
-
-def write_family(folder, family, **changes):
-    return write_model(folder, family=family, **FAMILIES[family] | changes)

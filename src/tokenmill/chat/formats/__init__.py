@@ -1,9 +1,8 @@
 """The syntaxes in which models write tool calls and reasoning. Each module here that defines one is found by itself."""
 
 import functools
-import importlib
-import pkgutil
 
+from ...discovery import subclasses_in
 from .base import BARE, THINK, ChatFormat
 from .generic import Generic
 
@@ -12,14 +11,7 @@ __all__ = ["BARE", "THINK", "ChatFormat", "Generic", "all_formats", "format_for"
 
 @functools.cache
 def all_formats() -> list[ChatFormat]:
-    modules = [importlib.import_module(f".{module.name}", __name__) for module in pkgutil.iter_modules(__path__)]
-    return [
-        value()
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, ChatFormat)
-        if value.__module__ == module.__name__ and "signature" in vars(value)
-    ]
+    return [syntax() for syntax in subclasses_in(__name__, ChatFormat, "signature")]
 
 
 def format_for(template: str) -> ChatFormat:
