@@ -80,6 +80,9 @@ QUANTIZATIONS = {
     "q8_0": WeightFormat(torch.float16, 8, 32),
     "q4_0": WeightFormat(torch.float16, 4, 32),
     "w8a8": WeightFormat(torch.float32, 8, "row"),
+    "q4_k": WeightFormat(torch.float16, 4, 32, minimum=True, block=256),
+    "q5_k": WeightFormat(torch.float16, 5, 32, minimum=True, block=256),
+    "q6_k": WeightFormat(torch.float16, 6, 16, block=256),
 }
 
 
