@@ -22,7 +22,7 @@ def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | Non
 
 
 def precision_in_name(file: Path) -> str:
-    named = re.findall(r"(?<![^-._])(?:BF16|F16|F32|Q\d(?:_[0-9A-Z]+)+)(?![^-.])", file.name.upper())
+    named = re.findall(r"(?<![^-._])(?:BF16|F16|F32|[IT]?Q\d(?:_[0-9A-Z]+)+|[MN][XV]FP4)(?![^-.])", file.name.upper())
     return named[-1] if named else "GGUF"
 
 
