@@ -1,26 +1,29 @@
 """Each family against transformers."""
 
+import dataclasses
 import json
 import math
 import shutil
 import warnings
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
-import transformers
 
-from tokenmill import LLM, SamplingParams, ops
-from tokenmill.checkpoints import Checkpoint
-from tokenmill.models import model_for
+from tokenmill import LLM, SamplingParams, Speculation, ops
+from tokenmill.checkpoints import Checkpoint, Config
+from tokenmill.models import Llama, model_for
 
-from .families import FAMILIES, has_experts, rotates, write_family
+from ..tiers import mostly_exhaustive
+from .cheating import Cheat
+from .families import FAMILIES, WRAPPERS, has_experts, rotates, write_family, write_wrapper
 from .tiny import (
     SETTINGS,
     edit_json,
     edit_tensors,
     oracle,
     oracle_scores,
-    perturbed,
     random_ids,
     scores,
     write_tokenizer,
@@ -37,11 +40,30 @@ def load(folder, **options):
         return LLM(folder, **{"kv_cache": "f32"} | options)
 
 
-def distance(folder, reference=None):
+def error_of(out, reference):
     """The largest error in a log-probability, over prefill and decode."""
+    found = torch.tensor((out.prompt_logprobs or [])[1:] + out.logprobs)
+    return (found - oracle_scores(reference, out.prompt_token_ids + out.token_ids)[-len(found) :]).abs().max()
+
+
+def distance(folder, reference=None):
     [out] = load(folder).generate([IDS], SAMPLED)
-    expected = oracle_scores(reference or oracle(folder), IDS + out.token_ids)
-    return (torch.tensor(out.prompt_logprobs[1:] + out.logprobs) - expected).abs().max()
+    return error_of(out, reference or oracle(folder))
+
+
+class Case(NamedTuple):
+    folder: Path
+    llm: LLM
+    reference: torch.nn.Module
+    out: object  # for IDS and SAMPLED
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(checkpoints, request):
+    """A family's model, loaded once for all the tests that only run it."""
+    folder = checkpoints(request.param)
+    llm = load(folder, max_sequences=1)
+    return Case(folder=folder, llm=llm, reference=oracle(folder), out=llm.generate([IDS], SAMPLED)[0])
 
 
 @pytest.fixture
@@ -49,30 +71,44 @@ def copy_of(checkpoints, tmp_path):
     return lambda family: shutil.copytree(checkpoints(family), tmp_path / family)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_matches_transformers(checkpoints, family):
-    assert distance(checkpoints(family)) < TOLERANCE
+def test_matches_transformers(case):
+    assert error_of(case.out, case.reference) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", list(filter(rotates, FAMILIES)))
+def test_matches_transformers_after_a_prefix_hit(case):
+    params = dataclasses.replace(SAMPLED, max_tokens=8, prompt_logprobs=False)
+    case.llm.generate([IDS[::-1]], params)
+    [out] = case.llm.generate([IDS[::-1] + random_ids(9, seed=1)], params)
+    assert out.cached_tokens == 144
+    assert error_of(out, case.reference) < TOLERANCE
+
+
+def test_drafts_change_no_bit(case):
+    llm = load(case.folder, speculate=Speculation("ngram", adaptive=False))
+    llm._loaded.engine._speculator._drafters = [Cheat([case.out], faults=0.2)]
+    [out] = llm.generate([IDS], SAMPLED)
+    assert out == case.out
+    assert 0 < out.accepted_tokens < out.drafted_tokens
+
+
+@pytest.mark.parametrize("family", mostly_exhaustive(list(filter(rotates, FAMILIES)), "gemma3_text", "deepseek_v3"))
 def test_a_wrong_rotation_would_show(checkpoints, family, monkeypatch):
     right = ops.rope_frequencies
     monkeypatch.setattr(ops, "rope_frequencies", lambda width, base, **rest: right(width, 1.5 * base, **rest))
     assert distance(checkpoints(family)) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", list(filter(has_experts, FAMILIES)))
+@pytest.mark.parametrize("family", mostly_exhaustive(list(filter(has_experts, FAMILIES)), "mixtral", "deepseek_v3"))
 def test_wrong_routing_would_show(checkpoints, family, monkeypatch):
     right = ops.route
     monkeypatch.setattr(ops, "route", lambda logits, top_k, **rest: right(logits, top_k - 1, **rest))
     assert distance(checkpoints(family)) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_results_do_not_depend_on_how_work_is_arranged(checkpoints, family):
+def test_results_do_not_depend_on_how_work_is_arranged(case):
     prompts, params = [IDS, IDS[:70], IDS[:1], IDS[::-1]], SamplingParams(max_tokens=20, seed=3, n=2, logprobs=True)
-    alone = load(checkpoints(family), prefix_cache=False, max_sequences=1).generate(prompts, params)
-    crowded = load(checkpoints(family), step_tokens=23, cache_tokens=208)
+    alone = load(case.folder, prefix_cache=False, max_sequences=1).generate(prompts, params)
+    crowded = load(case.folder, step_tokens=23, cache_tokens=208)
     assert crowded.generate(prompts, params) == alone
     assert crowded._loaded.engine.status().preemptions
 
@@ -91,26 +127,17 @@ def test_quantised_caches_stay_close(checkpoints, family):
     assert error["mixed"][160:].mean() < error["int4"][160:].mean() < 0.7
 
 
-@pytest.mark.parametrize(
-    ("family", "name", "vision"),
-    [
-        ("gemma3_text", "Gemma3", {"image_size": 32, "patch_size": 2}),
-        (
-            "llama4_text",
-            "Llama4",
-            {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
-        ),
-    ],
-)
-@pytest.mark.parametrize("original", [True, False])
-def test_text_model_of_a_multimodal_checkpoint(tmp_path, family, name, vision, original):
-    vision = vision | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = SETTINGS | FAMILIES[family] | ({"final_logit_softcapping": None} if name == "Gemma3" else {})
-    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=vision)
-    model = perturbed(getattr(transformers, f"{name}ForConditionalGeneration")(config)).eval()
-    model.save_pretrained(tmp_path, save_original_format=original)
-    write_tokenizer(tmp_path)
-    assert distance(tmp_path, model) < TOLERANCE
+@pytest.mark.parametrize("family", WRAPPERS)
+@pytest.mark.parametrize("original", mostly_exhaustive([True, False], "True"))
+def test_text_model_of_a_multimodal_checkpoint(tmp_path, family, original):
+    assert distance(tmp_path, write_wrapper(tmp_path, family, save_original_format=original)) < TOLERANCE
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_wrapper_decides_whether_embeddings_are_tied(tied):
+    text = SETTINGS | {"tie_word_embeddings": not tied}
+    assert Llama(Config({"tie_word_embeddings": tied, "text_config": text}, "config.json")).tied == tied
+    assert Llama(Config({"text_config": text}, "config.json")).tied != tied
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "qwen3_moe", "ernie4_5_moe"])

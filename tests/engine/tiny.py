@@ -49,9 +49,10 @@ SETTINGS = {
 
 
 def perturbed(model):
-    """Norm weights, biases and routers start as ones or zeros, which would hide their misuse."""
-    for name, tensor in model.state_dict().items():
-        if tensor.ndim == 1 or not tensor.any() or "correction_bias" in name:
+    """Norm weights, biases, sinks, scalars and routers start as ones or zeros, which would hide their misuse."""
+    for name, tensor in model.state_dict().items():  # with the buffers that are saved
+        is_plain = tensor.ndim <= 1 or tensor.min() == tensor.max() or "correction_bias" in name
+        if is_plain and tensor.is_floating_point():
             tensor += 0.2 * torch.randn_like(tensor)
     return model
 

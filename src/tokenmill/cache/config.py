@@ -1,7 +1,7 @@
 """Sorts a model's layers into groups, and divides the free memory among their pages and the recurrent states."""
 
 import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,17 @@ import torch
 
 from .paged import most_window_pages
 from .recent import most_recent_pages
-from .spec import PAGE_SIZE, CacheSpec, LayerCache, PagedCacheSpec, Precision, Visibility, pages_for
+from .spec import (
+    PAGE_SIZE,
+    CacheSpec,
+    LayerCache,
+    PagedCacheSpec,
+    Precision,
+    RecurrentCacheSpec,
+    SharedCacheSpec,
+    Visibility,
+    pages_for,
+)
 
 _PAGE_SHARE = 2  # by default, pages take up to this fraction of the free memory
 _IDLE_SHARE = 16  # and prefixes that nobody is using up to this one
@@ -47,12 +57,18 @@ class KVCacheConfig:
     def recent_pages_each(self) -> int:
         return most_recent_pages(self.precision.recent, self.step_tokens, 1)
 
-    def allocate(self, spec: CacheSpec, device: torch.device) -> LayerCache:
-        """Returns the tensors of a layer."""
-        if not isinstance(spec, PagedCacheSpec):
-            return spec.allocate(self.working_slots + self.snapshots, device)
-        group = [group.visibility for group in self.groups].index(spec.visibility)
-        return spec.allocate(self.groups[group].pages, self.precision, self.recent_pages, device, group)
+    def allocate(self, specs: Sequence[CacheSpec], device: torch.device) -> list[LayerCache]:
+        """Returns the tensors of each layer of a network."""
+        caches: list[LayerCache] = []
+        for spec in specs:
+            if isinstance(spec, PagedCacheSpec):
+                group = [group.visibility for group in self.groups].index(spec.visibility)
+                caches.append(spec.allocate(self.groups[group].pages, self.precision, self.recent_pages, device, group))
+            elif isinstance(spec, RecurrentCacheSpec):
+                caches.append(spec.allocate(self.working_slots + self.snapshots, device))
+            else:
+                caches.append(caches[spec.layer] if isinstance(spec, SharedCacheSpec) else None)
+        return caches
 
 
 def plan_cache(

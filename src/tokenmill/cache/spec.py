@@ -164,7 +164,7 @@ class RecurrentCacheSpec:
     """A layer whose float32 state has one size, however long the sequence."""
 
     conv_shape: tuple[int, int]
-    ssm_shape: tuple[int, int, int]
+    ssm_shape: tuple[int, int, int] = (0, 0, 0)  # empty in a layer that has only a convolution
 
     @property
     def bytes_per_slot(self) -> int:
@@ -177,5 +177,18 @@ class RecurrentCacheSpec:
         )
 
 
-CacheSpec: TypeAlias = PagedCacheSpec | RecurrentCacheSpec  # describes what a layer keeps
-LayerCache: TypeAlias = KVPages | StateSlots  # holds it
+@dataclass(frozen=True)
+class SharedCacheSpec:
+    """A layer that writes nothing, and attends over the keys and values of an earlier one."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class NoCacheSpec:
+    """A layer that takes each token alone, and so keeps nothing."""
+
+
+# What a layer keeps, and what holds it.
+CacheSpec: TypeAlias = PagedCacheSpec | RecurrentCacheSpec | SharedCacheSpec | NoCacheSpec
+LayerCache: TypeAlias = KVPages | StateSlots | None

@@ -29,7 +29,7 @@ def check_split(model: Model, name: str, options: EngineConfig, *, is_draft: boo
         return
     if not isinstance(model, Decoder):
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
-    specs = [spec for layer in model.specs for spec in layer]
+    specs = [spec for layer in model.specs for spec in layer if spec is not None]
     ranks = options.ranks
     if options.tensor_parallel > 1:
         for count, what in [(model.vocab_size, "tokens"), *(spec.divisible for spec in specs)]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cache import CacheSpec, KVCacheConfig, PagedCacheSpec, Precision, Visibility, plan_cache
+from ..cache import CacheSpec, KVCacheConfig, PagedCacheSpec, Precision, RecurrentCacheSpec, Visibility, plan_cache
 from .config import EngineConfig
 from .placement import free_memory
 from .ranks import Ranks
@@ -30,7 +30,7 @@ def size_cache(
 ) -> KVCacheConfig:
     """All ranks have the same page numbers, so the one with the least room decides."""
     by_group = bytes_per_token(specs, precision)
-    sizes = [sum(spec.bytes_per_slot for spec in specs if not isinstance(spec, PagedCacheSpec)), *by_group.values()]
+    sizes = [sum(spec.bytes_per_slot for spec in specs if isinstance(spec, RecurrentCacheSpec)), *by_group.values()]
     free = free_memory(device)
     if ranks:
         free //= ranks.coordinator.launch.local_ranks if device.type == "cpu" else 1

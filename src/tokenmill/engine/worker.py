@@ -42,8 +42,9 @@ class Worker:
         """`max_sampled` is the most rows of logits in a step."""
         self.model = model
         self.config = config
-        self._caches = [config.allocate(spec, device) for spec in specs]
-        self._recurrent = [part for cache in self._caches if isinstance(cache, StateSlots) for part in cache]
+        self._caches = config.allocate(specs, device)
+        states = (cache for cache in self._caches if isinstance(cache, StateSlots))
+        self._recurrent = [part for state in states for part in state if part.numel()]
         largest = BatchDescriptor(
             tokens=config.step_tokens,
             sequences=config.max_sequences,

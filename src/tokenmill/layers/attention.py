@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,18 @@ from .loader import Loader, Part
 from .norm import NormSpec
 from .paged import QKRope, attend
 from .rotary import Rotary
+
+
+class AttentionNames(NamedTuple):
+    """What a checkpoint calls the attention within a layer, and those of its parts whose names vary."""
+
+    module: str = "self_attn"
+    out: str = "o_proj"
+    q_norm: str = "q_norm"
+    k_norm: str = "k_norm"
+
+
+_USUAL_NAMES = AttentionNames()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +40,7 @@ class AttentionSpec:
     chunk: int | None = None
     qk_norm: NormSpec | None = None  # of each head of the queries and keys, before RoPE
     out_scale: float = 1.0  # multiplies the result before the residual is added
+    names: AttentionNames = _USUAL_NAMES
 
     @property
     def divisible(self) -> tuple[int, str]:
@@ -44,7 +58,7 @@ class Attention:
 
     def __init__(self, loader: Loader, block: str, spec: AttentionSpec) -> None:
         self.spec = spec
-        prefix = f"{block}.self_attn"
+        prefix = f"{block}.{spec.names.module}"
         head_dim = spec.kv.head_dim
         heads, kv_heads = loader.shard.of_heads(spec.num_heads, spec.kv.num_kv_heads)
         q_rows = slice(heads.start * head_dim, heads.stop * head_dim)
@@ -53,8 +67,10 @@ class Attention:
         others = [Part(f"{prefix}.{name}_proj", spec.kv.num_kv_heads * head_dim, kv_rows) for name in "kv"]
         self.qkv = loader.merged_column_parallel(spec.hidden_size, queries + others, spec.qkv_bias)
         out_shape = (spec.hidden_size, spec.num_heads * head_dim)
-        self.out = loader.row_parallel(f"{prefix}.o_proj", out_shape, q_rows, spec.out_bias)
+        self.out = loader.row_parallel(f"{prefix}.{spec.names.out}", out_shape, q_rows, spec.out_bias)
         self.qk_rope = _qk_rope(loader, prefix, spec)
+        self.heads = heads  # this rank's
+        self.scoring: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
         self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
         self.cache_spec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
@@ -72,9 +88,7 @@ class Attention:
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages
     ) -> torch.Tensor:
         """Applies RoPE, writes the cache and attends. Returns [tokens, heads * head_dim]; overwrites `q` and `k`."""
-        spec = self.spec
-        heads = attend(q, k, v, batch, cache, self.qk_rope, scale=spec.scale, window=spec.window, chunk=spec.chunk)
-        return heads.flatten(1)
+        return attend(q, k, v, batch, cache, self.qk_rope, **self.scoring).flatten(1)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         q, k, v = self.project(x)
@@ -86,5 +100,6 @@ def _qk_rope(loader: Loader, prefix: str, spec: AttentionSpec) -> QKRope | None:
         return None
     if spec.qk_norm is None:
         return QKRope(rotary=spec.rotary)
-    q, k = (spec.qk_norm.load(loader, f"{prefix}.{name}_norm", spec.kv.head_dim) for name in "qk")
+    names = spec.names.q_norm, spec.names.k_norm
+    q, k = (spec.qk_norm.load(loader, f"{prefix}.{name}", spec.kv.head_dim) for name in names)
     return QKRope(rotary=spec.rotary, q_norm=ops.Norm(q.weight, eps=q.eps), k_norm=ops.Norm(k.weight, eps=k.eps))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import ops
-from ..cache import CacheSpec, ForwardBatch, LayerCache
+from ..cache import CacheSpec, ForwardBatch, LayerCache, NoCacheSpec
 from .linear import InputFormat
 from .loader import Loader
 from .norm import RMSNorm
@@ -50,10 +50,10 @@ class FeedForwardSpec(Protocol):
 
 
 class Block(Protocol):
-    """A decoder layer. A family whose layers are no `PreNormBlock` writes its own, as Gemma 3 does."""
+    """A decoder layer. A family whose layers are none of those below writes its own."""
 
     @property
-    def mixer(self) -> Mixer: ...
+    def cache_spec(self) -> CacheSpec: ...
 
     def __call__(
         self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
@@ -65,20 +65,72 @@ class Block(Protocol):
 
 
 @dataclass(frozen=True)
-class PreNormBlock:
-    """Computes x += mixer(norm(x)), and then x += mlp(norm(x)). Each add is fused into a matmul."""
+class MixerBlock:
+    """Computes x += mixer(norm(x)). The add is fused into a matmul."""
 
     mixer_norm: RMSNorm
     mixer: Mixer
-    mlp_norm: RMSNorm
-    mlp: FeedForward
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return self.mixer.cache_spec
+
+    def mix(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        return self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=x)
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Does the part that takes each token alone, and so needs only the rows that are wanted."""
+        return x
 
     def __call__(
         self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
     ) -> torch.Tensor:
-        x = self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=x)
-        if rows is not None:
-            x = ops.gather(x, rows)
-            if not len(rows):  # the middle of a prompt
-                return x
+        x = wanted_rows(self.mix(x, batch, cache), rows)
+        return self.feed_forward(x) if len(x) else x
+
+
+@dataclass(frozen=True)
+class FeedForwardBlock:
+    """Computes x += mlp(norm(x)), in a layer that has no mixer."""
+
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+    cache_spec = NoCacheSpec()
+
+    def __call__(
+        self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        x = wanted_rows(x, rows)
+        return self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=x) if len(x) else x
+
+
+@dataclass(frozen=True)
+class PreNormBlock(MixerBlock):
+    """Computes x += mixer(norm(x)), and then x += mlp(norm(x)). Each add is fused into a matmul."""
+
+    mlp_norm: RMSNorm
+    mlp: FeedForward
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=x)
+
+
+@dataclass(frozen=True)
+class SandwichBlock(PreNormBlock):
+    """Has a norm on each side of both branches: x += norm(mixer(norm(x))), and the same for the MLP."""
+
+    post_mixer_norm: RMSNorm
+    post_mlp_norm: RMSNorm
+
+    def mix(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        branch = self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=None)
+        return self.post_mixer_norm.added_to(x, branch)
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=None)
+        return self.post_mlp_norm.added_to(x, branch)
+
+
+def wanted_rows(x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    """Returns these `rows` of `x`, or all of it for None. In the middle of a prompt, no row is wanted."""
+    return x if rows is None else ops.gather(x, rows)

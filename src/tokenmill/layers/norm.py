@@ -24,6 +24,11 @@ class RMSNorm:
         """Normalises `x` and, in the same launch, quantises or converts it to the next layer's `input_format`."""
         return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **_options_for(input_format, x)))
 
+    def added_to(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Returns `residual` + norm(`x`) as a new float32 tensor."""
+        normed = self(x)
+        return ops.add(normed, residual, out=normed)
+
 
 def _options_for(input_format: InputFormat, x: torch.Tensor) -> dict[str, Any]:
     if isinstance(input_format, Smoothed):

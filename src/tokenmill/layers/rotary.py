@@ -171,15 +171,16 @@ class Rotary(PositionTable):
 
 
 class QueryScales(PositionTable):
-    """Attention temperature tuning: queries are multiplied by 1 + strength * log(1 + (position + 1) // period)."""
+    """Attention temperature tuning: queries are multiplied by 1 + strength * log(1 + (position + shift) // period)."""
 
-    def __init__(self, context: int, period: int, strength: float) -> None:
+    def __init__(self, context: int, period: int, strength: float, shift: int = 1) -> None:
         super().__init__(context, count=1, width=1)
         self._period = period
         self._strength = strength
+        self._shift = shift
 
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
-        return [1 + self._strength * torch.log1p((positions[:, None] + 1) // self._period)]
+        return [1 + self._strength * torch.log1p((positions[:, None] + self._shift) // self._period)]
 
     def apply(self, q: torch.Tensor, positions: torch.Tensor) -> None:
         """Scales `q` [tokens, channels] in place."""

@@ -1,6 +1,7 @@
 """The base of every family: a decoder-only model's embedding, stack of blocks, final norm and head."""
 
 import abc
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -26,51 +27,68 @@ from ..layers import (
     activation_of,
     load_vocabulary,
 )
+from ..layers.block import FeedForwardBlock, MixerBlock
 from .mtp import MTPLayout
 
-# (body, head). Multimodal checkpoints keep their text model in any of the other places.
+# (body, head). Multimodal checkpoints keep their text model under `language_model`, in several ways.
 _ROOTS = [
     ("model", "lm_head"),
+    ("backbone", "lm_head"),
     ("language_model.model", "language_model.lm_head"),
+    ("language_model.backbone", "language_model.lm_head"),
     ("model.language_model", "lm_head"),
     ("language_model", "lm_head"),
 ]
-# The tensors of a language model under any of those roots, or under Paddle's.
-_OWN = re.compile(
-    r"(model\.|ernie\.)?(language_model\.)?(model\.)?(layers\.(?P<layer>\d{1,9})|embed_tokens|norm|lm_head)\."
-)
-_NOT_TEXT = ("vision_tower.", "vision_model.", "multi_modal_projector.")
+_ANY_ROOT = r"(model\.|ernie\.)?(language_model\.)?(model\.|backbone\.)?"  # any of those, or Paddle's
 
 
 class Decoder(abc.ABC):
     """A family defines `mixer` and `feed_forward`. Making a model checks the whole config, and reads no tensor."""
 
     names: ClassVar[tuple[str, ...]]  # that config.json has for it, in `architectures` or else in `model_type`
+    # Names of multimodal wrappers that may hold one of several families, which `text_config.model_type` tells apart.
+    wrappers: ClassVar[tuple[str, ...]] = ()
+    # What the tensors of a wrapper's other parts start with, after any `model.`.
+    towers: ClassVar[tuple[str, ...]] = ("vision_tower.", "vision_model.", "multi_modal_projector.")
     recordable = True
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
     activation_key = "hidden_act"
+    eps_key = "rms_norm_eps"
+    embedding_name = "embed_tokens"
+    final_norm_name = "norm"
+    mixer_norm_name = "input_layernorm"
+    mlp_norm_name = "post_attention_layernorm"
     norm_offset = 0.0
     interleaved = False
     embedding_scale = 1.0
     logit_scale = 1.0
 
     def __init__(self, config: Config) -> None:
-        text = config.section("text_config") if "text_config" in config else config
-        self.config = config = text.with_defaults(self.defaults)
+        outer = config
+        self.config = config = self.text_config(outer).with_defaults(self.defaults)
         self.vocab_size = config.count("vocab_size")
         self.context = config.count("max_position_embeddings", 2048)
         self.hidden_size = config.count("hidden_size")
         self.num_layers = config.count("num_hidden_layers")
         self.num_heads = config.count("num_attention_heads")
         self.activation = activation_of(config, self.activation_key)
-        self.norms = NormSpec(eps=config.positive("rms_norm_eps", 1e-6), offset=self.norm_offset)
-        self.tied = config.flag("tie_word_embeddings", False)
+        self.norms = NormSpec(eps=config.positive(self.eps_key, 1e-6), offset=self.norm_offset)
+        self.tied = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
         self.tables: dict[str, PositionTable] = {}
         self.configure()
-        self.context, self.max_context = self.rotary.contexts
+        self.context, self.max_context = self.rotary.contexts if self.has_rope else (self.context, self.context)
         self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.num_layers)]
 
     # What families change.
+
+    def text_config(self, config: Config) -> Config:
+        """Returns the language model's settings, before anything else is read. A wrapper has them in a section."""
+        return config.section("text_config") if "text_config" in config else config
+
+    @property
+    def has_rope(self) -> bool:
+        """Whether any layer has RoPE. If none has, the model has no `rotary`."""
+        return True
 
     def configure(self) -> None:
         """Reads the settings that all layers share."""
@@ -81,22 +99,23 @@ class Decoder(abc.ABC):
         )
         if self.num_heads % self.kv.num_kv_heads:
             raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
-        self.rotary = Rotary(config, self.kv.head_dim, self.context, interleaved=self.interleaved)
-        self.tables["rotary"] = self.rotary
+        if self.has_rope:
+            self.rotary = Rotary(config, self.kv.head_dim, self.context, interleaved=self.interleaved)
+            self.tables["rotary"] = self.rotary
 
     @abc.abstractmethod
-    def mixer(self, index: int) -> MixerSpec:
-        """Describes the attention of layer `index`, or what stands in its place."""
+    def mixer(self, index: int) -> MixerSpec | None:
+        """Describes the attention of layer `index`, or what stands in its place, if the layer has either."""
 
     @abc.abstractmethod
-    def feed_forward(self, index: int) -> FeedForwardSpec:
-        """Describes the MLP or the mixture of experts of layer `index`."""
+    def feed_forward(self, index: int) -> FeedForwardSpec | None:
+        """Describes the MLP or the mixture of experts of layer `index`, if the layer has either."""
 
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         """Loads the block whose tensors start with `name`. A family with a block of its own overrides this."""
         return PreNormBlock(
-            mixer_norm=self.load_norm(loader, f"{name}.input_layernorm"),
-            mlp_norm=self.load_norm(loader, f"{name}.post_attention_layernorm"),
+            mixer_norm=self.load_norm(loader, f"{name}.{self.mixer_norm_name}"),
+            mlp_norm=self.load_norm(loader, f"{name}.{self.mlp_norm_name}"),
             mixer=mixer.load(loader, name),
             mlp=mlp.load(loader, name),
         )
@@ -114,8 +133,9 @@ class Decoder(abc.ABC):
     def attention(self, kind: type[AttentionSpec] = AttentionSpec, **changes: Any) -> AttentionSpec:
         """Describes attention with the config's heads, biases and RoPE. `changes` are other fields of `kind`."""
         bias = self.config.flag("attention_bias", False)
-        usual: dict[str, Any] = {"rotary": self.rotary, "qkv_bias": bias, "out_bias": bias}
-        return kind(hidden_size=self.hidden_size, num_heads=self.num_heads, kv=self.kv, **usual | changes)
+        rotary = self.rotary if self.has_rope else None
+        usual: dict[str, Any] = {"kv": self.kv, "rotary": rotary, "qkv_bias": bias, "out_bias": bias}
+        return kind(hidden_size=self.hidden_size, num_heads=self.num_heads, **usual | changes)
 
     def mlp(self, intermediate_size: int | None = None, **changes: Any) -> MLPSpec:
         """Describes a gated MLP, by default of the config's `intermediate_size`."""
@@ -154,13 +174,23 @@ class Decoder(abc.ABC):
 
     # Loading.
 
+    @functools.cached_property
+    def _own(self) -> re.Pattern[str]:
+        """Matches the names of the language model's tensors."""
+        ends = "|".join(map(re.escape, self.end_names()))
+        return re.compile(rf"{_ANY_ROOT}(layers\.(?P<layer>\d{{1,9}})|{ends})\.")
+
+    def end_names(self) -> list[str]:
+        """Returns the names of the modules outside the layers."""
+        return [self.embedding_name, self.final_norm_name, "lm_head"]
+
     def body(self, tensors: Tensors) -> str:
         """Returns what the names of the embedding and the layers start with."""
-        return next((body for body, _ in _ROOTS if f"{body}.norm.weight" in tensors), "model")
+        return next((body for body, _ in _ROOTS if f"{body}.{self.final_norm_name}.weight" in tensors), "model")
 
     def layer_of(self, tensor: str) -> int | None:
         """Returns the index of the layer that a stored tensor belongs to, if there is one."""
-        found = _OWN.match(tensor)
+        found = self._own.match(tensor)
         return int(found["layer"]) if found and found["layer"] else None
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
@@ -169,15 +199,15 @@ class Decoder(abc.ABC):
             for tensor in stored
             if self.owns(tensor.name) and (self.layer_of(tensor.name) or 0) < self.num_layers
         ]
-        held_once = self.tied and any("embed_tokens." in tensor.name for tensor in own)
+        held_once = self.tied and any(f"{self.embedding_name}." in tensor.name for tensor in own)
         return [tensor for tensor in own if not (held_once and "lm_head." in tensor.name)]
 
     def load_ends(self, loader: Loader) -> None:
         """Loads all but the blocks: the embedding, the final norm and the head."""
         body = self.body(loader.tensors)
         self._shard = loader.shard
-        self.norm = self.load_norm(loader, f"{body}.norm")
-        names = f"{body}.embed_tokens.weight", f"{dict(_ROOTS)[body]}.weight"
+        self.norm = self.load_norm(loader, f"{body}.{self.final_norm_name}")
+        names = f"{body}.{self.embedding_name}.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
         for table in self.tables.values():
@@ -188,7 +218,18 @@ class Decoder(abc.ABC):
         self._mtp_layers = range(self.num_layers, self.num_layers + mtp_heads)
 
     def load_block(self, loader: Loader, index: int) -> Block:
-        return self.assemble(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+        return self.load_layer(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+
+    def load_layer(self, loader: Loader, name: str, mixer: MixerSpec | None, mlp: FeedForwardSpec | None) -> Block:
+        """Loads the layer whose tensors start with `name`. It has a mixer, an MLP or both."""
+        if mixer is not None and mlp is not None:
+            return self.assemble(loader, name, mixer, mlp)
+        if mixer is not None:
+            norm = self.load_norm(loader, f"{name}.{self.mixer_norm_name}")
+            return MixerBlock(mixer_norm=norm, mixer=mixer.load(loader, name))
+        assert mlp is not None
+        norm = self.load_norm(loader, f"{name}.{self.mlp_norm_name}")
+        return FeedForwardBlock(mlp_norm=norm, mlp=mlp.load(loader, name))
 
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)
@@ -199,15 +240,15 @@ class Decoder(abc.ABC):
             table.resize(length)
 
     def owns(self, tensor: str) -> bool:
-        return bool(_OWN.match(tensor))
+        return bool(self._own.match(tensor))
 
     def ignores(self, tensor: str) -> bool:
-        return tensor.removeprefix("model.").startswith(_NOT_TEXT) or self.layer_of(tensor) in self._mtp_layers
+        return tensor.removeprefix("model.").startswith(self.towers) or self.layer_of(tensor) in self._mtp_layers
 
     # Running.
 
     def cache_specs(self) -> list[CacheSpec]:
-        return [block.mixer.cache_spec for block in self.blocks]
+        return [block.cache_spec for block in self.blocks]
 
     def prepare(self, length: int) -> None:
         for table in self.tables.values():

@@ -1,41 +1,14 @@
 """Gemma 3's text model: mostly sliding-window attention, sandwich norms and soft-capped logits."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, LayerCache
 from ..checkpoints import Config
-from ..layers import Block, FeedForward, FeedForwardSpec, Loader, Mixer, MixerSpec, RMSNorm, Rotary
+from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary
+from ..layers.block import SandwichBlock
 from .decoder import Decoder
-
-
-@dataclass(frozen=True)
-class SandwichBlock:
-    """A block with a norm on each side of both branches: x += norm(mixer(norm(x))), and the same for the MLP."""
-
-    mixer_norm: RMSNorm
-    mixer: Mixer
-    post_mixer_norm: RMSNorm
-    mlp_norm: RMSNorm
-    mlp: FeedForward
-    post_mlp_norm: RMSNorm
-
-    def __call__(
-        self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache, rows: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        branch = self.mixer(self.mixer_norm.to_format(x, self.mixer.input_format), batch, cache, residual=None)
-        branch = self.post_mixer_norm(branch)
-        x = ops.add(branch, x, out=branch)
-        if rows is not None:
-            x = ops.gather(x, rows)
-            if not len(rows):  # the middle of a prompt
-                return x
-        branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=None)
-        branch = self.post_mlp_norm(branch)
-        return ops.add(branch, x, out=branch)
 
 
 class Gemma3(Decoder):

@@ -78,3 +78,18 @@ FAMILIES = {
         "linear_value_head_dim": 18,
     },
 }
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+WRAPPERS = {
+    "gemma3_text": {
+        "model_type": "gemma3",
+        "text_config": {"final_logit_softcapping": None},
+        "vision_config": _VISION | {"image_size": 32, "patch_size": 2},
+    },
+    "llama4_text": {
+        "model_type": "llama4",
+        "vision_config": _VISION
+        | {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    },
+}
