@@ -21,6 +21,7 @@ from .cases import DTYPES, F32, FORMATS, Draw, coded_weight, paged
     [
         (None, lambda x: x),
         ("relu", lambda x: x.clamp(min=0)),
+        ("relu2", lambda x: x.clamp(min=0) ** 2),
         ("silu", lambda x: x / (1 + (-x).exp())),
         ("gelu", lambda x: x * torch.special.ndtr(x)),
         ("gelu_tanh", lambda x: x / 2 * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh())),

@@ -6,6 +6,8 @@ import torch
 
 from .quantized import Cache
 
+SWIGLU_LIMIT = 7.0  # at which the activation "swiglu_oai" clamps
+
 
 class Norm(NamedTuple):
     """A norm inside a fused operator: `rms_norm` or, if `centered`, `layer_norm`."""

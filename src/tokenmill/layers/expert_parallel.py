@@ -108,7 +108,7 @@ class ExpertParallelExperts(ExpertStack):
         sizes = [
             np.bincount(peers, minlength=communicator.ranks).tolist() for peers in (receivers[sent], senders[received])
         ]
-        for part in (part for projection in (self.gate, self.up, self.down) for part in projection.parts()):
+        for part in self.parts():
             slots = plain(part.view(len(part), -1).view(torch.uint8))
             leaving = torch.as_tensor(slots[sources[sent] - self._first])
             slots[targets[received] - self._first] = plain(communicator.exchange(leaving, *sizes))

@@ -1,5 +1,6 @@
 """The routed experts of one layer, and the ways in which checkpoints store them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,9 @@ from .linear import ExpertLinear
 from .loader import ALL, Loader, cut
 
 _ONE_BY_ONE = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
-# [experts, 2 * intermediate_size, hidden_size] with the gate first, and [experts, hidden_size, intermediate_size]
+# [experts, 2 * intermediate_size, hidden_size] with gate and up, and [experts, hidden_size, intermediate_size]
 _STACKED = [("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")]
+_STACKED_UNGATED = [("experts.up_proj", "experts.down_proj")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,13 +24,29 @@ class ExpertSizes:
     top_k: int
     hidden_size: int
     intermediate_size: int
+    gated: bool = True
+    bias: bool = False  # stacked as experts.gate_up_proj_bias and experts.down_proj_bias
     transposed: bool = False  # stacked tensors have their inputs before their outputs
+    interleaved: bool = False  # the outputs of gate and up alternate in a stack; otherwise the gate's come first
+
+    @property
+    def first_outputs(self) -> int:
+        """The outputs of gate and up together."""
+        return self.intermediate_size * (1 + self.gated)
+
+    @property
+    def first_rows(self) -> list[slice]:
+        """Where the gate, if there is one, and up lie among those outputs."""
+        if self.interleaved:
+            return [slice(0, None, 2), slice(1, None, 2)]
+        return [slice(at, at + self.intermediate_size) for at in range(0, self.first_outputs, self.intermediate_size)]
 
 
 def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
-    """Returns a function that reads one expert's matrix, for each of gate, up and down by its name in an expert."""
-    intermediate_size = sizes.intermediate_size
-    shapes = [(sizes.intermediate_size, sizes.hidden_size)] * 2 + [(sizes.hidden_size, sizes.intermediate_size)]
+    """Returns a function that reads one expert's matrix, for any gate, for up and for down, by its name."""
+    up_shape = (sizes.intermediate_size, sizes.hidden_size)
+    shapes = [up_shape] * (1 + sizes.gated) + [up_shape[::-1]]
+    spellings = [names[-len(shapes) :] for names in _ONE_BY_ONE]
 
     def single(name: str, shape: tuple[int, int]) -> Callable[[int], Stored]:
         return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
@@ -38,19 +56,16 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
             return lambda expert: tensors.read_in_stack(f"{prefix}.{name}", (sizes.count, *shape[::-1]), expert).T[rows]
         return lambda expert: tensors.matrix_in_stack(f"{prefix}.{name}", (sizes.count, *shape), expert)[rows, ALL]
 
-    for both, down in _STACKED:
-        if f"{prefix}.{both}" in tensors:
-            halves = [
-                stacked(both, (2 * intermediate_size, sizes.hidden_size), slice(at, at + intermediate_size))
-                for at in (0, intermediate_size)
-            ]
-            return dict(zip(_ONE_BY_ONE[0], [*halves, stacked(down, shapes[2], ALL)], strict=True))
-    names = next((names for names in _ONE_BY_ONE if f"{prefix}.experts.0.{names[0]}.weight" in tensors), _ONE_BY_ONE[0])
+    for first, down in _STACKED if sizes.gated else _STACKED_UNGATED:
+        if f"{prefix}.{first}" in tensors:
+            parts = [stacked(first, (sizes.first_outputs, sizes.hidden_size), rows) for rows in sizes.first_rows]
+            return dict(zip(spellings[0], [*parts, stacked(down, shapes[-1], ALL)], strict=True))
+    names = next((names for names in spellings if f"{prefix}.experts.0.{names[0]}.weight" in tensors), spellings[0])
     return {name: single(name, shape) for name, shape in zip(names, shapes, strict=True)}
 
 
 class ExpertStack:
-    """The three projections of some experts, whole or with only some of their intermediate `channels`."""
+    """The projections of some experts, whole or with only some of their intermediate `channels`."""
 
     def __init__(
         self,
@@ -69,25 +84,41 @@ class ExpertStack:
             )
             return loader.expert_linear(names, own, sizes.top_k / sizes.count)
 
-        gate, up, down = _readers(loader.tensors, prefix, sizes).items()
-        self.gate = projection(*gate, row_parallel=False)
+        def biases(name: str, outputs: int) -> torch.Tensor:
+            return loader.floats(f"{prefix}.experts.{name}_bias", (sizes.count, outputs))[list(local_experts)]
+
+        *gate, up, down = _readers(loader.tensors, prefix, sizes).items()
+        self.gate = projection(*gate[0], row_parallel=False) if gate else None
         self.up = projection(*up, row_parallel=False)
         self.down = projection(*down, row_parallel=True)
+        self.gate_bias = self.up_bias = self.down_bias = None
+        if sizes.bias:
+            both = biases("gate_up_proj", sizes.first_outputs)
+            self.gate_bias, self.up_bias = (both[:, rows][:, channels].contiguous() for rows in sizes.first_rows)
+            self.down_bias = biases("down_proj", sizes.hidden_size)
         self.sizes = sizes
         self._activation = activation
-        self._fused = self.up.fuses_with(self.gate)
+        self._fused = self.gate is not None and self.up.fuses_with(self.gate)
+
+    def parts(self) -> list[torch.Tensor]:
+        """Returns all that belongs to the experts, as tensors whose first dimension is the expert."""
+        weights = [part for projection in (self.gate, self.up, self.down) if projection for part in projection.parts()]
+        return weights + [bias for bias in (self.gate_bias, self.up_bias, self.down_bias) if bias is not None]
 
     def results(self, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """Returns the experts' outputs as float32 sorted rows, for `tokens` and `offsets` from `ops.sort_by_expert`.
 
         These are the launches of `ops.fused_moe`, with an input transform before each projection.
         """
-        if self._fused:
-            gated = self.up(x, offsets, tokens, gate=self.gate.weight, activation=self._activation)
+        up = functools.partial(self.up, x, offsets, tokens, bias=self.up_bias)
+        if self.gate is None:
+            hidden = up(activation=self._activation)
+        elif self._fused:
+            hidden = up(gate=self.gate.weight, gate_bias=self.gate_bias, activation=self._activation)
         else:
-            gated = self.gate(x, offsets, tokens)
-            ops.activate(gated, self._activation, times=self.up(x, offsets, tokens), offsets=offsets, out=gated)
-        return self.down(gated, offsets, dtype=torch.float32)
+            hidden = self.gate(x, offsets, tokens, bias=self.gate_bias)
+            ops.activate(hidden, self._activation, times=up(), offsets=offsets, out=hidden)
+        return self.down(hidden, offsets, bias=self.down_bias, dtype=torch.float32)
 
 
 class TensorParallelExperts(ExpertStack):
@@ -98,6 +129,7 @@ class TensorParallelExperts(ExpertStack):
             loader, prefix, sizes, activation, range(sizes.count), loader.shard.of_channels(sizes.intermediate_size)
         )
         self._shard = loader.shard
+        self.down_bias = loader.shard.once(self.down_bias)
 
     def __call__(
         self, x: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, residual: torch.Tensor | None

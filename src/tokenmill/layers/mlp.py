@@ -1,4 +1,4 @@
-"""The gated MLP: SwiGLU, GeGLU and their like."""
+"""The MLP: gated, as SwiGLU and GeGLU are, or plain."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,14 @@ import torch
 
 from .. import ops
 from ..checkpoints import Config
-from .linear import Rows, common_input_format
+from .linear import Linear, Rows, common_input_format
 from .loader import Loader
 
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "relu2",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -35,32 +36,49 @@ class MLPSpec:
     activation: str
     bias: bool = False
     name: str = "mlp"
+    # The names of gate, up and down. A plain MLP has no gate. A name given twice is one matrix, with the gate first.
+    projections: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj")
+    out_scale: float = 1.0
 
     @property
     def divisible(self) -> tuple[int, str]:
         return self.intermediate_size, "channels in an MLP"
 
-    def load(self, loader: Loader, block: str) -> "GatedMLP":
-        return GatedMLP(loader, block, self)
+    def load(self, loader: Loader, block: str) -> "MLP":
+        return MLP(loader, block, self)
 
 
-class GatedMLP:
-    """Computes down(activation(gate(x)) * up(x)). Gate and up are column parallel, and down is row parallel."""
+class MLP:
+    """Computes down(activation(gate(x)) * up(x)) or, without a gate, down(activation(up(x))).
+
+    Gate and up are column parallel, and down is row parallel.
+    """
 
     def __init__(self, loader: Loader, block: str, spec: MLPSpec) -> None:
         prefix = f"{block}.{spec.name}"
-        shape = (spec.intermediate_size, spec.hidden_size)
-        channels = loader.shard.of_channels(spec.intermediate_size)
-        self.gate = loader.column_parallel(f"{prefix}.gate_proj", shape, spec.bias, channels)
-        self.up = loader.column_parallel(f"{prefix}.up_proj", shape, spec.bias, channels)
-        self.down = loader.row_parallel(f"{prefix}.down_proj", shape[::-1], channels, spec.bias)
-        self.activation = spec.activation
-        self.input_format = common_input_format([self.gate, self.up])
-        self._fused = self.up.fuses_with(self.gate)
+        gate, up, down = spec.projections
+        size = spec.intermediate_size
+        channels = loader.shard.of_channels(size)
+        merged = gate == up
+
+        def projection(name: str, first_row: int) -> Linear:
+            shape = (2 * size if merged else size, spec.hidden_size)
+            rows = slice(first_row + channels.start, first_row + channels.stop)
+            return loader.column_parallel(f"{prefix}.{name}", shape, spec.bias, rows)
+
+        self.gate = projection(gate, 0) if gate else None
+        self.up = projection(up, size if merged else 0)
+        self.down = loader.row_parallel(f"{prefix}.{down}", (spec.hidden_size, size), channels, spec.bias)
+        self.spec = spec
+        self.input_format = common_input_format([self.gate or self.up, self.up])
+        self._fused = self.gate is not None and self.up.fuses_with(self.gate)
 
     def __call__(self, x: Rows, residual: torch.Tensor | None) -> torch.Tensor:
-        if self._fused:
-            gated = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=self.activation)
+        activation = self.spec.activation
+        if self.gate is None:
+            hidden = self.up(x, activation=activation)
+        elif self._fused:
+            hidden = self.up(x, gate=self.gate.weight, gate_bias=self.gate.bias, activation=activation)
         else:
-            gated = ops.activate(self.gate(x), self.activation, times=self.up(x))
-        return self.down(gated, residual=residual)
+            hidden = ops.activate(self.gate(x), activation, times=self.up(x))
+        return self.down(hidden, residual=residual, scale=self.spec.out_scale)

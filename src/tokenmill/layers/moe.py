@@ -15,6 +15,15 @@ from .loader import Loader
 from .mlp import MLPSpec
 
 
+def load_experts(
+    loader: Loader, prefix: str, sizes: ExpertSizes, activation: str
+) -> ExpertParallelExperts | TensorParallelExperts:
+    """Loads this rank's part of the experts `prefix`.experts. They take routing weights from any router."""
+    if loader.expert_parallelism:
+        return ExpertParallelExperts(loader, prefix, sizes, activation, loader.expert_parallelism)
+    return TensorParallelExperts(loader, prefix, sizes, activation)
+
+
 @dataclass(frozen=True, kw_only=True)
 class MoESpec:
     experts: ExpertSizes
@@ -22,7 +31,7 @@ class MoESpec:
     routing: Mapping[str, Any] = field(default_factory=dict)  # options of `ops.route`
     names: tuple[str, ...] = ("mlp",)  # that checkpoints give the layer
     routers: tuple[str, ...] = ("gate",)  # and its router
-    ranking_biases: tuple[str, ...] = ()  # and the bias that corrects its ranking, if it has one
+    ranking_biases: tuple[str, ...] = ()  # and the tensor in the layer that corrects its ranking, if it has one
     bias_lead: tuple[int, ...] = ()  # dimensions of 1 that this is stored with
     shared: MLPSpec | None = None
 
@@ -44,17 +53,17 @@ class MoE:
         tensors = loader.tensors
         places = [(f"{block}.{n}", f"{block}.{n}.{router}.weight") for n in spec.names for router in spec.routers]
         prefix, router = next((place for place in places if place[1] in tensors), places[0])
+        self.prefix = prefix
         self.router = Linear(loader.pack(router, self.router_weight(tensors, prefix, router), None))
         self.bias = None
-        if names := [f"{prefix}.{name}.e_score_correction_bias" for name in spec.ranking_biases]:
+        if names := [
+            f"{prefix}.{name}" if name.endswith("_bias") else f"{prefix}.{name}.e_score_correction_bias"
+            for name in spec.ranking_biases
+        ]:
             name = next((name for name in names if name in tensors), names[0])
             self.bias = loader.floats(name, (*spec.bias_lead, spec.experts.count)).flatten()
         self.shared = spec.shared.load(loader, prefix) if spec.shared else None
-        self.experts = (
-            ExpertParallelExperts(loader, prefix, spec.experts, spec.activation, loader.expert_parallelism)
-            if loader.expert_parallelism
-            else TensorParallelExperts(loader, prefix, spec.experts, spec.activation)
-        )
+        self.experts = load_experts(loader, prefix, spec.experts, spec.activation)
 
     def router_weight(self, tensors: Tensors, prefix: str, name: str) -> torch.Tensor:
         """Reads the router `name` of the layer `prefix`, as [experts, hidden_size]."""

@@ -62,6 +62,7 @@ def route(
     groups: int = 1,
     best_groups: int | None = None,
     normalize: Literal["chosen", "all"] | None = None,
+    eps: float = 0.0,
     scale: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Routes each token to its `top_k` experts, by `logits` [tokens, experts].
@@ -70,7 +71,8 @@ def route(
     bias: [experts]; added to the scores for ranking only. Among equal ranks the lower expert wins.
     groups: equal runs of experts, of which only the `best_groups` may be chosen from. A group ranks as its best
         expert does or, with a bias, as its best two together.
-    normalize: divides the weights by the sum of the "chosen" scores or of "all". Then `scale` multiplies them.
+    normalize: divides the weights by the sum of the "chosen" scores or of "all", plus `eps`.
+    scale: multiplies the weights after that.
 
     Returns (float32 weights, int32 experts), each [tokens, top_k] and best first.
     """
@@ -80,6 +82,9 @@ def route(
     device = logits.device
     check_choice("scoring", scoring, ["softmax", "sigmoid"])
     check_choice("normalize", normalize, ["chosen", "all", None])
+    eps = number("eps", eps)
+    if eps < 0 or (eps and normalize is None):
+        raise ValueError(f"eps needs normalize and must not be negative, but is {eps}")
     check_count("groups", groups, count)
     if count % groups:
         raise ValueError(f"groups must divide the {count} experts, not be {groups}")
@@ -99,6 +104,7 @@ def route(
         groups,
         best_groups,
         normalize,
+        eps,
         number("scale", scale),
         weights,
         experts,

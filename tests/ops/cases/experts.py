@@ -115,6 +115,7 @@ CASES = [
     Case("route", "softmax", route),
     Case("route", "masked", partial(route, masked=True, normalize="all")),
     Case("route", "sigmoid", partial(route, scoring="sigmoid", biased=True, normalize="chosen"), True),
+    Case("route", "eps", partial(route, scoring="sigmoid", biased=True, normalize="chosen", eps=0.25)),
     Case("sort_by_expert", "bare", sort_by_expert, True),
     *(
         Case("grouped_linear", str(quant), partial(grouped_linear, quant=quant), quant == "q4_0")

@@ -21,9 +21,9 @@ def norm(g, dtype, fused=False, quantize=None):
     return call if quantize else call | {"out": g.out(dtype, *shape)}
 
 
-def activate(g, dtype, activation, gated=False, slope=None, by_row=False):
+def activate(g, dtype, activation, gated=False, slope=None, by_row=False, scale=3):
     rows, width = g.rows(), g.width()
-    x, times = g.floats(dtype, rows, 2 * width, scale=3).chunk(2, -1)
+    x, times = g.floats(dtype, rows, 2 * width, scale=scale).chunk(2, -1)
     return {
         "x": x,
         "activation": activation,
@@ -128,7 +128,8 @@ CASES = [
     Case("layer_norm", "row", partial(norm, fused=True, quantize="row")),
     Case("layer_norm", "fused", partial(norm, fused=True), True),
     *(Case("activate", name, partial(activate, activation=name)) for name in ("relu", "gelu_tanh", "quick_gelu")),
-    *(Case("activate", name, partial(activate, activation=name)) for name in ("sigmoid", "tanh")),
+    *(Case("activate", name, partial(activate, activation=name)) for name in ("sigmoid", "tanh", "relu2")),
+    Case("activate", "swiglu_oai", partial(activate, activation="swiglu_oai", gated=True, scale=8)),
     Case("activate", "softplus-by-row", partial(activate, activation="softplus", by_row=True)),
     Case("activate", "swish", partial(activate, activation="silu", slope=0.6)),
     Case("activate", "gated-gelu", partial(activate, activation="gelu", gated=True), True),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...formats import Routing
+from ...formats.options import SWIGLU_LIMIT
 from .jit import Kernel
 from .rows import Grid, Route, Rows, expert_of, per_expert_rows, row_at, rows_of, sweep_lanes, task_rows
 from .simd import (
@@ -39,6 +40,10 @@ def _gelu(x: Vec) -> Vec:
     return fma(-distance, normal_tail(distance), maximum(0.0, x))
 
 
+def _quick_gelu(x: Vec) -> Vec:
+    return _times_sigmoid(x, 1.702 * x)
+
+
 def _softplus(x: Vec) -> Vec:
     """Returns log(1 + exp(x)), by log(1 + t) = 2 atanh(t / (2 + t)), whose series keeps the digits of a small t."""
     t = exp(-absolute(x))
@@ -48,10 +53,12 @@ def _softplus(x: Vec) -> Vec:
 
 _FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
     "relu": lambda x: maximum(0.0, x),
+    "relu2": lambda x: maximum(0.0, x) * maximum(0.0, x),
     "silu": lambda x: _times_sigmoid(x, x),
     "gelu": _gelu,
     "gelu_tanh": lambda x: _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1.0 + 0.044715 * x * x)),
-    "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
+    "quick_gelu": _quick_gelu,
+    "swiglu_oai": lambda x: _quick_gelu(minimum(SWIGLU_LIMIT, x)),
     "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
     "softplus": _softplus,
     "tanh": tanh,
@@ -61,6 +68,12 @@ _FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
 @primitive
 def activated(x: Vec, name: str | None) -> Vec:
     return x if name is None else _FUNCTIONS[name](x)
+
+
+@primitive
+def gated_factor(up: Vec, name: str | None) -> Vec:
+    """Returns what the activation `name` of a gate multiplies."""
+    return maximum(-SWIGLU_LIMIT, minimum(SWIGLU_LIMIT, up)) + 1.0 if name == "swiglu_oai" else up
 
 
 class _Biased(NamedTuple):
@@ -94,7 +107,7 @@ def activate_rows(a: _Activate, task: int, scratch: Ptr) -> None:
             x = _read(a.input, row, expert, i, a.width - i)
             y = activated(x, a.activation) if a.slope is None else _times_sigmoid(x, x * a.slope)
             if a.times is not None:
-                y *= _read(a.times, row, expert, i, a.width - i)
+                y *= gated_factor(_read(a.times, row, expert, i, a.width - i), a.activation)
             store_ahead(row_at(a.out, row) + i, y, a.width - i)
 
 

@@ -58,6 +58,7 @@ class _Router(NamedTuple):
     topk_groups: int
     top_k: int
     normalize: str | None
+    eps: float
     scale: float
     weights: Rows
     experts: Rows
@@ -129,6 +130,7 @@ def choose_experts(a: _Router, task: int, scratch: Ptr) -> None:
             experts[choice] = _take_best(ranks, a.num_experts)
             top_k_sum += scores[experts[choice]]
         total = full(1, F32, 1) if a.normalize is None else top_k_sum if a.normalize == "chosen" else score_sum
+        total += a.eps
         for choice in range(a.top_k):
             store(weights + choice, where(total == 0.0, 0.0, scores[experts[choice]] / total) * a.scale)
 
@@ -141,6 +143,7 @@ def route(
     groups: int,
     best_groups: int,
     normalize: str | None,
+    eps: float,
     scale: float,
     weights: torch.Tensor,
     experts: torch.Tensor,
@@ -161,6 +164,7 @@ def route(
         topk_groups=best_groups,
         top_k=top_k,
         normalize=normalize,
+        eps=eps,
         scale=scale,
         weights=rows_of(weights),
         experts=rows_of(experts),

@@ -19,6 +19,7 @@ def route(
     groups: int,
     best_groups: int,
     normalize: str | None,
+    eps: float,
     scale: float,
     weights: torch.Tensor,
     experts: torch.Tensor,
@@ -34,7 +35,7 @@ def route(
     chosen = _best(ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1), experts.shape[1])
     picked = scores.gather(1, chosen)
     if normalize:
-        total = (picked if normalize == "chosen" else scores).sum(-1, keepdim=True)
+        total = (picked if normalize == "chosen" else scores).sum(-1, keepdim=True) + eps
         picked = torch.where(total == 0, 0, picked / total)
     weights.copy_(picked * scale)
     experts.copy_(chosen)

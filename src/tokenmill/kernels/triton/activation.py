@@ -5,7 +5,10 @@ import triton
 import triton.language as tl
 
 from ...formats import Routing
+from ...formats.options import SWIGLU_LIMIT
 from .runtime import Routes, Tiling, View, launch, load, routed, routes_of, store, tile_of, tiling, view
+
+_LIMIT = tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -24,6 +27,8 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif NAME == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif NAME == "silu":
         x *= sigmoid(x)
     elif NAME == "gelu":
@@ -31,6 +36,9 @@ def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "gelu_tanh":
         x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif NAME == "quick_gelu":
+        x *= sigmoid(1.702 * x)
+    elif NAME == "swiglu_oai":
+        x = tl.where(x > _LIMIT, _LIMIT, x)
         x *= sigmoid(1.702 * x)
     elif NAME == "sigmoid":
         x = sigmoid(x)
@@ -43,6 +51,14 @@ def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     else:
         tl.static_assert(NAME == "")
     return x
+
+
+@triton.jit
+def gated_factor(up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Returns what the activation `NAME` of a gate multiplies."""
+    if NAME == "swiglu_oai":
+        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+    return up
 
 
 @triton.jit
@@ -68,7 +84,7 @@ def _activate(
         factor = load(times, (rows, columns), mask)
         if times_bias is not None:
             factor += load(times_bias, (experts, columns), mask)
-        y *= factor
+        y *= gated_factor(factor, NAME)
     store(out, (rows, columns), y, mask)
 
 

@@ -36,6 +36,7 @@ class _Router(NamedTuple):
     groups: int
     topk_groups: int
     top_k: int
+    eps: float
     scale: float
     GROUP_SIZE: Any
     TOP_K: Any
@@ -101,7 +102,7 @@ def _route(
         picked = tl.where(choices == choice, tl.sum(tl.where(best, scores, 0.0), 1, keep_dims=True), picked)
         left &= ~best
     if router.NORMALIZE != "":
-        total = tl.sum(picked if router.NORMALIZE == "chosen" else scores, 1, keep_dims=True)
+        total = tl.sum(picked if router.NORMALIZE == "chosen" else scores, 1, keep_dims=True) + router.eps
         picked = tl.where(total == 0, 0.0, picked / total)
     store(weights, (tokens, choices), picked * router.scale, row_mask & (choices < router.top_k))
 
@@ -114,6 +115,7 @@ def route(
     groups: int,
     best_groups: int,
     normalize: str | None,
+    eps: float,
     scale: float,
     weights: torch.Tensor,
     experts: torch.Tensor,
@@ -125,6 +127,7 @@ def route(
         groups=groups,
         topk_groups=best_groups,
         top_k=top_k,
+        eps=eps,
         scale=scale,
         GROUP_SIZE=tl.constexpr(next_power_of_two(group_size)),
         TOP_K=tl.constexpr(next_power_of_two(top_k)),
