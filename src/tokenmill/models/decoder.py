@@ -161,6 +161,13 @@ class Decoder(abc.ABC):
     def optional_count(self, key: str) -> int | None:
         return self.config.count(key) if key in self.config else None
 
+    def of_layer(self, key: str, kind: type, index: int, otherwise: Any) -> Any:
+        """Returns this layer's entry in the config's list `key`. Without that list, `otherwise`."""
+        listed = self.config.by_layer(key, kind)
+        if listed and len(listed) < self.num_layers:
+            raise ValueError(f"{key} in {self.config.origin} must have an entry for each of {self.num_layers} layers")
+        return listed[index] if listed else otherwise
+
     def is_of_type(self, index: int, kind: str, otherwise: bool) -> bool:
         """Whether `layer_types` has this `kind` and not full attention here. Without that list, `otherwise`."""
         types = self.config.by_layer("layer_types", str)
