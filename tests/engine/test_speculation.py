@@ -111,7 +111,7 @@ def test_guesses_that_fail_become_rare(tiny, tmp_path):
 
 
 def test_what_cannot_draft_is_refused(tiny, folder, checkpoints):
-    with pytest.raises(ValueError, match="no head for multi-token prediction: only DeepSeek V3"):
+    with pytest.raises(ValueError, match="no head for multi-token prediction: its family has none"):
         LLM(tiny, speculate="mtp")
     with pytest.raises(ValueError, match=r"no head for multi-token prediction: it lacks model\.layers\.2\.enorm"):
         LLM(checkpoints("deepseek_v3"), speculate="hybrid")

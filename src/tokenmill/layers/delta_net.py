@@ -7,6 +7,7 @@ import torch
 
 from .. import ops
 from ..cache import ForwardBatch, RecurrentCacheSpec, StateSlots
+from ..checkpoints import Tensors
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
@@ -31,10 +32,29 @@ class DeltaNetSpec:
         return DeltaNet(loader, f"{block}.linear_attn", self)
 
 
-def _by_part(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
-    """Returns the rows of the `own` heads, part by part. Checkpoints store them head by head, in parts of `sizes`."""
-    rows = torch.arange(num_k_heads * sum(sizes)).view(num_k_heads, -1)[own]
-    return torch.cat([part.flatten() for part in rows.split_with_sizes(sizes, 1)])
+def _own_parts(
+    tensors: Tensors, prefix: str, fused: str, apart: dict[str, list[int]], num_k_heads: int, own: slice
+) -> list[Part]:
+    """Returns the rows of an input projection that belong to the `own` key heads, part by part.
+
+    Qwen3.5 stores the matrices `apart`, each of which lists its parts' rows for one key head, and holds one whole part
+    after another. Qwen3-Next stores all these parts in the one matrix `fused`, key head by key head.
+    """
+    if f"{prefix}.{fused}.weight" in tensors:
+        sizes = [size for sizes in apart.values() for size in sizes]
+        rows = torch.arange(num_k_heads * sum(sizes)).view(num_k_heads, -1)
+        parts = rows[own].split_with_sizes(sizes, 1)
+        return [Part(f"{prefix}.{fused}", rows.numel(), torch.cat([part.flatten() for part in parts]))]
+    return [
+        Part(f"{prefix}.{name}", num_k_heads * sum(sizes), _own_rows(num_k_heads, own, sizes))
+        for name, sizes in apart.items()
+    ]
+
+
+def _own_rows(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
+    """Returns the rows of the `own` key heads, where one whole part follows another and a head has `sizes` of each."""
+    parts = torch.arange(num_k_heads * sum(sizes)).split_with_sizes([num_k_heads * size for size in sizes])
+    return torch.cat([part.view(num_k_heads, -1)[own].flatten() for part in parts])
 
 
 class DeltaNet:
@@ -55,20 +75,16 @@ class DeltaNet:
         ssm_shape = self._spec.num_v_heads, spec.head_k_dim, spec.head_v_dim
         self.cache_spec = RecurrentCacheSpec((spec.conv_kernel_size - 1, sum(self._widths)), ssm_shape)
 
-        rows = Part(
-            f"{prefix}.in_proj_qkvz", channels + num_k_heads * sizes[2], _by_part(num_k_heads, own, [*sizes, sizes[2]])
-        )
-        self.qkvz = loader.merged_column_parallel(spec.hidden_size, [rows], False)
-        name = f"{prefix}.in_proj_ba.weight"
-        order = _by_part(num_k_heads, own, [repeats, repeats])
-        self.gates = Linear(
-            loader.pack(name, loader.tensors.read(name, (2 * spec.num_v_heads, spec.hidden_size))[order], None)
-        )
+        tensors = loader.tensors
+        apart = {"in_proj_qkv": sizes, "in_proj_z": sizes[2:]}
+        parts = _own_parts(tensors, prefix, "in_proj_qkvz", apart, num_k_heads, own)
+        self.qkvz = loader.merged_column_parallel(spec.hidden_size, parts, False)
+        apart = {"in_proj_b": [repeats], "in_proj_a": [repeats]}
+        parts = _own_parts(tensors, prefix, "in_proj_ba", apart, num_k_heads, own)
+        gates = [tensors.read(f"{name}.weight", (count, spec.hidden_size))[rows] for name, count, rows in parts]
+        self.gates = Linear(loader.pack(f"{parts[0].name}.weight", torch.cat(gates), None))
         conv_weight = loader.floats(f"{prefix}.conv1d.weight", (channels, 1, spec.conv_kernel_size))[:, 0]
-        parts = conv_weight.split_with_sizes([num_k_heads * size for size in sizes])
-        self.conv_weight = torch.cat(
-            [part[shard.of(num_k_heads, size)] for part, size in zip(parts, sizes, strict=True)]
-        )
+        self.conv_weight = conv_weight[_own_rows(num_k_heads, own, sizes)]
         self.dt_bias = loader.vector(f"{prefix}.dt_bias", spec.num_v_heads)[own_heads]
         self.decay_rates = -loader.vector(f"{prefix}.A_log", spec.num_v_heads).exp()[own_heads]
         self.norm = spec.norm.load(loader, f"{prefix}.norm", spec.head_v_dim)

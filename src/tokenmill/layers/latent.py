@@ -14,7 +14,7 @@ from .linear import Rows
 from .loader import Loader
 from .norm import NormSpec
 from .paged import write
-from .rotary import Rotary
+from .rotary import QueryScales, Rotary
 
 _NORM = NormSpec(1e-6)  # whatever the model's other norms use
 
@@ -30,6 +30,7 @@ class LatentSpec:
     rotary: Rotary
     scale: float
     bias: bool
+    query_scales: QueryScales | None = None
 
     @property
     def divisible(self) -> tuple[int, str]:
@@ -89,6 +90,8 @@ class LatentAttention:
         spec = self._spec
         tokens = x.shape[0]
         q = self.q(x) if self.q_norm is None else self.q_up(self.q_norm.to_format(self.q(x), self.q_up.input_format))
+        if spec.query_scales:
+            spec.query_scales.apply(q, batch.positions)
         q, q_rope = q.view(tokens, self._num_heads, -1).split_with_sizes([spec.qk_nope_head_dim, spec.kv.rope_dim], 2)
         latent, k_rope = self.kv(x)[:, None].split_with_sizes([spec.kv.kv_lora_rank, spec.kv.rope_dim], 2)
         for part in (q_rope, k_rope):

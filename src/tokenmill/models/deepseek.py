@@ -20,12 +20,19 @@ class DeepSeekV2(Decoder):
         self.latent = LatentCacheSpec(
             kv_lora_rank=config.count("kv_lora_rank"), rope_dim=config.count("qk_rope_head_dim")
         )
-        self.rotary = Rotary(
-            config, self.latent.rope_dim, self.context, interleaved=config.flag("rope_interleave", True)
-        )
+        self.rotary = Rotary(config, self.rope_span(), self.context, interleaved=config.flag("rope_interleave", True))
+        if int(self.rope_span() * self.rotary.settings.positive("partial_rotary_factor", 1)) != self.latent.rope_dim:
+            raise ValueError(f"partial_rotary_factor in {self.rotary.settings.origin} does not fit qk_rope_head_dim")
         self.tables["rotary"] = self.rotary
 
+    def rope_span(self) -> int:
+        """Returns the number of channels of which `partial_rotary_factor` is a share."""
+        return self.latent.rope_dim
+
     def mixer(self, index: int) -> MixerSpec:
+        return self.latent_attention()
+
+    def latent_attention(self) -> LatentSpec:
         config = self.config
         rope = self.rotary.settings
         qk_nope_head_dim = config.count("qk_nope_head_dim")
@@ -63,10 +70,11 @@ class DeepSeekV2(Decoder):
         return replace(spec, routing={**spec.routing, **(self.groups() if grouped else {})})
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
+        return self.mlp(bias=self.mlp_bias) if self.is_dense(index) else self.sparse()
+
+    def is_dense(self, index: int) -> bool:
         config = self.config
-        if index < config.integer("first_k_dense_replace", 0) or index % config.count("moe_layer_freq", 1):
-            return self.mlp(bias=self.mlp_bias)
-        return self.sparse()
+        return index < config.integer("first_k_dense_replace", 0) or index % config.count("moe_layer_freq", 1) > 0
 
     def sparse(self) -> MoESpec:
         config = self.config
@@ -103,5 +111,6 @@ class DeepSeekV3(DeepSeekV2):
             hidden_norm=f"{at}.hnorm",
             projection=f"{at}.eh_proj",
             final_norm=f"{at}.shared_head.norm",
+            mixer=self.mixer(self.num_layers),
             feed_forward=self.sparse(),
         )

@@ -60,6 +60,7 @@ class ErnieMoE(Ernie):
             hidden_norm=at("hidden_norm"),
             projection=at("linear_proj"),
             final_norm="model.norm",
+            mixer=self.mixer(0),
             feed_forward=self.feed_forward(0),
         )
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, KVPages
 from ..layers import (
     Attention,
     AttentionSpec,
@@ -17,36 +16,21 @@ from ..layers import (
     MoESpec,
     QKRope,
     QueryScales,
-    Rows,
 )
 from ..layers.linear import one_on
+from ..layers.scaled_queries import ScaledQueryAttentionSpec
 from .decoder import Decoder
 
 
 @dataclass(frozen=True, kw_only=True)
 class Llama4AttentionSpec(AttentionSpec):
-    post_rope_norm: ops.Norm | None = None  # of each head of the queries and keys
-    query_scales: QueryScales | None = None
+    post_rope_norm: ops.Norm | None  # of each head of the queries and keys
 
     def load(self, loader: Loader, block: str) -> Attention:
-        return Llama4Attention(loader, block, self)
-
-
-class Llama4Attention(Attention):
-    """With RoPE, the QK-norm comes after the rotation. Without it (NoPE), queries grow with their position."""
-
-    def __init__(self, loader: Loader, block: str, spec: Llama4AttentionSpec) -> None:
-        super().__init__(loader, block, spec)
-        self._query_scales = spec.query_scales
-        norm = spec.post_rope_norm
-        if spec.rotary is not None and norm is not None:
-            self.qk_rope = QKRope(rotary=spec.rotary, q_norm=norm, k_norm=norm, norm_last=True)
-
-    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
-        q, k, v = self.project(x)
-        if self._query_scales:
-            self._query_scales.apply(q.flatten(1), batch.positions)
-        return self.out(self.attend(q, k, v, batch, cache), residual=residual)
+        attention = super().load(loader, block)
+        if self.rotary is not None and (norm := self.post_rope_norm) is not None:
+            attention.qk_rope = QKRope(rotary=self.rotary, q_norm=norm, k_norm=norm, norm_last=True)
+        return attention
 
 
 class Llama4MoESpec(MoESpec):
@@ -105,7 +89,7 @@ class Llama4(Decoder):
             else None
         )
         if not rotates:
-            return self.attention(Llama4AttentionSpec, chunk=chunk, rotary=None, query_scales=self.query_scales)
+            return self.attention(ScaledQueryAttentionSpec, chunk=chunk, rotary=None, query_scales=self.query_scales)
         norm = ops.Norm(eps=self.norms.eps) if self.config.flag("use_qk_norm", True) else None
         return self.attention(Llama4AttentionSpec, chunk=chunk, post_rope_norm=norm)
 

@@ -8,7 +8,7 @@ import torch
 from .. import ops
 from ..cache import CacheSpec, ForwardBatch, LayerCache
 from ..checkpoints import TensorInfo
-from ..layers import FeedForwardSpec, Loader
+from ..layers import FeedForwardSpec, Loader, MixerSpec
 from ..runtime.memory import large_zeros
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class MTPLayout(NamedTuple):
     hidden_norm: str
     projection: str
     final_norm: str
+    mixer: MixerSpec
     feed_forward: FeedForwardSpec
 
 
@@ -40,9 +41,10 @@ class MTPHead:
         self._rows = rows
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
-        """Returns the block's tensors, without the copies of the embedding and the head that DeepSeek stores there."""
-        block = [tensor for tensor in stored if tensor.name.startswith(f"{self._layout.block}.")]
-        return [tensor for tensor in block if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
+        """Returns the head's matrices, without the copies of the embedding and the LM head that DeepSeek stores."""
+        places = f"{self._layout.block}.", f"{self._layout.projection}."
+        own = [tensor for tensor in stored if tensor.name.startswith(places)]
+        return [tensor for tensor in own if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
     def load(self, loader: Loader) -> None:
         main = self._main
@@ -50,7 +52,7 @@ class MTPHead:
         hidden_size = self._main.hidden_size
         self.inputs = large_zeros((self._rows, hidden_size), torch.float32, loader.device)  # normalised hidden states
         self._projection = loader.column_parallel(layout.projection, (hidden_size, 2 * hidden_size))
-        self._block = main.assemble(loader, layout.block, main.specs[-1][0], layout.feed_forward)
+        self._block = main.assemble(loader, layout.block, layout.mixer, layout.feed_forward)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
         *self._norms, self._final_norm = (main.load_norm(loader, name) for name in names)
 

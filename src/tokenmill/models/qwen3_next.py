@@ -7,6 +7,7 @@ import torch
 from .. import ops
 from ..cache import ForwardBatch, KVPages
 from ..layers import Attention, AttentionSpec, DeltaNetSpec, FeedForwardSpec, Loader, MixerSpec, NormSpec, Part, Rows
+from .mtp import MTPLayout
 from .qwen import Qwen2
 
 
@@ -42,10 +43,18 @@ class Qwen3Next(Qwen2):
     }
     norm_offset = 1.0
 
+    def configure(self) -> None:
+        super().configure()
+        config = self.config
+        config.choice("output_gate_type", ["swish", "silu"], "silu")  # of the recurrent layers
+        if not config.flag("attn_output_gate", True):
+            raise ValueError(f"attn_output_gate in {config.origin} is false, which is not supported")
+        self.gated_attention = self.attention(GatedAttentionSpec, qk_norm=self.norms)
+
     def mixer(self, index: int) -> MixerSpec:
         config = self.config
         if not self.is_of_type(index, "linear_attention", (index + 1) % config.count("full_attention_interval", 4) > 0):
-            return self.attention(GatedAttentionSpec, qk_norm=self.norms)
+            return self.gated_attention
         num_k_heads = config.count("linear_num_key_heads")
         num_v_heads = config.count("linear_num_value_heads")
         if num_v_heads % num_k_heads:
@@ -64,5 +73,18 @@ class Qwen3Next(Qwen2):
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return self.sparse(index, shared=True)
 
+    def mtp_layout(self) -> MTPLayout:
+        if self.config.flag("mtp_use_dedicated_embeddings", False):
+            raise ValueError(f"mtp_use_dedicated_embeddings in {self.config.origin} is not supported")
+        return MTPLayout(
+            block="mtp.layers.0",
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            final_norm="mtp.norm",
+            mixer=self.gated_attention,
+            feed_forward=self.feed_forward(0),
+        )
+
     def ignores(self, tensor: str) -> bool:
-        return tensor.startswith("mtp.")
+        return tensor.startswith("mtp.") or super().ignores(tensor)

@@ -21,7 +21,7 @@ def head_of(model: Model, checkpoint: Checkpoint, step_tokens: int) -> MTPHead:
     lacks = f"{checkpoint.name} has no head for multi-token prediction"
     layout = model.mtp_layout() if isinstance(model, Decoder) else None
     if not isinstance(model, Decoder) or layout is None:
-        raise ValueError(f"{lacks}: only DeepSeek V3 and ERNIE 4.5 MoE do")
+        raise ValueError(f"{lacks}: its family has none")
     norm = f"{layout.embedding_norm}.weight"
     if not any(tensor.name.endswith(norm.removeprefix("model")) for tensor in checkpoint.inventory()):
         raise ValueError(f"{lacks}: it lacks {norm}")
