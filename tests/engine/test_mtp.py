@@ -1,5 +1,6 @@
 """Heads for multi-token prediction: trained here on a toy language, and stored as their makers store them."""
 
+import copy
 import re
 
 import pytest
@@ -9,13 +10,23 @@ from transformers.modeling_layers import MtpModel
 
 from tokenmill import LLM, SamplingParams, Speculation
 
+from ..tiers import mostly_exhaustive
 from .families import write_family
 from .tiny import edit_tensors, oracle, perturbed, random_ids
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+_DEEPSEEK = {"mtp_block": "model.layers.2", "post_norm": "model.layers.2.shared_head.norm"}
+_DEEPSEEK |= {part: f"model.layers.2.{part}" for part in ("enorm", "hnorm", "eh_proj")}
+_QWEN = {
+    "mtp_block": "mtp.layers.0",
+    "enorm": "mtp.pre_fc_norm_embedding",
+    "hnorm": "mtp.pre_fc_norm_hidden",
+    "eh_proj": "mtp.fc",
+    "post_norm": "mtp.norm",
+}
 LAYOUTS = {
-    "deepseek_v3": {"mtp_block": "model.layers.2", "post_norm": "model.layers.2.shared_head.norm"}
-    | {part: f"model.layers.2.{part}" for part in ("enorm", "hnorm", "eh_proj")},
+    **dict.fromkeys(["deepseek_v3", "glm4_moe", "glm4_moe_lite"], _DEEPSEEK),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _QWEN),
     "ernie4_5_moe": {
         "mtp_block": "model.mtp_block.0",
         "enorm": "model.mtp_emb_norm.0",
@@ -55,10 +66,27 @@ def train(model, head):
     pytest.fail(f"the loss is still {loss:.2f}")
 
 
-def write_with_head(folder, family, trained):
-    write_family(folder, family, num_nextn_predict_layers=1, initializer_range=0.05 if trained else 0.15)
+def new_head(model):
+    """The head of transformers. For Qwen and GLM-4.7-Flash it must be told of its layer, which is as in vLLM."""
+    told = copy.copy(model)
+    told.config = copy.deepcopy(model.config)
+    told.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"], "mtp_mlp_layer_types": ["sparse"]})
+    head = MtpModel(told, 1)
+    [layer] = head.layers
+    for name in ("enorm", "hnorm", "post_norm"):  # it copies the last layer's first norm, which may be a gated one
+        setattr(layer, name, type(model.model.norm)(model.config.hidden_size, eps=model.config.rms_norm_eps))
+    return head.eval()
+
+
+def write_with_head(folder, family, trained, **changes):
+    return _with_head(folder, family, trained, **changes)[0]
+
+
+def _with_head(folder, family, trained, **changes):
+    """(the folder, the model, its head)"""
+    write_family(folder, family, num_nextn_predict_layers=1, initializer_range=0.05 if trained else 0.15, **changes)
     model = oracle(folder)
-    head = MtpModel(model, 1)
+    head = new_head(model)
     for weight in head.layers.parameters():
         if weight.ndim > 1:  # experts are left uninitialised
             torch.nn.init.normal_(weight, std=model.config.initializer_range)
@@ -81,13 +109,13 @@ def write_with_head(folder, family, trained):
             stored[name] = tensor.clone()
     model.save_pretrained(folder)
     edit_tensors(folder, lambda tensors: tensors.update(stored))
-    return folder
+    return folder, model, head
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", mostly_exhaustive(LAYOUTS, "deepseek_v3", "ernie4_5_moe", "qwen3_5_text"))
 @torch.no_grad()
 def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monkeypatch):
-    folder = write_with_head(tmp_path, family, trained=False)
+    folder, model, head = _with_head(tmp_path, family, trained=False)
     llm = LLM(folder, kv_cache="f32", step_tokens=23, speculate=Speculation("mtp", adaptive=False))
     [drafter], seen = llm._loaded.engine._speculator._drafters, []
     predict = drafter._predict
@@ -100,9 +128,9 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
     llm.generate([random_ids(60)], SamplingParams(max_tokens=8, seed=0, ignore_eos=True))
     assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
 
-    model = oracle(folder)
-    monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\.", "mtp"])
-    head = MtpModel.from_pretrained(model)
+    if family in ("deepseek_v3", "ernie4_5_moe", "glm4_moe"):  # whose tensors transformers can find by itself
+        monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\.", "mtp"])
+        head = MtpModel.from_pretrained(model)
     for tokens, guesses, ours in seen:
         hidden = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
         for count in range(len(guesses) + 1):

@@ -105,12 +105,12 @@ class DeepSeekV3(DeepSeekV2):
 
     def mtp_layout(self) -> MTPLayout:
         at = f"model.layers.{self.num_layers}"
+        specs = self.mixer(self.num_layers), self.sparse()
         return MTPLayout(
-            block=at,
+            prefix=at,
             embedding_norm=f"{at}.enorm",
             hidden_norm=f"{at}.hnorm",
             projection=f"{at}.eh_proj",
             final_norm=f"{at}.shared_head.norm",
-            mixer=self.mixer(self.num_layers),
-            feed_forward=self.sparse(),
+            load_block=lambda loader: self.assemble(loader, at, *specs),
         )

@@ -55,13 +55,12 @@ class ErnieMoE(Ernie):
     def mtp_layout(self) -> MTPLayout:
         at = "model.mtp_{}.0".format
         return MTPLayout(
-            block=at("block"),
+            prefix=at("block"),
             embedding_norm=at("emb_norm"),
             hidden_norm=at("hidden_norm"),
             projection=at("linear_proj"),
             final_norm="model.norm",
-            mixer=self.mixer(0),
-            feed_forward=self.feed_forward(0),
+            load_block=lambda loader: self.assemble(loader, at("block"), *self.specs[0]),
         )
 
     def ignores(self, tensor: str) -> bool:

@@ -1,6 +1,6 @@
 """A head for multi-token prediction (MTP): one more block, which sees a token and the hidden state that led to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from .. import ops
 from ..cache import CacheSpec, ForwardBatch, LayerCache
 from ..checkpoints import TensorInfo
-from ..layers import FeedForwardSpec, Loader, MixerSpec
+from ..layers import Block, Loader
 from ..runtime.memory import large_zeros
 
 if TYPE_CHECKING:
@@ -18,13 +18,12 @@ if TYPE_CHECKING:
 class MTPLayout(NamedTuple):
     """Where a checkpoint keeps its first head. Later steps of a draft use it again."""
 
-    block: str
+    prefix: str  # of the names of the block's tensors
     embedding_norm: str
     hidden_norm: str
     projection: str
     final_norm: str
-    mixer: MixerSpec
-    feed_forward: FeedForwardSpec
+    load_block: Callable[[Loader], Block]
 
 
 class MTPHead:
@@ -42,7 +41,7 @@ class MTPHead:
 
     def held(self, stored: Sequence[TensorInfo]) -> list[TensorInfo]:
         """Returns the head's matrices, without the copies of the embedding and the LM head that DeepSeek stores."""
-        places = f"{self._layout.block}.", f"{self._layout.projection}."
+        places = f"{self._layout.prefix}.", f"{self._layout.projection}."
         own = [tensor for tensor in stored if tensor.name.startswith(places)]
         return [tensor for tensor in own if not (".embed_tokens." in tensor.name or ".shared_head." in tensor.name)]
 
@@ -52,7 +51,7 @@ class MTPHead:
         hidden_size = self._main.hidden_size
         self.inputs = large_zeros((self._rows, hidden_size), torch.float32, loader.device)  # normalised hidden states
         self._projection = loader.column_parallel(layout.projection, (hidden_size, 2 * hidden_size))
-        self._block = main.assemble(loader, layout.block, layout.mixer, layout.feed_forward)
+        self._block = layout.load_block(loader)
         names = layout.embedding_norm, layout.hidden_norm, layout.final_norm
         *self._norms, self._final_norm = (main.load_norm(loader, name) for name in names)
 

@@ -77,13 +77,12 @@ class Qwen3Next(Qwen2):
         if self.config.flag("mtp_use_dedicated_embeddings", False):
             raise ValueError(f"mtp_use_dedicated_embeddings in {self.config.origin} is not supported")
         return MTPLayout(
-            block="mtp.layers.0",
+            prefix="mtp.layers.0",
             embedding_norm="mtp.pre_fc_norm_embedding",
             hidden_norm="mtp.pre_fc_norm_hidden",
             projection="mtp.fc",
             final_norm="mtp.norm",
-            mixer=self.gated_attention,
-            feed_forward=self.feed_forward(0),
+            load_block=lambda loader: self.assemble(loader, "mtp.layers.0", self.gated_attention, self.feed_forward(0)),
         )
 
     def ignores(self, tensor: str) -> bool:

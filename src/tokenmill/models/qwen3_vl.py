@@ -31,7 +31,7 @@ class Qwen3VL(Qwen3):
 class Qwen3VLMoE(Qwen3MoE):
     names = ("qwen3_vl_moe", "qwen3_vl_moe_text", "Qwen3VLMoeForConditionalGeneration")
 
-    defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"norm_topk_prob": True}
+    defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"norm_topk_prob": True, "tie_word_embeddings": True}
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         spec = super().feed_forward(index)
