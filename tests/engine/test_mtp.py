@@ -129,6 +129,7 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
     assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
 
     if family in ("deepseek_v3", "ernie4_5_moe", "glm4_moe"):  # whose tensors transformers can find by itself
+        model = oracle(folder)
         monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\.", "mtp"])
         head = MtpModel.from_pretrained(model)
     for tokens, guesses, ours in seen:
