@@ -101,7 +101,7 @@ class DeepSeekV3(DeepSeekV2):
         self.config.choice("scoring_func", ["sigmoid"], "sigmoid")
         normalize = "chosen" if self.config.flag("norm_topk_prob", False) else None
         routing = {**spec.routing, **self.groups(), "scoring": "sigmoid", "normalize": normalize}
-        return replace(spec, routing=routing, ranking_biases=("gate",))
+        return replace(spec, routing=routing, ranking_biases=("gate.e_score_correction_bias",))
 
     def mtp_layout(self) -> MTPLayout:
         at = f"model.layers.{self.num_layers}"

@@ -47,7 +47,7 @@ class ErnieMoE(Ernie):
             experts=experts,
             activation=self.activation,
             routing={"normalize": "chosen"},
-            ranking_biases=("moe_statics", "gate.moe_statics"),
+            ranking_biases=("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias"),
             bias_lead=(1,),
             shared=self.mlp(shared, bias=self.bias, name="shared_experts") if shared else None,
         )

@@ -7,7 +7,8 @@ from .llama import Llama
 
 
 class Mistral(Llama):
-    names = ("mistral", "MistralForCausalLM")
+    names = ("mistral", "MistralForCausalLM", "mistral3", "Mistral3ForConditionalGeneration")
+    wrappers = ("mistral3", "Mistral3ForConditionalGeneration")  # which may also hold Ministral 3 or Mistral 4
 
     defaults: ClassVar[dict[str, Any]] = {
         "num_key_value_heads": 8,

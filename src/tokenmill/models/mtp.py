@@ -65,7 +65,7 @@ class MTPHead:
         return True
 
     def cache_specs(self) -> list[CacheSpec]:
-        return [self._block.mixer.cache_spec]
+        return [self._block.cache_spec]
 
     def prepare(self, length: int) -> None:
         self._main.prepare(length)

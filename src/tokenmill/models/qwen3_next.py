@@ -2,34 +2,10 @@
 
 from typing import Any, ClassVar
 
-import torch
-
-from .. import ops
-from ..cache import ForwardBatch, KVPages
-from ..layers import Attention, AttentionSpec, DeltaNetSpec, FeedForwardSpec, Loader, MixerSpec, NormSpec, Part, Rows
+from ..layers import DeltaNetSpec, FeedForwardSpec, MixerSpec, NormSpec
+from ..layers.gated_attention import GatedAttentionSpec
 from .mtp import MTPLayout
 from .qwen import Qwen2
-
-
-class GatedAttentionSpec(AttentionSpec):
-    def load(self, loader: Loader, block: str) -> Attention:
-        return GatedAttention(loader, block, self)
-
-
-class GatedAttention(Attention):
-    """Attention with an output gate: `q_proj` gives each head a second half, whose sigmoid multiplies its output."""
-
-    def query_parts(self, name: str, rows: slice) -> list[Part]:
-        head_dim = self.spec.kv.head_dim
-        out_features = 2 * self.spec.num_heads * head_dim
-        halves = torch.arange(out_features).view(-1, 2, head_dim).unbind(1)
-        return [Part(name, out_features, half.flatten()[rows]) for half in halves]
-
-    def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
-        q, gate, k, v = self.project(x)
-        attended = self.attend(q, k, v, batch, cache)
-        ops.activate(gate.flatten(1), "sigmoid", times=attended, out=attended)
-        return self.out(attended, residual=residual)
 
 
 class Qwen3Next(Qwen2):
@@ -41,6 +17,7 @@ class Qwen3Next(Qwen2):
         "partial_rotary_factor": 0.25,
         "norm_topk_prob": True,
     }
+    towers = ("visual.", "mtp.")
     norm_offset = 1.0
 
     def configure(self) -> None:
@@ -84,6 +61,3 @@ class Qwen3Next(Qwen2):
             final_norm="mtp.norm",
             load_block=lambda loader: self.assemble(loader, "mtp.layers.0", self.gated_attention, self.feed_forward(0)),
         )
-
-    def ignores(self, tensor: str) -> bool:
-        return tensor.startswith("mtp.") or super().ignores(tensor)

@@ -24,12 +24,14 @@ class EitherWayMoESpec(MoESpec):
 
 class Qwen3VL(Qwen3):
     names = ("qwen3_vl", "qwen3_vl_text", "Qwen3VLForConditionalGeneration")
+    towers = ("visual.",)
 
     defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"head_dim": 128}
 
 
 class Qwen3VLMoE(Qwen3MoE):
     names = ("qwen3_vl_moe", "qwen3_vl_moe_text", "Qwen3VLMoeForConditionalGeneration")
+    towers = ("visual.",)
 
     defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {"norm_topk_prob": True, "tie_word_embeddings": True}
 

@@ -25,3 +25,15 @@ FAMILIES = {
     "ministral3": _SCALED | {"sliding_window": 21},
     "mistral4": _like("deepseek_v3", ["attention_bias"]) | _SCALED | {"n_group": 1, "topk_group": 1},
 }
+
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
+_PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+_MISTRAL3 = {"model_type": "mistral3", "vision_config": _PIXTRAL, "tie_word_embeddings": False}
+
+WRAPPERS = {
+    "qwen3_5_text": {"model_type": "qwen3_5", "vision_config": QWEN_VISION, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe", "vision_config": QWEN_VISION},
+    "mistral": _MISTRAL3,
+    "ministral3": _MISTRAL3 | {"tie_word_embeddings": True},
+    "mistral4": _MISTRAL3,
+}
