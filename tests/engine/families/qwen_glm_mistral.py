@@ -1,5 +1,9 @@
 """Qwen3.5, GLM-4.5 and 4.7-Flash, Ministral 3 and Mistral 4. They have the sizes of the families that they extend."""
 
+import torch
+import transformers
+
+from ..tiny import SETTINGS, edit_tensors, perturbed, write_tokenizer
 from .classic import FAMILIES as _CLASSIC
 
 
@@ -26,14 +30,32 @@ FAMILIES = {
     "mistral4": _like("deepseek_v3", ["attention_bias"]) | _SCALED | {"n_group": 1, "topk_group": 1},
 }
 
-QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
 _PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
 _MISTRAL3 = {"model_type": "mistral3", "vision_config": _PIXTRAL, "tie_word_embeddings": False}
 
 WRAPPERS = {
-    "qwen3_5_text": {"model_type": "qwen3_5", "vision_config": QWEN_VISION, "tie_word_embeddings": True},
-    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe", "vision_config": QWEN_VISION},
+    "qwen3_5_text": {"model_type": "qwen3_5", "vision_config": _QWEN_VISION, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe", "vision_config": _QWEN_VISION},
     "mistral": _MISTRAL3,
     "ministral3": _MISTRAL3 | {"tie_word_embeddings": True},
     "mistral4": _MISTRAL3,
 }
+
+
+def write_qwen3_vl(folder, family, inputs_first=True, **changes):
+    """Its text model has no head of its own in transformers. Qwen publishes stacks of experts `inputs_first`."""
+    torch.manual_seed(0)
+    text = SETTINGS | {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
+    if family == "qwen3_vl_moe":
+        text |= {key: _CLASSIC["qwen3_next"][key] for key in _QWEN_EXPERTS[:3]} | {"tie_word_embeddings": False}
+    vision = _QWEN_VISION | {"deepstack_visual_indexes": [0]}
+    config = transformers.AutoConfig.for_model(family, text_config=text | changes, vision_config=vision)
+    model = perturbed(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, save_original_format=False)
+    write_tokenizer(folder)
+    if inputs_first:
+        edit_tensors(
+            folder, lambda found: found.update({n: t.mT.contiguous() for n, t in found.items() if t.ndim == 3})
+        )
+    return folder
