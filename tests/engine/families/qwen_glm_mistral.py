@@ -11,23 +11,27 @@ def _like(family, without=()):
     return {key: value for key, value in _CLASSIC[family].items() if key not in without}
 
 
+def _scaled_yarn():
+    """New each time, since config classes add to the settings of RoPE that they are given."""
+    rope = _CLASSIC["deepseek_v3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.4}
+    return {"rope_parameters": rope, "max_position_embeddings": 2560}
+
+
 _MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _QWEN_EXPERTS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
 _LATENT = ("num_key_value_heads", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "head_dim")
 _ROPE = ("rope_parameters", "max_position_embeddings")
-_SCALED = {
-    "rope_parameters": _CLASSIC["deepseek_v3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.4},
-    "max_position_embeddings": 2560,
-}
 
 FAMILIES = {
-    "qwen3_5_text": _like("qwen3_next", _QWEN_EXPERTS) | {"rope_parameters": _MROPE, "tie_word_embeddings": True},
-    "qwen3_5_moe_text": _like("qwen3_next") | {"rope_parameters": _MROPE},
+    "qwen3_5_text": _like("qwen3_next", _QWEN_EXPERTS) | {"rope_parameters": {**_MROPE}, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": _like("qwen3_next") | {"rope_parameters": {**_MROPE}},
     "glm4_moe": _like("deepseek_v3", (*_LATENT, *_ROPE, "q_lora_rank")) | {"use_qk_norm": True},
     "glm4_moe_lite": _like("deepseek_v3", (*_ROPE, "attention_bias", "first_k_dense_replace"))
     | {"n_group": 1, "topk_group": 1},
-    "ministral3": _SCALED | {"sliding_window": 21},
-    "mistral4": _like("deepseek_v3", ["attention_bias"]) | _SCALED | {"n_group": 1, "topk_group": 1},
+    "ministral3": _scaled_yarn() | {"sliding_window": 21},
+    "mistral4": _like("deepseek_v3", ["attention_bias"])
+    | _scaled_yarn()
+    | {"head_dim": 30, "n_group": 1, "topk_group": 1},
 }
 
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
