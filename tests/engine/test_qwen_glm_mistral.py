@@ -19,7 +19,7 @@ from .families import FAMILIES, write_family, write_wrapper
 from .families.qwen_glm_mistral import write_qwen3_vl
 from .test_families import IDS, TOLERANCE, distance, load
 from .test_mtp import write_with_head
-from .tiny import edit_json, edit_tensors, scores
+from .tiny import SETTINGS, edit_json, edit_tensors, scores
 
 
 @pytest.mark.parametrize("layout", mostly_exhaustive(["dense", "inputs first", "outputs first"], "inputs first"))
@@ -143,3 +143,10 @@ def test_the_memory_estimate_counts_an_mtp_head_only_if_it_drafts(tmp_path):
     assert not any("mtp" in name or "visual" in name for name in held)
     drafting = {tensor.name for tensor in head_of(model, checkpoint, 1).held(checkpoint.inventory())}
     assert drafting == {t.name for t in checkpoint.inventory() if t.name.startswith(("mtp.layers.", "mtp.fc."))}
+
+
+def test_an_unknown_text_model_is_not_run_as_mistral(tmp_path):
+    config = {"model_type": "mistral3", "text_config": SETTINGS | {"model_type": "mistral9"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="mistral9"):
+        LLM(tmp_path)

@@ -5,9 +5,20 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..cache import LatentCacheSpec
+from ..checkpoints import Config
 from ..layers import FeedForwardSpec, LatentSpec, MixerSpec, MoESpec, Rotary
 from .decoder import Decoder
 from .mtp import MTPLayout
+
+
+def expert_groups(config: Config) -> dict[str, Any]:
+    """Returns the options of `ops.route` for group-limited routing."""
+    count = config.count("n_routed_experts")
+    groups = config.count("n_group")
+    best = config.count("topk_group")
+    if count % groups or best > groups or config.count("num_experts_per_tok") > best * count // groups:
+        raise ValueError(f"{config.origin}: n_group, topk_group and num_experts_per_tok do not fit {count} experts")
+    return {"groups": groups, "best_groups": best}
 
 
 class DeepSeekV2(Decoder):
@@ -51,23 +62,13 @@ class DeepSeekV2(Decoder):
             bias=config.flag("attention_bias", False),
         )
 
-    def groups(self) -> dict[str, Any]:
-        """Returns the options of `ops.route` for group-limited routing."""
-        config = self.config
-        count = config.count("n_routed_experts")
-        groups = config.count("n_group")
-        best = config.count("topk_group")
-        if count % groups or best > groups or config.count("num_experts_per_tok") > best * count // groups:
-            raise ValueError(f"{config.origin}: n_group, topk_group and num_experts_per_tok do not fit {count} experts")
-        return {"groups": groups, "best_groups": best}
-
     def routed(self, spec: MoESpec) -> MoESpec:
         config = self.config
         config.choice("scoring_func", ["softmax"], "softmax")
         grouped = config.choice("topk_method", ["greedy", "group_limited_greedy"], "greedy") != "greedy"
         if config.flag("norm_topk_prob", False):
             raise ValueError(f"norm_topk_prob in {config.origin} is not supported for DeepSeek V2")
-        return replace(spec, routing={**spec.routing, **(self.groups() if grouped else {})})
+        return replace(spec, routing={**spec.routing, **(expert_groups(config) if grouped else {})})
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return self.mlp(bias=self.mlp_bias) if self.is_dense(index) else self.sparse()
@@ -100,7 +101,7 @@ class DeepSeekV3(DeepSeekV2):
     def routed(self, spec: MoESpec) -> MoESpec:
         self.config.choice("scoring_func", ["sigmoid"], "sigmoid")
         normalize = "chosen" if self.config.flag("norm_topk_prob", False) else None
-        routing = {**spec.routing, **self.groups(), "scoring": "sigmoid", "normalize": normalize}
+        routing = {**spec.routing, **expert_groups(self.config), "scoring": "sigmoid", "normalize": normalize}
         return replace(spec, routing=routing, ranking_biases=("gate.e_score_correction_bias",))
 
     def mtp_layout(self) -> MTPLayout:

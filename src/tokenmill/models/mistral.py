@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from ..checkpoints import Config
 from ..layers import FeedForwardSpec, MixerSpec, MoESpec
 from .llama import Llama
 
@@ -15,6 +16,10 @@ class Mistral(Llama):
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
     }
+
+    def text_config(self, config: Config) -> Config:
+        config.section("text_config").choice("model_type", self.names, self.names[0])
+        return super().text_config(config)
 
     def mixer(self, index: int) -> MixerSpec:
         sliding = self.is_of_type(index, "sliding_attention", True)

@@ -11,6 +11,7 @@ from ..layers.scaled_queries import ScaledQueryAttentionSpec
 from .decoder import Decoder
 from .deepseek import DeepSeekV2
 from .llama import Llama
+from .mistral import Mistral
 
 _YARN = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 
@@ -28,6 +29,7 @@ def _add_query_scales(model: Decoder) -> QueryScales | None:
 
 class Ministral3(Llama):
     names = ("ministral3", "Ministral3ForCausalLM")
+    wrappers = Mistral.wrappers
 
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 128,
@@ -49,6 +51,7 @@ class Ministral3(Llama):
 
 class Mistral4(DeepSeekV2):
     names = ("mistral4", "Mistral4ForCausalLM")
+    wrappers = Mistral.wrappers
 
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 1048576,

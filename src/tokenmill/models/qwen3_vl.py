@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from ..layers import FeedForwardSpec, Loader, MoE, MoESpec
 from .qwen import Qwen3, Qwen3MoE
 
-_DEFAULTS: dict[str, Any] = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+_DEFAULTS: dict[str, Any] = Qwen3MoE.defaults | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 
 
 class EitherWayMoESpec(MoESpec):

@@ -2,9 +2,12 @@
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..tiny import SETTINGS, edit_tensors, perturbed, write_tokenizer
 from .classic import FAMILIES as _CLASSIC
+
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")  # AutoModelForCausalLM lacks it
 
 
 def _like(family, without=()):

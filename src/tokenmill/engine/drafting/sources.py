@@ -44,8 +44,8 @@ def check_same_vocabulary(draft: Checkpoint, tokenizer: Tokenizer) -> None:
 
 def drafter_cache_specs(network: Model) -> list[CacheSpec]:
     """A drafter lags behind the model, so its layers keep every page, even those that have a window."""
-    paged = (spec for spec in network.cache_specs() if isinstance(spec, PagedCacheSpec))
-    return [replace(spec, visibility=Visibility()) for spec in paged]
+    specs = network.cache_specs()
+    return [replace(spec, visibility=Visibility()) if isinstance(spec, PagedCacheSpec) else spec for spec in specs]
 
 
 def drafters_for(settings: Speculation, network: Model | None, main: ModelRunner) -> list[Drafter]:
