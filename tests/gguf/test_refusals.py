@@ -81,7 +81,6 @@ def test_a_damaged_header(contents, file, after, skip, patch, message):
         ({DOWN: np.full((72, 109), np.nan, "f")}, f"{DOWN} in .* holds NaN"),
         ({"token_embd.weight": np.zeros((300, 72), "f")}, "has 300 rows, too few for 331 tokens"),
         ({"blk.0.attn_sinks.weight": np.zeros(9, "f")}, "blk.0.attn_sinks.weight in .* has no place in a llama model"),
-        ({"blk.0.ffn_up.weight": np.zeros((109, 72), "e")}, "is F32, so blk.0.ffn_up.weight must be too"),
         ({"rope_freqs.weight": np.full(16, np.inf, "f")}, "rope_freqs.weight in .* must hold 16 positive floats"),
         ({"rope_freqs.weight": np.zeros(16, "f")}, "rope_freqs.weight in .* must hold 16 positive floats"),
     ],
@@ -109,7 +108,8 @@ def test_a_scale_that_is_infinite(file):
         ({"llama.block_count": 1000}, "21 tensors, too few for 1000 layers"),
         ({"llama.block_count": 2**31 - 1}, "block_count in .* must be at most 1024"),
         ({"llama.attention.key_length": 2**30}, "key_length in .* must be at most 4096"),
-        ({"llama.attention.head_count_kv": [3, 1]}, "head_count_kv in .* must be a positive integer"),
+        ({"llama.attention.head_count_kv": [3, 1]}, r"head_count_kv in .* is \[3, 1\], which is not supported"),
+        ({"llama.attention.head_count_kv": [3]}, "head_count_kv in .* has 1 values for 2 layers"),
         ({"llama.attention.head_count_kv": 1}, r"blk.0.attn_k.weight in .* has shape \[96, 72\]"),
         ({"llama.attention.value_length": 16}, "value_length in .* is 16, which is not supported"),
         ({"llama.attention.causal": False}, "holds an encoder"),
@@ -136,7 +136,7 @@ def test_faulty_metadata(contents, file, changes, message):
 
 def test_another_architecture(contents, file):
     contents.architecture = "mamba"
-    assert_refused(contents.write(file), "has the architecture mamba; supported are llama, qwen2")
+    assert_refused(contents.write(file), "has the architecture mamba; supported are .*llama, ")
 
 
 def test_fewer_experts_than_promised(file):

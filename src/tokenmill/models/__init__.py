@@ -21,6 +21,9 @@ def architectures(config: Config) -> list[str]:
 
 
 def family_of(config: Config) -> type[Decoder] | None:
+    inner = _families().get(config.section("text_config").text("model_type", ""))
+    if inner and {*architectures(config)} & {*inner.wrappers}:
+        return inner
     return next(filter(None, map(_families().get, architectures(config))), None)
 
 

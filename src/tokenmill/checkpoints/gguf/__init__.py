@@ -8,12 +8,14 @@ from typing import IO
 from ..config import Config
 from ..storage import TensorInfo, WeightFile
 from ..tensors import Tensors
-from .architectures import ROPE_DIVISORS, Entries, describe
+from .architectures import describe
 from .container import merge_parts, part_names, read_header, read_model
+from .keys import Entries, Keys
 from .tensors import GgufTensors
 from .vocabulary import Vocabulary
 
-_SAMPLING = {
+# From the keys under `general.sampling` to those of generation_config.json.
+SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -36,8 +38,8 @@ def preview(parts: Sequence[tuple[WeightFile, AbstractContextManager[IO[bytes]]]
         with opening as stream:
             headers.append(read_header(file, stream))
     metadata, entries = merge_parts(headers)
-    entries.pop(ROPE_DIVISORS, None)  # the one setting that lies among the weights
-    GgufTensors(entries, *describe(metadata, entries))
+    keys = Keys(metadata, entries, downloaded=False)
+    GgufTensors(keys, *describe(keys))
     Vocabulary(metadata).definition()
     return _inventory_of(entries)
 
@@ -47,18 +49,19 @@ class Gguf:
 
     def __init__(self, file: Path) -> None:
         metadata, self.entries = read_model(file)
-        self._architecture, self.config = describe(metadata, self.entries)
+        self._keys = Keys(metadata, self.entries)
+        self._architecture, self.config = describe(self._keys)
         self.vocabulary = Vocabulary(metadata)
         if (tokens := len(self.vocabulary.tokens)) > (embedding := self.entries["token_embd.weight"]).rows:
             raise ValueError(f"{embedding} has {embedding.rows} rows, too few for {tokens} tokens")
-        defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+        defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in SAMPLING.items()}
         self.generation = Config(defaults | {"eos_token_id": self.vocabulary.end_ids}, metadata.origin)
 
     def inventory(self) -> list[TensorInfo]:
         return _inventory_of(self.entries)
 
     def tensors(self) -> Tensors:
-        return GgufTensors(self.entries, self._architecture, self.config)
+        return GgufTensors(self._keys, self._architecture, self.config)
 
 
-__all__ = ["Gguf", "part_names", "preview"]
+__all__ = ["SAMPLING", "Gguf", "part_names", "preview"]

@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under the names and in the layouts that transformers gives them."""
 
+import collections
 import math
 import re
 from collections.abc import Sequence
@@ -7,127 +8,149 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import CodedMatrix, Stored
+from ...formats import Stored
 from ..config import Config
 from ..tensors import Tensors
-from .architectures import ROPE_DIVISORS, Architecture, Entries
+from .architecture import Architecture
 from .container import Entry
+from .keys import Keys
+from .names import Link, links
+from .transforms import as_floats
 
-_OUTER = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
-_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    **{
-        f"ffn_{part}{suffix}": f"mlp.{owner}{part}_proj"
-        for part in ("gate", "up", "down")
-        for suffix, owner in (("", ""), ("_exps", "experts.{}."), ("_shexp", "shared_expert."))
-    },
-}
-_HEADS = {"attn_q": "num_attention_heads", "attn_k": "num_key_value_heads"}
-_IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(\w+)\.(weight|bias)")
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)\.(weight|bias)")
+_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class _Source(NamedTuple):
-    entry: Entry
+    link: Link
+    entries: tuple[Entry, ...]
     expert: int | None = None
-    heads: int | None = None  # if each one's rows are interleaved
-
-
-def _deinterleaved(rows: torch.Tensor, heads: int) -> torch.Tensor:
-    return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def _finite(stored: Stored, entry: Entry) -> Stored:
+    parts = [stored] if isinstance(stored, torch.Tensor) else stored.parts[1:]
+    if not all(bound.isfinite() for part in parts for bound in part.aminmax()):
+        raise ValueError(f"{entry} holds NaN or infinity")
+    return stored
+
+
 class GgufTensors(Tensors):
-    def __init__(self, entries: Entries, architecture: Architecture, config: Config) -> None:
-        self._origin = config.origin
-        self._norm_offset = architecture.norm_offset
-        self._modules = _MODULES | dict(architecture.modules)
+    """Making this checks that each stored tensor has a place, and reads none."""
+
+    def __init__(self, keys: Keys, architecture: Architecture, config: Config) -> None:
+        self._architecture = architecture
+        self._config = config
         self._sources: dict[str, _Source] = {}
         self._read: set[str] = set()
-        for entry in entries.values():
-            if entry.name in _OUTER:
-                self._sources[_OUTER[entry.name]] = _Source(entry)
-            elif entry.name != ROPE_DIVISORS:
-                self._add_to_layer(entry, architecture, config)
-            up = entries.get(entry.name.replace("ffn_gate", "ffn_up"), entry)
-            if up.type != entry.type:  # one kernel multiplies both
-                raise ValueError(f"{entry} is {entry.type.name}, so {up.name} must be too, but it is {up.type.name}")
+        self._part_rows: dict[str, dict[int, int]] = collections.defaultdict(dict)  # of fused tensors, once read
+        placed = set(keys.setting_tensors)
+        for link in self._links_in(keys):
+            placed.update(link.stored)
+            self._add(link, keys)
+        for name, entry in keys.entries.items():
+            if name not in placed and not name.startswith(architecture.skipped):
+                layers = config.count("num_hidden_layers")
+                raise ValueError(f"{entry} has no place in a {architecture.model_type} model of {layers} layers")
 
-    def _add_to_layer(self, entry: Entry, architecture: Architecture, config: Config) -> None:
-        found = _IN_LAYER.fullmatch(entry.name)
-        layers = config.count("num_hidden_layers")
-        if not found or found[2] not in self._modules or int(found[1]) >= layers:
-            raise ValueError(f"{entry} has no place in a {architecture.model_type} model of {layers} layers")
-        layer, module, kind = found.groups()
-        name = f"model.layers.{layer}.{self._modules[module]}.{kind}"
-        if "{}" not in name:
-            heads = config.count(_HEADS[module]) if architecture.interleaves and module in _HEADS else None
-            self._sources[name] = _Source(entry, heads=heads)
+    def _links_in(self, keys: Keys) -> list[Link]:
+        """Returns the links that the file uses. Of those that start at one stored tensor, the last counts."""
+        found = links(self._architecture, self._config)
+        used = {(link.stored[0], link.part): link for link in found if all(s in keys.entries for s in link.stored)}
+        joined = {other for link in used.values() for other in link.stored[1:]}
+        return [link for link in used.values() if link.stored[0] not in joined]
+
+    def _add(self, link: Link, keys: Keys) -> None:
+        if link.name is None:
             return
-        experts = config.count("num_experts" if "num_experts" in config else "num_local_experts", 1)
-        if entry.shape[:-2] != (experts,):
-            raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata promises {experts} experts")
-        self._sources |= {name.format(expert): _Source(entry=entry, expert=expert) for expert in range(experts)}
-
-    def _name_in_file(self, name: str) -> str:
-        if not (found := _LAYER.fullmatch(name)):
-            return next((theirs for theirs, ours in _OUTER.items() if ours == name), name)
-        wanted = re.sub(r"\.\d+\.", ".{}.", found[2])
-        module = next((theirs for theirs, ours in reversed(self._modules.items()) if ours == wanted), wanted)
-        return f"blk.{found[1]}.{module}.{found[3]}"
+        entries = tuple(keys.entries[name] for name in link.stored)
+        sources = {link.name: _Source(link=link, entries=entries)}
+        if "{}" in link.name:
+            experts = keys.count("expert_count", 1)
+            for entry in entries:
+                if len(entry.shape) < 2 or entry.shape[0] != experts:
+                    shape = list(entry.shape)
+                    raise ValueError(f"{entry} has shape {shape}, but the metadata promises {experts} experts")
+            sources = {link.name.format(e): _Source(link=link, entries=entries, expert=e) for e in range(experts)}
+        if (first := next(iter(sources))) in self._sources:
+            raise ValueError(f"{entries[0]} holds what {self._sources[first].entries[0].name} holds too")
+        self._sources |= sources
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
     def unread(self) -> list[str]:
-        return sorted({source.entry.name for source in self._sources.values()} - self._read)
+        return sorted(self._sources.keys() - self._read)
 
-    def _stored(self, name: str, shape: Sequence[int]) -> Stored:
-        """Reads a tensor as it is stored, and checks it. A vector comes as one row."""
+    def _source(self, name: str) -> _Source:
         if name not in self._sources:
-            raise ValueError(f"{self._origin} lacks the tensor {self._name_in_file(name)}")
-        entry, expert, _ = self._sources[name]
-        implied = [*entry.shape[: expert is not None], *shape]
-        if _squeezed(entry.shape) != _squeezed(implied) or entry.shape[-1] != shape[-1]:
-            raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata implies {implied}")
-        self._read.add(entry.name)
-        rows = math.prod(shape[:-1])
-        stored = entry.read((expert or 0) * rows, rows)
-        floats = [stored] if isinstance(stored, torch.Tensor) else stored.parts[1:]
-        if not all(bound.isfinite() for part in floats for bound in part.aminmax()):
-            raise ValueError(f"{entry} holds NaN or infinity")
-        return stored
+            wanted = _EXPERT.sub("{}", name)
+            known = (link for link in links(self._architecture, self._config) if link.name == wanted)
+            stored = next((link.stored[0] for link in known if link.parts == 1), name)
+            raise ValueError(f"{self._config.origin} lacks the tensor {stored}")
+        self._read.add(name)
+        return self._sources[name]
+
+    def _first_row(self, source: _Source, total: int, rows: int) -> int:
+        """Returns where a part of so many `rows` starts among the `total` of a fused tensor, and checks the sum."""
+        link = source.link
+        seen = self._part_rows[link.stored[0]]
+        seen[link.part] = rows
+        if sum(seen.values()) > total or (len(seen) == link.parts and sum(seen.values()) != total):
+            parts = [seen[part] for part in sorted(seen)]
+            raise ValueError(f"{source.entries[0]} has {total} rows, but the metadata implies parts of {parts}")
+        return max(total - (link.parts - link.part) * rows, 0) if link.part else 0
+
+    def _stored(self, source: _Source, shape: tuple[int, ...]) -> Stored:
+        """Reads what is stored for a tensor, which must have this `shape` but for axes of 1, and gives it that."""
+        [entry] = source.entries
+        lead = entry.shape[: source.expert is not None]
+        own = entry.shape[len(lead) :]
+        is_fused = source.link.parts > 1
+        if _squeezed((*shape[:1], *own[1:]) if is_fused else own) != _squeezed(shape):
+            raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata implies {[*lead, *shape]}")
+        first = self._first_row(source, own[0], shape[0]) if is_fused else 0
+        rows = math.prod(own[:-1])
+        start = (source.expert or 0) * rows
+        if len(own) == len(shape) == 2 and own[1] == shape[1]:
+            return _finite(entry.read(start + first, shape[0]), entry)
+        values = as_floats(_finite(entry.read(start, rows), entry)).view(own)
+        return (values[first : first + shape[0]] if is_fused else values).reshape(shape)
+
+    def _joined(self, source: _Source, shape: tuple[int, ...]) -> torch.Tensor:
+        assert source.link.join
+        parts = []
+        for entry in source.entries:
+            own = entry.shape[source.expert is not None :]
+            parts.append(as_floats(self._stored(source._replace(entries=(entry,)), own)))
+        try:
+            joined = source.link.join(*(part if len({p.dtype for p in parts}) == 1 else part.float() for part in parts))
+        except (RuntimeError, IndexError):  # torch's errors for shapes that do not fit together
+            joined = None
+        if joined is None or _squeezed(joined.shape) != _squeezed(shape):
+            found = " and ".join(f"{entry.name} {list(entry.shape)}" for entry in source.entries)
+            raise ValueError(f"{found} in {self._config.origin} do not make a tensor of shape {list(shape)}")
+        return joined.reshape(shape)
+
+    def _restored(self, source: _Source, shape: tuple[int, ...], *, dequantize: bool) -> Stored:
+        """Reads a tensor and undoes its transforms."""
+        if source.link.join:
+            return self._joined(source, shape)
+        transforms = source.link.transforms
+        for transform in transforms:
+            shape = transform.stored_shape(shape)
+        tensor = self._stored(source, shape)
+        tensor = as_floats(tensor) if dequantize else tensor
+        for transform in reversed(transforms):
+            tensor = transform.undo(tensor, self._config)
+        if transforms and isinstance(tensor, torch.Tensor) and not all(end.isfinite() for end in tensor.aminmax()):
+            raise ValueError(f"{source.entries[0]} holds values that no checkpoint converts to")
+        return tensor
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        stored = self._stored(name, shape)
-        heads = self._sources[name].heads
-        values = (stored if isinstance(stored, torch.Tensor) else stored.packed().dequantize()).reshape(shape)
-        if self._norm_offset and name.endswith("norm.weight"):
-            return values.float() - self._norm_offset
-        return _deinterleaved(values, heads) if heads else values
+        return as_floats(self._restored(self._source(name), tuple(shape), dequantize=True))
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
-        stored = self._stored(name, shape)
-        heads = self._sources[name].heads
-        if not heads:
-            return stored
-        if isinstance(stored, torch.Tensor):
-            return _deinterleaved(stored, heads)
-        return CodedMatrix(stored.format, *(_deinterleaved(part, heads) for part in stored.parts))
+        return self._restored(self._source(name), shape, dequantize=False)

@@ -1,0 +1,37 @@
+"""Gemma 3's text model."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from ..architecture import Architecture, Settings, Table
+from ..keys import Keys
+
+_27B_LAYERS = 62
+
+
+class Gemma3(Architecture):
+    names = ("gemma3",)
+    model_type = "gemma3_text"
+    norm_offset = 1.0
+
+    copied: ClassVar[Mapping[str, str]] = {"final_logit_softcapping": "final_logit_softcapping"}
+    tensors: ClassVar[Table] = {
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    }
+
+    def settings(self, keys: Keys) -> Settings:
+        usual = super().settings(keys)
+        local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000)}
+        # The file does not hold the scale of the queries. Only the largest model's differs from the usual one.
+        is_largest = keys.num_layers == _27B_LAYERS
+        query_size = usual["hidden_size"] // usual["num_attention_heads"] if is_largest else usual["head_dim"]
+        return usual | {
+            "hidden_act": None,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "sliding_window": keys.get("attention.sliding_window"),
+            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in keys.sliding_layers(6)],
+            "rope_parameters": {"full_attention": usual["rope_parameters"], "sliding_attention": local},
+            "query_pre_attn_scalar": query_size,
+        }
