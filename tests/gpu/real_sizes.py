@@ -74,6 +74,9 @@ def recurrent():
     ops.causal_conv(halves(512, 8192), floats(8192, 4), activation="silu", state=inputs, state_out=inputs, **where)
     tokens = halves(512, 16, 128), halves(512, 16, 128), halves(512, 32, 128), floats(512, 32), floats(512, 32)
     ops.gated_delta_rule(*tokens, l2_norm_eps=1e-6, state=memory, state_out=memory, **where)
+    memory, x, b, each = floats(64, 128, 128, 64), halves(512, 128, 64), halves(512, 8, 128), floats(128)
+    fused = {"skip": each, "gate": x, "dt_bias": each, "out": floats(512, 128, 64)}
+    ops.selective_scan(x, halves(512, 128), each, b, b, state=memory, state_out=memory, **fused, **where)
 
 
 def sampling():

@@ -32,6 +32,9 @@ class Layer:
         if name == "causal_conv":
             self.options = {"weight": torch.randn(150, 4), "bias": torch.randn(150), "activation": "silu"}
             self.state_shape, self.shapes = (3, 150), {"x": (150,)}
+        elif name == "selective_scan":
+            self.options = {"a": -torch.rand(2), "skip": torch.randn(2), "dt_bias": torch.randn(2), "dt_max": 1.0}
+            self.shapes = {"x": (2, columns), "gate": (2, columns), "dt": (2,), "b": (1, 24), "c": (1, 24)}
         elif name == "gated_linear_attention":
             self.shapes["decay"] = (2, 24)
         else:
@@ -54,7 +57,7 @@ class Layer:
         return self.operator(**call | self.options | options).split(lengths)
 
 
-@pytest.fixture(params=["causal_conv", "gated_linear_attention", "gated_delta_rule"])
+@pytest.fixture(params=["causal_conv", "gated_linear_attention", "gated_delta_rule", "selective_scan"])
 def layer(request):
     return Layer(request.param)
 
@@ -218,9 +221,9 @@ def test_offsets_are_64_bits_wide(layer, length):
     assert same_bits(far_pool, pool)
 
 
-CONV, LINEAR, DELTA = (
+CONV, LINEAR, DELTA, SCAN = (
     Case(name, "pool", getattr(recurrent_cases, name))
-    for name in ("causal_conv", "gated_linear_attention", "gated_delta_rule")
+    for name in ("causal_conv", "gated_linear_attention", "gated_delta_rule", "selective_scan")
 )
 
 
@@ -229,7 +232,7 @@ def inside(owner, name):
     return lambda c: c[owner].flatten().view(c[name].dtype)[: c[name].numel()].view_as(c[name])
 
 
-@pytest.mark.parametrize("case", [CONV, LINEAR, DELTA], ids=str)
+@pytest.mark.parametrize("case", [CONV, LINEAR, DELTA, SCAN], ids=str)
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [
@@ -284,6 +287,14 @@ def test_bad_sequences_are_refused(case, name, spoil):
         (DELTA, "l2_norm_eps", 0),
         (DELTA, "l2_norm_eps", True),
         (DELTA, "head_order", "modulo"),
+        (SCAN, "dt", lambda c: c["dt"][1:]),
+        (SCAN, "a", None),
+        (SCAN, "b", lambda c: c["b"][1:]),
+        (SCAN, "c", lambda c: c["c"].repeat(1, 1, 2)),
+        (SCAN, "skip", lambda c: c["skip"].repeat(2)),
+        (SCAN, "gate", lambda c: c["out"]),
+        (SCAN, "dt_min", -1),
+        (SCAN, "dt_max", 0.1),
     ],
 )
 def test_bad_value_is_refused(case, name, spoil):
@@ -294,6 +305,8 @@ def test_heads_must_divide():
     q, v = torch.ones(1, 1, 2, 4), torch.ones(1, 1, 3, 4)
     with pytest.raises(ValueError, match="v has 3 heads"):
         ops.gated_linear_attention(q, q, v, v)
+    with pytest.raises(ValueError, match="x has 3 heads"):
+        ops.selective_scan(v, v[..., 0], -torch.ones(3), q, q)
 
 
 def test_slots_need_a_pool():

@@ -18,7 +18,7 @@ from ._linear import linear, matmul
 from ._norm import layer_norm, rms_norm
 from ._positions import advance_glm_positions, multimodal_positions, next_glm_positions
 from ._quantize import dequantize, quantize, quantize_groups, quantize_rows
-from ._recurrent import causal_conv, gated_delta_rule, gated_linear_attention
+from ._recurrent import causal_conv, gated_delta_rule, gated_linear_attention, selective_scan
 from ._rope_frequencies import rope_frequencies
 from ._rope_tables import rope_tables, update_rope_tables
 from ._routing import combine_experts, route, sort_by_expert
@@ -87,6 +87,7 @@ __all__ = [
     "rope_write_kv",
     "route",
     "sample",
+    "selective_scan",
     "set",
     "set_rows",
     "sort_by_expert",

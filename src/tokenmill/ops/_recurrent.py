@@ -25,6 +25,7 @@ from ._dispatch import operator
 from ._shortcut import shortcut
 
 _FLAGS = (torch.bool, *INDICES)
+_NO_LIMIT = torch.finfo(torch.float32).max
 
 
 def _check_indices(
@@ -45,6 +46,7 @@ def _check_indices(
 
 _causal_conv = operator("causal_conv", mutates=["state_out", "out"], check_values=_check_indices)
 _gated_recurrence = operator("gated_recurrence", mutates=["state_out", "out"], check_values=_check_indices)
+_selective_scan = operator("selective_scan", mutates=["state_out", "out"], check_values=_check_indices)
 
 
 def _check_tokens(name: str, x: Any, starts: Any, *dimensions: str) -> None:
@@ -70,7 +72,7 @@ def _carry(
     state_out: torch.Tensor | None,
     out: torch.Tensor | None,
 ) -> tuple[Any, ...]:
-    """Checks the arguments that all three operators share, and returns them as their backends take them.
+    """Checks the arguments that all these operators share, and returns them as their backends take them.
 
     `inputs` holds the operator's own tensors by name. The result is `like` one of them, and may replace it.
     """
@@ -251,3 +253,64 @@ def gated_delta_rule(
     eps = None if l2_norm_eps is None else number("l2_norm_eps", l2_norm_eps, 0, strictly=True)
     gates = {"log_decay": log_decay, "beta": beta}
     return _recur(q, k, v, gates, scale, eps, head_order, stepwise, starts, slots, fresh, state, state_out, out)
+
+
+@shortcut
+def selective_scan(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor,
+    *,
+    skip: torch.Tensor | None = None,
+    gate: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    dt_min: float = 0.0,
+    dt_max: float | None = None,
+    starts: torch.Tensor | None = None,
+    state: torch.Tensor | None = None,
+    state_out: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
+    fresh: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The selective state space scan of Mamba2 (Dao and Gu, 2024). For each token and head it computes:
+
+        step = clamp(softplus(dt + dt_bias), dt_min, dt_max)
+        S = exp(step * a) * S + outer(b, step * x)
+        out = (c @ S + skip * x) * silu(gate)
+
+    Below, ... is [sequences, length], or with `starts` [tokens].
+
+    x, gate: [..., heads, head_dim]. dt: [..., heads]. a, skip, dt_bias: [heads]; `a` is negative.
+    b, c: [..., groups, state_size]. Head h reads group `h // (heads / groups)`.
+    state: float32 [sequences, heads, state_size, head_dim]. It and the other arguments are as in `gated_delta_rule`.
+
+    Returns `out`, which may be `x`, or a new tensor like x. A sequence has the same bits at once or in any pieces.
+    """
+    _check_tokens("x", x, starts, "heads", "head_dim")
+    _check_tokens("b", b, starts, "groups", "state_size")
+    *lead, heads, head_dim = x.shape
+    groups, state_size = b.shape[-2:]
+    device = x.device
+    x = unit_stride(x)
+    b = readable("b", b, FLOATS, (*lead, groups, state_size), device)
+    if heads % groups:
+        raise ValueError(f"x has {heads} heads, which is no multiple of the {groups} groups in b and c")
+    check("dt", dt, FLOATS, (*lead, heads), device)
+    inputs = {
+        "x": x,
+        "dt": dt,
+        "a": readable("a", a, FLOATS, (heads,), device),
+        "b": b,
+        "c": readable("c", c, FLOATS, b.shape, device),
+        "skip": optional("skip", skip, FLOATS, (heads,), device),
+        "gate": optional("gate", gate, FLOATS, x.shape, device),
+        "dt_bias": optional("dt_bias", dt_bias, FLOATS, (heads,), device),
+    }
+    dt_min = number("dt_min", dt_min, 0)
+    dt_max = _NO_LIMIT if dt_max is None else number("dt_max", dt_max, dt_min)
+    carried = _carry(inputs, "x", (heads, state_size, head_dim), starts, slots, fresh, state, state_out, out)
+    _selective_scan(*inputs.values(), dt_min, dt_max, *carried)
+    return carried[-1]  # type: ignore[no-any-return]

@@ -66,10 +66,25 @@ def gated_delta_rule(g, dtype, carry="pool", l2_norm_eps=1e-6):
     return call | {"log_decay": log_decay, "beta": beta, "l2_norm_eps": l2_norm_eps}
 
 
+def selective_scan(g, dtype, carry="pool", fused=True):
+    groups, state_size, head_dim = g.randint(1, 3), g.choice([1, 7, 16, 40, 128]), g.choice([1, 5, 32, 64, 72])
+    heads = groups * g.randint(1, 3)
+    lead, call = _sequences(g, (heads, state_size, head_dim), carry, many=150)
+    call |= {name: g.floats(dtype, *lead, groups, state_size, scale=(state_size + 8) ** -0.5) for name in ("b", "c")}
+    call |= {"x": g.floats(dtype, *lead, heads, head_dim), "out": g.out(dtype, *lead, heads, head_dim)}
+    call |= {"dt": g.floats(dtype, *lead, heads), "a": g.floats(dtype, heads, scale=g.choice([0.1, 40])).abs_().neg_()}
+    if fused:
+        call |= {"skip": g.floats(dtype, heads), "dt_bias": g.floats(dtype, heads), "dt_min": 0.3, "dt_max": 1.5}
+        call["gate"] = g.floats(dtype, *lead, heads, head_dim)
+    return call
+
+
 CASES = [
     Case("causal_conv", "bare", partial(causal_conv, carry=None, fused=False)),
     Case("causal_conv", "pool", causal_conv, True),
     Case("gated_linear_attention", "copy", partial(gated_linear_attention, carry="copy"), True),
     Case("gated_delta_rule", "bare", partial(gated_delta_rule, carry=None, l2_norm_eps=None)),
     Case("gated_delta_rule", "pool", gated_delta_rule, True),
+    Case("selective_scan", "bare", partial(selective_scan, carry=None, fused=False)),
+    Case("selective_scan", "pool", selective_scan, True),
 ]

@@ -1,4 +1,4 @@
-"""Benchmarks of the causal convolution and of linear attention."""
+"""Benchmarks of the causal convolution, of linear attention and of Mamba2's scan."""
 
 from functools import partial
 
@@ -9,6 +9,8 @@ from ... import ops
 from .problem import Benchmark, Problem, normal, size_of
 
 _CHUNK = 64
+_MAMBA_HEAD_DIM = 64
+_MAMBA_STATE_SIZE = 128
 
 
 def causal_conv(dtype: torch.dtype, sequences: int, length: int, channels: int) -> Problem:
@@ -87,6 +89,30 @@ def recurrence(dtype: torch.dtype, sequences: int, length: int, heads: int, head
     )
 
 
+def selective_scan(dtype: torch.dtype, sequences: int, length: int, heads: int, groups: int) -> Problem:
+    x, gate = normal(dtype, 2, sequences, length, heads, _MAMBA_HEAD_DIM)
+    b, c = normal(dtype, 2, sequences, length, groups, _MAMBA_STATE_SIZE, scale=_MAMBA_STATE_SIZE**-0.5)
+    dt = normal(dtype, sequences, length, heads)
+    a, skip = -torch.rand(2, heads) / 8
+    state = normal(torch.float32, sequences, heads, _MAMBA_STATE_SIZE, _MAMBA_HEAD_DIM)
+
+    def plain(own: torch.Tensor) -> torch.Tensor:
+        step = functional.softplus(dt.float())[..., None]
+        by_head = (part.float().repeat_interleave(heads // groups, 2) for part in (c, b))
+        q, k, v, g = (part.transpose(1, 2).flatten(0, 1) for part in (*by_head, step * x, step * a[:, None]))
+        y = (_stepwise if length == 1 else _chunked)(own, q, k, v, g, None).unflatten(0, (sequences, heads))
+        return ((y.transpose(1, 2) + skip[:, None] * x) * functional.silu(gate.float())).to(dtype)
+
+    return Problem(
+        ours=lambda out: ops.selective_scan(
+            x, dt, a, b, c, skip=skip, gate=gate, state=state, state_out=state, out=out
+        ),
+        plain=partial(plain, state.flatten(0, 1).clone()),
+        moved=size_of(x, x, gate, b, c, state, state),
+        operations=4 * length * state.numel(),
+    )
+
+
 _SHAPES = [(1, 1, 1, 32), (1, 1, 32, 128), (64, 1, 32, 128), (1, 2048, 32, 128)]
 TABLE = [
     Benchmark(
@@ -98,4 +124,11 @@ TABLE = [
     ),
     Benchmark("gated_linear_attention", partial(recurrence, delta=False), "sequences length heads size", _SHAPES),
     Benchmark("gated_delta_rule", partial(recurrence, delta=True), "sequences length heads size", _SHAPES),
+    Benchmark(
+        "selective_scan",
+        selective_scan,
+        "sequences length heads groups",
+        [(1, 1, 1, 1), (1, 1, 128, 8), (32, 1, 128, 8), (1, 512, 128, 8)],
+        fusion=True,
+    ),
 ]

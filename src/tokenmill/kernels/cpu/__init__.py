@@ -12,7 +12,7 @@ from .matmul import linear, quantize_weight, repack_weight
 from .move import copy_pages, move_rows, preload
 from .norm import normalize
 from .quantize import quantize, quantize_rows
-from .recurrence import gated_recurrence
+from .recurrence import gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs
 
@@ -41,6 +41,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "selective_scan",
     "sort_by_expert",
     "token_logprobs",
     "verify_drafts",

@@ -14,7 +14,7 @@ from .matmul import linear
 from .move import copy_pages, move_rows, preload
 from .norm import normalize
 from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
-from .recurrent import causal_conv, gated_recurrence
+from .recurrent import causal_conv, gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs
 
@@ -43,6 +43,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "selective_scan",
     "sort_by_expert",
     "token_logprobs",
     "verify_drafts",

@@ -86,3 +86,32 @@ def gated_recurrence(
             out[tokens][t] = scale * (query * recurrent_state).sum(1)
         if state_out is not None:
             state_out[slot] = recurrent_state
+
+
+def selective_scan(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor,
+    skip: torch.Tensor | None,
+    gate: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    dt_min: float,
+    dt_max: float,
+    starts: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    fresh: torch.Tensor | None,
+    state: torch.Tensor | None,
+    state_out: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    """Runs Mamba2's scan as the gated linear attention that it is."""
+    x = upcast(x)
+    step = activated(upcast(dt) if dt_bias is None else upcast(dt) + upcast(dt_bias), "softplus").clamp(dt_min, dt_max)
+    y = torch.empty_like(x)
+    repeats = x.shape[-2] // b.shape[-2]
+    carry = starts, slots, fresh, state, state_out
+    gated_recurrence(c, b, step[..., None] * x, (step * upcast(a)).exp(), None, 1.0, None, repeats, True, *carry, y)
+    y = y if skip is None else y + upcast(skip)[:, None] * x
+    out.copy_(y if gate is None else y * activated(upcast(gate), "silu"))

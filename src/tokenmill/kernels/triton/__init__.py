@@ -16,7 +16,7 @@ from .matmul import linear
 from .move import move_rows
 from .norm import normalize
 from .quantize import quantize, quantize_rows
-from .recurrence import gated_recurrence
+from .recurrence import gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs
 
@@ -45,6 +45,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "selective_scan",
     "sort_by_expert",
     "token_logprobs",
     "verify_drafts",

@@ -9,20 +9,18 @@ from ..jit import Kernel
 from ..rows import Grid, task_rows
 from ..sequences import (
     Sequences,
-    Tokens,
     has_initial_state,
     is_idle,
     read_state,
     span_of,
     state_at,
-    token_at,
     tokens_of,
     write_state,
 )
 from ..simd import F32, Ptr, inline, routine, view
 from .chunked import advance_chunk, prepare_chunk
 from .layout import BLOCK, Records, records_for, tile_lanes
-from .staging import Inputs, stage, unstage
+from .staging import Operands, Selection, stage, unstage
 from .stepwise import advance_tokens
 
 _FEW_TOKENS = 8  # up to here, copying the state into tiles costs more than it saves
@@ -37,8 +35,7 @@ class _Recurrence(NamedTuple):
     chunked: int  # not a bool, which would compile the kernel twice
     direct: int  # whether tiles can be read and written where the states lie
     sequences: Sequences
-    inputs: Inputs
-    out: Tokens
+    operands: Operands
 
 
 @inline
@@ -79,9 +76,9 @@ def _run_in_tiles(a: _Recurrence, records: Ptr, piece: int) -> None:
             read_state(s, sequence, head, row, first + column, min(r.lanes, columns - column), to, r.lanes)
     for token in range(start, stop, BLOCK):
         count = min(BLOCK, stop - token)
-        stage(a.inputs, r, records, sequence, head, token, count, first, columns)
+        stage(a.operands, r, records, sequence, head, token, count, first, columns)
         _advance(r, records, count, columns, tiles, a.chunked)
-        unstage(r, records, count, columns, token_at(a.out, sequence, token, head) + first, a.out.token_stride)
+        unstage(a.operands, r, records, sequence, head, token, count, first, columns)
     for row in range(r.key_dim):
         for column in range(0, columns, r.lanes):
             source = tiles + column * r.key_dim + row * r.lanes
@@ -105,12 +102,12 @@ def _run_directly(a: _Recurrence, records: Ptr, piece: int) -> None:
         before = state_at(s, s.state_in, sequence, head) + first
         after = state_at(s, s.state_out, sequence, head) + first
         upcoming = state_at(s, s.state_in, next_sequence, next_head) + first * r.key_dim
-        stage(a.inputs, r, records, sequence, head, start, count, first, columns)
+        stage(a.operands, r, records, sequence, head, start, count, first, columns)
         for i in range(0, columns, r.lanes):
             advance_tokens(
                 r, records, count, i, before + i, after + i, s.state_out.row_stride, upcoming + i * r.key_dim
             )
-        unstage(r, records, count, columns, token_at(a.out, sequence, start, head) + first, a.out.token_stride)
+        unstage(a.operands, r, records, sequence, head, start, count, first, columns)
 
 
 @Kernel
@@ -132,6 +129,31 @@ def _rows_match(s: Sequences) -> bool:
     return contiguous and s.state_in.row_stride == s.state_out.row_stride
 
 
+def _launch(operands: Operands, sequences: Sequences, key_dim: int, shape: torch.Size, stepwise: bool) -> None:
+    """Runs the recurrence for values of this `shape`."""
+    current = settings()
+    heads, columns = shape[-2:]
+    # Each band stages the keys again, so heads are split only when there are too few for the threads.
+    lanes = tile_lanes(current.target)
+    bands = -(-current.threads // heads)
+    band = -(-columns // (bands * lanes)) * lanes
+    records = records_for(current.target, operands.beta is not None, key_dim, band)
+    pieces = sequences.total * heads * -(-columns // band)
+    grid = Grid.of(pieces, key_dim * shape.numel() // max(pieces, 1))
+    arguments = _Recurrence(
+        records=records,
+        grid=grid,
+        heads=heads,
+        columns=columns,
+        band=band,
+        chunked=int(not stepwise),
+        direct=int(columns % lanes == 0 and _rows_match(sequences)),
+        sequences=sequences,
+        operands=operands,
+    )
+    recur.launch(grid.tasks, arguments, 4 * (BLOCK * records.stride + key_dim * band))
+
+
 def gated_recurrence(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -149,44 +171,59 @@ def gated_recurrence(
     state_out: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    key_shape = k.shape
-    shape = v.shape
     packed = starts is not None
-    current = settings()
-    key_heads = key_shape[-2]
-    key_dim = key_shape[-1]
-    heads = shape[-2]
-    columns = shape[-1]
-    sequences = Sequences.of(shape, starts, slots, fresh, state, state_out)
-    # Each band stages the keys again, so heads are split only when there are too few for the threads.
-    lanes = tile_lanes(current.target)
-    bands = -(-current.threads // heads)
-    band = -(-columns // (bands * lanes)) * lanes
-    records = records_for(current.target, beta is not None, key_dim, band)
-    pieces = sequences.total * heads * -(-columns // band)
-    grid = Grid.of(pieces, key_dim * v.numel() // max(pieces, 1))
-    inputs = Inputs(
+    operands = Operands(
         q=tokens_of(q, packed),
         k=tokens_of(k, packed),
         v=tokens_of(v, packed),
         decay=tokens_of(decay, packed),
         beta=tokens_of(beta, packed),
-        decays_per_head=decay.shape[-1] if decay.ndim == len(shape) else 1,
-        key_heads=key_heads,
+        decays_per_head=decay.shape[-1] if decay.ndim == v.ndim else 1,
+        key_heads=k.shape[-2],
         repeats=repeats,
         scale=scale,
         eps=eps,
-    )
-    arguments = _Recurrence(
-        records=records,
-        grid=grid,
-        heads=heads,
-        columns=columns,
-        band=band,
-        chunked=int(not stepwise),
-        direct=int(columns % lanes == 0 and _rows_match(sequences)),
-        sequences=sequences,
-        inputs=inputs,
+        selection=None,
         out=tokens_of(out, packed),
     )
-    recur.launch(grid.tasks, arguments, 4 * (BLOCK * records.stride + key_dim * band))
+    _launch(operands, Sequences.of(v.shape, starts, slots, fresh, state, state_out), k.shape[-1], v.shape, stepwise)
+
+
+def selective_scan(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor,
+    skip: torch.Tensor | None,
+    gate: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    dt_min: float,
+    dt_max: float,
+    starts: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    fresh: torch.Tensor | None,
+    state: torch.Tensor | None,
+    state_out: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    packed = starts is not None
+    groups, state_size = b.shape[-2:]
+    selection = Selection(
+        rates=a, skip=skip, gate=tokens_of(gate, packed), dt_bias=dt_bias, dt_min=dt_min, dt_max=dt_max
+    )
+    operands = Operands(
+        q=tokens_of(c, packed),
+        k=tokens_of(b, packed),
+        v=tokens_of(x, packed),
+        decay=tokens_of(dt, packed),
+        beta=None,
+        decays_per_head=1,
+        key_heads=groups,
+        repeats=x.shape[-2] // groups,
+        scale=1.0,
+        eps=None,
+        selection=selection,
+        out=tokens_of(out, packed),
+    )
+    _launch(operands, Sequences.of(x.shape, starts, slots, fresh, state, state_out), state_size, x.shape, stepwise=True)
