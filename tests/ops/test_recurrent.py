@@ -128,6 +128,18 @@ def test_delta_rule_agrees_with_qwen3_next(backend, form):
     assert_close(pool, final)
 
 
+def test_selective_scan_agrees_with_mamba2(backend):
+    mamba = pytest.importorskip("transformers.models.nemotron_h.modeling_nemotron_h")
+    (x, gate), (b, c), dt = torch.randn(2, 2, 43, 6, 20), torch.randn(2, 2, 43, 2, 12) / 3, torch.randn(2, 43, 6)
+    (skip, dt_bias), a, state = torch.randn(2, 6), -3 * torch.rand(6), torch.randn(2, 6, 20, 12)
+    options = {"D": skip, "dt_bias": dt_bias, "dt_softplus": True, "dt_limit": (0.3, 1.5), "return_final_states": True}
+    expected, final = inspect.unwrap(mamba.mamba2_chunk_scan)(x, dt, a, b, c, 16, initial_states=state, **options)
+    fused = {"skip": skip, "gate": gate, "dt_bias": dt_bias, "dt_min": 0.3, "dt_max": 1.5}
+    out = ops.selective_scan(x, dt, a, b, c, state=state.mT, state_out=state.mT, **fused)
+    assert_close(out, expected * functional.silu(gate))
+    assert_close(state, final)
+
+
 def test_a_sequence_has_the_same_bits_in_any_pieces(layer):
     tokens, others, initial = layer.tokens(120), [layer.tokens(1), layer.tokens(19)], layer.pool(3)
     final = initial.clone()

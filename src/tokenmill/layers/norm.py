@@ -20,9 +20,10 @@ class RMSNorm:
         """Normalises `x` [..., width] into a new float32 tensor."""
         return cast(torch.Tensor, self.to_format(x, None))
 
-    def to_format(self, x: torch.Tensor, input_format: InputFormat) -> Rows:
+    def to_format(self, x: torch.Tensor, input_format: InputFormat, mean_square: torch.Tensor | None = None) -> Rows:
         """Normalises `x` and, in the same launch, quantises or converts it to the next layer's `input_format`."""
-        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, **_options_for(input_format, x)))
+        options = _options_for(input_format, x)
+        return cast(Rows, ops.rms_norm(x, self.weight, eps=self.eps, mean_square=mean_square, **options))
 
     def added_to(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         """Returns `residual` + norm(`x`) as a new float32 tensor."""

@@ -36,6 +36,7 @@ def rms_norm(
     sum_out: torch.Tensor | None = None,
     quantize: Group | Literal["static"] | None = None,
     smooth: torch.Tensor | None = None,
+    mean_square: torch.Tensor | None = None,
     out: torch.Tensor | QuantizedRows | None = None,
 ) -> Any:
     """h / sqrt(mean(h^2) + eps) * weight + shift over the last dimension, where h = x + bias + residual, in float32.
@@ -45,10 +46,11 @@ def rms_norm(
     quantize: a group size (16 or a multiple of 32) or "row" gives `QuantizedRows`, ready for a `linear` whose
         `weight.group` this is. "static" gives int8, as the operator `quantize` does with `smooth` for its scale.
     smooth: multiplies the result before it is quantised.
+    mean_square: [..., 1]; stands for mean(h^2), where `x` is one rank's part of wider rows.
 
     Returns `out`, which must be of the result's kind, or a new result. Floats have x's dtype.
     """
-    return _norm(False, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
+    return _norm(False, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, mean_square, out)
 
 
 @shortcut
@@ -66,7 +68,7 @@ def layer_norm(
     out: torch.Tensor | QuantizedRows | None = None,
 ) -> Any:
     """As `rms_norm`, but the row's mean is first subtracted from h. `sum_out` receives h from before that."""
-    return _norm(True, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, out)
+    return _norm(True, x, weight, shift, eps, bias, residual, sum_out, quantize, smooth, None, out)
 
 
 def _norm(
@@ -80,6 +82,7 @@ def _norm(
     sum_out: Any,
     quantize: Any,
     smooth: Any,
+    mean_square: Any,
     out: Any,
 ) -> Any:
     check_rows("x", x)
@@ -88,6 +91,7 @@ def _norm(
     given = {"bias": bias, "weight": weight, "shift": shift, "smooth": smooth}
     bias, weight, shift, smooth = (optional(name, v, FLOATS, x.shape[-1:], device) for name, v in given.items())
     residual = optional("residual", residual, FLOATS, x.shape, device)
+    mean_square = optional("mean_square", mean_square, FLOATS, (*x.shape[:-1], 1), device)
     if quantize is None and smooth is not None:
         raise ValueError("smooth needs quantize")
     result: torch.Tensor | QuantizedRows
@@ -104,10 +108,10 @@ def _norm(
     for name, written in (("sum_out", sum_out), ("out", out)):
         if isinstance(written, torch.Tensor):
             check_apart(name, written, or_same=True, x=x, residual=residual)
-            check_apart(name, written, **given, sum_out=sum_out if name == "out" else None)
+            check_apart(name, written, **given, mean_square=mean_square, sum_out=sum_out if name == "out" else None)
     rows = rows_to_write(result) if isinstance(result, torch.Tensor) else result
     norm = Norm(weight=weight, shift=shift, eps=eps, centered=centered)
-    _normalize(as_matrix(x), bias, as_matrix(residual), norm, smooth, sums, rows)
+    _normalize(as_matrix(x), bias, as_matrix(residual), norm, as_matrix(mean_square), smooth, sums, rows)
     for written, matrix in ((sum_out, sums), (out, rows)):
         if isinstance(written, torch.Tensor) and isinstance(matrix, torch.Tensor):
             write_back(written, matrix)

@@ -79,6 +79,12 @@ def selective_scan(g, dtype, carry="pool", fused=True):
     return call
 
 
+def gated_norm_of_one_rank(g, dtype):
+    rows, width = g.rows(), g.width()
+    call = {"x": g.floats(dtype, rows, width), "weight": g.floats(dtype, width), "out": g.out(dtype, rows, width)}
+    return call | {"mean_square": g.floats(torch.float32, rows, 3).abs_().add_(0.5)[:, 1:2]}
+
+
 CASES = [
     Case("causal_conv", "bare", partial(causal_conv, carry=None, fused=False)),
     Case("causal_conv", "pool", causal_conv, True),
@@ -87,4 +93,5 @@ CASES = [
     Case("gated_delta_rule", "pool", gated_delta_rule, True),
     Case("selective_scan", "bare", partial(selective_scan, carry=None, fused=False)),
     Case("selective_scan", "pool", selective_scan, True),
+    Case("rms_norm", "mean-square", gated_norm_of_one_rank),
 ]

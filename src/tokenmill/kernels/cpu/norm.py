@@ -48,6 +48,7 @@ class _Norm(NamedTuple):
     x: Rows
     bias: Buffer | None
     residual: Rows | None
+    mean_square: Rows | None
     smooth: Buffer | None
     sum_out: Rows | None
     out: Rows | None
@@ -72,11 +73,24 @@ def _center(values: Ptr, width: int, mean: Vec) -> Vec:
 
 
 @inline
-def _scale_and_store(
-    norm: Normalizer, to: Ptr, values: Ptr, width: int, sums: Vec, smooth: Ptr | None, upcoming: Any, prefetched: int
-) -> None:
+def _variance(norm: Normalizer, values: Ptr, width: int, sums: Vec) -> Vec:
+    """Returns the mean square of the row. LayerNorm first centres the `values`, in place."""
     squares = _center(values, width, sum_lanes(sums) / width) if norm.centered else sums
-    rstd = 1.0 / sqrt(sum_lanes(squares) / width + norm.eps)
+    return sum_lanes(squares) / width
+
+
+@inline
+def _scale_and_store(
+    norm: Normalizer,
+    to: Ptr,
+    values: Ptr,
+    width: int,
+    variance: Vec,
+    smooth: Ptr | None,
+    upcoming: Any,
+    prefetched: int,
+) -> None:
+    rstd = 1.0 / sqrt(variance + norm.eps)
     for i in range(0, width, WIDTH):
         prefetch_rows(upcoming, prefetched + (i >> 1), 1)
         y = load(values + i, WIDTH) * rstd
@@ -95,7 +109,7 @@ def normalize_row(norm: Normalizer, values: Ptr, width: int) -> None:
     sums = full(0, F32, WIDTH)
     for i in range(0, width, WIDTH):
         sums = _accumulate(norm, sums, load_part(values + i, WIDTH, width - i))
-    _scale_and_store(norm, values, values, width, sums, None, (None,), 0)
+    _scale_and_store(norm, values, values, width, _variance(norm, values, width, sums), None, (None,), 0)
 
 
 @Kernel
@@ -123,7 +137,7 @@ def normalize_rows(a: _Norm, task: int, scratch: Ptr) -> None:
             values if a.out is None else row_at(a.out, row),
             values,
             a.width,
-            sums,
+            _variance(a.norm, values, a.width, sums) if a.mean_square is None else load(row_at(a.mean_square, row), 1),
             a.smooth,
             upcoming,
             a.width >> 1 if a.quantized is None else 0,
@@ -137,6 +151,7 @@ def normalize(
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     norm: Norm,
+    mean_square: torch.Tensor | None,
     smooth: torch.Tensor | None,
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
@@ -150,6 +165,7 @@ def normalize(
         x=rows_of(x),
         bias=bias,
         residual=rows_of(residual),
+        mean_square=rows_of(mean_square),
         smooth=smooth,
         sum_out=rows_of(sum_out),
         out=None if isinstance(out, QuantizedRows) else rows_of(out),

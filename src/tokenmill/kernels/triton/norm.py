@@ -25,6 +25,16 @@ def normalizer_of(norm: Norm | None) -> Normalizer | None:
 
 
 @triton.jit
+def _scaled(h: tl.tensor, variance: tl.tensor, norm: Normalizer, columns: tl.tensor, col_mask: tl.tensor) -> tl.tensor:
+    h *= tl.rsqrt(variance + norm.eps)
+    if norm.weight is not None:
+        h *= load(norm.weight, (columns,), col_mask)
+    if norm.shift is not None:
+        h += load(norm.shift, (columns,), col_mask)
+    return tl.where(col_mask, h, 0.0)
+
+
+@triton.jit
 def normalized(h: tl.tensor, norm: Normalizer, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Returns the RMSNorm or LayerNorm of each row of a tile.
 
@@ -33,12 +43,7 @@ def normalized(h: tl.tensor, norm: Normalizer, columns: tl.tensor, width: tl.ten
     col_mask = columns < width
     if norm.CENTERED:
         h = tl.where(col_mask, h - tl.sum(h, 1, keep_dims=True) / width, 0.0)
-    h *= tl.rsqrt(tl.sum(h * h, 1, keep_dims=True) / width + norm.eps)
-    if norm.weight is not None:
-        h *= load(norm.weight, (columns,), col_mask)
-    if norm.shift is not None:
-        h += load(norm.shift, (columns,), col_mask)
-    return tl.where(col_mask, h, 0.0)
+    return _scaled(h, tl.sum(h * h, 1, keep_dims=True) / width, norm, columns, col_mask)
 
 
 @triton.jit
@@ -49,6 +54,7 @@ def _normalize(
     bias: View | None,
     residual: View | None,
     norm: Normalizer,
+    mean_square: View | None,
     smooth: View | None,
     sum_out: View | None,
     floats: View | None,
@@ -61,7 +67,10 @@ def _normalize(
         h += load(bias, (columns,), col_mask)
     if residual is not None:
         h += load(residual, (rows, columns), row_mask & col_mask)
-    y = normalized(h, norm, columns, width)
+    if mean_square is None:
+        y = normalized(h, norm, columns, width)
+    else:
+        y = _scaled(h, load(mean_square, (rows, 0), row_mask), norm, columns, col_mask)
     if smooth is not None:
         y *= load(smooth, (columns,), col_mask)
     tl.debug_barrier()  # the outputs may be the inputs
@@ -78,11 +87,12 @@ def normalize(
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     norm: Norm,
+    mean_square: torch.Tensor | None,
     smooth: torch.Tensor | None,
     sum_out: torch.Tensor | None,
     out: torch.Tensor | QuantizedRows,
 ) -> None:
     tiles = tiling(*(out.data if isinstance(out, QuantizedRows) else out).shape, whole_rows=True)
-    inputs = view(x), x.shape[1], view(bias), view(residual), normalizer_of(norm), view(smooth)
+    inputs = view(x), x.shape[1], view(bias), view(residual), normalizer_of(norm), view(mean_square), view(smooth)
     outputs = (view(out), None) if isinstance(out, torch.Tensor) and smooth is None else (None, coded_rows(out))
     launch(_normalize, tiles.grid, tiles, *inputs, view(sum_out), *outputs, warps=tiles.warps)
