@@ -15,6 +15,7 @@ from ._autograd import guarded
 from ._checks import FLOATS, STORED, check, check_choice, check_count, on_host, unit_stride
 from ._compound import check_quantized
 from ._dispatch import operator
+from ._search import is_searched, searched
 
 _quantize_weight = operator("quantize_weight", mutates=["out"])
 _repack_weight = operator("repack_weight", mutates=["out"])
@@ -79,9 +80,10 @@ def _pack(name: str, weight: Any, rank: int, quant: str | None) -> PackedWeight:
         return packed
     if rank == 3:
         weight = (torch.nn.functional.pad(weight, (0, 0, 0, -rows % PANEL)) if rows % PANEL else weight).flatten(0, 1)
-    packed = PackedWeight.zeros(
-        WeightFormat(weight.dtype) if quant is None else QUANTIZATIONS[quant], shape, weight.device
-    )
+    format = WeightFormat(weight.dtype) if quant is None else QUANTIZATIONS[quant]
+    if is_searched(format):
+        return searched(name, weight, format).packed(weight.device)
+    packed = PackedWeight.zeros(format, shape, weight.device)
     if packed.scales is None:
         packed.set_values(weight)
         return packed
@@ -97,7 +99,8 @@ def pack_weight(weight: Matrix | Sequence[Matrix], quant: str | None = None) -> 
     """Lays out a matrix [out_features, in_features], of any size, for `linear` and `embedding`.
 
     weight: floats, or a `QuantizedTensor`, which keeps its codes. A list of them is stacked into one projection.
-    quant: for floats, "q8_0" or "q4_0" (8 or 4 bits, a scale for every 32 inputs), "w8a8" (8 bits, a scale for each
+    quant: for floats, "q8_0" or "q4_0" (8 or 4 bits, a scale for every 32 inputs), "q4_k", "q5_k" or "q6_k"
+        (llama.cpp's K-quants, with the scales that give the least squared error), "w8a8" (8 bits, a scale for each
         row), or None to keep the values as they are.
 
     The result is a constant, as from `weight.detach().clone()`.

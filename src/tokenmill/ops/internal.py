@@ -24,6 +24,7 @@ from ._checks import (
 from ._collective import summed_in_blocks
 from ._dispatch import allocator, steps
 from ._reorder import reorder
+from ._search import is_searched, searched
 
 __all__ = [
     "FLOAT32",
@@ -41,9 +42,11 @@ __all__ = [
     "check_starts",
     "check_writable",
     "guarded",
+    "is_searched",
     "number",
     "optional",
     "reorder",
+    "searched",
     "steps",
     "summed_in_blocks",
 ]

@@ -15,6 +15,7 @@ from .quantize import quantize, quantize_rows
 from .recurrence import gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs
+from .search import search_codes
 
 __all__ = [
     "activate",
@@ -41,6 +42,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "search_codes",
     "selective_scan",
     "sort_by_expert",
     "token_logprobs",

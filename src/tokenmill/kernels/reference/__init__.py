@@ -17,6 +17,7 @@ from .quantize import quantize, quantize_rows, quantize_weight, repack_weight
 from .recurrent import causal_conv, gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs
+from .search import search_codes
 
 __all__ = [
     "activate",
@@ -43,6 +44,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "search_codes",
     "selective_scan",
     "sort_by_expert",
     "token_logprobs",

@@ -3,7 +3,7 @@
 No function reads a tensor's contents on the host, so any of them can be captured in a CUDA graph.
 """
 
-from ..reference import copy_pages, preload, quantize_weight, repack_weight  # plain torch calls serve for these
+from ..reference import copy_pages, preload, quantize_weight, repack_weight, search_codes  # plain torch calls serve
 from .activation import activate
 from .attention import merge_attention, paged_attention
 from .cache import read_cache, rope_and_store
@@ -45,6 +45,7 @@ __all__ = [
     "rope_and_store",
     "route",
     "sample",
+    "search_codes",
     "selective_scan",
     "sort_by_expert",
     "token_logprobs",
