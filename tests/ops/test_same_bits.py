@@ -29,8 +29,10 @@ def test_linear(lowering, quant):
             assert same_bits(torch.cat([run(part) for part in x.split(rows)]), alone)
 
 
+@pytest.mark.parametrize("sunk", mostly_exhaustive([False, True], "False"))
 @pytest.mark.parametrize("window", mostly_exhaustive([None, 150], "150"))
-def test_attention(lowering, window):
+def test_attention(lowering, window, sunk):
+    sinks = 3 + torch.randn(6) if sunk else None
     q, (k, v) = torch.randn(420, 6, 32), torch.randn(2, 420, 2, 32)
     other_q, other = torch.randn(9, 6, 32), torch.randn(200, 2, 32)
 
@@ -39,7 +41,7 @@ def test_attention(lowering, window):
         queries = [other_q] * batched + [q[start:stop]]
         pages, queries = paged(keys, values, list(map(len, queries)), *layout), torch.cat(queries)
         lse = torch.empty(queries.shape[:2])
-        out = ops.paged_attention(queries, **pages, window=window, lse_out=lse)
+        out = ops.paged_attention(queries, **pages, window=window, sinks=sinks, lse_out=lse)
         return torch.cat([out, lse[..., None]], 2)[start - stop :]
 
     whole = run(0, 420, (16, False))

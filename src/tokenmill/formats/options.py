@@ -55,6 +55,7 @@ class Scoring(NamedTuple):
     before: int  # the sliding window: a query sees this many keys before its own position
     after: int  # and this many after it
     chunk: int | None = None  # but none before the last multiple of this position
+    sinks: torch.Tensor | None = None  # [heads]: one more score in each softmax, whose value is zero
 
 
 class Rotation(NamedTuple):

@@ -21,6 +21,7 @@ from ._checks import (
     check_starts,
     number,
     on_host,
+    optional,
     output,
     readable,
     unit_stride,
@@ -81,6 +82,7 @@ def _scoring(
     softcap: Any = None,
     slopes: Any = None,
     bias: Any = None,
+    sinks: Any = None,
 ) -> Scoring:
     """Checks the options that shape the scores of `count` sequences."""
     _, heads, head_dim = q.shape
@@ -91,6 +93,7 @@ def _scoring(
     if bias is not None:
         bias = readable("bias", bias, FLOATS, (None,) * 4, q.device)
         check_broadcasts("bias", bias.shape[:2], (count, heads))
+    sinks = optional("sinks", sinks, FLOAT32, (heads,), q.device)
     softcap = None if softcap is None else number("softcap", softcap, 0, strictly=True)
     scale = head_dim**-0.5 if scale is None else number("scale", scale)
     before, after = _window_bounds(window, causal)
@@ -98,7 +101,9 @@ def _scoring(
         check_count("chunk", chunk, INT32_MAX)
         if not causal:
             raise ValueError("chunk needs causal")
-    return Scoring(scale=scale, softcap=softcap, slopes=slopes, bias=bias, before=before, after=after, chunk=chunk)
+    return Scoring(
+        scale=scale, softcap=softcap, slopes=slopes, bias=bias, before=before, after=after, chunk=chunk, sinks=sinks
+    )
 
 
 def _check_caches(q: torch.Tensor, k_cache: Any, v_cache: Any, k_name: str, v_name: str) -> None:
@@ -147,6 +152,7 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     older: tuple[Cache, Cache, torch.Tensor, torch.Tensor] | None = None,
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
@@ -164,11 +170,13 @@ def paged_attention(
     softcap: scores become softcap * tanh(score / softcap).
     alibi_slopes: float32 [heads] or [sequences, heads]; slope * distance is then subtracted.
     bias: [sequences or 1, heads or 1, queries, keys]; then added. A shorter sequence uses the top left corner.
+    sinks: float32 [heads]; attention sinks. Each is one more score in its head's softmax, and has no value.
     older: (k_cache, v_cache, page_table, kv_lengths) of further keys that come before each sequence's others, as in a
         mixed-precision cache. It does not combine with `bias`.
-    lse_out: float32 [tokens, heads]; receives the natural log-sum-exp of each query's scores.
+    lse_out: float32 [tokens, heads]; receives the natural log-sum-exp of each query's scores, with its sink.
 
-    Returns `out` or a new tensor [tokens, heads, v_head_dim] in q's dtype. A query that sees no key gets 0, and -inf.
+    Returns `out` or a new tensor [tokens, heads, v_head_dim] in q's dtype. A query that sees no key gets 0, and a
+    log-sum-exp that is its sink or -inf.
     """
     check("q", q, FLOATS, (None, None, None))
     _check_caches(q, k_cache, v_cache, "k_cache", "v_cache")
@@ -183,9 +191,10 @@ def paged_attention(
         softcap=softcap,
         slopes=alibi_slopes,
         bias=bias,
+        sinks=sinks,
     )
     inputs: dict[str, Any] = {"page_table": page_table, "query_starts": query_starts, "kv_lengths": kv_lengths}
-    inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias}
+    inputs |= {"k_cache": k_cache, "v_cache": v_cache, "alibi_slopes": alibi_slopes, "bias": bias, "sinks": sinks}
     if older is None:
         result, lse = _outputs(q, v_cache.shape[3], out, lse_out, **inputs)
         _attend(unit_stride(q), k_cache, None, None, v_cache, sequences, scoring, result, lse)
@@ -227,9 +236,10 @@ def _attend_to_both(
 ) -> None:
     allocate = allocator(q.device)
     sides = []
-    for k_cache, v_cache, sequences in (first, second):
+    without_sinks = Scoring(**scoring._asdict() | {"sinks": None})  # a sink counts once
+    for (k_cache, v_cache, sequences), own_scoring in ((first, without_sinks), (second, scoring)):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]
-        _attend(q, k_cache, None, None, v_cache, sequences, scoring, *side)
+        _attend(q, k_cache, None, None, v_cache, sequences, own_scoring, *side)
         sides += side
     _merge_attention(*sides, out, allocate(out.shape[:2], torch.float32) if lse is None else lse)
 
@@ -249,6 +259,7 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     lse_out: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -279,10 +290,19 @@ def attention(
     _check_caches(rows, keys, values, "k", "v")
     count = sequences.page_table.shape[0]
     scoring = _scoring(
-        rows, count, scale=scale, causal=causal, window=window, softcap=softcap, slopes=alibi_slopes, bias=bias
+        rows,
+        count,
+        scale=scale,
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        slopes=alibi_slopes,
+        bias=bias,
+        sinks=sinks,
     )
-    indices = {"query_starts": query_starts, "kv_starts": kv_starts, "kv_lengths": kv_lengths}
-    result, lse = _outputs(q, v.shape[-1], out, lse_out, k=k, v=v, alibi_slopes=alibi_slopes, bias=bias, **indices)
+    inputs = {"query_starts": query_starts, "kv_starts": kv_starts, "kv_lengths": kv_lengths}
+    inputs |= {"k": k, "v": v, "alibi_slopes": alibi_slopes, "bias": bias, "sinks": sinks}
+    result, lse = _outputs(q, v.shape[-1], out, lse_out, **inputs)
     flat = [result, lse] if packed else [_by_token("out", result), None if lse is None else _by_token("lse_out", lse)]
     _attend(unit_stride(rows), keys, None, None, values, sequences, scoring, *flat)
     return result

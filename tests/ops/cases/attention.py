@@ -30,7 +30,15 @@ def paged(keys, values, queries, page_size, in_place=False, unused=torch.nan):
     }
 
 
-def attention(g, dtype, in_place=False, long=False, windowed=False, causal=True, biased=False, chunked=False):
+def _sinks(g, heads):
+    """Most are about as large as a row's log-sum-exp. The others take all of the softmax, or none of it."""
+    extremes = torch.tensor([g.choice([0, 0, 0, 100, -100, -torch.inf]) for _ in range(heads)])
+    return 3 + 2 * g.normal(heads) + extremes
+
+
+def attention(
+    g, dtype, in_place=False, long=False, windowed=False, causal=True, biased=False, chunked=False, sinks=False
+):
     kv_heads, size = g.randint(1, 3), g.choice([1, 7, 24, 64, 72])
     if in_place:  # the group sets the height of a tile, which is a constant
         group, page_size, value_size = 3, g.choice([16, 48]), g.choice([16, 80])
@@ -48,6 +56,7 @@ def attention(g, dtype, in_place=False, long=False, windowed=False, causal=True,
         "chunk": g.choice([1, 24, 128, 200]) if chunked else None,
         "softcap": 2.5 if biased else None,
         "alibi_slopes": g.normal(shape[1]).abs() / 20 if biased else None,
+        "sinks": _sinks(g, shape[1]) if sinks else None,
         "out": g.out(dtype, *shape, value_size),
         "lse_out": g.out(F32, *shape),
     }
@@ -75,7 +84,7 @@ def _batch(g, many=40):
     return queries, [n + g.choice([0, 5, 127, 128, 700]) for n in queries]
 
 
-def quantized_attention(g, dtype, format, mixed=False, chunked=False):
+def quantized_attention(g, dtype, format, mixed=False, chunked=False, sinks=False):
     (queries, lengths), kv_heads, size = _batch(g), g.randint(1, 2), g.choice([48, 96])
 
     def part(format, lengths):
@@ -95,6 +104,7 @@ def quantized_attention(g, dtype, format, mixed=False, chunked=False):
         "window": g.choice([None, 20]),
         "chunk": g.choice([24, 100]) if chunked else None,
         "alibi_slopes": g.normal(shape[1]).abs() / 50,
+        "sinks": _sinks(g, shape[1]) if sinks else None,
     }
     return call | part(format, [g.randint(0, 9) for _ in queries])
 
@@ -115,6 +125,7 @@ def plain_attention(g, dtype, packed, biased):
     if biased:
         bias = g.floats(dtype, g.choice([1, count]), g.choice([1, heads]), max(queries), max(lengths))
         call |= {"bias": bias.masked_fill_(bias > 1, -torch.inf), "alibi_slopes": g.normal(count, heads).abs() / 50}
+        call["sinks"] = _sinks(g, heads)
         call["window"] = g.choice([(3, 9), (None, 0), (130, None)])
     return call | {"out": g.out(dtype, *rows, heads, value_size), "lse_out": g.out(F32, *rows, heads)}
 
@@ -145,13 +156,19 @@ CASES = [
             ("non-causal-softcap-alibi", False, {"biased": True, "causal": False, "windowed": True}),
         )
     ),
+    Case("paged_attention", "window-sinks", partial(attention, in_place=True, windowed=True, sinks=True)),
+    Case("paged_attention", "long-sinks", partial(attention, in_place=True, long=True, sinks=True)),
     Case("merge_attention", "some-empty", merge_attention, True),
     *(
         Case("paged_attention", name, partial(quantized_attention, format=name), name == "int4")
         for name in ("int8", "int4", "fp8")
     ),
     Case("paged_attention", "mixed", partial(quantized_attention, format="int8-static", mixed=True)),
-    Case("paged_attention", "mixed-chunk", partial(quantized_attention, format="int8", mixed=True, chunked=True)),
+    Case(
+        "paged_attention",
+        "mixed-chunk",
+        partial(quantized_attention, format="int8", mixed=True, chunked=True, sinks=True),
+    ),
     Case("attention", "padded", partial(plain_attention, packed=False, biased=False)),
     Case("attention", "packed-biased", partial(plain_attention, packed=True, biased=True), True),
     Case("mla_attention", "uneven", mla_attention, True),

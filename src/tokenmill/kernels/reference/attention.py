@@ -50,6 +50,8 @@ def paged_attention(
         # Pages that no query sees may have been freed and hold NaN, which a probability of 0 would not cancel.
         v = v.masked_fill(hidden.all(0).T[..., None], 0)
         row_lse = scores.logsumexp(-1)
+        if scoring.sinks is not None:
+            row_lse = torch.logaddexp(row_lse, upcast(scoring.sinks))
         probs = (scores - row_lse.masked_fill(row_lse == -torch.inf, 0)[..., None]).exp()
         out[start:stop] = torch.einsum("qhgk,khd->qhgd", probs.unflatten(1, (kv_heads, -1)), v).flatten(1, 2)
         if lse is not None:

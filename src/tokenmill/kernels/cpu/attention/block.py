@@ -220,8 +220,23 @@ def merge_partial(a: AttentionArgs, accumulator: Ptr, partial: Ptr) -> None:
 
 
 @inline
+def _merge_sink(a: AttentionArgs, accumulator: Ptr, sink: Vec) -> None:
+    """Merges a score without a value into a row's accumulator."""
+    old_max = load(accumulator + ROW_MAX, 1)
+    row_max = maximum(sink, old_max)
+    shift = where(row_max > -math.inf, row_max, 0.0)
+    old_scale = exp(old_max - shift)
+    store(accumulator + ROW_MAX, row_max)
+    store(accumulator + ROW_SUM, fma(load(accumulator + ROW_SUM, 1), old_scale, exp(sink - shift)))
+    for i in range(OUTPUT, a.partial_size, PANEL):
+        store(accumulator + i, load(accumulator + i, PANEL) * old_scale)
+
+
+@inline
 def write_output(a: AttentionArgs, accumulator: Ptr, token: int, head: int) -> None:
     """Divides a row's accumulated P·V by the softmax denominator, and writes it with its log-sum-exp (LSE)."""
+    if a.sinks is not None:
+        _merge_sink(a, accumulator, load(a.sinks + head, 1))
     row_sum = load(accumulator + ROW_SUM, 1)
     inverse = where(row_sum == 0.0, 0.0, 1.0 / row_sum)
     out = head_at(a.out, token, head)

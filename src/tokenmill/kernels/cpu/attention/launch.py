@@ -130,6 +130,7 @@ def paged_attention(
         softcap=scoring.softcap,
         alibi_slopes=None if slopes is None else Rows(slopes, broadcast_strides(slopes)[0]),
         bias=None if bias is None else Bias(bias, *broadcast_strides(bias)[:3]),
+        sinks=scoring.sinks,
         window_left=scoring.before,
         window_right=scoring.after,
         attention_chunk=scoring.chunk,

@@ -81,6 +81,7 @@ class AttentionArgs(NamedTuple):
     softcap: float | None
     alibi_slopes: Rows | None
     bias: Bias | None
+    sinks: Buffer | None
     window_left: int  # a query sees this many keys before its own position
     window_right: int  # and this many after it
     attention_chunk: int | None  # but none before the last multiple of this position

@@ -38,6 +38,7 @@ class Scores(NamedTuple):
     softcap: float | None
     slopes: View | None
     bias: View | None
+    sinks: View | None
     window_left: int
     window_right: int
     chunk: int | None
@@ -163,6 +164,15 @@ def attend(
         v = k if values is None else read_tokens(values, page, kv_head, row, key_mask).to(tile.OPERAND)
         acc = dot(probs.to(tile.OPERAND), v, acc * correction[:, None])
 
+    if scores.sinks is not None:
+        sinks = _LOG2_E * tl.sum(load(scores.sinks, (head,), row_mask), 1)  # of one column
+        sinks = tl.where(tl.program_id(2) == 0, sinks, _NEG_INF)  # only one split counts them
+        total_max = tl.maximum(row_max, sinks)
+        total_shift = tl.where(total_max == _NEG_INF, 0.0, total_max)
+        rescale = tl.exp2(row_max - total_shift)
+        row_max = total_max
+        row_sum = row_sum * rescale + tl.exp2(sinks - total_shift)
+        acc *= rescale[:, None]
     channels = tl.arange(0, BLOCK_D)[None, :]
     head_dim = keys.HEAD_DIM if values is None else values.HEAD_DIM
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]

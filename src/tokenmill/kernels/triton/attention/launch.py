@@ -109,6 +109,7 @@ def paged_attention(
         softcap=scoring.softcap,
         slopes=view(scoring.slopes),
         bias=view(scoring.bias),
+        sinks=view(scoring.sinks),
         window_left=scoring.before,
         window_right=scoring.after,
         chunk=scoring.chunk,
