@@ -73,6 +73,8 @@ def test_a_token_has_the_same_bits_alone_in_a_batch_or_replayed(quant):
         (lambda: ops.route(torch.zeros(2, 6), 4, groups=2, best_groups=1), "top_k"),
         (lambda: ops.route(torch.zeros(2, 6), 1, groups=4, best_groups=1), "groups"),
         (lambda: ops.route(torch.zeros(2, 6), 1, groups=2), "best_groups"),
+        (lambda: ops.route(torch.zeros(2, 6), 1, eps=1e-6), "eps"),
+        (lambda: ops.route(torch.zeros(2, 6), 1, normalize="all", eps=-1), "eps"),
         (lambda: ops.sort_by_expert(torch.tensor([[4]]), 4), "experts"),
         (lambda: ops.sort_by_expert(torch.tensor([[-1]]), 4), "experts"),
         (lambda: ops.combine_experts(torch.zeros(2, 3), torch.ones(1, 1), torch.tensor([[2]])), "rows"),

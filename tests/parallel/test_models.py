@@ -12,7 +12,7 @@ from tokenmill import LLM, SamplingParams, Speculation
 from tokenmill.parallel import balance
 from tokenmill.parallel.communicator import even_cuts
 
-from ..engine.families import FAMILIES, write_family
+from ..engine.families import FAMILIES, has_experts, write_family
 from ..engine.test_mtp import write_with_head
 from ..engine.tiny import edit_tensors, random_ids, write_model
 from ..tiers import mostly_exhaustive
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:the model in config.json does not
 
 PARAMS = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=True, prompt_logprobs=True)
 PROMPTS = [random_ids(75), random_ids(9, seed=1), random_ids(1, seed=2)]
-WITH_EXPERTS = ["mixtral", "qwen2_moe", "llama4_text", "deepseek_v3", "qwen3_next"]
+WITH_EXPERTS = list(filter(has_experts, FAMILIES))
 
 
 def assert_like_one_process(outputs, expected):

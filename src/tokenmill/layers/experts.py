@@ -14,7 +14,11 @@ from .loader import ALL, Loader, cut
 
 _ONE_BY_ONE = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
 # [experts, 2 * intermediate_size, hidden_size] with gate and up, and [experts, hidden_size, intermediate_size]
-_STACKED = [("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight")]
+_STACKED = [
+    ("experts.gate_up_proj_blocks", "experts.down_proj_blocks"),
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),
+]
 _STACKED_UNGATED = [("experts.up_proj", "experts.down_proj")]
 
 
@@ -25,7 +29,7 @@ class ExpertSizes:
     hidden_size: int
     intermediate_size: int
     gated: bool = True
-    bias: bool = False  # stacked as experts.gate_up_proj_bias and experts.down_proj_bias
+    bias: bool = False  # in each projection of gated experts
     transposed: bool = False  # stacked tensors have their inputs before their outputs
     interleaved: bool = False  # the outputs of gate and up alternate in a stack; otherwise the gate's come first
 
@@ -52,7 +56,7 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
         return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
 
     def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Stored]:
-        if sizes.transposed:
+        if sizes.transposed and not name.endswith("_blocks"):  # MXFP4's blocks always run along the inputs
             return lambda expert: tensors.read_in_stack(f"{prefix}.{name}", (sizes.count, *shape[::-1]), expert).T[rows]
         return lambda expert: tensors.matrix_in_stack(f"{prefix}.{name}", (sizes.count, *shape), expert)[rows, ALL]
 
@@ -62,6 +66,20 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
             return dict(zip(spellings[0], [*parts, stacked(down, shapes[-1], ALL)], strict=True))
     names = next((names for names in spellings if f"{prefix}.experts.0.{names[0]}.weight" in tensors), spellings[0])
     return {name: single(name, shape) for name, shape in zip(names, shapes, strict=True)}
+
+
+def _biases(loader: Loader, prefix: str, sizes: ExpertSizes) -> list[torch.Tensor]:
+    """Reads the biases of gate, up and down, each as float32 [experts, outputs]."""
+    experts = f"{prefix}.experts"
+    if f"{experts}.0.down_proj.bias" in loader.tensors:
+        widths = sizes.intermediate_size, sizes.intermediate_size, sizes.hidden_size
+        return [
+            torch.stack([loader.vector(f"{experts}.{expert}.{name}.bias", width) for expert in range(sizes.count)])
+            for name, width in zip(_ONE_BY_ONE[0], widths, strict=True)
+        ]
+    first = loader.floats(f"{experts}.gate_up_proj_bias", (sizes.count, sizes.first_outputs))
+    down = loader.floats(f"{experts}.down_proj_bias", (sizes.count, sizes.hidden_size))
+    return [*(first[:, rows] for rows in sizes.first_rows), down]
 
 
 class ExpertStack:
@@ -84,18 +102,14 @@ class ExpertStack:
             )
             return loader.expert_linear(names, own, sizes.top_k / sizes.count)
 
-        def biases(name: str, outputs: int) -> torch.Tensor:
-            return loader.floats(f"{prefix}.experts.{name}_bias", (sizes.count, outputs))[list(local_experts)]
-
         *gate, up, down = _readers(loader.tensors, prefix, sizes).items()
         self.gate = projection(*gate[0], row_parallel=False) if gate else None
         self.up = projection(*up, row_parallel=False)
         self.down = projection(*down, row_parallel=True)
         self.gate_bias = self.up_bias = self.down_bias = None
         if sizes.bias:
-            both = biases("gate_up_proj", sizes.first_outputs)
-            self.gate_bias, self.up_bias = (both[:, rows][:, channels].contiguous() for rows in sizes.first_rows)
-            self.down_bias = biases("down_proj", sizes.hidden_size)
+            *first, self.down_bias = (bias[list(local_experts)] for bias in _biases(loader, prefix, sizes))
+            self.gate_bias, self.up_bias = (bias[:, channels].contiguous() for bias in first)
         self.sizes = sizes
         self._activation = activation
         self._fused = self.gate is not None and self.up.fuses_with(self.gate)

@@ -56,10 +56,7 @@ class MoE:
         self.prefix = prefix
         self.router = Linear(loader.pack(router, self.router_weight(tensors, prefix, router), None))
         self.bias = None
-        if names := [
-            f"{prefix}.{name}" if name.endswith("_bias") else f"{prefix}.{name}.e_score_correction_bias"
-            for name in spec.ranking_biases
-        ]:
+        if names := [f"{prefix}.{name}" for name in spec.ranking_biases]:
             name = next((name for name in names if name in tensors), names[0])
             self.bias = loader.floats(name, (*spec.bias_lead, spec.experts.count)).flatten()
         self.shared = spec.shared.load(loader, prefix) if spec.shared else None
