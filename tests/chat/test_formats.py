@@ -16,7 +16,7 @@ from tokenmill.decoding.grammar import vocabulary_of
 from tokenmill.structured_output import Grammar, JsonSchema
 from tokenmill.structured_output.compiler import compile_grammar, index_vocabulary
 
-from .syntaxes import HERMES, PLAIN, SYNTAXES, make_encoder
+from .syntaxes import HERMES, PLAIN, SERIES, SYNTAXES, make_encoder
 
 ASK = [{"role": "user", "content": "?"}]
 SEATS = {"properties": {"pier": {"type": "string"}, "seats": {"type": "integer"}}, "required": ["pier"]}
@@ -43,7 +43,7 @@ def calls_of(reply, read=json.loads):
 
 
 def judge(encoder, prompt):
-    """Returns whether the prompt's grammar allows a text. It runs llguidance in this process, which is quicker."""
+    """Returns whether the prompt's grammar allows a text, or ids. It runs llguidance in this process, for speed."""
     tokenizer = encoder.tokenizer
     end = tokenizer.special_id("eos_token")
     vocabulary = index_vocabulary(vocabulary_of(tokenizer, len(tokenizer.pieces()), [end]))
@@ -51,7 +51,9 @@ def judge(encoder, prompt):
 
     def allows(text):
         matcher = start.deep_copy()
-        return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+        return (
+            matcher.consume_tokens(tokenizer.encode(text) if isinstance(text, str) else text) and matcher.is_accepting()
+        )
 
     return allows
 
@@ -65,12 +67,12 @@ def test_every_format_has_samples_and_is_chosen_by_them():
 def test_calls_survive_decoding_and_parse_alike_in_any_pieces(name):
     encoder = encoder_of(name)
     prompt = prepare(encoder)
-    for text in [*SYNTAXES[name].replies, HERMES]:
+    for text in [*SYNTAXES[name].replies, *[HERMES] * (name not in SERIES)]:
         assert encoder.tokenizer.decode(encoder.tokenizer.encode(text + "</s>")) == text
         for pieces in ([text], list(text)):
             reply = parse(prompt, pieces)
             assert (reply.content, calls_of(reply), reply.finish_reason) == ("", CALLS, "tool_calls")
-    reply = parse(prompt, ["Let me see.\n", SYNTAXES[name].replies[-1]])
+    reply = parse(prompt, [SYNTAXES[name].preamble.format("Let me see."), SYNTAXES[name].replies[-1]])
     assert (reply.content, calls_of(reply)) == ("Let me see.", CALLS)
 
 
@@ -107,8 +109,9 @@ def test_required_named_and_strict_calls_are_held_in_the_models_own_form(name, s
             assert calls_of(parse(prompt, [text])) == CALLS
             for right, wrong in [("2", '"x"'), ("seats", "stairs"), ("clock", "crock")]:
                 assert not allows(text.replace(right, wrong)), wrong
-        assert allows("Just prose, with {braces}.") == (prompt is strict)
-    assert judge(encoder, strict)("Well.\n" + first) or encoder.format.writes_bare
+        assert allows(SYNTAXES[name].answer.format("Just prose, with {braces}.")) == (prompt is strict)
+    needs_no_preamble = encoder.format.writes_bare or (spelt and name in SERIES)  # no real header is spelt out
+    assert needs_no_preamble or judge(encoder, strict)(SYNTAXES[name].preamble.format("Well.") + first)
     allows = judge(encoder, prepare(encoder, tool_choice=ToolChoice.from_value({"name": "ferry"}, True)))
     assert allows(one_call)
     assert not allows(first)
@@ -120,8 +123,10 @@ def test_beside_a_json_format_a_reply_is_that_or_marked_calls(name):
     prompt = prepare(encoder, TOOLS, constraint=Grammar.of_schema(JsonSchema({"type": "object"})))
     allows = judge(encoder, prompt)
     answer = '{"name": "ferry", "arguments": {}}'
-    assert [allows(text) for text in (answer, SYNTAXES[name].replies[-1], "prose")] == [True, True, False]
-    assert parse(prompt, [answer]).content == answer
+    form = SYNTAXES[name].answer
+    texts = form.format(answer), SYNTAXES[name].replies[-1], form.format("prose")
+    assert [allows(text) for text in texts] == [True, True, False]
+    assert parse(prompt, texts[:1]).content == answer
 
 
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}, "next": {"$ref": "#/$defs/place"}}}
@@ -151,13 +156,17 @@ def held_to(name, schema):
     return prompt, judge(encoder_of(name), prompt)
 
 
+@pytest.mark.parametrize("name", ["Qwen3Coder", "Glm45", "Glm47", "MuseGlimmer"])
 @pytest.mark.parametrize(("field", "texts"), PARAMETERS)
-def test_an_unquoted_parameter_means_the_same_to_the_grammar_and_the_parser(field, texts):
-    prompt, allows = held_to("Qwen3Coder", {"properties": {"v": field}, "required": ["v"], "$defs": {"place": PLACE}})
-    assert not allows(xml_call())
+def test_an_unquoted_parameter_means_the_same_to_the_grammar_and_the_parser(name, field, texts):
+    prompt, allows = held_to(name, {"properties": {"v": field}, "required": ["v"], "$defs": {"place": PLACE}})
+    syntax = encoder_of(name).format
+    assert not allows(syntax.write_calls([{"name": "f", "arguments": {}}], str))
     for text, value in texts.items():
-        assert allows(xml_call(v=text)) == (value is not ...), text
-        assert value is ... or calls_of(parse(prompt, xml_call(v=text))) == [("f", {"v": value})]
+        if "</parameter>" not in text or name == "Qwen3Coder":
+            call = syntax.write_calls([{"name": "f", "arguments": {"v": text}}], str)
+            assert allows(call) == (value is not ...), text
+            assert value is ... or calls_of(parse(prompt, call)) == [("f", {"v": value})]
 
 
 def test_a_lax_tool_beside_a_strict_one_takes_undeclared_parameters():
@@ -184,6 +193,14 @@ def test_keyword_arguments_may_be_optional_or_undeclared():
         ("DeepSeekV31", "<think>", "why</think>Late."),
         ("MistralArgs", "", "[THINK]why[/THINK]Late."),
         ("Ernie", "<think>\n", "why\n</think>\n<response>\nLate.\n</response>\n"),
+        ("Glm47", "<think>", "why</think>Late."),
+        ("Olmo3", "<think>", "why\n</think>\n\nLate."),
+        ("Phi4Mini", "", "<think>why</think>Late."),
+        ("Gemma4", "", "<|channel>thought\nwhy\n<channel|>Late."),
+        ("Gemma4", "", "<|channel><|channel>thought\nwhy<channel|>Late.<|channel>thought\n<channel|><channel|>"),
+        ("Gemma4", "", "<|channel>why<channel|>Late."),
+        ("Gemma4", "<|channel>thought\n", "why<channel|>Late."),
+        ("Gemma4", "<|channel>thought\n<channel|>", "Late.<|channel>thought\nwhy<channel|>"),
         ("Granite", "", "<think>why</think><response>Late.</response>"),
         ("Granite32", "", "Here is my thought process:\nwhy\n\nHere is my response:\nLate."),
     ],
@@ -195,7 +212,7 @@ def test_reasoning_is_told_from_the_answer(name, ending, text):
         assert parse(prepare(encoder, tools), text) == ("Late.", "why", [], "stop")
 
 
-@each_syntax
+@pytest.mark.parametrize("name", [name for name in SYNTAXES if name not in SERIES])
 def test_a_call_in_reasoning_counts_only_if_it_ends_the_reply(name):
     encoder = encoder_of(name)
     prompt = prepare(encoder)
@@ -213,7 +230,7 @@ def without_turn_markers(text):
     return re.sub(r"(<\|python_(start|end)\|>\s*)", "", text)
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(st.sampled_from(list(SYNTAXES)), st.data())
 def test_any_text_parses_alike_in_any_pieces_and_is_whole_if_it_has_no_call(name, data):
     sample = "".join(SYNTAXES[name].replies)
@@ -223,7 +240,9 @@ def test_any_text_parses_alike_in_any_pieces_and_is_whole_if_it_has_no_call(name
     whole = parse(prompt, ["".join(pieces)])
     for reply in (parse(prompt, pieces), parse(prompt, "".join(pieces))):
         assert (reply.content, calls_of(reply, str)) == (whole.content, calls_of(whole, str))
-    assert whole.tool_calls or without_turn_markers(whole.content) == without_turn_markers("".join(pieces))
+    assert all(reply.reasoning == whole.reasoning for reply in (parse(prompt, pieces), parse(prompt, "".join(pieces))))
+    is_whole = without_turn_markers(whole.content) == without_turn_markers("".join(pieces))
+    assert whole.tool_calls or is_whole or name in SERIES  # whose headers are no text
 
 
 @each_syntax
@@ -257,13 +276,40 @@ XML_HEAD = "<tool_call>\n<function=ferry>\n<parameter=pier>\nnorth\n"
             NORTH,
         ),
         ("Llama4Pythonic", '[ferry(pier="a\nb")]', "", [("ferry", {"pier": "a\nb"})]),
+        ("Lfm2", "[ferry(pier='north')]", "", NORTH),
+        ("Lfm2", "[link](north)", "[link](north)", []),
+        ("Lfm2", '<|tool_call_start|>[{"name": "ferry", "arguments": {"pier": "north"}}]', "", NORTH),
+        ("Olmo3", "<function_calls>\n[ferry(pier='north')]\n</function_calls>Done.", "Done.", NORTH),
+        ("Phi4Mini", '[{"name": "ferry", "arguments": {"pier": "north"}}]', "", NORTH),
+        ("Glm47", "<tool_call>ferry<arg_key>pier</arg_key><arg_value>north</tool_call>", "", NORTH),
+        ("Glm47", '<tool_call>ferry{"pier": "north"}</tool_call>', "", NORTH),
+        ("Glm47", "<tool_call> is a tag", "<tool_call> is a tag", []),
+        ("Gemma4", "<|tool_call>call:ferry{pier: north}<tool_call|>", "", NORTH),
+        ("Gemma4", '<|tool_call>call:ferry{"pier": "north"}', "", NORTH),
+        ("Gemma4", '<|tool_call>call:ferry{<|"|>pier<|"|>:<|"|>north<|"|><tool_call|>', "", NORTH),
     ],
-    ids=range(8),
 )
 def test_a_slip_of_the_model_loses_nothing(name, text, content, calls):
     for pieces in ([text], list(text)):
         reply = parse(prepare(encoder_of(name)), pieces)
         assert (reply.content, calls_of(reply)) == (content, calls)
+
+
+@pytest.mark.parametrize("name", ["Llama4Pythonic", "Lfm2", "Olmo3"])
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('"""a "b", c)\n""d"""', 'a "b", c)\n""d'),
+        ("'''it's \\''' )'''", "it's ''' )"),
+        ('["", \'\', """""", "a" "b"]', ["", "", "", "ab"]),
+        ("'a\nb'", "a\nb"),
+        ("{'a': true, 'b': [null, False], 'true': 'null'}", {"a": True, "b": [None, False], "true": "null"}),
+        ("truth", "truth"),
+    ],
+)
+def test_a_python_value_may_have_triple_quotes_and_the_constants_of_json(name, text, value):
+    reply = parse(prepare(encoder_of(name)), encoder_of(name).format.calls_form.format(f"ferry(v={text}, w=1)"))
+    assert (reply.content, calls_of(reply)) == ("", [("ferry", {"v": value, "w": 1})])
 
 
 def test_a_code_fence_after_calls_stays_whole():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ..structured_output import JsonSchema, MemberSyntax, lark_string
+from ..structured_output import JsonSchema, MemberSyntax, lark_string, lark_text
 from .tools import Tool
 
 
@@ -23,6 +23,10 @@ class CallRules:
     def marker(self, text: str) -> str:
         """Matches the marker's token or, if the vocabulary has none, its spelling."""
         return f"<[{self.marker_ids[text]}]>" if text in self.marker_ids else lark_string(text)
+
+    def text(self, text: str) -> str:
+        """Matches a text, and the markers in it as `marker` does."""
+        return lark_text(text, self.marker_ids)
 
     def rule(self, expression: str, *, lazy: bool = False) -> str:
         name = f"rule_{len(self.rules)}"
@@ -50,7 +54,7 @@ class CallRules:
                 label=f"the tool {tool.name}",
                 strict=tool.strict,
                 closed=is_held,
-                members=members,
+                members=members and members._replace(tokens=self.marker_ids),
             )
             calls.append(self.rule(write(tool.name, name)))
         return self.rule(" | ".join(calls))

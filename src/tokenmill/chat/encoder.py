@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoints import Tokenizer
-from ..decoding import Markers
-from .formats import THINK, Generic, format_for
+from ..decoding import Markers, MessageMarkers
+from .formats import THINK, Generic, SeriesFormat, format_for
+from .formats.series import ASSISTANT
 from .messages import Message, normalize_messages
 
 if TYPE_CHECKING:
@@ -20,23 +21,41 @@ class ChatEncoder:
         self.format = format_for(source)
         markers = *self.format.call_markers, *self.format.reasoning, *(self.format.answer or ())
         self.tokenizer = tokenizer.with_markers({*markers, *Generic.call_markers, *THINK})
+        self.reasoning = self._find_reasoning(source)  # the markers of reasoning, if the model has any
+        self._templates: dict[str, ChatTemplate] = {}
+
+    def _find_reasoning(self, source: str) -> tuple[str, str] | None:
+        if isinstance(self.format, SeriesFormat):
+            return self.format.reasoning
         pairs = self.format.reasoning, THINK
         as_tokens = [pair for pair in pairs if all(marker in self.tokenizer.marker_ids for marker in pair)]
-        as_text = [pair for pair in pairs if pair[0] in source]
-        self.reasoning = next(iter(as_tokens + as_text), None)  # the markers of reasoning, if the model has any
-        self._templates: dict[str, ChatTemplate] = {}
+        as_text = [pair for pair in pairs if pair[0] in source or self.format.reasons_unasked]
+        return next(iter(as_tokens + as_text), None)
 
     @property
     def has_template(self) -> bool:
         return self.tokenizer.chat_template is not None
 
+    def end_ids(self, listed: frozenset[int]) -> frozenset[int]:
+        """Returns the tokens that end a reply, given those that the checkpoint lists.
+
+        Lists often lack the token that follows a call, and some hold the one between the messages of a reply.
+        """
+        ends = {index for index, text in self.tokenizer.added_tokens.items() if text in self.format.ends}
+        between = self.format.message_end if isinstance(self.format, SeriesFormat) else ""
+        return (listed | ends) - {self.tokenizer.marker_ids.get(between)}
+
     def reasoning_markers(self, eos_ids: frozenset[int] = frozenset()) -> Markers | None:
-        """Returns the tokens that enclose the model's reasoning, if its vocabulary has them."""
-        ids = self.tokenizer.marker_ids
-        if not self.reasoning or not all(marker in ids for marker in self.reasoning):
+        """Returns what encloses the model's reasoning, for the engine to follow."""
+        if self.reasoning is None:
             return None
-        opening, closing = self.reasoning
-        return Markers(opening=ids[opening], closing=ids[closing], eos_ids=eos_ids, tokenizer=self.tokenizer)
+        if isinstance(self.format, SeriesFormat):
+            return MessageMarkers(self.tokenizer, *self.reasoning, eos_ids, ASSISTANT + self.format.answer_header)
+        return Markers(self.tokenizer, *self.reasoning, eos_ids, self.format.reasoning_label)
+
+    def effort_variables(self, effort: str, *, with_tools: bool) -> dict[str, Any]:
+        """Returns the template's variables that ask for this reasoning effort."""
+        return self._template(with_tools).effort_variables(effort)
 
     def encode(
         self,

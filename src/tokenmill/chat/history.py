@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .messages import Message
+from .messages import REASONING_KEYS, Message
 
 Rewrite = Callable[[list[Message]], list[Message]]
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _SILENCE = " "  # what the assistant says where a template insists on a turn that is not empty
+_TOOL_USER = {"role": "system", "content": "You are a helpful assistant with some tools."}
 
 
 def to_json(value: Any) -> str:
@@ -62,6 +63,33 @@ def with_null_beside_calls(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def with_preambles_as_reasoning(messages: list[Message]) -> list[Message]:
+    """Appends the text that comes before a turn's calls to its reasoning."""
+
+    def moved(turn: Message) -> Message:
+        text = "\n\n".join(map(str, filter(None, [turn.get("reasoning_content"), turn["content"]])))
+        return {**turn, "content": "", **dict.fromkeys(REASONING_KEYS, text)}
+
+    return [moved(turn) if "tool_calls" in turn and turn["content"] else turn for turn in messages]
+
+
+def with_reasoning_parts(messages: list[Message]) -> list[Message]:
+    """Mistral's templates read reasoning only as a part of the content."""
+
+    def parts(turn: Message) -> list[Message]:
+        texts = [{"type": "text", "text": turn["content"]}] if turn["content"] else []
+        return [{"type": "thinking", "thinking": turn["reasoning_content"]}, *texts]
+
+    return [
+        {**turn, "content": parts(turn)} if turn["role"] == "assistant" and turn.get("reasoning_content") else turn
+        for turn in messages
+    ]
+
+
+def with_result_role(messages: list[Message], role: str) -> list[Message]:
+    return [{**turn, "role": role} if turn["role"] == "tool" else turn for turn in messages]
+
+
 def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Gives each call a turn of its own, followed by its result: the one with its id, or else the next in order."""
     turns: list[Message] = []
@@ -91,7 +119,7 @@ def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
 def with_content_parts(messages: list[Message]) -> list[Message]:
     """Templates of models that see images may read content only as a list of parts."""
     return [
-        turn if turn["content"] is None else {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+        {**turn, "content": [{"type": "text", "text": turn["content"]}]} if isinstance(turn["content"], str) else turn
         for turn in messages
     ]
 
@@ -131,10 +159,17 @@ def with_calls_as_text(
     for role, neighbours in itertools.groupby(messages, role_of):
         group = list(neighbours)
         if any("tool_calls" in turn or turn["role"] != role for turn in group):
-            turns.append({"role": role, "content": "\n".join(map(text_of, group))})
+            reasoning = {key: group[0][key] for key in REASONING_KEYS if key in group[0]}
+            turns.append({"role": role, "content": "\n".join(map(text_of, group)), **reasoning})
         else:
             turns += group
     return turns
+
+
+def with_system_key(messages: list[Message], key: str, value: str) -> list[Message]:
+    """Puts a field on the system message, which is added if there is none."""
+    first, *rest = messages if messages[0]["role"] == "system" else [_TOOL_USER, *messages]
+    return [{**first, key: value}, *rest]
 
 
 def with_system_text(messages: list[Message], text: str, role: str) -> list[Message]:

@@ -9,6 +9,9 @@ from .json_size import check_json_size
 
 Message = Mapping[str, Any]
 
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # of reasoning, from the least
+
 
 class InvalidChat(ValueError):
     """A fault in one field of a request, which an API can point to."""
@@ -96,7 +99,7 @@ def _with_parsed_arguments(call: Message) -> Message:
 
 def _with_reasoning_aliases(message: Message) -> Message:
     """Templates read reasoning as `reasoning_content` or as `thinking`, so transformers gives them both."""
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if (reasoning := message.get(key)) is not None:
-            return {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return message
+    given = {key: value for key, value in message.items() if key not in REASONING_KEYS or value is not None}
+    if key := next((key for key in REASONING_KEYS if key in given), None):
+        return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given

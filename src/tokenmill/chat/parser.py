@@ -1,13 +1,14 @@
 """Turns the text of a reply into events as it streams."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from .events import CallDelta, End, Event, ReasoningDelta, TextDelta
-from .formats import ChatFormat, Generic
+from .formats import ChatFormat, Generic, SeriesFormat
 from .reasoning import BlockParser, Place
-from .scanner import Lexer, Reading, Scanner
+from .scanner import Delta, Lexer, Reading, Scanner
 from .tools import Tool
 
 
@@ -19,22 +20,17 @@ class CallParser:
         formats: Sequence[ChatFormat],
         tools: Sequence[Tool],
         *,
-        bare: bool,
+        read: Callable[[Scanner], Reading[None]],
         tentative: bool = False,
         enforced: bool = False,
     ) -> None:
-        """An opener goes to the first of `formats` that has it. `Scanner` explains `tentative`.
-
-        With `bare`, the text may start with a call that no marker announces.
-        """
-        self._lexer = Lexer([word for one in formats for word in (*one.call_markers, *one.keywords)])
+        """`read` parses the whole text, in the symbols of `formats`. `Scanner` explains `tentative`."""
+        self._lexer = Lexer([word for one in formats for word in (*one.call_markers, *one.keywords, *one.asides)])
         self._scanner = Scanner({tool.name: tool for tool in tools}, tentative, enforced)
-        self._reading = _read_reply(self._scanner, formats, bare)
+        self._reading = read(self._scanner)
         next(self._reading)
 
-    def feed(
-        self, text: str, *, last: bool, keep_calls: bool = True, stopped: bool = False
-    ) -> list[TextDelta | CallDelta]:
+    def feed(self, text: str, *, last: bool, keep_calls: bool = True, stopped: bool = False) -> list[Delta]:
         """Returns what can go out now. At the `last` text, tentative calls stand only with `keep_calls`."""
         self._scanner.stopped = stopped
         with contextlib.suppress(StopIteration):
@@ -47,12 +43,15 @@ class CallParser:
         return self._scanner.take_events()
 
 
-def _read_reply(scanner: Scanner, formats: Sequence[ChatFormat], bare: bool) -> Reading[None]:
-    marked = {opener: one for one in reversed(formats) for opener in one.openers}
-    at_start = marked | {opener: one for one in reversed(formats) for opener in one.bare_openers if bare}
+def _read_text(scanner: Scanner, formats: Sequence[ChatFormat], *, bare: bool, asides: bool) -> Reading[None]:
+    """An opener goes to the first of `formats` that has it. With `bare`, a first call needs no marker."""
+    callers = [*reversed(formats)] if scanner.tools else []
+    marked = {opener: one.read_calls for one in callers for opener in one.openers}
+    marked |= {marker: one.read_aside for one in formats for marker in one.asides if asides}
+    at_start = marked | {opener: one.read_calls for one in callers for opener in one.bare_openers if bare}
     while symbol := (yield from scanner.skip_spaces()):
-        if chat_format := (marked if scanner.in_text else at_start).get(symbol):
-            yield from chat_format.read_calls(scanner)
+        if read := (marked if scanner.in_text else at_start).get(symbol):
+            yield from read(scanner)
         else:
             scanner.take()
         if scanner.holds_text:
@@ -72,17 +71,33 @@ class ReplyParser:
         parallel: bool = True,
         bare: bool = True,
         enforced: bool = False,
+        constrained: bool = False,
     ) -> None:
-        """The reply starts at `place` relative to the `reasoning` markers. `enforced` says that a grammar holds it."""
-        # A fine-tune may write the commonest forms whatever its template shows, unless a grammar rules them out.
-        formats = [chat_format] if enforced else [chat_format, Generic()]
-        self._reasoning = BlockParser(reasoning, place)
-        self._answer = BlockParser(chat_format.answer, "before") if chat_format.answer else None
-        self._calls = CallParser(formats, tools, bare=bare, enforced=enforced) if tools else None
-        # A model may end on a call without closing its reasoning. A grammar does not reach there, so it does not count.
-        self._unclosed = CallParser(formats, tools, bare=False, tentative=True) if tools and not enforced else None
+        """The reply starts at `place` relative to the `reasoning` markers.
+
+        `enforced` says that a grammar holds its calls, and `constrained` that one holds its answer.
+        """
         self._parallel = parallel
         self._has_calls = False
+        self._answer = BlockParser(chat_format.answer, "before") if chat_format.answer else None
+        self._calls: CallParser | None = None
+        self._unclosed: CallParser | None = None
+        if isinstance(chat_format, SeriesFormat):  # whose own reader tells reasoning from the answer
+            self._reasoning = BlockParser(reasoning, "after")
+            read = functools.partial(chat_format.read_reply, place=place, answer_is_last=constrained)
+            self._calls = CallParser([chat_format], tools, read=read, enforced=enforced)
+            return
+        self._reasoning = BlockParser(reasoning, place, chat_format.reasoning_label)
+        # A fine-tune may write the commonest forms whatever its template shows, unless a grammar rules them out.
+        formats = [chat_format] if enforced else [chat_format, Generic()]
+        asides = bool(chat_format.asides) and not constrained
+        if tools or asides:
+            read = functools.partial(_read_text, formats=formats, bare=bare, asides=asides)
+            self._calls = CallParser(formats, tools, read=read, enforced=enforced)
+        # A model may end on a call without closing its reasoning. A grammar does not reach there, so it does not count.
+        if tools and not enforced:
+            read = functools.partial(_read_text, formats=formats, bare=False, asides=False)
+            self._unclosed = CallParser(formats, tools, read=read, tentative=True)
 
     def feed(self, text: str, finish_reason: Literal["stop", "length"] | None = None) -> list[Event]:
         """Returns the events that can go out now. With a `finish_reason`, the last of them is `End`."""

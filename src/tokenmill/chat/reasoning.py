@@ -8,8 +8,10 @@ Place = Literal["before", "inside", "midway", "after"]  # "midway" is inside, af
 class BlockParser:
     """A block counts only at the start of a reply. Its markers are dropped, with the whitespace on both their sides."""
 
-    def __init__(self, markers: tuple[str, str], place: Place) -> None:
+    def __init__(self, markers: tuple[str, str], place: Place, label: str = "") -> None:
+        """A `label` is dropped if it follows the opening marker, which a model then sometimes writes twice."""
         self._opening, self._closing = markers
+        self._labels = [self._opening, label] if label and place == "before" else []
         self.place: Place = "inside" if place == "midway" else place
         self.has_opened = self.place == "inside"
         self._at_marker = place == "inside"
@@ -23,7 +25,9 @@ class BlockParser:
         inside = ""
         if self.place == "before":
             text = self._before(text, last)
-        if self.place == "inside":
+        if self.place == "inside" and self._labels:
+            text = self._after_labels(text, last)
+        if self.place == "inside" and not self._labels:
             inside, text = self._inside(text, last)
         return inside, self._trimmed(text)
 
@@ -40,6 +44,14 @@ class BlockParser:
             return ""
         self.place = "after"
         return self._take_spaces() + text
+
+    def _after_labels(self, text: str, last: bool) -> str:
+        while self._labels:
+            if len(text) < len(self._labels[0]) and self._labels[0].startswith(text) and not last:
+                self._partial = text
+                return ""
+            text = text.removeprefix(self._labels.pop(0))
+        return text
 
     def _inside(self, text: str, last: bool) -> tuple[str, str]:
         body, closed, answer = self._trimmed(text).partition(self._closing)

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 from ..decoding import SamplingParams, grammar_of
 from ..structured_output import Grammar
 from .encoder import ChatEncoder
-from .formats import THINK
-from .grammar import optional_calls, required_calls
-from .messages import InvalidChat, Message, normalize_messages
+from .formats import THINK, SeriesFormat
+from .grammar import optional_calls, required_calls, series_grammar
+from .messages import EFFORTS, InvalidChat, Message, normalize_messages
 from .parser import ReplyParser
 from .reasoning import Place
 from .tools import Tool, ToolChoice
-
-_TAIL_TOKENS = 32  # of a prompt, in which a marker that is plain text is looked for
 
 
 class ChatPrompt(NamedTuple):
@@ -42,7 +40,7 @@ class ChatRequest:
         return encoder.encode(
             self.messages,
             [tool.for_template() for tool in self.tools],
-            self._variables(),
+            self._variables(encoder),
             max_tokens=max_tokens,
             continue_final_message=self.continue_final_message,
         )
@@ -51,11 +49,11 @@ class ChatRequest:
         """Checks the request, renders its prompt, and chooses its grammar and how its replies are parsed."""
         tools = self.tool_choice.select(self.tools)
         constraint = self.constraint or grammar_of(params)
-        calls_grammar = self._calls_grammar(encoder, tools, constraint) if tools else None
-        grammar = calls_grammar or self.constraint
+        held_tools = tools if tools and self._holds_calls(tools, constraint) else []
+        grammar = self._grammar(encoder, held_tools, constraint)
         token_ids = self.encode(encoder, context)
-        variables = self._variables()
-        if encoder.reasoning_markers() and params.thinking_budget is None:
+        variables = self._variables(encoder)
+        if encoder.reasoning and params.thinking_budget is None:
             if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
                 params = replace(params, thinking_budget=1)
             elif grammar and not self.continue_final_message:  # a budget lets the model think before the grammar holds
@@ -68,8 +66,9 @@ class ChatRequest:
             self._place(encoder, token_ids, constrained=bool(grammar or constraint)),
             tools=tools,
             parallel=self.tool_choice.parallel,
-            bare=calls_grammar is None or (encoder.format.writes_bare and not beside_json),
-            enforced=calls_grammar is not None,
+            bare=not held_tools or (encoder.format.writes_bare and not beside_json),
+            enforced=bool(held_tools),
+            constrained=bool(constraint) and self.tool_choice.mode != "required",
         )
         return ChatPrompt(
             token_ids=token_ids,
@@ -79,46 +78,55 @@ class ChatRequest:
             new_parser=new_parser,
         )
 
-    def _variables(self) -> dict[str, Any]:
+    def _variables(self, encoder: ChatEncoder) -> dict[str, Any]:
         adds_prompt = (
             not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
         )
         variables: dict[str, Any] = {"add_generation_prompt": adds_prompt}
-        if self.reasoning_effort == "none":
-            variables |= {"enable_thinking": False, "thinking": False}  # as Qwen's and DeepSeek's templates name it
-        elif self.reasoning_effort:
-            variables["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_effort is not None:
+            if self.reasoning_effort not in EFFORTS:
+                raise InvalidChat("reasoning_effort", f"reasoning_effort must be one of {', '.join(EFFORTS)}")
+            variables |= encoder.effort_variables(self.reasoning_effort, with_tools=bool(self.tools))
         variables |= self.chat_template_kwargs
         if self.continue_final_message and variables["add_generation_prompt"]:
             raise InvalidChat("continue_final_message", "continue_final_message excludes add_generation_prompt")
         return variables
 
-    def _calls_grammar(self, encoder: ChatEncoder, tools: list[Tool], constraint: Grammar | None) -> Grammar | None:
-        """A constraint is for the answer, so it has nothing to govern where a call is required."""
+    def _holds_calls(self, tools: list[Tool], constraint: Grammar | None) -> bool:
+        """Returns whether the calls of these tools need a grammar."""
         if constraint and not constraint.schemas:
             raise InvalidChat("tools", "tools cannot be combined with a regex, a choice or a grammar")
+        is_narrowed = self.tool_choice.mode == "required" or len(tools) < len(self.tools)
+        return is_narrowed or bool(constraint) or any(tool.strict for tool in tools)
+
+    def _grammar(self, encoder: ChatEncoder, tools: list[Tool], constraint: Grammar | None) -> Grammar | None:
+        """A constraint is for the answer, so it has nothing to govern where a call is required."""
         marker_ids = encoder.tokenizer.marker_ids
-        parallel = self.tool_choice.parallel
-        if self.tool_choice.mode == "required":
-            return required_calls(encoder.format, tools, marker_ids, parallel=parallel)
-        if constraint or len(tools) < len(self.tools) or any(tool.strict for tool in tools):
-            [answer] = constraint.schemas.values() if constraint else [None]
-            return optional_calls(encoder.format, tools, marker_ids, parallel=parallel, answer=answer)
-        return None
+        choice = self.tool_choice
+        if isinstance(encoder.format, SeriesFormat) and (tools or constraint):
+            continues = self.continue_final_message
+            return series_grammar(
+                encoder.format, tools, marker_ids, choice=choice, constraint=constraint, continues=continues
+            )
+        if not tools:
+            return self.constraint
+        if choice.mode == "required":
+            return required_calls(encoder.format, tools, marker_ids, parallel=choice.parallel)
+        [answer] = constraint.schemas.values() if constraint else [None]
+        return optional_calls(encoder.format, tools, marker_ids, parallel=choice.parallel, answer=answer)
 
     def _place(self, encoder: ChatEncoder, token_ids: list[int], constrained: bool) -> Place:
         """Returns where the output starts, relative to the reasoning block."""
         markers = encoder.reasoning_markers()
-        if encoder.reasoning is None or (constrained and not markers):  # a grammar waits only for a marker's token
+        if encoder.reasoning is None or markers is None:
+            return "after"
+        if (place := markers.place_after(markers.tail_of(token_ids))) != "before":
+            return place
+        if isinstance(encoder.format, SeriesFormat):
+            return "after" if self.continue_final_message else "before"
+        if constrained and markers.opening_id is None:  # only a token can open a block ahead of a grammar
             return "after"
         opening, closing = encoder.reasoning
-        if markers:
-            last = markers.last_in(token_ids)
-            tail = "" if last is None else opening if last == markers.opening else closing
-        else:
-            tail = encoder.tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith((opening, closing)):
-            return "inside" if tail.endswith(opening) else "after"
         if self.continue_final_message and (begun := normalize_messages(self.messages[-1:])[0]["content"].strip()):
             return "midway" if begun.startswith(opening) and closing not in begun and not constrained else "after"
         return "before"

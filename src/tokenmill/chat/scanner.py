@@ -4,20 +4,21 @@ A parser is a generator that waits for one symbol at a time: a whole marker, or 
 recursive descent, its result cannot depend on where the stream was split, and no symbol is read twice.
 """
 
-import ast
-import contextlib
-import functools
 import itertools
 import json
 import re
 from collections.abc import Collection, Generator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from .events import CallDelta, TextDelta, new_call_id
+from .events import CallDelta, ReasoningDelta, TextDelta, new_call_id
+from .literals import Nesting
 from .tools import NAME_CHARACTER, NAME_LENGTH, Tool
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, str, T]
+TextKind: TypeAlias = type[TextDelta] | type[ReasoningDelta]
+Delta: TypeAlias = TextDelta | ReasoningDelta | CallDelta
+_Piece: TypeAlias = tuple[int | TextKind, str | None, str]  # a call's index or a kind of text, a call's name, text
 
 END = ""  # the symbol after the last
 
@@ -25,39 +26,6 @@ _FIRST_KEY = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"\s*:')
 _UP_TO_ARGUMENTS = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-
-
-class Nesting:
-    """Follows the brackets and the strings of JSON, or of a Python literal, as its symbols arrive."""
-
-    def __init__(self, quotes: str = '"') -> None:
-        self.depth = 0
-        self.quote = ""  # that opened the string in progress
-        self._quotes = tuple(quotes)
-        self._escaped = False
-
-    def add(self, symbol: str) -> None:
-        if self.quote:
-            self.quote = "" if symbol == self.quote and not self._escaped else self.quote
-            self._escaped = not self._escaped and symbol == "\\"
-        elif symbol in self._quotes:
-            self.quote = symbol
-        else:
-            self.depth += (symbol in ("{", "[", "(")) - (symbol in ("}", "]", ")"))
-
-    def is_cut_by(self, symbol: str) -> bool:
-        """Whether the value ends unfinished before `symbol`: a marker outside a string is no part of it."""
-        return symbol == END or (len(symbol) > 1 and not self.quote)
-
-
-def parse_literal(text: str) -> Any:
-    """Returns the value of JSON or of a Python literal. Raises ValueError if it is neither, or JSON cannot hold it."""
-    for parse in (functools.partial(json.loads, strict=False), ast.literal_eval):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            value = parse(text.strip())
-            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-            return value
-    raise ValueError("the text is no literal")
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:
@@ -96,8 +64,8 @@ class Scanner:
         self._next: str | None = None
         self._held: list[str] = []
         self._dropped: list[str] = []  # the text of tentative calls
-        self._pieces: list[tuple[int | None, str | None, str]] = []  # a call's index or None for text, name, text
-        self._tentative_pieces: list[tuple[int | None, str | None, str]] = []
+        self._pieces: list[_Piece] = []
+        self._tentative_pieces: list[_Piece] = []
 
     def peek(self) -> Reading[str]:
         if self._next is None:
@@ -216,6 +184,10 @@ class Scanner:
             self.drop()
 
     @property
+    def holds_any(self) -> bool:
+        return bool(self._held)
+
+    @property
     def holds_text(self) -> bool:
         return not all(symbol.isspace() for symbol in self._held)
 
@@ -237,9 +209,9 @@ class Scanner:
             self._dropped += self._held
         self._held.clear()
 
-    def pass_on(self) -> None:
-        """Lets all that is held go out as text."""
-        self._pieces.append((None, None, "".join(self._dropped + self._held)))
+    def pass_on(self, kind: TextKind = TextDelta, lead: str = "") -> None:
+        """Lets all that is held go out as text, after `lead`."""
+        self._pieces.append((kind, None, "".join([lead, *self._dropped, *self._held])))
         self._held.clear()
         self.in_text = True
         if self._tentative:
@@ -250,15 +222,15 @@ class Scanner:
     def commit(self) -> None:
         self._pieces += self._tentative_pieces
 
-    def take_events(self) -> list[TextDelta | CallDelta]:
-        events: list[TextDelta | CallDelta] = []
+    def take_events(self) -> list[Delta]:
+        events: list[Delta] = []
         for index, group in itertools.groupby(self._pieces, lambda piece: piece[0]):
             _, names, texts = zip(*group, strict=True)
             text = "".join(texts)
-            if index is not None:
+            if isinstance(index, int):
                 events.append(CallDelta(index=index, name=names[0], id=names[0] and new_call_id(), arguments=text))
             elif text:
-                events.append(TextDelta(text))
+                events.append(index(text))
         self._pieces.clear()
         return events
 

@@ -10,8 +10,8 @@ from typing import Any
 from ..checkpoints import Tokenizer
 from . import history
 from .control import RESULT_MARKERS, Marks, control_tokens, openings, tags_of
-from .formats import ChatFormat, Generic
-from .messages import InvalidChat, Message
+from .formats import ChatFormat, Generic, SeriesFormat
+from .messages import EFFORTS, REASONING_KEYS, InvalidChat, Message
 from .sandbox import FUNCTIONS, LimitExceeded, Program
 
 Tool = Mapping[str, Any]
@@ -26,12 +26,14 @@ To call one, reply in this form:
 _RESULT_FORM = "\n{}\n".join(RESULT_MARKERS)
 _CUT = "[[the final message ends here]]"
 _RESERVED = FUNCTIONS | {"messages", "tools", "bos_token", "eos_token", "unk_token", "pad_token"}
+_TOOLS_VARIABLES = "tools", "xml_tools"  # SmolLM3's first template read only the second
 
 _QUESTION = {"role": "user", "content": "?"}
 _RULE = {"role": "system", "content": "sample_rule"}
 _FUNCTION = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _ANSWER = {"role": "assistant", "content": "sample_answer"}
+_REASONING = dict.fromkeys(REASONING_KEYS, "sample_reasoning")
 # What a template may need before it shows calls. The fewest that work are used, in this order.
 _CALL_REWRITES = history.with_short_ids, history.with_text_arguments, history.with_null_beside_calls
 _ROLES = "system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"
@@ -86,6 +88,8 @@ class ChatTemplate:
         self._format = chat_format
         self._special = tokenizer.special
         self._needs_parts = False
+        self._needs_reasoning_parts = False
+        self._tools_variable = "tools"
         # With every tag marked, an unmarked one in a sample's prompt is one that the template builds from parts.
         tags = tags_of(tokenizer)
         literals = self._compile(source, Marks(tags, built={}))
@@ -96,20 +100,40 @@ class ChatTemplate:
         if built and (lost := self._unmarked_in_samples()):
             raise ValueError(f"the chat template makes {min(lost)} in a way that cannot be told from a message's text")
         self._encoder = tokenizer.guarded(control.values())
-        self._reply_markers = list(tokenizer.marker_ids)
+        headers = chat_format.call_markers if isinstance(chat_format, SeriesFormat) else ()
+        self._reply_markers = [marker for marker in tokenizer.marker_ids if marker not in headers]
 
         question: list[Message] = [{"role": "user", "content": "sample_question"}]
         self._needs_parts = not self._shows_plainly(question) and self._shows_plainly(
             history.with_content_parts(question)
         )
         self._shows_system = self._shows([_RULE, _QUESTION], None, "sample_rule")
-        self._shows_tools = self._shows([_QUESTION], _TOOLS, "sample_tool")
+        self._needs_reasoning_parts = self._find_reasoning_parts()
+        self._shows_tools = self._find_tools_variable()
         self._call_rewrites = self._find_call_rewrites()
+        if self._call_rewrites is not None and not self._shows_preambles(self._call_rewrites):
+            self._call_rewrites = [chat_format.without_preambles, *self._call_rewrites]
         # A template of no known format may print any role, and its model has still never seen a tool's.
-        result = _exchange(1)[-1]
+        result = {**_exchange(1)[-1], "role": chat_format.result_role}
         self._shows_results = not isinstance(chat_format, Generic) and self._shows(
             [_QUESTION, _ANSWER, result], _TOOLS, result["content"]
         )
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """Returns the variables that ask for this reasoning effort, or for the nearest that the model has."""
+        thinks = effort != "none"
+        variables: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks}  # as Qwen and DeepSeek name it
+        if thinks or self._format.efforts:
+            wanted = EFFORTS.index(effort)
+            nearest = min(reversed(self._efforts), key=lambda level: abs(EFFORTS.index(level) - wanted), default=effort)
+            variables[self._format.effort_variable] = nearest
+        return variables
+
+    @functools.cached_property
+    def _efforts(self) -> Sequence[str]:
+        """Qwen3.8's template and Mistral Small 4's refuse the levels that their models do not have."""
+        name = self._format.effort_variable
+        return self._format.efforts or [one for one in EFFORTS[1:] if self._sample([_QUESTION], None, {name: one})]
 
     def encode(
         self,
@@ -124,16 +148,28 @@ class ChatTemplate:
             raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}")
         _check_unicode([messages, tools, variables])
         turns = [self._turn(message) for message in messages]
-        if tools and not self._shows_tools:
-            listed = "\n".join(map(history.to_json, tools))
-            text = _TOOL_INSTRUCTIONS.format(tools=listed, example=self._marks.mark(self._format.write_example()))
-            turns = history.with_system_text(turns, text, "system" if self._shows_system else "user")
+        if tools and not self._takes(tools):
+            turns = self._with_tools(turns, tools)
+            tools = None if self._shows_tools else tools
         if continue_final_message:
             marked = self._render_open(turns, tools or None, variables)
         else:
             marked = self._render(turns, tools or None, variables)
         locate = functools.partial(self._marks.locate, marked)
         return self._encoder.encode(self._marks.unmark(marked), locate, max_tokens)
+
+    def _takes(self, tools: Sequence[Tool]) -> bool:
+        """A template that rewrites schemas may fail on one, as gpt-oss's does on an enum with a numeric default."""
+        return self._shows_tools and self._shows([_QUESTION], tools)
+
+    def _with_tools(self, turns: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        key = self._format.tools_key
+        if key and self._shows([{**_RULE, key: "sample_tool"}, _QUESTION], None, "sample_tool"):
+            return history.with_system_key(turns, key, self._format.write_tools(tools))
+        listed = "\n".join(map(history.to_json, tools))
+        example = self._marks.mark(self._format.write_example())
+        text = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
+        return history.with_system_text(turns, text, "system" if self._shows_system else "user")
 
     def _render(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
         """Renders the first form of the conversation that the template takes, or raises its first refusal."""
@@ -170,7 +206,28 @@ class ChatTemplate:
 
     def _as_text(self, turns: list[Message], keep_results: bool) -> list[Message]:
         write_calls = functools.partial(self._format.write_calls, mark=self._marks.mark)
-        return history.with_calls_as_text(turns, write_calls, None if keep_results else self._marks.mark(_RESULT_FORM))
+        turns = history.with_calls_as_text(turns, write_calls, None if keep_results else self._marks.mark(_RESULT_FORM))
+        return history.with_result_role(turns, self._format.result_role)
+
+    def _find_tools_variable(self) -> bool:
+        """Returns whether there is a variable that the template shows tools from."""
+        for self._tools_variable in _TOOLS_VARIABLES:
+            if self._shows([_QUESTION], _TOOLS, "sample_tool"):
+                return True
+        self._tools_variable = "tools"
+        return False
+
+    def _find_reasoning_parts(self) -> bool:
+        turns: list[Message] = [_QUESTION, {**_ANSWER, **_REASONING}]
+        as_parts = self._sample(history.with_reasoning_parts(turns), None, {})
+        is_read = "sample_reasoning" in as_parts and "sample_answer" in as_parts and '"thinking"' not in as_parts
+        return is_read and "'thinking'" not in as_parts and not self._shows(turns, None, "sample_reasoning")
+
+    def _shows_preambles(self, rewrites: Sequence[history.Rewrite]) -> bool:
+        """Whether the text before a call is shown, beside reasoning, and before the call's result."""
+        question, turn, result = _exchange(1)
+        turns = [question, {**turn, **_REASONING, "content": "sample_answer"}, result]
+        return "sample_answer" in self._sample(_rewritten(turns, rewrites), _TOOLS, {}).partition(result["content"])[0]
 
     def _find_call_rewrites(self) -> Sequence[history.Rewrite] | None:
         """Returns the rewrites after which the template shows calls and results, or None if there are none."""
@@ -209,10 +266,13 @@ class ChatTemplate:
         return literals
 
     def _run(self, messages: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+        if self._needs_reasoning_parts:
+            messages = history.with_reasoning_parts(messages)
         if self._needs_parts:
             messages = history.with_content_parts(messages)
+        given = {"messages": messages, "tools": tools} | ({self._tools_variable: tools} if tools else {})
         try:
-            return self._program.render({**self._variables, **variables, "messages": messages, "tools": tools})
+            return self._program.render({**self._variables, **variables, **given})
         except LimitExceeded:
             raise
         except Exception as error:  # a template is a program, and can fail as any
@@ -239,7 +299,11 @@ class ChatTemplate:
         return self._shows(question, None, "sample_question") and not self._shows(question, None, "'sample_question'")
 
     def _shows(self, messages: list[Message], tools: Sequence[Tool] | None, *words: str) -> bool:
+        prompt = self._sample(messages, tools, {})
+        return bool(prompt) and all(word in prompt for word in words)
+
+    def _sample(self, messages: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+        """Returns the prompt, or nothing if the template refuses."""
         with contextlib.suppress(ValueError):
-            prompt = self._run(messages, tools, {})
-            return all(word in prompt for word in words)
-        return False
+            return self._run(messages, tools, variables)
+        return ""

@@ -6,12 +6,13 @@ from .sampler import LogitBias, Sampler
 from .scores import Score, best_tokens
 from .speculation import Speculation
 from .text import TextStream
-from .thinking import Markers, Thinking
+from .thinking import Markers, MessageMarkers, Thinking
 
 __all__ = [
     "Grammars",
     "LogitBias",
     "Markers",
+    "MessageMarkers",
     "Sampler",
     "SamplingParams",
     "Score",

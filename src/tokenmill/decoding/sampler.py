@@ -66,8 +66,8 @@ def _steer(request: Sampled, logits: np.ndarray) -> None:
         logits[bias.token_ids] += bias.values
     if matcher := _constraint(request):
         forbidden = forbidden_tokens(matcher.mask, len(logits))
-        if request.thinking and request.thinking.may_open:
-            forbidden[request.thinking.markers.opening] = False
+        if request.thinking and request.thinking.exempt_id is not None:
+            forbidden[request.thinking.exempt_id] = False
         np.putmask(logits, forbidden, -np.inf)
     if _is_early(request):
         stops = [token for token in request.stop_ids if token < len(logits)]

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from ..cache import unique_salt
 from ..chat import ChatPrompt
-from ..decoding import LogitBias, SamplingParams, TextStream, Thinking, grammar_of
+from ..decoding import LogitBias, SamplingParams, TextStream, grammar_of
 from ..decoding.params import with_defaults
 from ..limits import PromptTooLong
 from ..structured_output import Constraint, Grammar
@@ -60,7 +60,9 @@ def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar
     check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocab_size)
     check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocab_size)
     if params.thinking_budget is not None and loaded.markers is None:
-        raise ValueError("thinking_budget needs a model with the tokens <think> and </think>, or its chat format's own")
+        raise ValueError(
+            "thinking_budget needs a model with the tokens <think> and </think>, or a template that reasons"
+        )
     grammar = prompt.grammar or grammar_of(params)
     return _Settings(
         params=with_defaults(params, loaded.defaults),
@@ -106,11 +108,11 @@ def make_requests(
             cache_salt=cache_salt if loaded.prefix_cache else unique_salt(),
             group=group,
         )
-        last_marker = loaded.markers.last_in(token_ids) if loaded.markers else None
+        tail = loaded.markers.tail_of(token_ids) if loaded.markers else b""
         # A text of its own loses the space that SentencePiece puts first, unless a constraint has counted that.
         before = [] if asks_for_reply and not constraint else token_ids
         for sample in range(params.n):
-            thinking = Thinking(loaded.markers, last_marker, params, bool(constraint)) if loaded.markers else None
+            thinking = loaded.markers.start(tail, params, bool(constraint)) if loaded.markers else None
             text = TextStream(loaded.tokenizer, before, params.stop)
             requests.append(Request(parent, sample, text, constraint.matcher() if constraint else None, thinking))
     return requests

@@ -8,7 +8,7 @@ exchanges tokens and masks with it. These processes import this package, which t
 from .fork_server import Vocabulary
 from .grammar import Grammar, JsonSchema, MemberSyntax
 from .matcher import Cancelled, Constraint, GrammarCompiler, Matcher, wait_for_masks
-from .members import ValueKind, lark_string, member_kind
+from .members import ValueKind, lark_string, lark_text, member_kind
 
 __all__ = [
     "Cancelled",
@@ -21,6 +21,7 @@ __all__ = [
     "ValueKind",
     "Vocabulary",
     "lark_string",
+    "lark_text",
     "member_kind",
     "wait_for_masks",
 ]

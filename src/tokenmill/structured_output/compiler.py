@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from .fork_server import Vocabulary
 from .grammar import Grammar
 from .members import lark_string, member_rules
+from .quoted import quoted_rules
 from .schema import enforceable
 
 _LONGEST_MESSAGE = 300
@@ -83,7 +84,9 @@ def _source(grammar: Grammar) -> str:
         try:
             root = enforceable(schema, _schema_problem)
             if schema.members:
-                rules += member_rules(name, root, schema.members, schema.strict)
+                rules += (quoted_rules if schema.members.quote else member_rules)(
+                    name, root, schema.members, schema.strict
+                )
             else:
                 rules.append(f"{name}: %json {json.dumps(root)}")
         except ValueError as error:
@@ -91,9 +94,16 @@ def _source(grammar: Grammar) -> str:
     return LLMatcher.grammar_from_lark("\n".join(rules))
 
 
+def _after_lead(lead: str, source: str) -> str:
+    """Puts a Lark expression before a grammar, which keeps its own names and its own rules for white space."""
+    first, *others = json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
+    return json.dumps({"grammars": [{"lark_grammar": f"start: {lead} @body"}, first | {"name": "body"}, *others]})
+
+
 def compile_grammar(grammar: Grammar, tokenizer: LLTokenizer) -> tuple[LLMatcher, bytes]:
     """Returns a matcher at the start of the grammar, and its first mask. Raises ValueError with the cause."""
-    matcher = LLMatcher(tokenizer, _source(grammar), log_level=0, limits=_PARSER_LIMITS)
+    source = _after_lead(grammar.lead, _source(grammar)) if grammar.lead else _source(grammar)
+    matcher = LLMatcher(tokenizer, source, log_level=0, limits=_PARSER_LIMITS)
     mask = matcher.compute_bitmask()
     if problem := matcher.get_error() or next(iter(matcher.get_grammar_warnings()), ""):
         raise ValueError(first_line(problem) if grammar.schemas else problem.strip()[:_LONGEST_MESSAGE])

@@ -9,7 +9,7 @@ from .. import limits
 
 
 class MemberSyntax(NamedTuple):
-    """How an object's members are written where that is not as JSON. Each field is literal text."""
+    """How an object's members are written where that is not as JSON. Each string is literal text."""
 
     before_key: str
     after_key: str
@@ -17,6 +17,8 @@ class MemberSyntax(NamedTuple):
     separator: str
     text_end: str | None = None  # if strings go unquoted: the part of `after_value` that they cannot hold
     python_constants: bool = False  # whether a value may be True, False or None
+    quote: str | None = None  # if values are in this syntax too, at any depth: what stands on both sides of a string
+    tokens: Mapping[str, int] | None = None  # the ids of those markers in these texts that are tokens
 
 
 class JsonSchema(NamedTuple):
@@ -36,6 +38,7 @@ class Grammar:
     schemas: Mapping[str, JsonSchema] = field(default_factory=dict)  # further Lark rules, by their names
     regex: str | None = None
     choice: Sequence[str] | None = None
+    lead: str | None = None  # a Lark expression of what comes first, such as the header of a message
 
     @classmethod
     def of_schema(cls, schema: JsonSchema) -> Self:

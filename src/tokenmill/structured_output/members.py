@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .grammar import MemberSyntax
@@ -28,6 +29,29 @@ _ANY_TYPE = frozenset(_TYPE_NAMES.values())
 def lark_string(text: str) -> str:
     """Returns a Lark literal. DEL is the one control character that JSON leaves as it is."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _split(text: str, tokens: Mapping[str, int] | None) -> list[str]:
+    """Returns plain texts, which may be empty, with a marker's token between each two."""
+    return re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
+
+
+def lark_text(text: str, tokens: Mapping[str, int] | None) -> str:
+    """Returns an expression of literals, and of the `tokens` whose text this holds."""
+    ids = tokens or {}
+    return " ".join(f"<[{ids[part]}]>" if part in ids else lark_string(part) for part in _split(text, tokens) if part)
+
+
+def between(terminal: str, before: str, pattern: str, after: str, syntax: MemberSyntax) -> tuple[str, str]:
+    """Returns the expression of a pattern between two texts, and the rule of the `terminal` that it names.
+
+    The terminal takes in the plain text on both sides, or the lexer would read past the pattern's end.
+    """
+    *earlier, left = _split(before, syntax.tokens)
+    right, *later = _split(after, syntax.tokens)
+    expression = f"{lark_text(''.join(earlier), syntax.tokens)} {terminal} {lark_text(''.join(later), syntax.tokens)}"
+    parts = [left and lark_string(left), pattern, right and lark_string(right)]
+    return expression, f"{terminal}: {' '.join(parts)}"
 
 
 class ValueKind(NamedTuple):
@@ -88,7 +112,7 @@ def member_kind(root: Node, key: str) -> ValueKind:
     return _kind(member(body, "properties", dict).get(key, body.get("additionalProperties")), root)
 
 
-def _as_document(node: Any, root: Node) -> str:
+def as_document(node: Any, root: Node) -> str:
     """Returns a subschema as a document of its own. If it has references, the whole comes along as their target."""
     document = {"allOf": [node], "x-guidance": root["x-guidance"]}
     if not any("$ref" in part for _, part in walk(document)):
@@ -101,7 +125,7 @@ def _as_document(node: Any, root: Node) -> str:
     return json.dumps(document)
 
 
-def _unquoted(node: Any, root: Node, text_end: str) -> str:
+def unquoted(node: Any, root: Node, text_end: str) -> str:
     """Returns a terminal for the strings that `node` allows."""
     options = []
     for one in _alternatives(node, root):
@@ -118,43 +142,56 @@ def _unquoted(node: Any, root: Node, text_end: str) -> str:
 
 def _value_rules(name: str, node: Any, root: Node, syntax: MemberSyntax) -> list[str]:
     kind = _kind(node, root)
-    after = lark_string(syntax.after_value)
-    if syntax.text_end and kind.is_text:  # one terminal with its end, or the lexer would read past that
-        return [f"{name}: {name.upper()}", f"{name.upper()}: {_unquoted(node, root, syntax.text_end)} {after}"]
+    if syntax.text_end and kind.is_text:
+        expression, rule = between(name.upper(), "", unquoted(node, root, syntax.text_end), syntax.after_value, syntax)
+        return [f"{name}: {expression}", rule]
     options = [f"{name}_json"]
     if syntax.python_constants and isinstance(node, dict) and not applied(node, root) and not _constants(node):
         options += ['"True" | "False"'] * ("boolean" in kind.types) + ['"None"'] * ("null" in kind.types)
-    return [f"{name}: ({' | '.join(options)}) {after}", f"{name}_json: %json {_as_document(node, root)}"]
+    after = lark_text(syntax.after_value, syntax.tokens)
+    return [f"{name}: ({' | '.join(options)}) {after}", f"{name}_json: %json {as_document(node, root)}"]
 
 
-def member_rules(name: str, root: Node, syntax: MemberSyntax, strict: bool) -> list[str]:
-    """Returns the rule `name` and its helpers. Members come in the schema's order, as they do in JSON."""
+def body_of(root: Node, strict: bool) -> Node:
+    """Returns the schema that declares the members. Raises ValueError if it asks what they cannot be held to."""
     body = referred(root, root) or root
     if strict and (keyword := next((word for word in _ABOUT_THE_WHOLE if word in body), None)):
         raise ValueError(f"at {keyword}: this model writes arguments one by one, so it cannot be held to that")
+    return body
+
+
+def object_rules(
+    name: str, body: Node, syntax: MemberSyntax, value_rules: Callable[[str, Any], list[str]]
+) -> list[str]:
+    """Returns the rule `name` and its helpers. Members come in the schema's order, as they do in JSON.
+
+    `value_rules` makes the rule of a value, with what follows it, from a name and a schema.
+    """
     required = [key for key in member(body, "required", list) if isinstance(key, str)]
     others = body.get("additionalProperties", False)
     declared = member(body, "properties", dict)
     properties = declared | {key: others or True for key in required if key not in declared}
-    members = [
-        (lark_string(syntax.before_key + key + syntax.after_key), node, "" if key in required else "?")
-        for key, node in properties.items()
-        if node is not False
-    ]
-    rules = []
+    keys = [(lark_string(key), node, "" if key in required else "?") for key, node in properties.items()]
+    members = [(key, node, repeats) for key, node, repeats in keys if node is not False]
     if others is not False:
-        keys = "/[A-Za-z_][A-Za-z0-9_]*/" + (f" & ~({' | '.join(map(lark_string, properties))})" if properties else "")
-        rules.append(f"{name.upper()}_KEY: {lark_string(syntax.before_key)} ({keys}) {lark_string(syntax.after_key)}")
-        members.append((f"{name.upper()}_KEY", others, "*"))
+        pattern = "/[A-Za-z_][A-Za-z0-9_-]*/" + (f" & ~({' | '.join(key for key, _, _ in keys)})" if keys else "")
+        members.append((f"({pattern})", others, "*"))
     # `from_i` is the members from the i-th on; `more_i` is the same after another member, so with separators.
     separator = lark_string(syntax.separator)
-    rules += [f"{name}: {name}_from_0", f'{name}_from_{len(members)}: ""', f'{name}_more_{len(members)}: ""']
-    for index, (head, node, repeats) in enumerate(members):
+    rules = [f"{name}: {name}_from_0", f'{name}_from_{len(members)}: ""', f'{name}_more_{len(members)}: ""']
+    for index, (key, node, repeats) in enumerate(members):
+        head, key_rule = between(f"{name.upper()}_KEY_{index}", syntax.before_key, key, syntax.after_key, syntax)
         pair = f"{head} {name}_value_{index}"
         rest = f"{name}_more_{index + (repeats != '*')}"
         rules += [
-            *_value_rules(f"{name}_value_{index}", node, root, syntax),
+            key_rule,
+            *value_rules(f"{name}_value_{index}", node),
             f"{name}_from_{index}: {pair} {rest}" + (f" | {name}_from_{index + 1}" if repeats else ""),
             f"{name}_more_{index}: ({separator} {pair}){repeats} {name}_more_{index + 1}",
         ]
     return rules
+
+
+def member_rules(name: str, root: Node, syntax: MemberSyntax, strict: bool) -> list[str]:
+    """Returns the rule `name`, which matches members whose values are JSON or unquoted text, and its helpers."""
+    return object_rules(name, body_of(root, strict), syntax, lambda own, node: _value_rules(own, node, root, syntax))

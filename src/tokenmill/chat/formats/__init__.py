@@ -5,8 +5,9 @@ import functools
 from ...discovery import subclasses_in
 from .base import BARE, THINK, ChatFormat
 from .generic import Generic
+from .series import SeriesFormat
 
-__all__ = ["BARE", "THINK", "ChatFormat", "Generic", "all_formats", "format_for"]
+__all__ = ["BARE", "THINK", "ChatFormat", "Generic", "SeriesFormat", "all_formats", "format_for"]
 
 
 @functools.cache

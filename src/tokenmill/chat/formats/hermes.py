@@ -1,4 +1,4 @@
-"""Hermes, Qwen 2.5 and 3, Granite 4 and many others.
+"""Hermes, Qwen 2.5 and 3, Granite 4, SmolLM3 and many others.
 
 <tool_call>
 {"name": "f", "arguments": {...}}

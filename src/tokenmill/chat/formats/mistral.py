@@ -1,5 +1,7 @@
 """Mistral's two syntaxes: a JSON list up to Nemo and Small 3.1, and a marker for each call from Small 3.2 on.
 
+Ministral 3, Devstral 2 and Small 4 have the second.
+
 [TOOL_CALLS][{"name": "f", "arguments": {...}, "id": "a1b2c3d4e"}]
 [TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{...}
 
@@ -9,7 +11,7 @@ The ids are optional, and a model's own are dropped.
 from ...structured_output import lark_string
 from ..call_rules import CallRules
 from ..scanner import Reading, Scanner
-from .base import ChatFormat
+from .base import ChatFormat, JsonListFormat
 
 TOOL_CALLS = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"
@@ -18,24 +20,13 @@ ARGS = "[ARGS]"
 _ID = "/[A-Za-z0-9]{9}/"
 
 
-class MistralList(ChatFormat):
+class MistralList(JsonListFormat):
     signature = (TOOL_CALLS,)
     call_markers = (TOOL_CALLS,)
     openers = (TOOL_CALLS,)
-    bare_openers = ("[",)
     reasoning = "[THINK]", "[/THINK]"
-    call_form = '{{"name": {quoted_name}, "arguments": {arguments}}}'
     calls_form = TOOL_CALLS + "[{}]"
-    call_separator = ", "
-
-    def read_calls(self, scanner: Scanner) -> Reading[None]:
-        marked = yield from scanner.accept(TOOL_CALLS)
-        yield from scanner.read_json_list(marked)
-
-    def call_rules(self, rules: CallRules) -> dict[str, str]:
-        call = rules.json_call("arguments", ending=rf'(", \"id\": \"" {_ID} "\"")? "}}"')
-        calls = rules.several(call, '", "')
-        return {TOOL_CALLS: f'SPACE? "[" {calls} "]"'}
+    call_ending = rf'(", \"id\": \"" {_ID} "\"")? "}}"'
 
 
 class MistralArgs(ChatFormat):
