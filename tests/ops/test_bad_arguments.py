@@ -222,7 +222,7 @@ def test_narrow_rope_frequencies_are_refused():
         ops.rope_tables(torch.arange(4), torch.ones(4, dtype=torch.bfloat16))
 
 
-@pytest.mark.parametrize(("bits", "group"), [(3, 32), (4, 24), (4, None), (None, 32)])
+@pytest.mark.parametrize(("bits", "group"), [(7, 32), (4, 24), (4, None), (None, 32)])
 def test_unknown_weight_format_is_refused(bits, group):
     with pytest.raises(ValueError, match="bits in groups"):
         WeightFormat(F32, bits, group)

@@ -8,7 +8,9 @@ import torch
 
 from ..runtime.memory import CPU
 from .activations import SPAN, grouping
-from .weights import PackedWeight, WeightFormat
+from .codec import WeightFormat
+from .packing import decode
+from .weights import PackedWeight
 
 _SMALLEST_GROUP = 16
 
@@ -19,7 +21,7 @@ class CodedMatrix:
 
     format: WeightFormat
     codes: torch.Tensor  # uint8 below 8 bits, else int8 or float8_e4m3fn
-    scales: torch.Tensor  # [rows, groups], or with super-blocks [rows, groups, 2]: super-block scale and sub-scale
+    scales: torch.Tensor  # floats [rows, groups], or [rows, groups, 2]: super-block scale and sub-scale
     minimums: torch.Tensor | None = None  # as scales
 
     @property
@@ -39,7 +41,7 @@ class CodedMatrix:
             start, stop, _ = columns.indices(self.shape[1])
             _, size = grouping(self.shape[1], self.format.group)
             if self.format.block and start % self.format.block:
-                return self._without_super_blocks()[index]
+                return self._in_super_blocks_of(math.gcd(start, self.format.block), size)[index]
             if start % size:
                 if (smaller := math.gcd(start, size)) % _SMALLEST_GROUP:
                     raise ValueError(f"weights in groups of {size} cannot be cut at input {start}")
@@ -54,10 +56,26 @@ class CodedMatrix:
         repeated = (part.repeat_interleave(size // smaller, 1) for part in self.parts[1:])
         return CodedMatrix(replace(self.format, group=smaller), self.codes, *repeated)
 
-    def _without_super_blocks(self) -> "CodedMatrix":
-        """Returns the same values with float32 scales, which hold super-block scale * sub-scale exactly."""
+    def _in_super_blocks_of(self, smaller: int, size: int) -> "CodedMatrix":
+        """Returns the same values in smaller super-blocks or, if those would cut a group of `size`, without any."""
+        if smaller % size == 0:
+            return CodedMatrix(replace(self.format, block=smaller), *self.parts)
         scales = (part.float().prod(2) for part in self.parts[1:])
-        return CodedMatrix(replace(self.format, dtype=torch.float32, block=0), self.codes, *scales)
+        return CodedMatrix(replace(self.format, dtype=torch.float32, block=0, sub_scale="int8"), self.codes, *scales)
+
+    def scaled(self, factor: torch.Tensor | float) -> "CodedMatrix":
+        """Returns the matrix times one `factor`, or one for each row. The codes stay, and the scales become float32."""
+        factor = torch.as_tensor(factor, dtype=torch.float32).reshape(-1, 1)
+        if self.format.block:
+            factor = torch.stack([factor, torch.ones_like(factor)], 2)
+        minimums = None if self.minimums is None else self.minimums * factor
+        format = replace(self.format, dtype=torch.float32)
+        return replace(self, format=format, scales=self.scales * factor, minimums=minimums)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Returns the values [rows, width]."""
+        assert self.format.group is not None
+        return decode(self.format, grouping(self.shape[1], self.format.group)[1], dtype, *self.parts)
 
     def packed(self, device: torch.device = CPU) -> PackedWeight:
         weight = PackedWeight.zeros(self.format, self.shape, device)

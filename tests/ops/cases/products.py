@@ -5,16 +5,20 @@ from functools import partial
 import torch
 
 from tokenmill import ops
-from tokenmill.formats import QUANTIZATIONS, PackedWeight, WeightFormat
+from tokenmill.formats import MXFP4, NVFP4, QUANTIZATIONS, PackedWeight, WeightFormat
 from tokenmill.formats.activations import grouping
 
 from .draw import BF16, F16, F32, Case
 
 
 def in_blocks(g, format, scales):
-    """Units and multiples [rows, groups, 2] whose products are about as large as `scales`."""
-    units = scales[:, torch.arange(scales.shape[1]) // format.groups_per_block * format.groups_per_block] / 64
-    return torch.stack([units, g.integers(-128, 128, *scales.shape).to(units.dtype)], 2)
+    """Super-block scales and sub-scales [rows, groups, 2] whose products are about as large as `scales`."""
+    low, high = (0, 16) if format.sub_scale == "uint4" else (-128, 128)
+    sub_scales = g.integers(low, high, *scales.shape).float()
+    if format.sub_scale == "e4m3":
+        sub_scales = (sub_scales**3 / high**2).to(torch.float8_e4m3fn)
+    first = torch.arange(scales.shape[1]) // format.groups_per_block * format.groups_per_block
+    return torch.stack([scales[:, first] / (high // 2), sub_scales.to(scales.dtype)], 2)
 
 
 def coded_weight(g, format, rows, width):
@@ -22,9 +26,12 @@ def coded_weight(g, format, rows, width):
     size = grouping(width, format.group)[1]
     low = -128 if format.bits == 8 else 0
     codes = g.integers(low, low + 2**format.bits, rows, width)
-    scales, minimums = (
-        (g.normal(rows, -(-width // size)) * width**-0.5 * unit).to(format.dtype) for unit in (2.0**-format.bits, 1)
-    )
+    step = format.divisor / max(format.table, default=2**format.bits)
+    scales, minimums = (g.normal(rows, -(-width // size)) * width**-0.5 * unit for unit in (step, 1))
+    if format == MXFP4:
+        scales = scales.abs().log2().round().exp2()
+    else:
+        scales, minimums = (values.to(format.dtype) for values in (scales, minimums))
     weight = PackedWeight.zeros(format, (rows, width))
     if format.block:
         stored = [in_blocks(g, format, values) for values in (scales, minimums)]
@@ -33,6 +40,8 @@ def coded_weight(g, format, rows, width):
         stored = scales, minimums
     weight.set_codes(codes, *stored[: 1 + format.minimum])
     group = torch.arange(width) // size
+    if format.table:
+        return weight, torch.tensor(format.table)[codes] * scales.double()[:, group] / format.divisor
     if format.minimum:
         return weight, codes * scales.double()[:, group] + minimums.double()[:, group]
     return weight, (codes - (0 if format.bits == 8 else 2 ** (format.bits - 1))) * scales.double()[:, group]
@@ -159,6 +168,13 @@ FORMATS = {
     "8bit-16-min": WeightFormat(BF16, 8, 16, True),
     "4bit-32-min-blocks": WeightFormat(F16, 4, 32, True, block=256),
     "6bit-16-blocks": WeightFormat(F16, 6, 16, block=96),
+    "2bit-16-min-nibbles": WeightFormat(F16, 2, 16, True, block=256, sub_scale="uint4"),
+    "3bit-16-blocks": WeightFormat(F16, 3, 16, block=256),
+    "1bit-table": WeightFormat(F16, 1, 128, table=(-1, 1)),
+    "3bit-table-blocks": WeightFormat(F16, 3, 32, block=64, table=(8, 25, 43, 0, -8, -25, -43, 0), divisor=8),
+    "4bit-wide-table": WeightFormat(F16, 4, 32, table=(-127, *range(-90, 100, 14), 113)),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
 }
 _CORE_FORMATS = "5bit-32-min", "6bit-16"
 _GATED = "bias", "gate", "gate_bias", "residual"
@@ -199,6 +215,7 @@ CASES = [
     Case("linear", "weight-only-packed", partial(loose_linear, kind="int4", group=64, packed=True, weight_only=True)),
     Case("linear", "weight-only-5bit-min", lambda g, t: linear(g, t, FORMATS["5bit-32-min"]) | {"weight_only": True}),
     Case("linear", "weight-only-blocks", lambda g, t: linear(g, t, FORMATS["6bit-16-blocks"]) | {"weight_only": True}),
+    Case("linear", "weight-only-table", lambda g, t: linear(g, t, NVFP4) | {"weight_only": True}),
     Case("linear", "fp8-blocks", blocked_linear),
     Case("matmul", "batched", matmul, True),
     Case("matmul", "single", partial(matmul, batched=False, rows_are_inputs=False)),

@@ -101,13 +101,8 @@ def fp8_matrix(codes: torch.Tensor, scales: torch.Tensor, block_rows: int, group
 
 def dequantized(matrix: CodedMatrix) -> torch.Tensor:
     """Returns the float32 matrix with the same effect, with any smoothing, rotation and permutation folded in."""
-    assert matrix.format.group is not None
-    values = matrix.codes.float().sub_(matrix.format.zero)
+    values = matrix.dequantize().contiguous()
     transform = transform_of(matrix)
-    for index, group in enumerate(values.split(grouping(matrix.shape[1], matrix.format.group)[1], 1)):
-        group.mul_(matrix.scales[:, index, None])
-        if matrix.minimums is not None:
-            group.add_(matrix.minimums[:, index, None])
     if transform.smooth is not None:
         values *= transform.smooth
     if transform.rotation:

@@ -15,6 +15,8 @@ from ..safetensors import SafeTensors
 from .codes import checked_group, fp8_matrix, group_count, read_scales
 from .scheme import Scheme, choice
 
+_INPUT_SCALES = ".input_scale", ".input_zero_point", ".input_global_scale", ".activation_scale", "_activation_scale"
+
 
 def block_of(settings: Config, key: str) -> tuple[int, Group]:
     block = settings.items(key, int)
@@ -26,8 +28,8 @@ def block_of(settings: Config, key: str) -> tuple[int, Group]:
 
 def skip_input_scales(files: SafeTensors, module: str) -> None:
     """Skips static activation scales, since inputs here stay floats or get a dynamic scale for each token."""
-    for name in (f"{module}.input_scale", f"{module}.input_zero_point"):
-        files.mark_read(name)
+    for suffix in _INPUT_SCALES:
+        files.mark_read(module + suffix)
 
 
 class BlockFP8(Scheme):

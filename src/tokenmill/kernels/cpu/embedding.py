@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 
 from ...formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ...formats.weights import STEP
+from ...formats.codec import STEP
 from .jit import Kernel
-from .matmul.weights import LINE, Weight, group_size, load_codes, load_scales
+from .matmul.decoding import LINE, load_levels, load_scales
+from .matmul.weights import Weight, group_size
 from .rows import WIDTH, Grid, Rows, is_huge, move_row, row_at, row_to_prefetch, rows_of, task_rows
 from .simd import F8, F32, Buffer, Ptr, Vec, bitcast, cast, full, inline, load, primitive, store_part
 
@@ -26,7 +27,7 @@ class _Gather(NamedTuple):
 
 @primitive
 def _four_codes(span: Ptr, step: int, format: WeightFormat) -> Vec:
-    codes = load_codes(span, step, format.bits, 1)
+    codes = load_levels(span, step, format, 1)
     return cast(bitcast(codes, F8) if format.floating else codes, F32) - format.zero
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ...formats import PANEL, SPAN
-from ...formats.weights import STEP
+from ...formats.codec import STEP
 from ...runtime import settings
 from .jit import Kernel
 from .matmul.tiles import byte_tile

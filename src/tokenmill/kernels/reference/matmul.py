@@ -6,7 +6,7 @@ import torch
 
 from ...formats import Epilogue, Matrix, QuantizedRows, QuantizedTensor, Routing
 from ...formats.weights import format_of
-from .activation import activated
+from .activation import activated, gated_factor
 from .precision import upcast
 from .quantize import quantize_rows
 
@@ -47,7 +47,8 @@ def linear(
         )
         y = project(inputs[start:stop], matrices, epilogue.bias, expert)
         if gates is not None:
-            y = y * activated(project(inputs[start:stop], gates, epilogue.gate_bias, expert), epilogue.activation)
+            gate_sums = project(inputs[start:stop], gates, epilogue.gate_bias, expert)
+            y = gated_factor(y, epilogue.activation) * activated(gate_sums, epilogue.activation)
         elif not epilogue.last:
             y = activated(y, epilogue.activation)
         y = scale * y

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....formats import PANEL, Epilogue
-from ..activation import activated
+from ..activation import activated, gated_factor
 from ..rows import Rows, row_at, rows_of
 from ..simd import Buffer, Ptr, Vec, inline, load, load_part, primitive, routine, store_part
 
@@ -64,7 +64,8 @@ def apply_epilogue(
     for row in range(count):
         y = _biased(sums + row * PANEL, a.bias, bias_at, left)
         if gate_sums is not None:
-            y *= activated(_biased(gate_sums + row * PANEL, a.gate_bias, bias_at, left), a.activation)
+            gate = _biased(gate_sums + row * PANEL, a.gate_bias, bias_at, left)
+            y = gated_factor(y, a.activation) * activated(gate, a.activation)
         elif not a.last:
             y = activated(y, a.activation)
         y = _scaled(y, a.scale, expert)

@@ -12,6 +12,7 @@ from ..paging import Pages, pages_of, row_in, scales_in
 from ..quantize import Quantized, quantize_rows, store_statistics
 from ..rows import Grid, row_at, rows_of, task_rows
 from ..simd import BF16, F32, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
+from .decoding import dot_form
 from .tiles import Inputs
 from .weights import Weight
 
@@ -42,7 +43,7 @@ def regroup(a: _Regroup, task: int, scratch: Ptr) -> None:
 def _takes_codes(x: QuantizedTensor, format: WeightFormat, target: Target) -> bool:
     """Whether the integer microkernel can multiply these codes as they are, without dequantising them."""
     by_row = x.codes.dtype == torch.int8 and not x.nibbles and x.scales.shape[1] == 1
-    return by_row and format.bits > 0 and not format.floating and dots_any_byte(target, format.bits)
+    return by_row and format.bits > 0 and not format.floating and dots_any_byte(target, dot_form(format, target).signed)
 
 
 def prepare_inputs(
@@ -64,7 +65,7 @@ def prepare_inputs(
             data=x.data,
             stride=x.data.stride(0),
             statistics=rows_of(x.statistics),
-            offset=dot_offset(target, format.bits),
+            offset=dot_offset(target, dot_form(format, target).signed),
         )
     in_bfloat16 = format.dtype == torch.bfloat16 if not format.bits else not format.minimum
     paired = target.pair_dot and in_bfloat16 and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16

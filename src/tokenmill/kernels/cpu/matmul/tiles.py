@@ -6,7 +6,7 @@ Every output is summed in order of input by a single lane, so it depends on no o
 from typing import Any, NamedTuple, TypeAlias
 
 from ....formats import PANEL, SPAN, WeightFormat
-from ....formats.weights import STEP
+from ....formats.codec import STEP
 from ..paging import Pages
 from ..rows import row_at
 from ..simd import (
@@ -24,6 +24,7 @@ from ..simd import (
     add_outer,
     bitcast,
     cast,
+    current_target,
     dot_bytes,
     dot_pairs,
     fma,
@@ -42,7 +43,8 @@ from ..simd import (
     store,
     view,
 )
-from .weights import LINE, Weight, dequantize_byte, group_size, load_codes, load_scales, scale_line
+from .decoding import LINE, dequantize_byte, dot_form, load_dot_bytes, load_levels, load_scales, scale_line, span_at
+from .weights import Weight, group_size
 
 # A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
 Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
@@ -145,10 +147,10 @@ def _multiply_dequantized(
 ) -> Vec:
     """Adds the products of float inputs with one step of codes, which become floats in registers.
 
-    Every code is exact in bfloat16, so inputs of that type take them in pairs, and leave the scales for later.
+    Every level is exact in bfloat16, so inputs of that type take them in pairs, and leave the scales for later.
     """
-    spans = [lines + (k >> 5) * (format.bits * LINE) for lines, *_ in panels]
-    words = join_lanes([load_codes(span, (k & 31) >> 2, format.bits, PANEL) for span in spans])
+    spans = [span_at(lines, k, format) for lines, *_ in panels]
+    words = join_lanes([load_levels(span, (k & 31) >> 2, format, PANEL) for span in spans])
     if x.dtype == BF16:
         for byte in range(0, STEP, 2):
             low, high = (bitcast(dequantize_byte(words, byte + i, format), U32) for i in (0, 1))
@@ -190,15 +192,16 @@ def _weight_only_tile(
 
 
 @primitive
-def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, bits: int, inputs: int) -> Vec:
+def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, format: WeightFormat, inputs: int) -> Vec:
     """Adds the products of `inputs` inputs from the k-th on: a span, or half of one."""
-    spans = [lines + (k >> 5) * (bits * LINE) for lines, *_ in panels]
+    spans = [span_at(lines, k, format) for lines, *_ in panels]
     first = 0 if inputs == SPAN else (k & 16) >> 2
 
     def weights(step: int) -> Vec:
-        return join_lanes([load_codes(span, first + step, bits, PANEL) for span in spans])
+        return join_lanes([load_dot_bytes(span, first + step, format) for span in spans])
 
-    return dot_bytes(dots, weights, [x + k + row * stride for row in range(dots.rows)], inputs // STEP, bits)
+    rows = [x + k + row * stride for row in range(dots.rows)]
+    return dot_bytes(dots, weights, rows, inputs // STEP, dot_form(format, current_target()).bits)
 
 
 def _prefetch_and_load_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
@@ -219,12 +222,13 @@ def _broadcast(element: Vec, lanes: int) -> Vec:
 @primitive
 def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, format: WeightFormat) -> None:
     """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
+    zero = dot_form(format, current_target()).zero
     factors = [[_prefetch_and_load_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
     for row, row_dots in enumerate(split_rows(dots)):
         x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
-        x_zero = _broadcast(x_sum, PANEL) * -format.zero if format.zero else 0.0
+        x_zero = _broadcast(x_sum, PANEL) * -zero if zero else 0.0
         for (*_, sums), (w_scales, w_minimums), part in zip(panels, factors, split_lanes(row_dots, PANEL), strict=True):
-            products = fma(cast(part, F32), x_scale, x_zero) if format.zero else cast(part, F32) * x_scale
+            products = fma(cast(part, F32), x_scale, x_zero) if zero else cast(part, F32) * x_scale
             total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
             store(sums + row * PANEL, total if w_minimums is None else fma(x_sum, w_minimums, total))
 
@@ -253,7 +257,7 @@ def _integer_tile(
             else:
                 for line in range(0, prefetch_step, LINE):
                     _prefetch(panels, ahead + line, 1)
-            dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format.bits, w.step)
+            dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format, w.step)
             ahead += prefetch_step
         _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
         statistics += 3

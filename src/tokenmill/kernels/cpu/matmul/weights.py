@@ -1,4 +1,4 @@
-"""Reads and writes the packed weight layout that `formats.weights` describes."""
+"""The kernels' view of a packed weight, and the kernel that quantises floats into one."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ....formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ....formats.weights import STEP, SUPER_SCALE_LINES
+from ....formats.codec import STEP
 from ..jit import Kernel
 from ..quantize import TINY, magnitude_bits
 from ..rows import Grid, Rows, row_at, rows_of, task_rows
 from ..simd import (
-    F8,
-    F16,
     F32,
-    I8,
     I32,
     U8,
     U32,
@@ -26,7 +23,6 @@ from ..simd import (
     bitcast,
     cast,
     copysign,
-    divide,
     full,
     inline,
     iota,
@@ -44,8 +40,7 @@ from ..simd import (
     view,
     where,
 )
-
-LINE = PANEL * STEP  # bytes in a line of codes
+from .decoding import LINE
 
 
 class Weight(NamedTuple):
@@ -87,50 +82,6 @@ def steps_of(format: WeightFormat) -> tuple[int, int]:
 @inline
 def group_size(w: Weight) -> int:
     return w.padded_k if w.format.group == "row" else w.format.group  # type: ignore[return-value]
-
-
-def scale_line(scales: Ptr, group: Any, format: WeightFormat) -> Ptr:
-    """Returns the address of a group's scales or minimums, given that of its panel's."""
-    if format.block:
-        group = group + (divide(group, format.groups_per_block)[0].element + 1) * SUPER_SCALE_LINES
-    return scales + group * PANEL  # type: ignore[no-any-return]
-
-
-@primitive
-def load_scales(scales: Ptr, group: Any, format: WeightFormat, lane: int = 0, lanes: int = PANEL) -> Vec:
-    """Loads a group's scales or minimums as float32, for `lanes` rows of a panel from `lane` on.
-
-    In a format with super-blocks, they are the group's sub-scales times the super-block scale.
-    """
-    stored: Vec = load(scale_line(scales, group, format) + lane, lanes)
-    if not format.block:
-        return stored
-    super_block = divide(group, format.groups_per_block)[0].element
-    super_scales = view(scales + super_block * ((SUPER_SCALE_LINES + format.groups_per_block) * PANEL), F16)
-    return cast(stored, F32) * load(super_scales + lane, lanes)
-
-
-def load_codes(span: Ptr, step: int, bits: int, lanes: int) -> Vec:
-    """Unpacks one step of a span to a byte for each code, for `lanes` rows. `step` may be a run-time value."""
-
-    def field(line: int, shift: int, width: int) -> Vec:
-        words: Vec = load(view(span + line * LINE, U32), lanes)
-        return (words >> shift) & ((1 << width) - 1) * 0x01010101
-
-    if bits == 8:
-        return load(view(span + step * LINE, I8), STEP * lanes)
-    codes = field(step >> 1, (step & 1) * 4, 4)
-    if bits > 4:
-        position = step * (bits - 4)
-        codes |= field(4 + (position >> 3), position & 7, bits - 4) << 4
-    return bitcast(codes, U8)
-
-
-def dequantize_byte(words: Vec, byte: int, format: WeightFormat) -> Vec:
-    """Returns code - zero point as float32, for one of the four codes in each 32-bit lane."""
-    if format.floating:
-        return cast(bitcast(cast(bitcast(words, U32) >> 8 * byte, U8), F8), F32)
-    return cast((bitcast(words, I32) << 24 - 8 * byte >> 24) - format.zero, F32)
 
 
 class _Quantize(NamedTuple):

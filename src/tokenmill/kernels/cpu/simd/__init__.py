@@ -24,7 +24,7 @@ from .arithmetic import (
     where,
 )
 from .convert import cast
-from .dot import add_outer, dot_bytes, dot_offset, dot_pairs, dots_any_byte
+from .dot import add_outer, dot_bytes, dot_offset, dot_pairs, dots_any_byte, unsigned_dot_bits
 from .dtypes import BF16, F8, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from .lanes import (
     bitcast,
@@ -41,6 +41,7 @@ from .lanes import (
     take_lanes,
     transpose,
 )
+from .lookup import look_up
 from .markers import Buffer, Const, inline, primitive, routine
 from .memory import (
     CACHE_LINE,
@@ -65,7 +66,7 @@ from .memory import (
     view,
     yield_core,
 )
-from .vector import Ptr, Vec
+from .vector import Ptr, Vec, current_target
 
 __all__ = [
     "BF16",
@@ -101,6 +102,7 @@ __all__ = [
     "compare_and_swap",
     "copy",
     "copysign",
+    "current_target",
     "divide",
     "dot_bytes",
     "dot_offset",
@@ -120,6 +122,7 @@ __all__ = [
     "load_part",
     "local",
     "log",
+    "look_up",
     "max_lanes",
     "maximum",
     "min_lanes",
@@ -147,6 +150,7 @@ __all__ = [
     "take_lanes",
     "tanh",
     "transpose",
+    "unsigned_dot_bits",
     "view",
     "where",
     "yield_core",

@@ -14,14 +14,19 @@ from .memory import load, view
 from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_type
 
 
-def dot_offset(target: Target, bits: int) -> int:
-    """Returns what `dot_bytes` adds to each weight code. VNNI takes unsigned weights, so 8-bit codes are shifted."""
-    return 128 if bits == 8 and target.byte_dot == "vnni" else 0
+def dot_offset(target: Target, signed: bool) -> int:
+    """Returns what `dot_bytes` adds to each weight. VNNI takes unsigned weights, so signed ones are shifted."""
+    return 128 if signed and target.byte_dot == "vnni" else 0
 
 
-def dots_any_byte(target: Target, bits: int) -> bool:
+def unsigned_dot_bits(target: Target) -> int:
+    """Returns how many bits the unsigned weights of `dot_bytes` may have."""
+    return 8 if target.byte_dot == "vnni" else 7
+
+
+def dots_any_byte(target: Target, signed: bool) -> bool:
     """Whether `dot_bytes` also takes inputs of -128."""
-    return bits < 8 or target.byte_dot in ("vnni", "sdot")
+    return not signed or target.byte_dot in ("vnni", "sdot")
 
 
 def dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
@@ -57,7 +62,7 @@ def add_outer(
 def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
-    `weights(step)` gives [1, 4 * lanes] bytes: signed if `bits` is 8, and otherwise unsigned and below 2^bits.
+    `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits.
     `inputs` points to each row's 4 * steps signed bytes, none of which is -128.
     """
     target = current_target()
@@ -72,7 +77,7 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
         for row, start in enumerate(inputs):
             x = bitcast(full(load(view(start, I32) + step, 1), I32, lanes), I8)
             for column, w in enumerate(columns):
-                result = lowering(totals[row][column], w, x, bits)
+                result = lowering(totals[row][column], w, x)
                 if result.dtype == I16:
                     pairs = result + waiting[row, column] if step % run else result
                     if (step + 1) % run:
@@ -87,11 +92,10 @@ def _instruction(name: str, dtype: DType, lanes: int, *operands: Vec) -> Vec:
     return Vec(dtype, lanes, [call(name, row_type(dtype, lanes), *(x.value for x in operands))])
 
 
-def _maddubs(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+def _maddubs(total: Vec, w: Vec, x: Vec) -> Vec:
     wide = total.lanes == 16
-    if bits == 8:
+    if w.dtype == I8:
         # Moving w's sign to x leaves |w| <= 128 and |x| <= 127, so a sum of two products cannot saturate.
-        w = bitcast(w, I8)
         x = where(w < 0, -x, x) if wide else _instruction("llvm.x86.avx2.psign.b", I8, 32, x, w)
         w = absolute(w)
     name = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
@@ -107,17 +111,17 @@ def _add_pairs(pairs: Vec) -> Vec:
     return (both << 16 >> 16) + (both >> 16)
 
 
-def _vnni(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
-    w = bitcast(w, U8) ^ dot_offset(current_target(), bits)
+def _vnni(total: Vec, w: Vec, x: Vec) -> Vec:
+    w = bitcast(w, U8) ^ dot_offset(current_target(), w.dtype == I8)
     name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
     return _instruction(name, I32, total.lanes, total, bitcast(w, I32), bitcast(x, I32))
 
 
-def _sdot(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+def _sdot(total: Vec, w: Vec, x: Vec) -> Vec:
     return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
 
 
-def _plain(total: Vec, w: Vec, x: Vec, bits: int) -> Vec:
+def _plain(total: Vec, w: Vec, x: Vec) -> Vec:
     w = bitcast(w, I16)
     x = bitcast(x, I16)
     return (w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8)

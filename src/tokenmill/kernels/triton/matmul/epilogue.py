@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ....formats import Epilogue, Routing
-from ..activation import activated
+from ..activation import activated, gated_factor
 from ..runtime import Routes, Tiling, View, launch, load, routed, routes_of, store, tile_of, tiling, view
 
 
@@ -64,7 +64,7 @@ def apply_epilogue(
     if gate is not None:
         if output.gate_bias is not None:
             gate += load(output.gate_bias, (expert, columns), col_mask)
-        y *= activated(gate, output.ACTIVATION)
+        y = gated_factor(y, output.ACTIVATION) * activated(gate, output.ACTIVATION)
     elif not output.LAST:
         y = activated(y, output.ACTIVATION)
     y *= output.scale

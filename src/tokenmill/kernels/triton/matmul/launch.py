@@ -68,7 +68,7 @@ def _operand_type(x: Operand, w: Operand, block_k: int) -> torch.dtype:
         return floats.pop() if len(floats) == 1 else torch.float32
     if block_k >= _MIN_BYTE_BLOCK_K and x.dtype == w.dtype:
         return x.dtype
-    small = all(one.FLOATING.value or one.BITS.value == 4 for one in (x, w))
+    small = all(one.FLOATING.value or (one.BITS.value <= 4 and not one.codec.table) for one in (x, w))
     return torch.float8_e4m3fn if block_k >= _MIN_BYTE_BLOCK_K and small else torch.float16
 
 
