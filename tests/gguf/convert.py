@@ -85,6 +85,25 @@ class Contents:
     metadata: dict
     tensors: dict
 
+    @classmethod
+    def read(cls, file):
+        reader = gguf.GGUFReader(file)
+        metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+        tensors = {
+            t.name: (np.array(t.data), t.tensor_type) if t.data.dtype == np.uint8 else np.array(t.data)
+            for t in reader.tensors
+        }
+        return cls(metadata.pop("general.architecture"), metadata, tensors)
+
+    def rename(self, architecture):
+        """Gives the file another architecture, and its keys that prefix."""
+        old = f"{self.architecture}."
+        self.metadata = {
+            f"{architecture}.{key.removeprefix(old)}" if key.startswith(old) else key: value
+            for key, value in self.metadata.items()
+        }
+        self.architecture = architecture
+
     def write(self, file, endianess=gguf.GGUFEndian.LITTLE, **splitting):
         writer = gguf.GGUFWriter(file, self.architecture, endianess=endianess, **splitting)
         for key, value in self.metadata.items():

@@ -81,6 +81,7 @@ _USUAL: Table = {
     "nextn.shared_head_head": "shared_head.head",
 }
 _USUAL_OUTER: Table = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OTHER_TOWERS = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama keeps vision and audio in the same file
 _INTERLEAVED: Table = {
     "attn_q": Rule("self_attn.q_proj", interleaved("num_attention_heads")),
     "attn_k": Rule("self_attn.k_proj", interleaved("num_key_value_heads")),
@@ -97,10 +98,11 @@ class Architecture:
     counts: ClassVar[Mapping[str, str]] = {}
     copied: ClassVar[Mapping[str, str]] = {}
     varying: ClassVar[tuple[str, ...]] = ()  # usual counts that may differ by layer; the first that is not 0 is taken
+    eps_keys: ClassVar[tuple[str, ...]] = ("attention.layer_norm_rms_epsilon",)  # the first that is present counts
 
     tensors: ClassVar[Table] = {}  # of a block, where they are not named as usual
     outer: ClassVar[Table] = {}  # the same for tensors outside the blocks, by their whole names
-    skipped: ClassVar[tuple[str, ...]] = ("v.", "a.", "mm.")  # prefixes: Ollama keeps vision and audio in the file
+    skipped: ClassVar[tuple[str, ...]] = _OTHER_TOWERS  # prefixes of tensors that are not read
     interleaves = False  # rows of queries and keys are reordered, for a RoPE that rotates adjacent pairs
     norm_offset = 0.0  # added to the weights of norms
     plain_norms: ClassVar[tuple[str, ...]] = ()  # that do not get that offset, such as "ssm_norm"
@@ -143,7 +145,7 @@ class Architecture:
             "num_hidden_layers": keys.num_layers,
             "num_nextn_predict_layers": keys.count("block_count") - keys.num_layers,
             "hidden_act": "silu",
-            "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": keys.positive(next((key for key in self.eps_keys if key in keys), self.eps_keys[0])),
             "tie_word_embeddings": "output.weight" not in keys.entries,
             "attention_bias": "attn_q.bias" in names or "attn_qkv.bias" in names,
             "mlp_bias": "ffn_down.bias" in names,

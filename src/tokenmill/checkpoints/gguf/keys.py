@@ -1,5 +1,6 @@
 """What a GGUF file says about its model: the metadata under the architecture's prefix, and the table of tensors."""
 
+import copy
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,12 @@ class Keys:
         self.prefix = metadata.text("general.architecture")
         self.setting_tensors: set[str] = set()  # that `factors` has read, and that are therefore no weights
         self._downloaded = downloaded
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Keys":
+        """Returns a view of the same file in which absent keys have these values."""
+        keys = copy.copy(self)
+        keys.metadata = self.metadata.with_defaults({f"{self.prefix}.{key}": value for key, value in defaults.items()})
+        return keys
 
     def __contains__(self, key: str) -> bool:
         return f"{self.prefix}.{key}" in self.metadata
@@ -81,6 +88,14 @@ class Keys:
         period = self.count(key, period)
         has_window = bool(self.get("attention.sliding_window"))
         return [has_window and (layer + 1) % period != 0 for layer in range(self.num_layers)]
+
+    def block_shape(self, tensor: str, ndim: int) -> tuple[int, ...] | None:
+        """Returns the shape of a tensor in the first block that has it, for a size that some files have no key for."""
+        names = (f"blk.{index}.{tensor}" for index in range(self.count("block_count")))
+        entry = next((self.entries[name] for name in names if name in self.entries), None)
+        if entry and len(entry.shape) > ndim:
+            raise ValueError(f"{entry} has shape {list(entry.shape)}, but must have {ndim} dimensions")
+        return entry and (1,) * (ndim - len(entry.shape)) + entry.shape
 
     def factors(self, tensor: str, size: int) -> list[float]:
         """Reads a setting that is stored as a tensor of positive floats. Before the download, all are taken as 1."""

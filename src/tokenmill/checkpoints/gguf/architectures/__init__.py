@@ -7,6 +7,17 @@ from ...config import Config
 from ..architecture import Architecture
 from ..keys import Keys
 
+# From Ollama's spellings to llama.cpp's.
+_OLLAMA_KEYS = {
+    "rope.global.freq_base": "rope.freq_base",
+    "rope.local.freq_base": "rope.freq_base_swa",
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
+}
+
 
 @functools.cache
 def known() -> list[Architecture]:
@@ -24,6 +35,7 @@ def describe(keys: Keys) -> tuple[Architecture, Config]:
     """Returns the model's architecture, and the config.json that its metadata amounts to."""
     if (kind := keys.metadata.text("general.type", "model")) != "model":
         raise ValueError(f"{keys.origin} holds no language model: its type is {kind}")
+    keys = keys.with_defaults({usual: keys.get(other) for other, usual in _OLLAMA_KEYS.items() if keys.get(other)})
     architecture = next((one for one in known() if keys.prefix in one.names and one.matches(keys)), None)
     if architecture is None:
         names = sorted({name for one in known() for name in one.names})

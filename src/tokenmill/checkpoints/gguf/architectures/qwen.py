@@ -26,9 +26,10 @@ class Qwen3Moe(Architecture):
 
     def settings(self, keys: Keys) -> Settings:
         settings = super().settings(keys)
-        if "moe_intermediate_size" not in settings:
-            settings["moe_intermediate_size"] = keys.count("feed_forward_length") // keys.count("expert_used_count")
-        return settings | {"norm_topk_prob": True}  # the file does not say; llama.cpp decides by the architecture
+        if down := keys.block_shape("ffn_down_exps.weight", 3):
+            settings.setdefault("moe_intermediate_size", down[2])
+        # Only Ollama's files say whether routing weights are normalised. llama.cpp decides by the architecture.
+        return settings | {"norm_topk_prob": keys.flag("norm_top_k_prob", True)}
 
 
 class Qwen2Moe(Qwen3Moe):
