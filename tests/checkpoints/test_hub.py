@@ -165,7 +165,7 @@ def test_a_missing_head_is_refused_before_the_weights_are_fetched(server, folder
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_fetched(server, folder, tmp_path, monkeypatch):
     enlarge(folder)
     monkeypatch.setattr(placement, "attainable_memory", lambda: 24e9)
-    with pytest.raises(MemoryError, match=r'needs 40\.9 GB .* but 24\.0 GB is available. With quant="q4_0"'):
+    with pytest.raises(MemoryError, match=r'needs 40\.9 GB .* but 24\.0 GB is available. With quant="q6_k"'):
         LLM(NAME)
     monkeypatch.setattr("tokenmill.quantize.convert.attainable_memory", lambda: 5e8)
     with pytest.raises(MemoryError, match=r"needs at least 973\.1 MB .* but 500\.0 MB is available"):

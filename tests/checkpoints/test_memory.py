@@ -30,7 +30,9 @@ IDS = random_ids(20)
     ("room", "options", "message"),
     [
         (26e9, {}, r'needs 40\.9 GB of memory to load, but 26\.0 GB is available. With quant="q8_0" .* 21\.9 GB'),
-        (20e9, {"quant": "q8_0"}, r'needs 21\.9 GB .* but 20\.0 GB is available. With quant="q4_0" .* 11\.8 GB'),
+        (20e9, {"quant": "q8_0"}, r'needs 21\.9 GB .* but 20\.0 GB is available. With quant="q6_k" .* 17\.0 GB'),
+        (15e9, {}, r'With quant="q4_k" .* 12\.8 GB'),
+        (12e9, {}, r'With quant="q4_0" .* 11\.8 GB'),
         (8e9, {}, r"No quant fits: even q4_0 needs 11\.8 GB"),
         (26e9, {"tensor_parallel": 2}, r"needs 20\.6 GB of memory on each rank to load, but 13\.0 GB is available"),
     ],
@@ -49,7 +51,7 @@ def test_a_draft_model_counts_too(tiny, monkeypatch):
         LLM(tiny, speculate=Speculation("model", model=tiny))
 
 
-@pytest.mark.parametrize("quant", [None, "q8_0", "q4_0", "w8a8", "gptq"])
+@pytest.mark.parametrize("quant", [None, "q8_0", "q4_0", "w8a8", "q4_k", "q5_k", "q6_k", "gptq"])
 def test_the_estimate_is_close_to_what_is_loaded(tmp_path, quant):
     sizes = {"hidden_size": 192, "moe_intermediate_size": 128, "intermediate_size": 256, "num_hidden_layers": 4}
     folder = write_family(tmp_path / "model", "qwen3_moe", dtype=torch.bfloat16, tie_word_embeddings=True, **sizes)

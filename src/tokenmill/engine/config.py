@@ -89,7 +89,9 @@ class EngineConfig:
     """The checked options of an engine. A new field becomes a keyword of `LLM` and an option of the commands."""
 
     quant: str | None = _option(
-        None, _check_quant, "Quantise the weights to q8_0, q4_0 or w8a8. By default, they keep their precision."
+        None,
+        _check_quant,
+        "Quantise the weights to q8_0, q6_k, q5_k, q4_k, q4_0 or w8a8. By default, they keep their precision.",
     )
     kv_cache: str = _option(
         "auto",

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ from ..checkpoints import Tensors
 from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
 from ..formats.input_transform import PLAIN, InputTransform, transform_of
 from ..formats.weights import format_of
+from ..ops.internal import searched
 from ..parallel import WHOLE, ExpertParallelism, Shard
 from ..progress import Report
 from ..runtime.devices import is_gpu
 from ..runtime.memory import CPU
 from .linear import ExpertLinear, Linear, MixedFormatLinear, Projection, RowParallelLinear, Stack, Weight
+from .quant_mix import guide_of, importance_of, is_k_quant, projection_quant
 
 ALL = slice(None)
 
@@ -99,7 +101,29 @@ class Loader:
             return matrix.packed(self.device)
         if quant is None and is_gpu(self.device):  # torch's product wants plain rows
             return matrix.to(self.device, memory_format=torch.contiguous_format, copy=True)
-        return ops.pack_weight(matrix.to(self.device), quant)
+        matrix = matrix.to(self.device)
+        if quant and is_k_quant(quant):
+            return searched("weight", matrix, QUANTIZATIONS[quant], importance_of(matrix)).packed(self.device)
+        return ops.pack_weight(matrix, quant)
+
+    def _read_part(self, part: Part, in_features: int, merged: Mapping[str, int]) -> Stored:
+        """Reads some rows of a projection, and rounds them if they are to be a K-quant, which needs a whole guide.
+
+        `merged` has the heights of the matrices that may be guides.
+        """
+        name = f"{part.name}.weight"
+        whole = self.tensors.matrix(name, (part.out_features, in_features))
+        quant = projection_quant(self.quant, name)
+        if isinstance(whole, CodedMatrix) or not quant or not is_k_quant(quant):
+            return whole[part.rows, ALL]
+        self._report(part.name)
+        guide = guide_of(name)
+        is_guided = guide != name and guide in merged and guide in self.tensors
+        importance = importance_of(self.tensors.read(guide, (merged[guide], in_features)) if is_guided else whole)
+        return searched(name, whole[part.rows].to(self.device), QUANTIZATIONS[quant], importance)
+
+    def _projection(self, names: Sequence[str], matrix: Stored, bias: torch.Tensor | None) -> Linear:
+        return self.linear(names, matrix, projection_quant(self.quant, names[0]), bias)
 
     def stack(self, matrices: torch.Tensor) -> Stack:
         """Packs floats [count, out_features, in_features] that stay floats, and that each token reads whole."""
@@ -146,7 +170,7 @@ class Loader:
         experts: Stack | None = None
         transforms = []
         for index, (name, matrix) in enumerate(zip(names, matrices, strict=True)):
-            packed = self._packed(name, matrix, self.quant, streamed)
+            packed = self._packed(name, matrix, projection_quant(self.quant, name), streamed)
             experts = _empty_stack(len(names), packed) if experts is None else experts
             transforms.append(transform_of(matrix))
             if (format_of(packed), transforms[-1].steps) != (format_of(experts), transforms[0].steps):
@@ -161,23 +185,25 @@ class Loader:
 
     def merged_column_parallel(self, in_features: int, parts: Sequence[Part], bias: bool) -> Projection:
         """Loads a merged column parallel layer, such as QKV: one projection that computes all `parts`, in order."""
-        read = [(p, self.tensors.matrix(f"{p.name}.weight", (p.out_features, in_features))[p.rows, ALL]) for p in parts]
+        heights = {f"{part.name}.weight": part.out_features for part in parts}
+        read = [(part, self._read_part(part, in_features, heights)) for part in parts]
         linears = []
         for _, run in itertools.groupby(read, lambda pair: _kind(pair[1])):
             alike, matrices = zip(*run, strict=True)
             biases = torch.cat([self.vector(f"{p.name}.bias", p.out_features)[p.rows] for p in alike]) if bias else None
-            linears.append(self.linear([p.name for p in alike], _stacked(matrices), self.quant, biases))
+            linears.append(self._projection([p.name for p in alike], _stacked(matrices), biases))
         return linears[0] if len(linears) == 1 else MixedFormatLinear(linears)
 
     def column_parallel(self, name: str, shape: tuple[int, int], bias: bool = False, rows: slice = ALL) -> Linear:
         """Loads a column parallel layer, of which this rank holds the output features `rows`. By default, all."""
         shift = self.vector(f"{name}.bias", shape[0])[rows] if bias else None
-        return self.linear([name], self.tensors.matrix(f"{name}.weight", shape)[rows, ALL], self.quant, shift)
+        up = {guide_of(name): shape[0]} if name.endswith("gate_proj") else {}
+        return self._projection([name], self._read_part(Part(name, shape[0], rows), shape[1], up), shift)
 
     def row_parallel(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
         """Loads a row parallel layer, of which this rank holds the input features `columns`."""
         shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
-        own = self.linear([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), self.quant, shift)
+        own = self._projection([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), shift)
         if self.shard.ranks == 1:
             return own
         return RowParallelLinear(

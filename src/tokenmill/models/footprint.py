@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..checkpoints import Checkpoint, TensorInfo
+from ..formats import QUANTIZATIONS
+from ..layers.quant_mix import embedding_quant, head_quant, projection_quant
 from .base import Model
+from .mtp import MTPHead
 
-_BITS = {"q8_0": 8.5, "w8a8": 8.0, "q4_0": 4.5}  # for each weight, with its share of the scales
-_SUGGESTED = ("q8_0", "q4_0")  # the more accurate first
-_VOCABULARY = re.compile(r"(embed_tokens|lm_head|^token_embd|^output)\.weight$")  # q8_0 under every quant
+_SUGGESTED = ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0")  # the more accurate first
+_HEAD = re.compile(r"(lm_head|^output)\.weight$")
+_EMBEDDING = re.compile(r"(embed_tokens|\.embeddings|^token_embd)\.weight$")
+_TABLE = re.compile(r"(embed_tokens_per_layer|per_layer_token_embd)\.weight$")  # never tied to the head
 _EXPERT = re.compile(r"\.experts\.|_exps\.|\.(in|out)put_linear\.")
 _CACHE_SHARE = 0.1  # of the memory, which a suggested quant should leave free
 
@@ -29,16 +33,23 @@ def in_units(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def _packed_bytes(tensor: TensorInfo, quant: str | None) -> float:
+def _packed_bytes(tensor: TensorInfo, quant: str | None, tied: bool) -> float:
+    if _HEAD.search(tensor.name) or (tied and _EMBEDDING.search(tensor.name)):
+        quant = head_quant(quant)
+    elif _EMBEDDING.search(tensor.name) or _TABLE.search(tensor.name):
+        quant = embedding_quant(quant)
+    else:
+        quant = projection_quant(quant, tensor.name)
     if quant is None or not tensor.is_float or len(tensor.shape) < 2:
         return tensor.nbytes
-    return math.prod(tensor.shape) * _BITS["q8_0" if _VOCABULARY.search(tensor.name) else quant] / 8
+    return math.prod(tensor.shape) * QUANTIZATIONS[quant].bits_per_weight / 8
 
 
 def loading_bytes(tensors: Sequence[TensorInfo], quant: str | None, split: Split = _UNSPLIT) -> int:
     """Returns the bytes that one rank needs: its packed weights, and the largest matrix as it is stored."""
+    tied = not any(_HEAD.search(tensor.name) for tensor in tensors)
     packed = sum(
-        _packed_bytes(tensor, quant) / (split.experts if _EXPERT.search(tensor.name) else split.dense)
+        _packed_bytes(tensor, quant, tied) / (split.experts if _EXPERT.search(tensor.name) else split.dense)
         for tensor in tensors
     )
     matrices = (tensor.nbytes / max(math.prod(tensor.shape[:-2]), 1) for tensor in tensors)
@@ -57,6 +68,8 @@ def check_fit(
         return
     tensors = []
     for checkpoint, model in networks:
+        if checkpoint.gguf_file and isinstance(model, MTPHead):
+            continue  # the whole file has been counted
         stored = checkpoint.inventory()
         tensors += model.held(stored) if model and not checkpoint.gguf_file else stored
     if (needed := loading_bytes(tensors, quant, split)) <= room:

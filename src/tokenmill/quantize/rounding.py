@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 from ..formats import QUANTIZATIONS, CodedMatrix, WeightFormat
 from ..formats.activations import grouping
 from ..kernels.reference.quantize import weight_codes
+from ..ops.internal import is_searched, searched
 from .statistics import InputStatistics
 
 _CHUNK_VALUES = 1 << 18  # so that intermediate tensors stay in the cache
@@ -17,7 +18,7 @@ _DRIFT_SHARE = 0.5  # undoing all of it would also fit the calibration text's no
 
 
 def _limits(format: WeightFormat) -> tuple[int, int]:
-    return (-8, 7) if format.bits == 4 else (-127, 127)
+    return (-127, 127) if format.bits == 8 else (-format.zero, (1 << format.bits) - 1 - format.zero)
 
 
 def _pieces(weights: torch.Tensor) -> list[torch.Tensor]:
@@ -57,11 +58,12 @@ def _best_scales(weights: torch.Tensor, format: WeightFormat, importance: torch.
 
 
 def _expand_scales(scales: torch.Tensor, format: WeightFormat, in_features: int) -> torch.Tensor:
+    scales = scales.float().prod(2) if format.block else scales
     return scales.float().repeat_interleave(_group_size(in_features, format), 1)[:, :in_features]
 
 
 def _as_bytes(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
-    return codes.to(torch.uint8 if format.zero else torch.int8).contiguous()
+    return codes.to(torch.int8 if format.bits == 8 else torch.uint8).contiguous()
 
 
 def round_to_nearest(weights: torch.Tensor, format: WeightFormat) -> CodedMatrix:
@@ -126,7 +128,15 @@ def gptq(
     factor = factor.flip(0, 1)
     order = order.flip(0)
     importance = factor.diagonal()[order.argsort()] ** 2  # what an error costs once later columns have made up for it
-    scales = torch.cat([_best_scales(piece, format, importance / importance.mean()) for piece in _pieces(weights)])
+    importance /= importance.mean()
+    minimums = None
+    if is_searched(format):
+        found = searched("a calibrated matrix", weights, format, importance, thorough=True)
+        scales = found.scales
+        if (minimums := found.minimums) is not None:
+            weights -= _expand_scales(minimums, format, in_features)
+    else:
+        scales = torch.cat([_best_scales(piece, format, importance) for piece in _pieces(weights)])
     columns, steps = (x.T[order].contiguous() for x in (weights, _expand_scales(scales, format, in_features)))
     codes = _with_feedback(columns, steps, (factor / factor.diagonal()).T.contiguous(), _limits(format))
-    return CodedMatrix(format, _as_bytes(codes[order.argsort()].T + format.zero, format), scales)
+    return CodedMatrix(format, _as_bytes(codes[order.argsort()].T + format.zero, format), scales, minimums)

@@ -3,6 +3,8 @@
 Files of every version must load for good: a change to what any tensor means needs a new `VERSION`.
 """
 
+import functools
+
 import torch
 from torch.nn.functional import pad
 
@@ -10,11 +12,11 @@ from ...formats import CodedMatrix, WeightFormat
 from ...formats.input_transform import InputTransform, transform_of, with_input_transform
 from ..config import Config
 from ..safetensors import SafeTensors
-from .codes import group_count, read_scales, unpacked
+from .codes import group_count, read_scales
 from .scheme import Scheme
 
 METHOD = "tokenmill"
-VERSION = 2
+VERSION = 3  # it adds the K-quants, so a checkpoint that has none is still written as version 2
 # Of the files of weights. Version 1 has "model", in which transformers looks, and makes up what it cannot find.
 STEM = "tokenmill"
 
@@ -25,7 +27,37 @@ FORMATS = {
     "w8a8": (WeightFormat(dtype=torch.float32, bits=8, group="row"), torch.int8),
     "w4a8": (WeightFormat(dtype=torch.float32, bits=4, group="row"), torch.int8),
     "w4afp8": (WeightFormat(dtype=torch.float32, bits=4, group="row"), torch.float8_e4m3fn),
+    "q4_k": (WeightFormat(dtype=torch.float16, bits=4, group=32, minimum=True, block=256), torch.int8),
+    "q5_k": (WeightFormat(dtype=torch.float16, bits=5, group=32, minimum=True, block=256), torch.int8),
+    "q6_k": (WeightFormat(dtype=torch.float16, bits=6, group=16, block=256), torch.int8),
 }
+
+
+def _in_bytes(fields: torch.Tensor, bits: int, filler: int = 0) -> torch.Tensor:
+    """Packs uint8 `fields` [rows, columns] of so many bits, from each byte's lowest bits up."""
+    count = 8 // bits
+    fields = pad(fields, (0, -fields.shape[1] % count), value=filler)
+    return functools.reduce(torch.bitwise_or, (fields[:, i::count] << i * bits for i in range(count)))
+
+
+def _read_fields(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
+    packed = files.raw(name, (shape[0], -(-shape[1] * bits // 8)), [torch.uint8])
+    fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, 2).flatten(1)[:, : shape[1]]
+
+
+def _read_factors(
+    files: SafeTensors, name: str, part: str, shape: tuple[int, int], format: WeightFormat
+) -> torch.Tensor:
+    """Reads a matrix's "scales" or "minimums", as a `CodedMatrix` has them."""
+    assert format.group is not None
+    rows, columns = shape
+    groups = group_count(columns, format.group)
+    if not format.block:
+        return read_scales(files, f"{name}.{part}", (rows, groups), [format.dtype])
+    units = read_scales(files, f"{name}.{part}", (rows, group_count(columns, format.block)), [format.dtype])
+    multiples = files.raw(f"{name}.sub_{part}", (rows, groups), [torch.int8])
+    return torch.stack([units.repeat_interleave(format.groups_per_block, 1)[:, :groups], multiples.to(format.dtype)], 2)
 
 
 def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
@@ -33,10 +65,14 @@ def encoded(name: str, matrix: CodedMatrix) -> dict[str, torch.Tensor]:
     transform = transform_of(matrix)
     codes = matrix.codes
     [kind] = [kind for kind, known in FORMATS.items() if known == (matrix.format, transform.dtype)]
-    if matrix.format.bits == 4:
-        codes = pad(codes, (0, codes.shape[1] % 2), value=matrix.format.zero)
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    parts = {kind: codes, "scales": matrix.scales}
+    format = matrix.format
+    parts = {kind: codes if format.bits == 8 else _in_bytes(codes & 15, 4, format.zero & 15)}
+    if format.bits in (5, 6):
+        parts["high"] = _in_bytes(codes >> 4, format.bits - 4)
+    for part, factors in zip(("scales", "minimums"), matrix.parts[1:], strict=False):
+        parts[part] = factors[:, :: format.groups_per_block, 0].clone() if format.block else factors
+        if format.block:
+            parts[f"sub_{part}"] = factors[..., 1].to(torch.int8)
     if transform.rotation:
         parts["rotation"] = torch.tensor(transform.rotation, dtype=torch.int32)
     if transform.smooth is not None:
@@ -56,21 +92,20 @@ class Native(Scheme):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         kinds = [kind for kind in FORMATS if f"{name}.{kind}" in files]
-        out_features, in_features = shape
+        in_features = shape[1]
         if len(kinds) != 1:
             part = kinds[-1] if kinds else "scales"
             raise files.fault(f"{name}.{part}", f"needs codes in exactly one of {', '.join(FORMATS)}")
         format, dtype = FORMATS[kinds[0]]
-        assert format.group is not None
         codes_name = f"{name}.{kinds[0]}"
-        if format.bits == 4:
-            pairs = files.raw(codes_name, (out_features, -(-in_features // 2)), [torch.uint8])
-            codes = unpacked(pairs, 4)[:, :in_features]
-        else:
+        if format.bits == 8:
             codes = files.raw(codes_name, shape, [torch.int8])
-        scales = read_scales(
-            files, f"{name}.scales", (out_features, group_count(in_features, format.group)), [format.dtype]
-        )
+        else:
+            codes = _read_fields(files, codes_name, shape, 4)
+        if format.bits in (5, 6):
+            codes = codes | _read_fields(files, f"{name}.high", shape, format.bits - 4) << 4
+        scales = _read_factors(files, name, "scales", shape, format)
+        minimums = _read_factors(files, name, "minimums", shape, format) if format.minimum else None
         rotation = 0
         smooth = None
         if f"{name}.rotation" in files:
@@ -84,6 +119,6 @@ class Native(Scheme):
                 raise files.fault(f"{name}.smooth", f"cannot go with {kinds[0]}")
             smooth = read_scales(files, f"{name}.smooth", (in_features,), [torch.float32])
         return with_input_transform(
-            CodedMatrix(format, codes, scales),
+            CodedMatrix(format, codes, scales, minimums),
             InputTransform(order=None, rotation=rotation, smooth=smooth, dtype=dtype),
         )

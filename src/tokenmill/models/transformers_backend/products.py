@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...layers import Linear, Loader
+from ...layers.quant_mix import head_quant, projection_quant
 
 _ROUTERS = ("gate", "router")
 
@@ -130,8 +131,8 @@ def pack(model: Any, loader: Loader) -> list[str]:
         looked_up = isinstance(module, nn.Embedding)
         if isinstance(module, Projection) and not module.exposed:
             # As in our own families: an error in a router picks other experts, and one in the head is not damped.
-            quant = None if routes else loader.quant and "q8_0" if module is head else loader.quant
-            module.pack(loader, name, quant, shares.get(module, 1))
+            quant = head_quant(loader.quant) if module is head else projection_quant(loader.quant, name)
+            module.pack(loader, name, None if routes else quant, shares.get(module, 1))
             continue
         floats = [module.weight] if isinstance(module, Projection) else list(module.parameters(recurse=False))
         loader.count(sum(x.nbytes for x in floats), streamed=not looked_up)
