@@ -27,7 +27,7 @@ def _with_weights(**changes):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method .* is 'bitsandbytes', which is not supported"),
         ({"bits": 4}, "lacks quant_method"),
-        ({"quant_method": "tokenmill", "version": 3}, "has version 3, but this tokenmill reads up to 2"),
+        ({"quant_method": "tokenmill", "version": 99}, "has version 99, but this tokenmill reads up to"),
         (gptq().settings | {"bits": 3}, "bits .* is 3"),
         (gptq().settings | {"group_size": 24}, "group_size .* gives groups of 24"),
         (gptq().settings | {"checkpoint_format": "marlin"}, "checkpoint_format .* is 'marlin'"),
@@ -37,10 +37,10 @@ def _with_weights(**changes):
         (awq().settings | {"version": "gemv"}, "version .* is 'gemv'"),
         (fp8().settings | {"fmt": "e5m2"}, "fmt .* is 'e5m2'"),
         (fp8([128]).settings, "weight_block_size"),
-        (compressed().settings | {"format": "nvfp4-pack-quantized"}, "format .* is 'nvfp4-pack-quantized'"),
+        (compressed().settings | {"format": "mxfp8-quantized"}, "format .* is 'mxfp8-quantized'"),
         (compressed().settings | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (compressed().settings | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (_with_weights(type="float"), "num_bits .* is 4"),
+        (_with_weights(type="float", num_bits=6), "num_bits .* is 6"),
         (_with_weights(strategy="tensor_group"), "strategy .* is 'tensor_group'"),
     ],
 )

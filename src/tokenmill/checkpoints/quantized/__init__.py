@@ -8,8 +8,10 @@ from ..safetensors import SafeTensors
 from ..tensors import Tensors
 from .compressed import CompressedTensors
 from .fastdeploy import FastDeploy
+from .fp4 import MXFP4Experts
 from .fp8 import BlockFP8
 from .gptq import AWQ, GPTQ
+from .modelopt import ModelOpt
 from .native import METHOD, STEM, Native
 from .scheme import QuantizedTensors, Scheme, choice
 
@@ -18,6 +20,9 @@ _SCHEMES: dict[str, Callable[[Config], Scheme]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": BlockFP8,
     "gptq": GPTQ,
+    "modelopt": ModelOpt,
+    "modelopt_fp4": ModelOpt,
+    "mxfp4": lambda settings: MXFP4Experts(),
     METHOD: Native,
 }
 _QUANTIZER_FILES = ["quantize_config.json", "quant_config.json"]  # AutoGPTQ's and AutoAWQ's, though either uses both
@@ -41,11 +46,14 @@ def _in_quantizer_file(folder: Path) -> Config | None:
     return Config({"quant_method": method} | values, own.origin)
 
 
-def _refuse_unsupported_quantizers(config: Config, folder: Path) -> None:
-    """Refuses ModelOpt's and MLX's checkpoints, which no `quantization_config` marks."""
-    modelopt = Config.read(folder / _MODELOPT_FILE, optional=True)
-    if algorithm := modelopt.section("quantization").text("quant_algo", modelopt.text("quant_algo", "")):
-        raise ValueError(f"{modelopt.origin} describes NVIDIA ModelOpt's {algorithm} weights, which are not supported")
+def _in_modelopt_file(folder: Path) -> Config | None:
+    file = Config.read(folder / _MODELOPT_FILE, optional=True)
+    own = file.section("quantization") if "quantization" in file else file
+    return Config(own.values | {"quant_method": "modelopt"}, file.origin) if own.text("quant_algo", "") else None
+
+
+def _refuse_mlx(config: Config) -> None:
+    """Refuses MLX's checkpoints, which no `quantization_config` marks."""
     if isinstance(mlx := config.values.get("quantization"), dict) and "bits" in mlx:
         raise ValueError(f"quantization in {config.origin} describes MLX's quantised weights, which are not supported")
 
@@ -53,8 +61,10 @@ def _refuse_unsupported_quantizers(config: Config, folder: Path) -> None:
 def settings_of(config: Config, folder: Path) -> Config | None:
     """Returns the checkpoint's quantisation config, if any. config.json outranks a quantiser's own file."""
     if (settings := _in_config(config)) is None:
-        _refuse_unsupported_quantizers(config, folder)
-        return _in_quantizer_file(folder)
+        _refuse_mlx(config)
+        return _in_modelopt_file(folder) or _in_quantizer_file(folder)
+    if "quant_algo" in settings:  # ModelOpt's early releases name no method
+        settings = Config({"quant_method": "modelopt"} | settings.values, settings.origin)
     method = str(settings.values.get("quant_method", "")).lower()
     own = _in_quantizer_file(folder) if method in ("awq", "gptq", "") else None
     if own is None or method not in ("", own.text("quant_method").lower()):

@@ -2,20 +2,25 @@
 
 Codes are in `weight`, a byte each, or in `weight_packed`: offset to be unsigned, in int32 words along the inputs, from
 the lowest bits up. `weight_zero_point` is then packed too, but along the outputs.
+
+FP4 codes are in `weight_packed` too, as bytes. NVFP4's scales are divided by `weight_global_scale`.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from ...formats import CodedMatrix, Group
+from ...formats import MXFP4, NVFP4, CodedMatrix, Group
 from ..config import Config
 from ..safetensors import SafeTensors
 from .codes import checked_group, fp8_matrix, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
+from .fp4 import mxfp4_matrix, nvfp4_matrix
 from .fp8 import block_of, skip_input_scales
 from .scheme import ModulePattern, Scheme, choice
 
 _FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None]
+_FORMATS += ["mxfp4-pack-quantized", "nvfp4-pack-quantized"]
+_FP4_GROUPS = {"group": MXFP4.group, "tensor_group": NVFP4.group}  # by strategy
 
 
 class _QuantArgs(NamedTuple):
@@ -34,16 +39,21 @@ class _QuantArgs(NamedTuple):
         choice(settings, "format", _FORMATS)
         weights = settings.section("weights")
         floating = choice(weights, "type", ["int", "float"], "int") == "float"
-        bits = choice(weights, "num_bits", [8] if floating else [4, 8], 8)
-        strategy = choice(weights, "strategy", ["tensor", "channel", "group", "block"])
+        bits = choice(weights, "num_bits", [4, 8], 8)
+        fp4 = floating and bits == 4
+        strategy = choice(weights, "strategy", list(_FP4_GROUPS) if fp4 else ["tensor", "channel", "group", "block"])
         block_rows: int | None = None if strategy == "tensor" else 1
         group: Group = "row"
-        if strategy == "group":
+        if fp4:
+            group = choice(weights, "group_size", [_FP4_GROUPS[strategy]])
+        elif strategy == "group":
             group = checked_group(weights, "group_size", weights.values.get("group_size"))
         elif strategy == "block":
             block_rows, group = block_of(weights, "block_structure")
         symmetric = choice(weights, "symmetric", [True] if floating else [True, False], True)
         act_order = weights.values.get("actorder") in ("group", "dynamic", True)
+        if floating and act_order:
+            raise ValueError(f"actorder in {weights.origin} reorders float codes, which is not supported")
         float_inputs = settings.section("input_activations").text("type", "float") != "int"
         return cls(
             floating=floating,
@@ -78,6 +88,15 @@ def _integer_codes(files: SafeTensors, name: str, shape: tuple[int, int], bits: 
     return unpacked(words, bits)[:, : shape[1]]
 
 
+def _fp4_matrix(files: SafeTensors, name: str, shape: tuple[int, int], group: Group) -> CodedMatrix:
+    if group == MXFP4.group:
+        return mxfp4_matrix(files, f"{name}_packed", f"{name}_scale", shape)
+    factor = 1 / read_scales(files, f"{name}_global_scale", ()).float()
+    if not factor.isfinite():
+        raise files.fault(f"{name}_global_scale", "is zero, or too small to divide by")
+    return nvfp4_matrix(files, f"{name}_packed", f"{name}_scale", shape, factor)
+
+
 class CompressedTensors(Scheme):
     def __init__(self, settings: Config) -> None:
         choice(settings, "format", _FORMATS)
@@ -110,10 +129,12 @@ class CompressedTensors(Scheme):
         module = name.removesuffix(".weight")
         out_features, in_features = shape
         args = self._args_for(files, module)
+        skip_input_scales(files, module)
+        if args.floating and args.bits == 4:
+            return _fp4_matrix(files, name, shape, args.group)
         block_rows = args.block_rows or out_features
         blocks = -(-out_features // block_rows), group_count(in_features, args.group)
         scales = read_scales(files, f"{name}_scale", blocks)
-        skip_input_scales(files, module)
         if args.floating:
             return fp8_matrix(files.raw(name, shape, [torch.float8_e4m3fn]), scales, block_rows, args.group)
         block_of_row = torch.arange(out_features) // block_rows
