@@ -130,7 +130,7 @@ def test_quantised_caches_stay_close(checkpoints, family):
 @pytest.mark.parametrize("family", WRAPPERS)
 @pytest.mark.parametrize("original", mostly_exhaustive([True, False], "True"))
 def test_text_model_of_a_multimodal_checkpoint(tmp_path, family, original):
-    assert distance(tmp_path, write_wrapper(tmp_path, family, save_original_format=original)) < TOLERANCE
+    assert distance(tmp_path, write_wrapper(tmp_path, family, original=original)) < TOLERANCE
 
 
 @pytest.mark.parametrize("tied", [True, False])

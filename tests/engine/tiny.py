@@ -82,9 +82,9 @@ def random_ids(length, seed=0):
 
 
 def oracle(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, experts_implementation="eager"
-    ).eval()
+    is_text = type(transformers.AutoConfig.from_pretrained(model)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(model, dtype=torch.float32, experts_implementation="eager").eval()
 
 
 @torch.inference_mode()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import ops
-from ..cache import ForwardBatch, KVCacheSpec, KVPages, Visibility
+from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, KVPages, Visibility
 from .linear import Rows
 from .loader import Loader, Part
 from .norm import NormSpec
@@ -63,25 +63,43 @@ class Attention:
         heads, kv_heads = loader.shard.of_heads(spec.num_heads, spec.kv.num_kv_heads)
         q_rows = slice(heads.start * head_dim, heads.stop * head_dim)
         kv_rows = slice(kv_heads.start * head_dim, kv_heads.stop * head_dim)
-        queries = self.query_parts(f"{prefix}.q_proj", q_rows)
-        others = [Part(f"{prefix}.{name}_proj", spec.kv.num_kv_heads * head_dim, kv_rows) for name in "kv"]
-        self.qkv = loader.merged_column_parallel(spec.hidden_size, queries + others, spec.qkv_bias)
+        parts = self.parts(prefix, q_rows, kv_rows)
+        self.qkv = loader.merged_column_parallel(spec.hidden_size, parts, spec.qkv_bias)
         out_shape = (spec.hidden_size, spec.num_heads * head_dim)
         self.out = loader.row_parallel(f"{prefix}.{spec.names.out}", out_shape, q_rows, spec.out_bias)
-        self.qk_rope = _qk_rope(loader, prefix, spec)
+        self.qk_rope = self.load_qk_rope(loader, prefix)
         self.heads = heads  # this rank's
+        self.kv_heads = kv_heads
         self.scoring: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
         self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
-        self.cache_spec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
-        self._head_counts = [len(heads)] * len(queries) + [len(kv_heads)] * 2
+        self.cache_spec: CacheSpec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
+        self._head_counts = [len(torch.arange(part.out_features)[part.rows]) // head_dim for part in parts]
+
+    def parts(self, prefix: str, q_rows: slice, kv_rows: slice) -> list[Part]:
+        """Returns what to read for the queries, keys and values of this rank, whose channels are these rows."""
+        kv_width = self.spec.kv.num_kv_heads * self.spec.kv.head_dim
+        others = [Part(f"{prefix}.{name}_proj", kv_width, kv_rows) for name in "kv"]
+        return self.query_parts(f"{prefix}.q_proj", q_rows) + others
 
     def query_parts(self, name: str, rows: slice) -> list[Part]:
         """Returns what to read of the query projection `name`, for the heads whose channels are `rows`."""
         return [Part(name, self.spec.num_heads * self.spec.kv.head_dim, rows)]
 
+    def load_qk_rope(self, loader: Loader, prefix: str) -> QKRope:
+        names = self.spec.names
+        q_norm = self.load_head_norm(loader, f"{prefix}.{names.q_norm}")
+        k_norm = self.load_head_norm(loader, f"{prefix}.{names.k_norm}")
+        return QKRope(rotary=self.spec.rotary, q_norm=q_norm, k_norm=k_norm)
+
+    def load_head_norm(self, loader: Loader, name: str) -> ops.Norm | None:
+        if self.spec.qk_norm is None:
+            return None
+        norm = self.spec.qk_norm.load(loader, name, self.spec.kv.head_dim)
+        return ops.Norm(norm.weight, eps=norm.eps)
+
     def project(self, x: Rows) -> Sequence[torch.Tensor]:
-        """Returns each of the `query_parts`, the keys and the values, as views [tokens, heads, head_dim]."""
+        """Returns each of the `parts`, as views [tokens, heads, head_dim]."""
         return self.qkv(x).view(x.shape[0], -1, self.spec.kv.head_dim).split_with_sizes(self._head_counts, 1)
 
     def attend(
@@ -93,13 +111,3 @@ class Attention:
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         q, k, v = self.project(x)
         return self.out(self.attend(q, k, v, batch, cache), residual=residual, scale=self.spec.out_scale)
-
-
-def _qk_rope(loader: Loader, prefix: str, spec: AttentionSpec) -> QKRope | None:
-    if spec.rotary is None:
-        return None
-    if spec.qk_norm is None:
-        return QKRope(rotary=spec.rotary)
-    names = spec.names.q_norm, spec.names.k_norm
-    q, k = (spec.qk_norm.load(loader, f"{prefix}.{name}", spec.kv.head_dim) for name in names)
-    return QKRope(rotary=spec.rotary, q_norm=ops.Norm(q.weight, eps=q.eps), k_norm=ops.Norm(k.weight, eps=k.eps))

@@ -9,7 +9,7 @@ from .. import ops
 from ..cache import CacheSpec, ForwardBatch, LayerCache, NoCacheSpec
 from .linear import InputFormat
 from .loader import Loader
-from .norm import RMSNorm
+from .norm import NormSpec, RMSNorm
 
 
 class Mixer(Protocol):
@@ -129,6 +129,20 @@ class SandwichBlock(PreNormBlock):
     def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
         branch = self.mlp(self.mlp_norm.to_format(x, self.mlp.input_format), residual=None)
         return self.post_mlp_norm.added_to(x, branch)
+
+
+def load_sandwich(
+    loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec, width: int, *, pre: NormSpec, post: NormSpec
+) -> SandwichBlock:
+    """Loads the block `name`, with norms of the kind `pre` before its branches and of the kind `post` after them."""
+    return SandwichBlock(
+        mixer_norm=pre.load(loader, f"{name}.input_layernorm", width),
+        mlp_norm=pre.load(loader, f"{name}.pre_feedforward_layernorm", width),
+        post_mixer_norm=post.load(loader, f"{name}.post_attention_layernorm", width),
+        post_mlp_norm=post.load(loader, f"{name}.post_feedforward_layernorm", width),
+        mixer=mixer.load(loader, name),
+        mlp=mlp.load(loader, name),
+    )
 
 
 def wanted_rows(x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:

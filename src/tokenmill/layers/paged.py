@@ -1,6 +1,6 @@
 """Writes a step's keys and values to a paged cache of any precision, and attends over it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -10,9 +10,12 @@ from .rotary import Rotary
 
 
 class QKRope(NamedTuple):
-    """RoPE, with an optional norm of each head of the queries and keys: before it or, with `norm_last`, after it."""
+    """RoPE, and a norm of each head of the queries and keys: before it or, with `norm_last`, after it.
 
-    rotary: Rotary
+    A layer may lack either.
+    """
+
+    rotary: Rotary | None
     q_norm: ops.Norm | None = None
     k_norm: ops.Norm | None = None
     norm_last: bool = False
@@ -25,25 +28,34 @@ def write(k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages)
         ops.write_kv(k, v, cache.recent.k, cache.recent.v, batch.recent_slots)
 
 
-def _rope_and_write(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages, qk_rope: QKRope | None
-) -> None:
-    quantized = not isinstance(cache.k, torch.Tensor)
-    if qk_rope is not None:
-        rotary, q_norm, k_norm, norm_last = qk_rope
+def normed_heads(x: torch.Tensor, norm: ops.Norm) -> torch.Tensor:
+    """Returns the RMSNorm of each head of `x` [tokens, heads, head_dim], which may be a view, as a new tensor."""
+    heads = ops.cast(x, x.dtype)  # a norm needs evenly spaced rows
+    return cast(torch.Tensor, ops.rms_norm(heads, norm.weight, eps=norm.eps, out=heads))
+
+
+def _encoded(
+    x: torch.Tensor, norm: ops.Norm | None, qk_rope: QKRope, batch: ForwardBatch, cache: KVPages
+) -> torch.Tensor:
+    """Returns queries or keys in the form in which they meet. It may overwrite `x`."""
+    if rotary := qk_rope.rotary:
         rotation = rotary.cos, rotary.sin, batch.positions
-        options: dict[str, Any] = {"interleaved": rotary.interleaved, "norm_last": norm_last}
-        if not quantized:
-            slots = batch.slot_mappings[cache.group]
-            ops.rope_write_kv(q, k, v, *rotation, cache.k, cache.v, slots, q_norm=q_norm, k_norm=k_norm, **options)
-            return
-        ops.rope(q, *rotation, norm=q_norm, **options)
-        ops.rope(k, *rotation, norm=k_norm, **options)
-    if quantized:
+        ops.rope(x, *rotation, norm=norm, interleaved=rotary.interleaved, norm_last=qk_rope.norm_last)
+    elif norm is not None:
+        x = normed_heads(x, norm)
+    if not isinstance(cache.k, torch.Tensor):
         # Keys have a few huge channels. Rotating them and the queries alike spreads those out, and changes no score.
-        for heads in (q.flatten(1), k.flatten(1)):
-            ops.hadamard(heads, block=k.shape[2] & -k.shape[2], out=heads)
-    write(k, v, batch, cache)
+        heads = x.flatten(1)
+        ops.hadamard(heads, block=x.shape[2] & -x.shape[2], out=heads)
+    return x
+
+
+def _paged_attention(q: torch.Tensor, batch: ForwardBatch, cache: KVPages, **scoring: Any) -> torch.Tensor:
+    page_table = batch.page_tables[cache.group]
+    if cache.recent is None:
+        return ops.paged_attention(q, cache.k, cache.v, page_table, batch.query_starts, batch.kv_lengths, **scoring)
+    recent = cache.recent.k, cache.recent.v, batch.recent_table, batch.query_starts, batch.recent_lengths
+    return ops.paged_attention(q, *recent, older=(cache.k, cache.v, page_table, batch.older_lengths), **scoring)
 
 
 def attend(
@@ -60,9 +72,22 @@ def attend(
     All are [tokens, heads, head_dim], with each token's heads side by side in memory. `q` and `k` are overwritten.
     `scoring` holds options of `ops.paged_attention`.
     """
-    _rope_and_write(q, k, v, batch, cache, qk_rope)
-    page_table = batch.page_tables[cache.group]
-    if cache.recent is None:
-        return ops.paged_attention(q, cache.k, cache.v, page_table, batch.query_starts, batch.kv_lengths, **scoring)
-    recent = cache.recent.k, cache.recent.v, batch.recent_table, batch.query_starts, batch.recent_lengths
-    return ops.paged_attention(q, *recent, older=(cache.k, cache.v, page_table, batch.older_lengths), **scoring)
+    qk_rope = qk_rope or QKRope(rotary=None)
+    rotary, q_norm, k_norm, norm_last = qk_rope
+    if rotary and isinstance(cache.k, torch.Tensor):
+        rotation = rotary.cos, rotary.sin, batch.positions
+        options: dict[str, Any] = {"interleaved": rotary.interleaved, "norm_last": norm_last}
+        slots = batch.slot_mappings[cache.group]
+        ops.rope_write_kv(q, k, v, *rotation, cache.k, cache.v, slots, q_norm=q_norm, k_norm=k_norm, **options)
+    else:
+        q = _encoded(q, q_norm, qk_rope, batch, cache)
+        write(_encoded(k, k_norm, qk_rope, batch, cache), v, batch, cache)
+    return _paged_attention(q, batch, cache, **scoring)
+
+
+def attend_shared(
+    q: torch.Tensor, batch: ForwardBatch, cache: KVPages, qk_rope: QKRope | None = None, **scoring: Any
+) -> torch.Tensor:
+    """Computes `attend` over keys and values that an earlier layer has written in this step."""
+    qk_rope = qk_rope or QKRope(rotary=None)
+    return _paged_attention(_encoded(q, qk_rope.q_norm, qk_rope, batch, cache), batch, cache, **scoring)

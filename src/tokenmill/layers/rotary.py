@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,9 +43,35 @@ def _yarn(rope: Config, context: int) -> dict[str, Any]:
     }
 
 
+def _proportional(rope: Config, context: int) -> dict[str, Any]:
+    return {"scaling": "linear", "factor": rope.positive("factor", 1)}
+
+
 # Each reads the options of `ops.rope_frequencies`. Dynamic NTK changes the base only past max_position_embeddings,
 # which is where the context ends.
-_SCALINGS = {"default": _unscaled, "linear": _linear, "dynamic": _unscaled, "llama3": _llama3, "yarn": _yarn}
+_SCALINGS = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _unscaled,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _unscaled,
+    "proportional": _proportional,
+}
+
+
+def _divided(frequencies: torch.Tensor, rope: Config, key: str) -> torch.Tensor:
+    """Divides each frequency by its entry in the list `key`."""
+    listed = rope.values.get(key)
+    if not isinstance(listed, list) or len(listed) != len(frequencies):
+        raise ValueError(f"{key} in {rope.origin} must be {len(frequencies)} positive numbers")
+    return frequencies / frequencies.new_tensor([Config({key: entry}, rope.origin).positive(key) for entry in listed])
+
+
+def _longrope_scale(rope: Config, context: int, original: int) -> float:
+    """Returns LongRoPE's factor on cos and sin, which is the same for both of its tables."""
+    factor = rope.positive("factor", context / original)
+    return rope.positive("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(original, 2))))
 
 
 def _settings(config: Config, layer_type: str) -> Config:
@@ -124,7 +151,13 @@ class PositionTable(abc.ABC):
 
 
 class Rotary(PositionTable):
-    """Rotary position embedding (RoPE), unscaled or with linear, Llama 3 or YaRN scaling."""
+    """Rotary position embedding (RoPE), unscaled or with linear, Llama 3, YaRN or LongRoPE scaling.
+
+    LongRoPE has frequencies for its original context, which is the default, and others for a longer one. The context
+    that the model is loaded with chooses between them, so that a token's result never depends on a sequence's length.
+
+    Proportional RoPE pairs channels and spaces frequencies over the whole head, but turns only the fastest pairs.
+    """
 
     def __init__(
         self,
@@ -140,7 +173,8 @@ class Rotary(PositionTable):
             raise ValueError(f"{rope.origin} asks for the RoPE type {kind!r}; known are {', '.join(_SCALINGS)}")
         if kind == "default" and "factor" in rope and "rope_type" not in rope and "type" not in rope:
             raise ValueError(f"{rope.origin} has a factor but lacks rope_type")
-        rotary_dim = int(head_dim * rope.positive("partial_rotary_factor", 1))
+        share = rope.positive("partial_rotary_factor", 1)
+        rotary_dim = head_dim if kind == "proportional" and share <= 1 else int(head_dim * share)
         base = rope.positive("rope_theta", 10000)
         if rotary_dim % 2 or not 0 < rotary_dim <= head_dim or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {rotary_dim} of {head_dim} channels with base {base:g}")
@@ -150,13 +184,24 @@ class Rotary(PositionTable):
         except ValueError as error:
             raise ValueError(f"{rope.origin}: {error}") from None
         self.contexts = stretched_contexts(rope, context)
-        if divisors := rope.items("frequency_divisors", float):  # how a GGUF file keeps Llama 3's scaling
-            if len(divisors) != rotary_dim // 2 or not all(divisor > 0 for divisor in divisors):
-                raise ValueError(f"frequency_divisors in {rope.origin} must be {rotary_dim // 2} positive numbers")
-            self._frequencies = self._frequencies / self._frequencies.new_tensor(divisors)
+        if "frequency_divisors" in rope:  # how a GGUF file keeps Llama 3's scaling, and proportional RoPE
+            self._frequencies = _divided(self._frequencies, rope, "frequency_divisors")
+        if kind == "proportional":
+            self._frequencies[int(share * head_dim // 2) :] = 0
         self._scale = rope.positive("attention_factor", scale) if kind == "yarn" else scale
+        self._short = self._long = self._frequencies
+        if kind == "longrope":
+            original = rope.count("original_max_position_embeddings", context)
+            self.contexts = Contexts(default=min(original, context), longest=context)
+            self._long = _divided(self._frequencies, rope, "long_factor")
+            self._short = self._frequencies = _divided(self._frequencies, rope, "short_factor")
+            self._scale = _longrope_scale(rope, context, original)
         super().__init__(context, count=2, width=rotary_dim)
         self.interleaved = interleaved
+
+    def resize(self, context: int) -> None:
+        self._frequencies = self._long if context > self.contexts.default else self._short
+        super().resize(context)
 
     @property
     def cos(self) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from .. import ops
-from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, LayerCache
+from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, LayerCache, PagedCacheSpec, RecurrentCacheSpec
 from ..checkpoints import Config, TensorInfo, Tensors
 from ..layers import (
     AttentionSpec,
@@ -28,6 +28,7 @@ from ..layers import (
     load_vocabulary,
 )
 from ..layers.block import FeedForwardBlock, MixerBlock
+from ..layers.embedding import look_up
 from .mtp import MTPLayout
 
 # (body, head). Multimodal checkpoints keep their text model under `language_model`, in several ways.
@@ -62,6 +63,7 @@ class Decoder(abc.ABC):
     interleaved = False
     embedding_scale = 1.0
     logit_scale = 1.0
+    logit_cap: float | None = None  # a soft cap: scaled logits z become cap * tanh(z / cap)
 
     def __init__(self, config: Config) -> None:
         outer = config
@@ -75,6 +77,7 @@ class Decoder(abc.ABC):
         self.norms = NormSpec(eps=config.positive(self.eps_key, 1e-6), offset=self.norm_offset)
         self.tied = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
         self.tables: dict[str, PositionTable] = {}
+        self.kv_sources: dict[int, int] = {}  # for each layer that reads the keys and values of another, that one
         self.configure()
         self.context, self.max_context = self.rotary.contexts if self.has_rope else (self.context, self.context)
         self.specs = [(self.mixer(index), self.feed_forward(index)) for index in range(self.num_layers)]
@@ -93,12 +96,7 @@ class Decoder(abc.ABC):
     def configure(self) -> None:
         """Reads the settings that all layers share."""
         config = self.config
-        self.kv = KVCacheSpec(
-            num_kv_heads=config.count("num_key_value_heads", self.num_heads),
-            head_dim=config.count("head_dim", self.hidden_size // self.num_heads),
-        )
-        if self.num_heads % self.kv.num_kv_heads:
-            raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
+        self.kv = self.kv_heads_of(config)
         if self.has_rope:
             self.rotary = Rotary(config, self.kv.head_dim, self.context, interleaved=self.interleaved)
             self.tables["rotary"] = self.rotary
@@ -130,6 +128,14 @@ class Decoder(abc.ABC):
     def mlp_bias(self) -> bool:
         return self.config.flag("mlp_bias", False)
 
+    def kv_heads_of(self, config: Config) -> KVCacheSpec:
+        """Reads the number of KV heads and their size."""
+        num_kv_heads = config.count("num_key_value_heads", self.num_heads)
+        if self.num_heads % num_kv_heads:
+            raise ValueError(f"num_attention_heads in {config.origin} is no multiple of num_key_value_heads")
+        head_dim = config.count("head_dim", self.hidden_size // self.num_heads)
+        return KVCacheSpec(num_kv_heads=num_kv_heads, head_dim=head_dim)
+
     def attention(self, kind: type[AttentionSpec] = AttentionSpec, **changes: Any) -> AttentionSpec:
         """Describes attention with the config's heads, biases and RoPE. `changes` are other fields of `kind`."""
         bias = self.config.flag("attention_bias", False)
@@ -160,6 +166,9 @@ class Decoder(abc.ABC):
 
     def optional_count(self, key: str) -> int | None:
         return self.config.count(key) if key in self.config else None
+
+    def optional_positive(self, key: str) -> float | None:
+        return self.config.positive(key) if key in self.config else None
 
     def of_layer(self, key: str, kind: type, index: int, otherwise: Any) -> Any:
         """Returns this layer's entry in the config's list `key`. Without that list, `otherwise`."""
@@ -217,6 +226,7 @@ class Decoder(abc.ABC):
         names = f"{body}.{self.embedding_name}.weight", f"{dict(_ROOTS)[body]}.weight"
         self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
+        self._logit_cap = torch.full((1, 1), self.logit_cap or 1.0, device=loader.device)
         for table in self.tables.values():
             table.device = loader.device
         # Heads for multi-token prediction may be stored as further layers.
@@ -241,6 +251,8 @@ class Decoder(abc.ABC):
     def load(self, loader: Loader) -> None:
         self.load_ends(loader)
         self.blocks = [self.load_block(loader, index) for index in range(self.num_layers)]
+        writers = (isinstance(spec, PagedCacheSpec | RecurrentCacheSpec) for spec in self.cache_specs())
+        self._writing_layers = max((count for count, writes in enumerate(writers, 1) if writes), default=1)
 
     def set_context(self, length: int) -> None:
         for table in self.tables.values():
@@ -263,17 +275,26 @@ class Decoder(abc.ABC):
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """Returns the start of the residual stream, float32 [tokens, hidden_size]."""
-        first_id = self._shard.of(self.vocab_size).start if self._shard.ranks > 1 else None
-        x = self._shard.sum(ops.embedding(tokens, self.embedding, first_id=first_id, dtype=torch.float32))
+        x = look_up(tokens, self.embedding, self.vocab_size, self._shard)
         if self.embedding_scale != 1:
             ops.mul(x, self._embedding_scale, out=x)
         return x
 
+    def start(self, batch: ForwardBatch) -> tuple[torch.Tensor, ForwardBatch]:
+        """Returns what the first block takes. A family may add inputs of its own to the batch, for every block."""
+        return self.embed(batch.input_ids), batch
+
     def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
-        x = self.embed(batch.input_ids)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(x, batch, cache, batch.output_rows if block is self.blocks[-1] else None)
+        x, batch = self.start(batch)
+        # In the middle of a prompt only the caches are wanted, and the layers at the end may write none.
+        blocks = self.blocks if len(batch.output_rows) else self.blocks[: self._writing_layers]
+        for block, cache in zip(blocks, caches, strict=False):
+            x = block(x, batch, cache, batch.output_rows if block is blocks[-1] else None)
         return x
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm.to_format(hidden, self.head.input_format), scale=self.logit_scale, out=out)
+        normed = self.norm.to_format(hidden, self.head.input_format)
+        self.head(normed, scale=self.logit_scale / (self.logit_cap or 1), out=out)
+        if self.logit_cap:
+            ops.activate(out, "tanh", times=self._logit_cap.expand(len(out), 1), out=out)
+        return out

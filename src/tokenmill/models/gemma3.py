@@ -2,12 +2,9 @@
 
 from typing import Any, ClassVar
 
-import torch
-
-from .. import ops
 from ..checkpoints import Config
 from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary
-from ..layers.block import SandwichBlock
+from ..layers.block import load_sandwich
 from .decoder import Decoder
 
 
@@ -45,7 +42,7 @@ class Gemma3(Decoder):
         self.local_rotary = Rotary(settings, self.kv.head_dim, self.context)
         self.tables["local"] = self.local_rotary
         self.embedding_scale = self.hidden_size**0.5
-        self.logit_scale = 1 / config.positive("final_logit_softcapping", 1)
+        self.logit_cap = self.optional_positive("final_logit_softcapping")
 
     def mixer(self, index: int) -> MixerSpec:
         config = self.config
@@ -61,20 +58,4 @@ class Gemma3(Decoder):
         return self.mlp(bias=self.mlp_bias)
 
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
-        return SandwichBlock(
-            mixer_norm=self.load_norm(loader, f"{name}.input_layernorm"),
-            mlp_norm=self.load_norm(loader, f"{name}.pre_feedforward_layernorm"),
-            post_mixer_norm=self.load_norm(loader, f"{name}.post_attention_layernorm"),
-            post_mlp_norm=self.load_norm(loader, f"{name}.post_feedforward_layernorm"),
-            mixer=mixer.load(loader, name),
-            mlp=mlp.load(loader, name),
-        )
-
-    def load_ends(self, loader: Loader) -> None:
-        super().load_ends(loader)
-        capped = "final_logit_softcapping" in self.config
-        self._cap = torch.full((1, 1), 1 / self.logit_scale, device=loader.device) if capped else None
-
-    def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        super().logits(hidden, out)
-        return out if self._cap is None else ops.activate(out, "tanh", times=self._cap.expand(len(out), 1), out=out)
+        return load_sandwich(loader, name, mixer, mlp, self.hidden_size, pre=self.norms, post=self.norms)

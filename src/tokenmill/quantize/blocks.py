@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 
-from ..cache import PRECISIONS, BatchEntry, CacheSpec, ForwardBatch, LayerCache, RecurrentCacheSpec, Step, pages_for
 from ..checkpoints import Tensors
 from ..formats import PANEL, CodedMatrix
 from ..models import Decoder
@@ -14,15 +13,7 @@ from ..runtime.memory import round_up
 from .hooks import HookingLoader, PartlyQuantized, Projection, ProjectionInput
 from .recipe import Recipe, quantized, rotated, rotation_for
 from .statistics import InputStatistics
-
-
-def _whole_sequence(length: int, spec: CacheSpec) -> tuple[ForwardBatch, LayerCache]:
-    """Returns a batch that runs one sequence from its start, and a cache for it."""
-    pages = pages_for(length)
-    batch = ForwardBatch.build(Step([BatchEntry(token_ids=[0] * length, start=0, page_tables=[range(pages)])]))
-    if isinstance(spec, RecurrentCacheSpec):
-        return batch, spec.allocate(1)
-    return batch, spec.allocate(pages, PRECISIONS["auto"])
+from .stream import Stream
 
 
 class _HookedBlock:
@@ -30,12 +21,14 @@ class _HookedBlock:
 
     def __init__(self, model: Decoder, index: int, tensors: PartlyQuantized) -> None:
         self.loader = HookingLoader(tensors)
+        self._model = model
+        self._index = index
         self._block = model.load_block(self.loader, index)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._block(x, *_whole_sequence(len(x), self._block.mixer.cache_spec))
+    def __call__(self, x: Stream) -> Stream:
+        return x.through(self._model, self._index, self._block)
 
-    def input_of(self, projection: Projection, x: torch.Tensor) -> ProjectionInput:
+    def input_of(self, projection: Projection, x: Stream) -> ProjectionInput:
         """Runs the block on `x` only as far as a projection, and returns that projection's input."""
         self.loader.stop = projection
         with contextlib.suppress(HookingLoader.Reached):
@@ -43,7 +36,7 @@ class _HookedBlock:
         self.loader.stop = None
         return self.loader.inputs[projection]
 
-    def stages(self, x: torch.Tensor) -> list[list[Projection]]:
+    def stages(self, x: Stream) -> list[list[Projection]]:
         """Returns the projections in the order of their use, grouped where they take the same input."""
         self(x)
         found: dict[tuple[int, bool], list[Projection]] = {}
@@ -58,7 +51,7 @@ class _HookedBlock:
 
 
 class BlockQuantizer:
-    """Quantises a block. Each sequence has two states [tokens, hidden_size]: the original's and the quantised one's."""
+    """Quantises a block. Each sequence has two streams: the original model's and the quantised one's."""
 
     def __init__(self, model: Decoder, index: int, source: Tensors) -> None:
         self._model = model
@@ -72,16 +65,17 @@ class BlockQuantizer:
         return _HookedBlock(self._model, self._index, self._tensors)
 
     def quantize(
-        self, recipe: Recipe, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]], report: Report
+        self, recipe: Recipe, probe: Stream, calibration: Sequence[tuple[Stream, Stream]], report: Report
     ) -> None:
-        for projections in self._original.stages(torch.ones(1, self._model.hidden_size)):
+        """`probe` is any short sequence, which shows the order of the projections."""
+        for projections in self._original.stages(probe):
             if kind := recipe.format_for(projections[0].routed):
                 report(projections[0].names[0].replace(".experts.0.", ".experts.*."))
                 self.coded |= (self._routed if projections[0].routed else self._dense)(projections, kind, calibration)
                 self.replaced.update(*(self._original.loader.sources[projection] for projection in projections))
 
     def _dense(
-        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[Stream, Stream]]
     ) -> dict[str, CodedMatrix]:
         shapes = {name: self._tensors.shapes[name] for projection in projections for name in projection.names}
         matrices = {name: self._tensors.read(name, shape) for name, shape in shapes.items()}
@@ -94,7 +88,7 @@ class BlockQuantizer:
         return quantized(matrices, kind, stats=stats)
 
     def _routed(
-        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[torch.Tensor, torch.Tensor]]
+        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[Stream, Stream]]
     ) -> dict[str, CodedMatrix]:
         """Quantises experts. The two models route differently, so the original's inputs cannot be paired with these."""
         inputs = []
@@ -116,7 +110,7 @@ class BlockQuantizer:
             coded |= quantized(matrices, kind, rotation, stats)
         return coded
 
-    def advance(self, states: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def advance(self, states: list[tuple[Stream, Stream]]) -> None:
         """Takes each pair through the block, in place."""
         current = self._current()
         for index, (original, ours) in enumerate(states):

@@ -28,6 +28,7 @@ from .hooks import PartlyQuantized
 from .output import ShardWriter, copy_companions, write_json
 from .quality import Quality, compare
 from .recipe import CALIBRATION_TOKENS, Recipe, quantized
+from .stream import Stream
 
 _SEQUENCE_TOKENS = 512  # tokens in a sequence of calibration text
 _EVALUATION_TOKENS = 4096
@@ -143,22 +144,23 @@ def quantize(
         with stage("Quantising the embedding and the head", progress):
             quantized_model, coded, replaced = _quantize_ends(model, source, recipe)
             _store(shards, coded)
-        sequences = [held_out, *calibration]
+        sequences = [held_out[:1], held_out, *calibration]  # the first is the blocks' probe
         longest = max(map(len, sequences))
         model.set_context(longest)
         model.prepare(longest)
-        states = [(model.embed(tokens), quantized_model.embed(tokens)) for tokens in sequences]
+        states = [(Stream.start(model, tokens), Stream.start(quantized_model, tokens)) for tokens in sequences]
         for index in range(model.num_layers):
             with stage(f"Quantising layer {index + 1} of {model.num_layers}", progress) as report:
                 block = BlockQuantizer(model, index, source)
-                block.quantize(recipe, states[1:], report)
+                block.quantize(recipe, states[0][0], states[2:], report)
                 block.advance(states)
                 _store(shards, block.coded)
                 replaced |= block.replaced
                 del block
             _check_unread(checkpoint, model, source, index + 1)
         with stage("Comparing the two models", progress):
-            quality = compare((model, quantized_model), states[0], held_out)
+            original, ours = states[1]
+            quality = compare((model, quantized_model), (original.x, ours.x), held_out)
 
         with stage(f"Writing {output}", progress):
             for kept in sorted(source.entries.keys() - replaced):

@@ -30,16 +30,23 @@ def has_experts(family):
 
 
 def write_family(folder, family, **changes):
-    return write_model(folder, family=family.partition(":")[0], **FAMILIES[family] | changes)
+    kind = family.partition(":")[0]
+    if transformers.CONFIG_MAPPING[kind] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return write_model(folder, family=kind, **copy.deepcopy(FAMILIES[family]) | changes)
+    write_wrapper(folder, family, **changes)  # transformers has this family's head only in its wrapper
+    return folder
 
 
-def write_wrapper(folder, family, **saving):
-    """Writes the family's multimodal checkpoint, and returns transformers' model of it."""
+def write_wrapper(folder, family, dtype=torch.float32, original=True, **changes):
+    """Writes the family's multimodal checkpoint, and returns transformers' model of it.
+
+    With `original`, tensors have the names of the published checkpoints.
+    """
     torch.manual_seed(0)
     settings = WRAPPERS[family]
     text = {"model_type": family.partition(":")[0]} | SETTINGS | FAMILIES[family] | settings.get("text_config", {})
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings | {"text_config": text}))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings | {"text_config": text | changes}))
     model = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
-    perturbed(model).save_pretrained(folder, **saving)
+    perturbed(model).to(dtype).save_pretrained(folder, save_original_format=original)
     write_tokenizer(folder)
     return model.eval()
