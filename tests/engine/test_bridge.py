@@ -46,8 +46,8 @@ GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
 EXPERTS = GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
 USUAL = {
-    "phi3": GROUPED | {"sliding_window": 19},
-    "olmo2": GROUPED,
+    "glm": GROUPED,
+    "exaone4": GROUPED | {"sliding_window": 19, "sliding_window_pattern": 2},
     "cohere": GROUPED | {"logit_scale": 0.7},
     "olmoe": GROUPED | {"num_experts": 3, "num_experts_per_tok": 2},
 }
@@ -118,7 +118,7 @@ def test_quant_packs_the_products(kind, tmp_path):
 @exhaustive
 @pytest.mark.parametrize(("kv_cache", "tolerance"), [("auto", 0.002), ("int8", 0.03), ("mixed", 0.03)])
 def test_other_caches(kv_cache, tolerance, tmp_path):
-    llm, ids = bridged(write(tmp_path, "olmo2"), kv_cache=kv_cache), random_ids(60)
+    llm, ids = bridged(write(tmp_path, "exaone4"), kv_cache=kv_cache), random_ids(60)
     assert (scores(llm, ids) - oracle_scores(oracle(tmp_path), ids)).abs().mean() < tolerance
 
 
@@ -140,7 +140,7 @@ def test_a_type_that_borrows_anothers_class(tmp_path):
 
 def test_longrope_ends_where_its_frequencies_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
-    llm = bridged(write(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64))
+    llm = bridged(write(tmp_path, "cohere", rope_parameters=rope | {"original_max_position_embeddings": 64}))
     assert llm.max_context == 64
     assert_follows(llm, eager(tmp_path), [random_ids(58)])
 
@@ -149,7 +149,7 @@ def test_longrope_ends_where_its_frequencies_change(tmp_path):
     ("settings", "reason"),
     [
         ({"model_type": "mamba"}, "recurrent layers|linear_attention"),
-        ({"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "type conv"),
+        ({"model_type": "lfm3", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "type conv"),
         ({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "recurrent layers|hybrid"),
         ({"model_type": "bloom"}, "bypasses transformers' attention interface"),
         ({"model_type": "bart"}, "has an encoder"),
@@ -158,8 +158,8 @@ def test_longrope_ends_where_its_frequencies_change(tmp_path):
             "causal language model of the type 'gpt2' is GPT2LMHeadModel",
         ),
         ({"model_type": "novel"}, "no causal language model of the type 'novel'"),
-        ({"model_type": "phi3", "quantization_config": {"quant_method": "fp8"}}, "not quantised"),
-        ({"model_type": "phi3", "hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "glm", "quantization_config": {"quant_method": "fp8"}}, "not quantised"),
+        ({"model_type": "glm", "hidden_size": "wide"}, "hidden_size"),
     ],
 )
 def test_refused_from_the_config_alone(settings, reason, tmp_path):
@@ -171,12 +171,12 @@ def test_refused_from_the_config_alone(settings, reason, tmp_path):
 
 def test_attention_that_is_not_causal_is_refused(tmp_path):
     with pytest.raises(ValueError, match="neither causal nor a causal window"):
-        LLM(write(tmp_path, "olmo2", is_causal=False))
+        LLM(write(tmp_path, "exaone4", is_causal=False))
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"])
 def test_a_weight_that_is_not_finite_is_named(tmp_path, name):
-    edit_tensors(write(tmp_path, "olmo2"), lambda tensors: tensors[name].view(-1)[-1].fill_(torch.nan))
+    edit_tensors(write(tmp_path, "exaone4"), lambda tensors: tensors[name].view(-1)[-1].fill_(torch.nan))
     with pytest.raises(ValueError, match=rf"^\S*model\.safetensors: {name} holds NaN"):
         LLM(tmp_path)
 
@@ -191,13 +191,13 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, name):
     ],
 )
 def test_a_config_that_disagrees_with_the_weights(tmp_path, changes, error, message):
-    edit_json(write(tmp_path, "olmo2") / "config.json", **changes)
+    edit_json(write(tmp_path, "exaone4") / "config.json", **changes)
     with pytest.raises(error, match=message):
         LLM(tmp_path)
 
 
 def test_products_stay_in_their_file_until_they_are_packed(tmp_path):
-    checkpoint = Checkpoint(write(tmp_path, "olmo2", torch.bfloat16))
+    checkpoint = Checkpoint(write(tmp_path, "exaone4", torch.bfloat16))
     config, model_class = describe(checkpoint, False)
     files = checkpoint.tensors()
     weights.build(weights.skeleton_of(model_class, config), config, files, "model")
@@ -206,7 +206,7 @@ def test_products_stay_in_their_file_until_they_are_packed(tmp_path):
 
 def test_yarn_lengthens_the_context(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-    write(tmp_path, "olmo2", max_position_embeddings=16, rope_parameters=yarn | {"rope_theta": 700.0})
+    write(tmp_path, "exaone4", max_position_embeddings=16, rope_parameters=yarn | {"rope_theta": 700.0})
     reference = eager(tmp_path)
     edit_json(tmp_path / "config.json", rope_parameters={"rope_theta": 700.0}, rope_scaling=yarn)
     llm = bridged(tmp_path)
@@ -216,7 +216,7 @@ def test_yarn_lengthens_the_context(tmp_path):
 
 def test_faulty_weights_are_named(tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
-    edit_tensors(write(tmp_path, "olmo2"), lambda tensors: tensors.update(extra=torch.zeros(1)))
+    edit_tensors(write(tmp_path, "exaone4"), lambda tensors: tensors.update(extra=torch.zeros(1)))
     with warnings.catch_warnings(record=True, action="always") as caught:
         LLM(tmp_path)
     assert "does not use 1 tensors, such as extra" in str(caught[0].message)
@@ -234,14 +234,14 @@ def test_faulty_weights_are_named(tmp_path):
 OWN_CODE = """
     import os
     import torch
-    from transformers import Olmo2Config, Olmo2ForCausalLM
+    from transformers import Exaone4Config, Exaone4ForCausalLM
 
     os.environ["OWN_CODE_RAN"] = "yes"
 
-    class OwnConfig(Olmo2Config):
+    class OwnConfig(Exaone4Config):
         model_type = "own"
 
-    class OwnForCausalLM(Olmo2ForCausalLM):
+    class OwnForCausalLM(Exaone4ForCausalLM):
         config_class = OwnConfig
 
         def __init__(self, config):
@@ -252,13 +252,13 @@ OWN_CODE = """
 
 @pytest.fixture
 def with_own_code(tmp_path, monkeypatch):
-    """Makes an OLMo 2 whose first MLP gives the expression `change`."""
+    """Makes an EXAONE 4 whose first MLP gives the expression `change`."""
     monkeypatch.setenv("OWN_CODE_RAN", "no")
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
 
     def make(change):
-        folder = write(tmp_path / "model", "olmo2")
+        folder = write(tmp_path / "model", "exaone4")
         (folder / "own.py").write_text(inspect.cleandoc(OWN_CODE).format(change=change))
         classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
         edit_json(folder / "config.json", model_type="own", architectures=["OwnForCausalLM"], auto_map=classes)
@@ -301,9 +301,9 @@ def test_only_the_fallback_needs_transformers(tiny, tmp_path):
         LLM({str(tiny)!r})
         assert "transformers" not in sys.modules
         sys.modules["transformers"] = None
-        LLM({str(write(tmp_path, "olmo2"))!r})
+        LLM({str(write(tmp_path, "exaone4"))!r})
     """
     done = subprocess.run([sys.executable, "-c", inspect.cleandoc(script)], capture_output=True, text=True)
     last = done.stderr.splitlines()[-1]
-    assert "Olmo2ForCausalLM" in last
+    assert "Exaone4ForCausalLM" in last
     assert "pip install tokenmill[transformers]" in last

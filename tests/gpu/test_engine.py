@@ -106,4 +106,4 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="GPUs are numbered" if REAL else "device is 'cuda:99', but"):
         LLM(tmp_path, device="cuda:99")
     with on_gpu(), pytest.raises(ValueError, match="only on the CPU"):
-        LLM(write_model(tmp_path, family="olmo2"), device="cuda")
+        LLM(write_model(tmp_path, family="cohere"), device="cuda")

@@ -90,6 +90,12 @@ def _settings(config: Config, layer_type: str) -> Config:
     return Config(shared | rope.values, rope.origin if rope.values else config.origin)
 
 
+def local_settings(config: Config, base: float) -> Config:
+    """Returns RoPE's settings for the layers with a window: their own section, or else `base` with no scaling."""
+    own = config.section("rope_parameters").section("sliding_attention")
+    return Config({"rope_theta": base, "rope_parameters": own.values}, config.origin)
+
+
 def _kind_of(rope: Config) -> str:
     return rope.text("rope_type", rope.text("type", "default"))
 
@@ -175,7 +181,7 @@ class Rotary(PositionTable):
             raise ValueError(f"{rope.origin} has a factor but lacks rope_type")
         share = rope.positive("partial_rotary_factor", 1)
         rotary_dim = head_dim if kind == "proportional" and share <= 1 else int(head_dim * share)
-        base = rope.positive("rope_theta", 10000)
+        self.base = base = rope.positive("rope_theta", 10000)
         if rotary_dim % 2 or not 0 < rotary_dim <= head_dim or base <= 1:
             raise ValueError(f"{rope.origin}: cannot rotate {rotary_dim} of {head_dim} channels with base {base:g}")
         scaling = _SCALINGS[kind](rope, context)

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from ..checkpoints import Config
 from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary
 from ..layers.block import load_sandwich
+from ..layers.rotary import local_settings
 from .decoder import Decoder
 
 
@@ -35,10 +35,7 @@ class Gemma3(Decoder):
             raise ValueError(
                 f"{config.origin} describes an encoder (use_bidirectional_attention), which cannot generate"
             )
-        local = config.section("rope_parameters").section("sliding_attention").values
-        settings = Config(
-            {"rope_theta": config.positive("rope_local_base_freq", 1e4), "rope_parameters": local}, config.origin
-        )
+        settings = local_settings(config, config.positive("rope_local_base_freq", 1e4))
         self.local_rotary = Rotary(settings, self.kv.head_dim, self.context)
         self.tables["local"] = self.local_rotary
         self.embedding_scale = self.hidden_size**0.5

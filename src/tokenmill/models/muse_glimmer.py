@@ -44,7 +44,7 @@ class MuseGlimmer(Decoder):
         """`layer_rope_theta` repeats RoPE's base for each layer, or has 0 where there is no rotation."""
         if (thetas := self.config.values.get("layer_rope_theta")) is None:
             return otherwise
-        base = self.rotary.settings.positive("rope_theta", 10000)
+        base = self.rotary.base
         if not isinstance(thetas, list) or len(thetas) != self.num_layers or thetas[index] not in (0, None, base):
             raise ValueError(f"layer_rope_theta in {self.config.origin} must be 0 or {base:g} for each layer")
         return bool(thetas[index])

@@ -1,6 +1,7 @@
 """SmolLM3, OLMo, Phi, Gemma 4 and Muse Glimmer."""
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128, "attention_factor": 1.3}
 _GEMMA4 = {
     "sliding_window": 21,
     "layer_types": [LOCAL, GLOBAL],
@@ -15,6 +16,11 @@ _K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 FAMILIES = {
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 21, "pad_token_id": None},
+    "olmo3": {
+        "sliding_window": 21,
+        "layer_types": [LOCAL, GLOBAL],
+        "rope_parameters": {LOCAL: {"rope_type": "default", "rope_theta": 5e3}, GLOBAL: YARN | {"rope_theta": 5e3}},
+    },
     # As Phi-4-mini, whose window is longer than its context. The tests stay within the original context.
     "phi3": {
         "hidden_size": 192,
