@@ -1,8 +1,14 @@
 """SmolLM3, OLMo, Phi, Gemma 4 and Muse Glimmer."""
 
+import json
+
+import torch
+
+from ..tiny import edit_tensors
+
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128, "attention_factor": 1.3}
-_GEMMA4 = {
+GEMMA4 = {
     "sliding_window": 21,
     "layer_types": [LOCAL, GLOBAL],
     "global_head_dim": 64,
@@ -12,7 +18,7 @@ _GEMMA4 = {
         GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 9000.0},
     },
 }
-_K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 FAMILIES = {
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 21, "pad_token_id": None},
@@ -38,7 +44,7 @@ FAMILIES = {
         },
     },
     # As E2B. Neither type of layer reads its first, or its neighbour.
-    "gemma4_text": _GEMMA4
+    "gemma4_text": GEMMA4
     | {
         "num_hidden_layers": 5,
         "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL],
@@ -47,8 +53,8 @@ FAMILIES = {
         "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": 331,
     },
-    "gemma4_text:experts": _GEMMA4
-    | _K_IS_V
+    "gemma4_text:experts": GEMMA4
+    | K_IS_V
     | {
         "hidden_size_per_layer_input": 0,
         "enable_moe_block": True,
@@ -87,3 +93,24 @@ WRAPPERS = {
         | {"hidden_size": 8, "intermediate_size": 4, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
     },
 }
+
+
+def as_published(folder):
+    """Gives the tiny "gemma4_text" the form of Google's checkpoints, which transformers no longer writes.
+
+    Those have keys for the global layers, and weights for keys and values in the layers that compute none.
+    """
+
+    def add_spare_weights(tensors):
+        for reader, source in ((3, 2), (4, 1)):
+            for part in ("k_proj", "v_proj", "k_norm"):
+                name = f"model.layers.{{}}.self_attn.{part}.weight".format
+                tensors[name(reader)] = torch.ones_like(tensors[name(source)])
+
+    edit_tensors(folder, add_spare_weights)
+    config = json.loads((folder / "config.json").read_text())
+    del config["per_layer_config"]
+    (folder / "config.json").write_text(
+        json.dumps(config | {"global_head_dim": 64, "num_global_key_value_heads": None})
+    )
+    return folder
