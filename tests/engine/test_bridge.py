@@ -191,7 +191,7 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, name):
     ],
 )
 def test_a_config_that_disagrees_with_the_weights(tmp_path, changes, error, message):
-    edit_json(write(tmp_path, "exaone4") / "config.json", **changes)
+    edit_json(write(tmp_path, "exaone4") / "config.json", layer_types=None, **changes)
     with pytest.raises(error, match=message):
         LLM(tmp_path)
 

@@ -160,7 +160,7 @@ def _start(
     chat = ChatEncoder(checkpoint.tokenizer())
     tokenizer = chat.tokenizer
     defaults = _defaults(checkpoint)
-    eos_ids = _eos_ids(checkpoint, tokenizer)
+    eos_ids = chat.end_ids(_eos_ids(checkpoint, tokenizer))
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
     planned = [main, *_drafting_networks(main, tokenizer, options, device, launch, progress)]

@@ -13,7 +13,7 @@ from .loader import Loader
 
 @dataclass(frozen=True)
 class RMSNorm:
-    weight: torch.Tensor | None
+    weight: torch.Tensor
     eps: float
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -44,9 +44,9 @@ def _options_for(input_format: InputFormat, x: torch.Tensor) -> dict[str, Any]:
 class NormSpec:
     eps: float
     offset: float = 0.0  # added to the stored weights
-    weighted: bool = True  # if not, nothing is stored
+    weighted: bool = True  # if not, nothing is stored, and the weights are ones
 
     def load(self, loader: Loader, name: str, width: int) -> RMSNorm:
         if not self.weighted:
-            return RMSNorm(weight=None, eps=self.eps)
+            return RMSNorm(weight=torch.ones(width, dtype=torch.float32, device=loader.device), eps=self.eps)
         return RMSNorm(weight=loader.vector(f"{name}.weight", width) + self.offset, eps=self.eps)

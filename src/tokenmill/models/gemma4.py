@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from .. import ops
 from ..cache import ForwardBatch, KVCacheSpec
 from ..checkpoints import Config, TensorInfo
-from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, RMSNorm, Rotary, per_layer_embedding
+from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, Rotary, per_layer_embedding
 from ..layers.block import load_sandwich
 from ..layers.per_layer_embedding import PerLayerBranch, PerLayerEmbedding, PerLayerSpec
 from ..layers.shared_attention import SharedAttentionSpec
@@ -65,6 +64,7 @@ class Gemma4(Decoder):
         self.global_kv = self._kv_heads(local=False)
         self.local_rotary = self.tables["local"] = Rotary(config, self.kv.head_dim, self.context, "sliding_attention")
         self.rotary = self.tables["rotary"] = Rotary(config, self.global_kv.head_dim, self.context)
+        self.plain_norms = dataclasses.replace(self.norms, weighted=False)
         self.kv_sources = self._kv_sources()
         self.per_layer = self._per_layer()
         self.embedding_scale = self.hidden_size**0.5
@@ -129,7 +129,7 @@ class Gemma4(Decoder):
         if index in self.kv_sources:
             return self.attention(SharedAttentionSpec, source=self.kv_sources[index], **settings)
         k_is_v = self.config.flag("attention_k_eq_v", False) and not local
-        return self.attention(Gemma4AttentionSpec, v_norm=ops.Norm(eps=self.norms.eps), k_is_v=k_is_v, **settings)
+        return self.attention(Gemma4AttentionSpec, v_norm=self.plain_norms, k_is_v=k_is_v, **settings)
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         config = self.config
@@ -143,7 +143,7 @@ class Gemma4(Decoder):
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         sandwich = load_sandwich(loader, name, mixer, mlp, self.hidden_size, pre=self.norms, post=self.norms)
         if isinstance(mlp, Gemma4MoESpec):
-            sandwich = dataclasses.replace(sandwich, mlp_norm=RMSNorm(weight=None, eps=self.norms.eps))
+            sandwich = dataclasses.replace(sandwich, mlp_norm=self.plain_norms.load(loader, name, self.hidden_size))
         return Gemma4Block(
             index=int(name.rpartition(".")[2]),
             sandwich=sandwich,

@@ -15,7 +15,7 @@ from ..layers.per_layer_embedding import PerLayerBatch, PerLayerBranch
 
 @dataclass(frozen=True, kw_only=True)
 class Gemma4AttentionSpec(AttentionSpec):
-    v_norm: ops.Norm
+    v_norm: NormSpec
     k_is_v: bool  # the values are the keys, as they are before their norm and RoPE
 
     def load(self, loader: Loader, block: str) -> "Gemma4Attention":
@@ -27,13 +27,18 @@ class Gemma4Attention(Attention):
 
     spec: Gemma4AttentionSpec
 
+    def __init__(self, loader: Loader, block: str, spec: Gemma4AttentionSpec) -> None:
+        super().__init__(loader, block, spec)
+        norm = spec.v_norm.load(loader, f"{block}.self_attn.v_norm", spec.kv.head_dim)
+        self._v_norm = ops.Norm(norm.weight, eps=norm.eps)
+
     def parts(self, prefix: str, q_rows: slice, kv_rows: slice) -> list[Part]:
         q, k, v = super().parts(prefix, q_rows, kv_rows)
         return [q, k] if self.spec.k_is_v else [q, k, v]
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: KVPages, residual: torch.Tensor | None) -> torch.Tensor:
         q, k, *rest = self.project(x)
-        v = normed_heads(k if self.spec.k_is_v else rest[0], self.spec.v_norm)
+        v = normed_heads(k if self.spec.k_is_v else rest[0], self._v_norm)
         return self.out(self.attend(q, k, v, batch, cache), residual=residual)
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, NormSpec, RMSNorm
+from ..layers import Block, FeedForwardSpec, Loader, MixerSpec, NormSpec
 from ..layers.block import load_sandwich
 from ..layers.gated_attention import GatedAttentionSpec
 from .decoder import Decoder
@@ -36,6 +36,7 @@ class MuseGlimmer(Decoder):
         if config.flag("attention_bias", False):
             raise ValueError(f"attention_bias in {config.origin} is not supported for Muse Glimmer")
         self.block_norms = dataclasses.replace(self.norms, offset=1.0)  # the final norm has no offset
+        self.plain_norms = dataclasses.replace(self.norms, weighted=False)
         self.post_norms = NormSpec(eps=config.positive("post_norm_eps", 1e-8), offset=1.0)
         self.logit_scale = config.positive("output_multiplier", 26**-0.5)
         self.logit_cap = self.optional_positive("final_logit_softcapping")
@@ -57,7 +58,7 @@ class MuseGlimmer(Decoder):
             gate="gate_proj",
             rotary=self.rotary if self._is_rotated(index, usually_local) else None,
             window=self.optional_count("sliding_window") if local else None,
-            qk_norm=NormSpec(eps=self.norms.eps, weighted=False),
+            qk_norm=self.plain_norms,
             scale=self.config.positive("qk_scale_factor", 3.87) * self.kv.head_dim**-0.5,
         )
 
@@ -67,5 +68,9 @@ class MuseGlimmer(Decoder):
     def assemble(self, loader: Loader, name: str, mixer: MixerSpec, mlp: FeedForwardSpec) -> Block:
         return load_sandwich(loader, name, mixer, mlp, self.hidden_size, pre=self.block_norms, post=self.post_norms)
 
+    def load_ends(self, loader: Loader) -> None:
+        super().load_ends(loader)
+        self._embedding_norm = self.plain_norms.load(loader, "embed_norm", self.hidden_size)
+
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return RMSNorm(weight=None, eps=self.norms.eps)(super().embed(tokens))
+        return self._embedding_norm(super().embed(tokens))

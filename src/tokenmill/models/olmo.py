@@ -51,7 +51,6 @@ class OlmoAttention(Attention):
         whole = self.spec.wide_norm.load(loader, name, heads * head_dim)
         if loader.shard.ranks == 1:
             return whole
-        assert whole.weight is not None
         part = RMSNorm(weight=whole.weight[own.start * head_dim : own.stop * head_dim], eps=whole.eps)
         return ParallelRMSNorm(loader, part, width=heads * head_dim * copies)
 
