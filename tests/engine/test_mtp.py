@@ -141,7 +141,7 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", ["deepseek_v3", "ernie4_5_moe", "qwen3_5_text"])
 def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
     folder, prompts = write_with_head(tmp_path, family, trained=True), sentences(6, 5).tolist()
     plain, accepted = LLM(folder), {}

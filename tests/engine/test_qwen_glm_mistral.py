@@ -49,7 +49,7 @@ def test_settings_as_they_are_published(checkpoints, tmp_path, family):
 
 _UNSCALED = FAMILIES["ministral3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0, "mscale_all_dim": 0.0}
 _OPTIONS = {
-    "qwen3_5_text": {"linear_num_value_heads": 2, "attention_bias": True, "tie_word_embeddings": False},
+    "qwen3_5_text": {"linear_num_value_heads": 4, "attention_bias": True, "tie_word_embeddings": False},
     "glm4_moe": {"use_qk_norm": False, "attention_bias": False, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
     "glm4_moe_lite": {"mlp_layer_types": ["sparse", "dense"], "rope_interleave": False, "q_lora_rank": None},
     "ministral3": {"rope_parameters": _UNSCALED, "sliding_window": None},  # as in the larger Devstral 2

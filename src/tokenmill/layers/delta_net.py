@@ -1,7 +1,6 @@
 """Gated DeltaNet, a linear attention: a short causal convolution, and then a recurrent state of fixed size."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -11,10 +10,11 @@ from ..checkpoints import Tensors
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
+from .recurrent import RecurrentSpec, carrying
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec:
+class DeltaNetSpec(RecurrentSpec):
     hidden_size: int
     num_k_heads: int
     head_k_dim: int
@@ -95,16 +95,8 @@ class DeltaNet:
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
         spec = self._spec
         tokens = x.shape[0]
-        where: dict[str, Any] = {"starts": batch.query_starts, "slots": batch.state_slots, "fresh": batch.fresh}
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
-        qkv = ops.causal_conv(
-            qkv,
-            self.conv_weight,
-            activation=spec.activation,
-            state=cache.conv_state,
-            state_out=cache.conv_state,
-            **where,
-        )
+        qkv = ops.causal_conv(qkv, self.conv_weight, activation=spec.activation, **carrying(cache.conv_state, batch))
         q, k, v = qkv.split_with_sizes(self._widths, 1)
         beta, dt = self.gates(x).split_with_sizes([spec.num_v_heads] * 2, 1)
         mixed = ops.gated_delta_rule(
@@ -115,8 +107,6 @@ class DeltaNet:
             ops.activate(beta, "sigmoid"),
             l2_norm_eps=1e-6,
             stepwise=True,  # so that no result depends on how a prompt is cut into steps
-            state=cache.ssm_state,
-            state_out=cache.ssm_state,
-            **where,
+            **carrying(cache.ssm_state, batch),
         )
         return self.out(ops.activate(z, "silu", times=self.norm(mixed).flatten(1)), residual=residual)

@@ -21,13 +21,16 @@ def _scaled_yarn():
 
 
 _MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_FOUR_RANKS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 _QWEN_EXPERTS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
 _LATENT = ("num_key_value_heads", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "head_dim")
 _ROPE = ("rope_parameters", "max_position_embeddings")
 
 FAMILIES = {
-    "qwen3_5_text": _like("qwen3_next", _QWEN_EXPERTS) | {"rope_parameters": {**_MROPE}, "tie_word_embeddings": True},
-    "qwen3_5_moe_text": _like("qwen3_next") | {"rope_parameters": {**_MROPE}},
+    "qwen3_5_text": _like("qwen3_next", _QWEN_EXPERTS)
+    | _FOUR_RANKS
+    | {"rope_parameters": {**_MROPE}, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": _like("qwen3_next") | _FOUR_RANKS | {"rope_parameters": {**_MROPE}},
     "glm4_moe": _like("deepseek_v3", (*_LATENT, *_ROPE, "q_lora_rank")) | {"use_qk_norm": True},
     "glm4_moe_lite": _like("deepseek_v3", (*_ROPE, "attention_bias", "first_k_dense_replace"))
     | {"n_group": 1, "topk_group": 1},

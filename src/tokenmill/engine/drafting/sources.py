@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...cache import PAGE_SIZE, CacheSpec, PagedCacheSpec, Visibility
 from ...checkpoints import Checkpoint, Tokenizer
 from ...decoding.speculation import LOOKUP_METHODS, Speculation
-from ...layers import DeltaNetSpec
+from ...layers.recurrent import RecurrentSpec
 from ...models import Decoder, Model, MTPHead
 from ..runner import ModelRunner
 from .draft import Drafter
@@ -16,6 +16,12 @@ _HEAD_STEPS = 3
 _MIN_NGRAM = 2
 
 
+def _has_tensor(checkpoint: Checkpoint, name: str) -> bool:
+    if checkpoint.gguf_file:  # which has names of its own, and has been downloaded for its settings
+        return name in checkpoint.tensors()
+    return any(tensor.name.endswith(name.removeprefix("model")) for tensor in checkpoint.inventory())
+
+
 def head_of(model: Model, checkpoint: Checkpoint, step_tokens: int) -> MTPHead:
     """The model's head for multi-token prediction. This needs only the headers of the checkpoint's files."""
     lacks = f"{checkpoint.name} has no head for multi-token prediction"
@@ -23,13 +29,13 @@ def head_of(model: Model, checkpoint: Checkpoint, step_tokens: int) -> MTPHead:
     if not isinstance(model, Decoder) or layout is None:
         raise ValueError(f"{lacks}: its family has none")
     norm = f"{layout.embedding_norm}.weight"
-    if not any(tensor.name.endswith(norm.removeprefix("model")) for tensor in checkpoint.inventory()):
+    if not _has_tensor(checkpoint, norm):
         raise ValueError(f"{lacks}: it lacks {norm}")
     return MTPHead(model, layout, step_tokens)
 
 
 def check_can_draft(network: Model) -> None:
-    if isinstance(network, Decoder) and any(isinstance(mixer, DeltaNetSpec) for mixer, _ in network.specs):
+    if isinstance(network, Decoder) and any(isinstance(mixer, RecurrentSpec) for mixer, _ in network.specs):
         raise ValueError("a model with recurrent layers cannot be the draft model")
 
 
