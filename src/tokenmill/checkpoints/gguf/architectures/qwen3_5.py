@@ -19,7 +19,7 @@ _MTP: Table = {
 
 
 def _tiled(config: Config, length: int) -> torch.Tensor:
-    """Orders value heads as ggml broadcasts key heads: the first value head of each key head, then each one's second."""
+    """Orders value heads as ggml broadcasts key heads: each key head's first value head, then each one's second."""
     num_k_heads = config.count("linear_num_key_heads")
     repeats = config.count("linear_num_value_heads") // num_k_heads
     return torch.arange(length).view(num_k_heads, repeats, -1).transpose(0, 1).flatten()
