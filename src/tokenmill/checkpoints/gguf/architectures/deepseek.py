@@ -64,8 +64,6 @@ class DeepSeekV2(Architecture):
     def settings(self, keys: Keys) -> Settings:
         if keys.get("expert_gating_func") not in (None, self.gating):
             raise keys.refuse("expert_gating_func")
-        if keys.get("attention.temperature_scale"):
-            raise keys.refuse("attention.temperature_scale")
         groups, used_groups = _GROUPS.get((keys.num_layers, keys.integer("expert_count", 0)), (1, 1))
         groups = keys.integer("expert_group_count", groups) or 1
         return super().settings(keys) | {
@@ -89,4 +87,6 @@ class DeepSeekV3(DeepSeekV2):
         return gating == _SIGMOID if gating else bool(keys.block_shape("exp_probs_b.bias", 1))
 
     def settings(self, keys: Keys) -> Settings:
+        if keys.get("attention.temperature_scale"):  # with softmax routing, that would be Mistral 4
+            raise keys.refuse("attention.temperature_scale")
         return super().settings(keys) | {"topk_method": "noaux_tc"}

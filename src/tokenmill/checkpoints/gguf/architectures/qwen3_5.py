@@ -42,9 +42,10 @@ def _recurrent_layers(keys: Keys) -> list[bool]:
 class Qwen35(Architecture):
     names: ClassVar[tuple[str, ...]] = ("qwen35",)
     model_type = "qwen3_5_text"
+    tiled = True  # the order of the value heads
     norm_offset = 1.0
     plain_norms = ("ssm_norm",)
-    skipped = (*Architecture.skipped, "mtp.")  # Ollama's older files keep the MTP head under no settled names
+    skipped = (*Architecture.skipped, "mtp.")  # an MTP head in Ollama's older files, which is not converted
 
     counts: ClassVar[Mapping[str, str]] = {
         "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -69,6 +70,8 @@ class Qwen35(Architecture):
     }
 
     def settings(self, keys: Keys) -> Settings:
+        if keys.flag("ssm.v_head_reordered", self.tiled) != self.tiled:  # a key of Ollama's
+            raise keys.refuse("ssm.v_head_reordered")
         head_v_dim, rest = divmod(keys.count("ssm.inner_size"), keys.count("ssm.time_step_rank"))
         if rest:
             raise keys.refuse("ssm.inner_size")
@@ -104,10 +107,9 @@ class Qwen35Moe(Qwen35):
 
 
 class Qwen3Next(Qwen35Moe):
-    """Its value heads keep their order."""
-
     names = ("qwen3next",)
     model_type = "qwen3_next"
+    tiled = False
 
     recurrent: ClassVar[Table] = {
         "ssm_in": "linear_attn.in_proj_qkvz",  # in older files; newer ones hold the next two, as Qwen3.5 does
