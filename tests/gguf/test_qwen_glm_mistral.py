@@ -39,7 +39,7 @@ def _drop_head(contents):
     """Leaves the model's two blocks."""
     prefix = contents.architecture
     contents.metadata |= {f"{prefix}.block_count": 2, f"{prefix}.nextn_predict_layers": None}
-    contents.metadata[f"{prefix}.attention.recurrent_layers"] = None
+    contents.metadata |= {f"{prefix}.attention.recurrent_layers": None, f"{prefix}.full_attention_interval": 2}
     contents.tensors = {name: tensor for name, tensor in contents.tensors.items() if not name.startswith("blk.2.")}
 
 
