@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import ops
-from ..models.transformers_backend.interface import check_options, uses_interface, with_sinks
+from ..models.transformers_backend.interface import check_options, uses_interface
 
 # isort: split
 # The import above says what to install if these are missing.
@@ -106,12 +106,10 @@ def _attention(
         k = key.transpose(1, 2)[:, : band.keys]
         v = value.transpose(1, 2)[:, : band.keys]
         bias = _bias(attention_mask, position_bias, q)
-        lse = None if s_aux is None else q.new_empty(q.shape[:3], dtype=torch.float32)
+        sinks = None if s_aux is None else s_aux.float()
         output = ops.attention(
-            q, k, v, scale=scaling, causal=False, window=band.window, softcap=softcap, bias=bias, lse_out=lse
+            q, k, v, scale=scaling, causal=False, window=band.window, softcap=softcap, bias=bias, sinks=sinks
         )
-        if lse is not None and s_aux is not None:
-            output = with_sinks(output, lse, s_aux)
     inputs = [x for x in (query, key, value, position_bias, s_aux) if x is not None and x.requires_grad]
     if inputs and torch.is_grad_enabled():
         output = _NoGradient.apply(output, *inputs)  # type: ignore[no-untyped-call]

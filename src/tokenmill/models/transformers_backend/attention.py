@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ...cache import ForwardBatch, KVCacheSpec, KVPages, Visibility
 from ...layers.paged import attend
 from .architecture import Unsupported
-from .interface import check_options, with_sinks
+from .interface import check_options
 
 NAME = "tokenmill_engine"
 NextCache = Callable[[KVCacheSpec], KVPages]  # layers ask in the same order in every step
@@ -83,8 +83,8 @@ def _attention(
     q = _by_token(query)
     k = _by_token(key)
     v = _by_token(value)
-    lse = None if s_aux is None else q.new_empty(q.shape[:2])
-    scoring: dict[str, Any] = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "lse_out": lse}
+    sinks = None if s_aux is None else s_aux.float()
+    scoring: dict[str, Any] = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "sinks": sinks}
     mixed = attend(
         q,
         k,
@@ -93,8 +93,6 @@ def _attention(
         next_cache(KVCacheSpec(kv_heads, head_dim, visibility=Visibility(attention_mask.window))),
         **scoring,
     )
-    if lse is not None and s_aux is not None:
-        mixed = with_sinks(mixed, lse, s_aux)
     return mixed[None, ..., :v_head_dim].contiguous(), None
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 # A model hands its own arguments down to every layer. These ones have done their work by then.
 _SPENT = frozenset(["position_ids", "cache_position", "token_type_ids", "labels", "num_items_in_batch"])
 
@@ -23,11 +21,3 @@ def check_options(dropout: float, others: Mapping[str, Any]) -> None:
     for name, value in others.items():
         if name not in _SPENT and not isinstance(value, bool | int | float | str | None):
             raise ValueError(f"tokenmill's attention cannot honour `{name}`")
-
-
-def with_sinks(mixed: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
-    """Applies attention sinks, as if each head had one more key, with the score `sinks` [heads] and a value of zero.
-
-    mixed: [..., heads, head_dim]. lse: [..., heads], the log-sum-exp of the other scores.
-    """
-    return (mixed * torch.sigmoid(lse - sinks)[..., None]).to(mixed.dtype)
