@@ -41,6 +41,36 @@ def test_linear(name, function):
     torch.testing.assert_close(gated, function(functional.linear(x, gate, gate_bias)) * up + residual)
 
 
+def test_the_clamped_gate():
+    x, (weight, gate) = 3 * torch.randn(5, 9), torch.randn(2, 19, 9)
+    gates, ups = x @ gate.T, x @ weight.T
+    limited = gates.clamp(max=7)
+    expected = (ups.clamp(-7, 7) + 1) * limited / (1 + (-1.702 * limited).exp())
+    with ops.use_reference():
+        torch.testing.assert_close(ops.activate(gates, "swiglu_oai", times=ups), expected)
+        torch.testing.assert_close(
+            ops.linear(x, weight, activation="swiglu_oai", gate=gate), expected, atol=1e-4, rtol=0
+        )
+
+
+def test_an_epsilon_joins_the_sum_that_normalises_routing_weights():
+    logits = torch.randn(5, 9)
+    scores = logits.sigmoid().topk(3).values
+    with ops.use_reference():
+        weights, _ = ops.route(logits, 3, scoring="sigmoid", normalize="chosen", eps=0.5, scale=2)
+    torch.testing.assert_close(weights, 2 * scores / (scores.sum(1, keepdim=True) + 0.5))
+
+
+def test_a_sink_is_a_score_without_a_value():
+    (q, k, v), sinks = torch.randn(3, 1, 5, 4, 8), torch.randn(4)
+    scores = torch.cat([torch.einsum("qhd,khd->qhk", q[0], k[0]), sinks[:, None].expand(5, 4, 1)], 2)
+    lse = torch.empty(1, 5, 4)
+    with ops.use_reference():
+        result = ops.attention(q, k, v, scale=1, causal=False, sinks=sinks, lse_out=lse)
+    torch.testing.assert_close(result[0], torch.einsum("qhk,khd->qhd", scores.softmax(2)[..., :-1], v[0]))
+    torch.testing.assert_close(lse[0], scores.logsumexp(2))
+
+
 def test_rms_norm():
     (x, residual, total), weight = torch.randn(3, 5, 37), torch.randn(37)
     with ops.use_reference():

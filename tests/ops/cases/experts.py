@@ -41,6 +41,12 @@ def grouped_linear(g, dtype, quant):
     return call | {"x": g.floats(dtype, rows, width), "activation": "silu", "out": g.out(dtype, rows, columns)}
 
 
+def clamped_experts(g, dtype):
+    call = grouped_linear(g, dtype, None)
+    biases = {name: g.floats(dtype, *call[name].shape, scale=8) for name in ("bias", "gate_bias")}
+    return call | biases | {"activation": "swiglu_oai"}
+
+
 def combine_experts(g, dtype):
     tokens, top_k, width = g.rows(), g.randint(1, 6), g.width()
     rows = torch.randperm(tokens * top_k, generator=g.generator).view(tokens, top_k)
@@ -121,6 +127,7 @@ CASES = [
         Case("grouped_linear", str(quant), partial(grouped_linear, quant=quant), quant == "q4_0")
         for quant in (None, *QUANTIZATIONS)
     ),
+    Case("grouped_linear", "swiglu_oai", clamped_experts),
     Case("combine_experts", "range", combine_experts, True),
     Case("fused_moe", "range", fused_moe),
     Case("fused_moe", "weight-only", weight_only_moe),
