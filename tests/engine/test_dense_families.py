@@ -115,6 +115,13 @@ def test_gemma4_unified_in_its_wrapper(tmp_path):
     assert distance(tmp_path, model) < TOLERANCE
 
 
+def soften_scores(tensors):
+    """Gemma 4 has no factor on its scores, so with norm weights near 1 its attention is almost an argmax."""
+    for name, tensor in tensors.items():
+        if "q_norm" in name:
+            tensor /= len(tensor) ** 0.5
+
+
 def test_layers_that_share_keys_take_no_cache(checkpoints):
     own = [KVCacheSpec(num_kv_heads=2, head_dim=head_dim) for head_dim in (32, 64, 32)]
     expected = sum(spec.bytes_per_token(PRECISIONS["f32"]) for spec in own)
@@ -135,6 +142,19 @@ def test_per_layer_embeddings_take_quant(checkpoints):
     llm = load(checkpoints("gemma4_text"), quant="q8_0")
     assert llm._loaded.engine._runner.model.per_layer_embedding.table.format.bits == 8
     assert 0 < (scores(llm, IDS) - scores(load(checkpoints("gemma4_text")), IDS)).abs().median() < 0.1
+
+
+@exhaustive
+@pytest.mark.parametrize("kv_cache", ["int8", "int4", "mixed"])
+def test_shared_keys_in_a_quantised_cache(tmp_path, kv_cache):
+    """A reader whose queries missed the cache's rotation would be far worse than layers with keys of their own."""
+    ids, errors = random_ids(220), []
+    for shared in (2, 0):
+        folder = write_family(tmp_path / str(shared), "gemma4_text", num_kv_shared_layers=shared)
+        edit_tensors(folder, soften_scores)
+        exact = scores(load(folder), ids)
+        errors.append((scores(load(folder, kv_cache=kv_cache, step_tokens=16), ids) - exact).abs().mean())
+    assert 0 < errors[0] < 1.5 * errors[1] < 0.2
 
 
 @exhaustive

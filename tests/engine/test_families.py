@@ -113,7 +113,9 @@ def test_results_do_not_depend_on_how_work_is_arranged(case):
     assert crowded._loaded.engine.status().preemptions
 
 
-@pytest.mark.parametrize("family", ["llama4_text", "deepseek_v3", "gemma3_text", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["llama4_text", "deepseek_v3", "gemma3_text", "qwen3_next", "muse_glimmer_text", "olmo3"]
+)
 @pytest.mark.exhaustive
 def test_quantised_caches_stay_close(checkpoints, family):
     ids = random_ids(220)

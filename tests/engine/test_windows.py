@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tokenmill import LLM, SamplingParams, Speculation
-from tokenmill.cache import PAGE_SIZE, PRECISIONS, Visibility, plan_cache
+from tokenmill.cache import PAGE_SIZE, PRECISIONS, PagedCacheSpec, Visibility, plan_cache
 from tokenmill.models import Decoder
 
 from .cheating import cheated
@@ -17,10 +17,12 @@ PARAMS = SamplingParams(max_tokens=70, seed=0, ignore_eos=True, logprobs=True)
 
 def keeping_every_page(folder, monkeypatch, **options):
     specs = Decoder.cache_specs
+
+    def unlimited(spec):
+        return dataclasses.replace(spec, visibility=Visibility()) if isinstance(spec, PagedCacheSpec) else spec
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Decoder, "cache_specs", lambda m: [dataclasses.replace(s, visibility=Visibility()) for s in specs(m)]
-        )
+        patch.setattr(Decoder, "cache_specs", lambda model: list(map(unlimited, specs(model))))
         return LLM(folder, **options)
 
 
@@ -43,7 +45,7 @@ def test_five_windowed_layers_to_a_full_one_take_under_two_fifths_of_the_memory(
     assert resident_bytes(llm) < 0.4 * 8000 * llm._loaded.cache_bytes_per_token
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "mistral", "llama4_text"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "mistral", "llama4_text"])
 def test_prefix_hits_and_preemption_give_the_bits_of_a_cache_that_keeps_every_page(checkpoints, monkeypatch, family):
     system = random_ids(150)
     prompts = [system + random_ids(20 + seed, seed) for seed in range(5)]

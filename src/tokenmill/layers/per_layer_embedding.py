@@ -8,8 +8,10 @@ import torch
 from .. import ops
 from ..cache import ForwardBatch
 from .embedding import look_up
-from .loader import ALL, Loader
+from .loader import Loader
 from .norm import NormSpec, RMSNorm
+from .quant_mix import head_quant
+from .vocabulary import load_embedding
 
 TABLE = "embed_tokens_per_layer"
 PROJECTION = "per_layer_model_projection"
@@ -41,12 +43,11 @@ class PerLayerEmbedding:
         self._spec = spec
         self._shard = loader.shard
         columns = spec.num_layers * spec.width
-        table = loader.tensors.matrix(f"{body}.{TABLE}.weight", (spec.vocab_size, columns))
-        self.table = loader.pack(TABLE, table[loader.shard.of(spec.vocab_size), ALL], loader.quant and "q8_0", 0)
+        self.table = load_embedding(loader, f"{body}.{TABLE}.weight", (spec.vocab_size, columns))
         self._table_scale = torch.full((1, 1), (spec.width / 2) ** 0.5, device=loader.device)
         matrix = loader.tensors.matrix(f"{body}.{PROJECTION}.weight", (columns, spec.hidden_size))
-        # An error here would reach every layer, so it keeps 8 bits under every quantisation.
-        self.projection = loader.linear([f"{body}.{PROJECTION}"], matrix, loader.quant and "q8_0", None)
+        # An error here would reach every layer, so it is quantised as finely as the head.
+        self.projection = loader.linear([f"{body}.{PROJECTION}"], matrix, head_quant(loader.quant), None)
         self._norm = RMSNorm(weight=loader.vector(f"{body}.{NORM}.weight", spec.width) * 0.5**0.5, eps=spec.norms.eps)
 
     def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> PerLayerBatch:

@@ -33,6 +33,7 @@ class Gemma4(Architecture):
         "ffn_gate_inp": "router.proj",
         "ffn_gate_inp.scale": "router.scale",
         "ffn_down_exps.scale": "router.per_expert_scale",
+        "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # in Ollama's files
         **mlp_tensors("experts.{}", "_exps"),
         "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
         "post_ffw_norm_1": "post_feedforward_layernorm_1",
