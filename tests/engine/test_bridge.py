@@ -43,7 +43,6 @@ SIZES = {
     "pad_token_id": 0,
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
-EXPERTS = GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
 USUAL = {
     "glm": GROUPED,
@@ -56,7 +55,7 @@ FURTHER = {  # these compile further kernels
     "gpt_neox": {},
     "opt": {"ffn_dim": 109, "word_embed_proj_dim": 40, "init_std": 0.1},
     "gemma2": GROUPED | {"sliding_window": 19, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
-    "gpt_oss": EXPERTS | {"sliding_window": 19, "max_position_embeddings": 131072},  # sinks
+    "granite_swa": {"num_key_value_heads": 2, "sliding_window": 19, "attention_multiplier": 0.2},  # sinks
     "minicpm3": LATENT | {"num_key_value_heads": 6},
 }
 exhaustive = pytest.mark.exhaustive

@@ -54,7 +54,7 @@ class Loaded:
     kernels: collections.Counter[str]  # launches in a decode step
 
 
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
+def eos_ids_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
     configs = checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation
     listed = [token for config in configs for token in config.items("eos_token_id", int)]
     return frozenset(token for token in [*listed, tokenizer.special_id("eos_token")] if token is not None)
@@ -160,7 +160,7 @@ def _start(
     chat = ChatEncoder(checkpoint.tokenizer())
     tokenizer = chat.tokenizer
     defaults = _defaults(checkpoint)
-    eos_ids = chat.end_ids(_eos_ids(checkpoint, tokenizer))
+    eos_ids = chat.end_ids(eos_ids_of(checkpoint, tokenizer))
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
     planned = [main, *_drafting_networks(main, tokenizer, options, device, launch, progress)]
