@@ -42,12 +42,18 @@ def calls_of(reply, read=json.loads):
     return [(call["function"]["name"], read(call["function"]["arguments"])) for call in reply.tool_calls]
 
 
-def judge(encoder, prompt):
-    """Returns whether the prompt's grammar allows a text, or ids. It runs llguidance in this process, for speed."""
+def compiled(encoder, prompt):
+    """Returns a matcher of the prompt's grammar. It runs llguidance in this process, which is quicker."""
     tokenizer = encoder.tokenizer
     end = tokenizer.special_id("eos_token")
     vocabulary = index_vocabulary(vocabulary_of(tokenizer, len(tokenizer.pieces()), [end]))
-    start, _ = compile_grammar(Grammar.from_bytes(prompt.grammar.to_bytes()), vocabulary)
+    return compile_grammar(Grammar.from_bytes(prompt.grammar.to_bytes()), vocabulary)[0]
+
+
+def judge(encoder, prompt):
+    """Returns whether the prompt's grammar allows a text, or token ids."""
+    tokenizer = encoder.tokenizer
+    start = compiled(encoder, prompt)
 
     def allows(text):
         matcher = start.deep_copy()
@@ -284,6 +290,7 @@ XML_HEAD = "<tool_call>\n<function=ferry>\n<parameter=pier>\nnorth\n"
         ("Glm47", "<tool_call>ferry<arg_key>pier</arg_key><arg_value>north</tool_call>", "", NORTH),
         ("Glm47", '<tool_call>ferry{"pier": "north"}</tool_call>', "", NORTH),
         ("Glm47", "<tool_call> is a tag", "<tool_call> is a tag", []),
+        ("Gemma4", "Wait <channel|>here.", "Wait here.", []),
         ("Gemma4", "<|tool_call>call:ferry{pier: north}<tool_call|>", "", NORTH),
         ("Gemma4", '<|tool_call>call:ferry{"pier": "north"}', "", NORTH),
         ("Gemma4", '<|tool_call>call:ferry{<|"|>pier<|"|>:<|"|>north<|"|><tool_call|>', "", NORTH),

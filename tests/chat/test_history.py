@@ -3,7 +3,8 @@
 import pytest
 
 from tokenmill import SamplingParams
-from tokenmill.chat import ChatRequest, InvalidChat
+from tokenmill.chat import ChatRequest, InvalidChat, Tool
+from tokenmill.chat.messages import EFFORTS
 
 from .syntaxes import ALL, ONE, PLAIN, SEP, SYNTAXES, make_encoder
 from .test_formats import ASK, LAX, encoder_of, parse, prepare
@@ -116,6 +117,74 @@ def test_reasoning_that_the_final_message_began_goes_on():
     messages = [*ASK, {"role": "assistant", "content": "<think>It is"}]
     prompt = prepare(encoder_of("Hermes"), LAX, messages, continue_final_message=True)
     assert parse(prompt, [" late</think>Yes."])[:2] == ("Yes.", " late")
+
+
+def test_tools_go_where_the_template_reads_them():
+    on_system = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ '<' ~ m.KEY ~ '>' if m.KEY }}")
+    for name, source, start in [
+        ("Hermes", "{{ xml_tools | map(attribute='function.name') | join if xml_tools }}" + PLAIN, "ferryclock<|im_"),
+        ("Phi4Mini", on_system.replace("KEY", "tools"), 'tools.<[{"name": "ferry"'),
+        ("Olmo3", on_system.replace("KEY", "functions"), 'tools.<[{"type": "function"'),
+    ]:
+        shown = render(make_encoder(name, source), ASK)
+        assert start in shown
+        assert "You may call" not in shown
+
+
+def test_a_tool_that_the_template_fails_on_is_described_in_the_messages():
+    source = "{% for t in tools or [] %}{{ t.function.name + t.function.parameters.get('default', '') }}{% endfor %}"
+    encoder = make_encoder("Hermes", source + PLAIN)
+    assert render(encoder, ASK).startswith("ferryclock")
+    assert '"default": 1' in render(encoder, ASK, tools=[Tool(name="f", parameters={"default": 1})])
+
+
+REFUSES_BOTH = template(
+    refuses="m.tool_calls and m.content and m.thinking",
+    content="{{ '<' ~ m.thinking ~ '>' if m.thinking }}{{ m.content }}",
+)
+AS_PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ '<' ~ p.thinking ~ '>' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "shown"),
+    [
+        ("Harmony", REFUSES_BOTH, "assistant:<Why.\n\nWait.>("),
+        ("Harmony", template(), "assistant:Wait.("),
+        (
+            "MuseGlimmer",
+            template(content="{{ m.reasoning_content }}{{ m.content if not m.tool_calls }}"),
+            "assistant:Why.Wait.<|im_end|><|im_start|>assistant:(",
+        ),
+        ("MistralArgs", template(content=AS_PARTS), "assistant:<Why.>Wait.("),
+    ],
+    ids=["as reasoning", "in place", "as a message", "as parts"],
+)
+def test_reasoning_and_text_before_calls_are_shown_where_the_template_can(name, source, shown):
+    turn = {"role": "assistant", "content": "Wait.", "reasoning_content": "Why.", "tool_calls": [{"name": "clock"}]}
+    assert shown in render(make_encoder(name, source), [*ASK, turn, {"role": "tool", "content": "late"}])
+
+
+@pytest.mark.parametrize(
+    ("name", "levels", "expected"),
+    [
+        ("Hermes", None, ["", "minimal", "low", "medium", "high", "xhigh", "max"]),
+        ("Qwen3Coder", ["low", "medium", "xhigh"], ["", "low", "low", "medium", "xhigh", "xhigh", "xhigh"]),
+        ("MistralArgs", ["none", "high"], ["", *["high"] * 6]),
+        ("Harmony", None, ["low", "low", "low", "medium", "high", "high", "high"]),
+        ("MuseGlimmer", None, ["low", "low", "low", "medium", "high", "xhigh", "xhigh"]),
+    ],
+)
+def test_a_reasoning_effort_becomes_the_nearest_that_the_model_has(name, levels, expected):
+    variable = "reasoning_strength" if name == "MuseGlimmer" else "reasoning_effort"
+    check = f"{{{{ raise_exception('no') if {variable} and {variable} not in {levels} }}}}" * bool(levels)
+    encoder = make_encoder(name, f"{check}{{{{ {variable} }}}},{{{{ enable_thinking }}}},{PLAIN}")
+    shown = [render(encoder, ASK, tools=[], reasoning_effort=effort).split(",")[:2] for effort in EFFORTS]
+    assert shown == [[level, str(effort != "none")] for level, effort in zip(expected, EFFORTS, strict=True)]
+    with pytest.raises(InvalidChat, match="reasoning_effort must be one of"):
+        render(encoder, ASK, reasoning_effort="some")
 
 
 def test_no_reasoning_effort_closes_a_block_that_the_template_always_opens():

@@ -170,6 +170,7 @@ class MessageThinking(Thinking):
 
     def advance(self, token: int) -> bool:
         if self.active:
+            self._outside = b""
             self._advance_inside(token)
             return True
         self._outside = (self._outside + self.markers.text_of([token]))[-len(self.markers.opening) :]

@@ -103,6 +103,8 @@ class Gemma4(ChatFormat):
 
     def read_aside(self, scanner: Scanner) -> Reading[None]:
         """The model sometimes adds a block, mostly an empty one, or only its end, to an answer."""
+        if scanner.in_text:
+            scanner.pass_on()  # the white space before it
         if scanner.take() == CHANNEL:
             scanner.drop()
             if (yield from scanner.read_name()) == self.reasoning_label:

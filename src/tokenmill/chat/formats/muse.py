@@ -51,6 +51,10 @@ class MuseGlimmer(SeriesFormat, TaggedFormat):
             name = yield from scanner.read_name()
             if not (name and (yield from scanner.accept('"')) and (yield from scanner.accept(">"))):
                 return
+            # The template lists a tool `f` as the recipients `f.*`, which invites the name `f.f`.
+            half = name[: len(name) // 2]
+            if name == f"{half}.{half}" and name not in scanner.tools:
+                name = half
             if not (yield from self.tags.read_call(scanner, name, CALLS_END)):
                 return
             yield from scanner.drop_any(CALLS_END, CALLS)

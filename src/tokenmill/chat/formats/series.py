@@ -108,6 +108,8 @@ class SeriesFormat(ChatFormat):
             if word == "to" and (yield from scanner.accept("=")):
                 recipient = yield from scanner.read_name()
                 has_begun = True
+            elif word == "to" and not (yield from scanner.peek()) and not scanner.stopped:
+                break
             elif not word or not has_begun:
                 return None
             elif marker == CHANNEL:
