@@ -12,7 +12,7 @@ __all__ = ["BARE", "THINK", "ChatFormat", "Generic", "SeriesFormat", "all_format
 
 @functools.cache
 def all_formats() -> list[ChatFormat]:
-    return [syntax() for syntax in subclasses_in(__name__, ChatFormat, "signature")]
+    return [syntax() for syntax in subclasses_in(__name__, ChatFormat, "signature")]  # type: ignore[type-abstract]
 
 
 def format_for(template: str) -> ChatFormat:
