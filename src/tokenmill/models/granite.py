@@ -1,5 +1,6 @@
 """Granite, which scales its embeddings, scores, residual branches and logits: dense, sparse, or hybrid with Mamba2."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..layers import FeedForwardSpec, Loader, MixerSpec, MLPSpec, MoESpec
@@ -45,7 +46,10 @@ class SharedMLPSpec(MLPSpec):
     """The shared expert, which checkpoints keep beside the mixture of experts and not within it."""
 
     def load(self, loader: Loader, block: str) -> MLP:
-        return super().load(loader, block.removesuffix(".block_sparse_moe"))
+        block = block.removesuffix(".block_sparse_moe")
+        if f"{block}.{self.name}.gate_proj.weight" in loader.tensors:  # a GGUF file has gate and up apart
+            return MLP(loader, block, self)
+        return MLP(loader, block, replace(self, projections=("input_linear", "input_linear", "output_linear")))
 
 
 class GraniteMoE(Granite):
@@ -57,7 +61,6 @@ class GraniteMoE(Granite):
             intermediate_size=self.config.count("shared_intermediate_size"),
             activation=self.activation,
             name="shared_mlp",
-            projections=("input_linear", "input_linear", "output_linear"),
             out_scale=self.branch_scale,
         )
 
