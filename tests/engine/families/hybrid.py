@@ -66,4 +66,14 @@ FAMILIES = {
 UNROTATED = ["granitemoehybrid", "nemotron_h", "nemotron_h:latent"]
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-WRAPPERS = {"lfm2": {"model_type": "lfm2_vl", "vision_config": _VISION, "projector_hidden_size": 16}}
+WRAPPERS = {
+    "lfm2": {"model_type": "lfm2_vl", "vision_config": _VISION, "projector_hidden_size": 16},
+    "granite": {
+        "model_type": "granite4_vision",
+        "vision_config": _VISION | {"hidden_size": 64, "image_size": 32, "patch_size": 4},
+        "qformer_config": {"intermediate_size": 16, "num_hidden_layers": 1},
+        "downsample_rate": "2/4",
+        "deepstack_layer_map": [[-1, 0]],
+        "spatial_target_layers": [1],
+    },
+}
