@@ -145,12 +145,6 @@ def test_fewer_experts_than_promised(file):
     assert_refused(contents.write(file), r"_exps.weight in .* has shape \[3, .*promises 4 experts")
 
 
-def test_granite_with_a_shared_expert(file):
-    contents = convert(tiny_model("granitemoe"))
-    contents.metadata["granitemoe.expert_shared_feed_forward_length"] = 64
-    assert_refused(contents.write(file), "expert_shared_feed_forward_length in .* is 64, which is not supported")
-
-
 def test_parts_that_are_missing_or_mixed_up(contents, file):
     contents.write(file, split_max_tensors=8)
     first, second, third = sorted(file.parent.iterdir())

@@ -33,13 +33,15 @@ class Lfm2(Architecture):
         if keys.get("attention.sliding_window"):  # only the decoder of an audio codec has one
             raise keys.refuse("attention.sliding_window")
         settings = super().settings(keys)
+        if gate := keys.block_shape("ffn_gate.weight", 2):  # some of Ollama's files give the unadjusted size
+            settings["intermediate_size"] = gate[0]
         return settings | {
             "layer_types": [
                 "full_attention" if heads else "conv" for heads in keys.by_layer("attention.head_count_kv")
             ],
             "norm_eps": settings["rms_norm_eps"],
             "conv_bias": any(name.endswith(".shortconv.conv.bias") for name in keys.entries),
-            "block_auto_adjust_ff_dim": False,  # the converter has done that
+            "block_auto_adjust_ff_dim": False,
         }
 
 

@@ -26,10 +26,12 @@ def _ungated(owner: str, suffix: str = "") -> Table:
 
 def _experts(mixer: str) -> Table:
     return {
-        "ffn_gate_inp": f"{mixer}.gate",
-        "exp_probs_b.bias": f"{mixer}.gate.e_score_correction_bias",
+        "ffn_latent_in": f"{mixer}.fc1_latent_proj",  # Ollama's names for the next two
+        "ffn_latent_out": f"{mixer}.fc2_latent_proj",
         "ffn_latent_down": f"{mixer}.fc1_latent_proj",
         "ffn_latent_up": f"{mixer}.fc2_latent_proj",
+        "ffn_gate_inp": f"{mixer}.gate",
+        "exp_probs_b.bias": f"{mixer}.gate.e_score_correction_bias",
         **_ungated(f"{mixer}.experts.{{}}", "_exps"),
         **_ungated(f"{mixer}.shared_experts", "_shexp"),
     }
@@ -49,7 +51,7 @@ _MTP: Table = {
 
 
 class NemotronH(Architecture):
-    names = ("nemotron_h", "nemotron_h_moe")
+    names = ("nemotron_h", "nemotron_h_moe", "nemotron_h_omni")
     model_type = "nemotron_h"
 
     eps_keys = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
@@ -58,9 +60,9 @@ class NemotronH(Architecture):
         "expert_group_count": "n_group",
         "expert_group_used_count": "topk_group",
         "expert_shared_count": "n_shared_experts",
-        "moe_latent_size": "moe_latent_size",
     }
     outer: ClassVar[Table] = {"token_embd": "backbone.embeddings", "output_norm": "backbone.norm_f"}
+    skipped = (*Architecture.skipped, "mtp.")  # Ollama leaves that head unconverted
 
     def heads(self, keys: Keys) -> Settings:
         """The file has keys for RoPE, which the model does not use."""
@@ -71,7 +73,9 @@ class NemotronH(Architecture):
         }
 
     def experts(self, keys: Keys) -> Settings:
+        latent = keys.block_shape("ffn_latent_in.weight", 2)  # Ollama's files have no key for its size
         return {
+            "moe_latent_size": latent[0] if latent else keys.get("moe_latent_size"),
             "n_routed_experts": keys.count("expert_count"),
             "num_experts_per_tok": keys.uniform("expert_used_count"),
             "moe_intermediate_size": keys.uniform("expert_feed_forward_length"),
