@@ -48,8 +48,9 @@ def write_nemotron(folder, **settings):
         assert "".join(map(_LETTERS.get, config.pop("layers_block_type"))) == pattern
         config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
         config |= {"time_step_limit": [0.0, float("inf")], "mtp_hybrid_override_pattern": "*E"}
-        for key in ("model_type", "mtp_layers_block_type", *["num_experts_per_tok"] * ("E" not in pattern)):
-            del config[key]
+        del config["model_type"], config["mtp_layers_block_type"]
+        if "E" not in pattern:
+            del config["n_routed_experts"], config["num_experts_per_tok"]
 
     edit_config(write_model(folder, **settings), respell)
     if settings.get("num_nextn_predict_layers"):

@@ -71,7 +71,7 @@ def test_lfm2_as_it_was_first_published(copy_of):
 def test_nemotron_with_the_names_of_transformers(checkpoints, tmp_path):
     oracle(checkpoints("nemotron_h")).save_pretrained(tmp_path, save_original_format=False)
     write_tokenizer(tmp_path)
-    assert "model.layers.1.mixer.experts.up_proj" in load_file(tmp_path / "model.safetensors")
+    assert "model.layers.3.mixer.experts.up_proj" in load_file(tmp_path / "model.safetensors")
     assert torch.equal(scores(load(tmp_path), IDS), scores(load(checkpoints("nemotron_h")), IDS))
 
 

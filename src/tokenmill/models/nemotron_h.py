@@ -187,22 +187,19 @@ class NemotronH(Decoder):
         letter = self.pattern[index]
         return self.sparse() if letter == "E" else self.ungated("mixer", "intermediate_size") if letter == "-" else None
 
-    def mtp_layout(self) -> MTPLayout | None:
+    def mtp_layout(self) -> MTPLayout:
         """Nemotron 3's head has two layers, attention and then experts."""
         config = self.config
-        if not config.integer("num_nextn_predict_layers", 0):
-            return None
         if (pattern := _pattern(config, "mtp_")) != "*E":
             raise ValueError(f"the MTP head in {config.origin} must have the layers *E, not {pattern}")
         at = f"{self._mtp_root}.layers"
-        experts = self.sparse()
 
         def load_block(loader: Loader) -> Block:
             return PreNormBlock(
                 mixer_norm=self.load_norm(loader, f"{at}.0.norm"),
                 mixer=self.self_attention().load(loader, f"{at}.0"),
                 mlp_norm=self.load_norm(loader, f"{at}.1.norm"),
-                mlp=experts.load(loader, f"{at}.1"),
+                mlp=self.sparse().load(loader, f"{at}.1"),
             )
 
         return MTPLayout(

@@ -49,7 +49,7 @@ FAMILIES = {
         "moe_intermediate_size": 37,
         "routed_scaling_factor": 1.7,
     },
-    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "ME*-M", "n_groups": 3, "n_routed_experts": 5},
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "M-*EM", "n_groups": 3, "n_routed_experts": 5},
     "nemotron_h:latent": _NEMOTRON
     | {
         "hybrid_override_pattern": "M*E",
