@@ -65,18 +65,39 @@ def write_atomically(file: Path, contents: bytes) -> None:
 
 
 @contextlib.contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """Yields a new folder, and removes whatever is left of it at the end."""
+    partial = _partial_beside(target)
+    partial.mkdir()
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    flush(target.parent)
+
+
+@contextlib.contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """Yields a path to write, in a scratch folder. It becomes `target` at the end, unless the block fails."""
+    target = target.expanduser().resolve()
+    if target.exists():
+        raise FileExistsError(f"{target} exists already; give a new name")
+    with _scratch_beside(target) as folder:
+        yield folder / target.name
+        flush(folder / target.name)
+        if target.exists():
+            raise FileExistsError(f"{target} has appeared in the meantime, and is left as it is")
+        (folder / target.name).rename(target)
+
+
+@contextlib.contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """Yields a folder to fill. It becomes `target` at the end, or is removed if the block fails."""
     target = target.expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{target} exists already; give a new or empty folder")
-    partial = _partial_beside(target)
-    partial.mkdir()
-    try:
+    with _scratch_beside(target) as partial:
         yield partial
         for path in [*partial.rglob("*"), partial]:
             flush(path)
         partial.rename(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    flush(target.parent)

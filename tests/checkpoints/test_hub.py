@@ -142,7 +142,7 @@ def test_a_gated_or_private_repository_gets_the_advice_to_log_in(server):
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVIDIA ModelOpt's NVFP4 weights"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "quant_algo .* is .w4a8_awq."),
         ("quantize_config.json", {"bits": 3}, r"bits in .*quantize_config\.json is 3"),
         ("adapter_config.json", {}, "holds a LoRA or other adapter"),
     ],
@@ -202,10 +202,10 @@ def test_a_gguf_file_is_fetched_with_its_parts_and_nothing_else(server, folder, 
 def test_a_gguf_file_that_cannot_run_is_refused_before_it_is_fetched(server, folder, contents, monkeypatch):
     content = contents.write(folder / "whole.gguf").read_bytes()
     at = content.index(name := b"blk.1.ffn_down.weight") + len(name) + 20
-    (folder / "iq.gguf").write_bytes(content[:at] + struct.pack("<I", 23) + content[at + 4 :])
+    (folder / "iq.gguf").write_bytes(content[:at] + struct.pack("<I", 15) + content[at + 4 :])
     contents.architecture = "mamba"
     contents.write(folder / "mamba.gguf")
-    with pytest.raises(ValueError, match="has the type IQ4_XS"):
+    with pytest.raises(ValueError, match="has the type Q8_K"):
         LLM(f"{NAME}/iq.gguf")
     with pytest.raises(ValueError, match="has the architecture mamba"):
         LLM(f"{NAME}/mamba.gguf")

@@ -14,10 +14,10 @@ from .options import DEFAULT_MODEL, Json, Model, OptionValues, engine_config, en
 
 @with_option_groups(engine=engine_options("threads"))
 def quantize(
-    output: Annotated[Path, Argument(help="A new or empty folder.")],
+    output: Annotated[Path, Argument(help="A new or empty folder, or a new file whose name ends in .gguf.")],
     *,
     model: Model = DEFAULT_MODEL,
-    quant: Annotated[str | None, Option(help="q8_0, q4_0 or w8a8.")] = None,
+    quant: Annotated[str | None, Option(help="q8_0, q6_k, q5_k, q4_k, q4_0 or w8a8.")] = None,
     experts: Annotated[
         str | None, Option(help="Another format for routed experts: one of those, w4a8 or w4afp8.")
     ] = None,
@@ -32,7 +32,7 @@ def quantize(
     engine: OptionValues,
     as_json: Json = False,
 ) -> None:
-    """Write a quantised checkpoint, and report what it loses."""
+    """Write a quantised checkpoint or a GGUF file, and report what it loses."""
     import torch
 
     from .. import quantize as quantizer

@@ -11,7 +11,7 @@ from ..models import Decoder
 from ..progress import Report
 from ..runtime.memory import round_up
 from .hooks import HookingLoader, PartlyQuantized, Projection, ProjectionInput
-from .recipe import Recipe, quantized, rotated, rotation_for
+from .recipe import Recipe, Target, quantized, rotated, rotation_for
 from .statistics import InputStatistics
 from .stream import Stream
 
@@ -69,13 +69,13 @@ class BlockQuantizer:
     ) -> None:
         """`probe` is any short sequence, which shows the order of the projections."""
         for projections in self._original.stages(probe):
-            if kind := recipe.format_for(projections[0].routed):
+            if target := recipe.format_for(projections[0].routed):
                 report(projections[0].names[0].replace(".experts.0.", ".experts.*."))
-                self.coded |= (self._routed if projections[0].routed else self._dense)(projections, kind, calibration)
+                self.coded |= (self._routed if projections[0].routed else self._dense)(projections, target, calibration)
                 self.replaced.update(*(self._original.loader.sources[projection] for projection in projections))
 
     def _dense(
-        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[Stream, Stream]]
+        self, projections: list[Projection], target: Target, calibration: Sequence[tuple[Stream, Stream]]
     ) -> dict[str, CodedMatrix]:
         shapes = {name: self._tensors.shapes[name] for projection in projections for name in projection.names}
         matrices = {name: self._tensors.read(name, shape) for name, shape in shapes.items()}
@@ -85,10 +85,10 @@ class BlockQuantizer:
             stats = InputStatistics(shapes[projections[0].names[0]][1])
             for original, ours in calibration:
                 stats.add(current.input_of(projections[0], ours).x, self._original.input_of(projections[0], original).x)
-        return quantized(matrices, kind, stats=stats)
+        return quantized(matrices, target, stats=stats)
 
     def _routed(
-        self, projections: list[Projection], kind: str, calibration: Sequence[tuple[Stream, Stream]]
+        self, projections: list[Projection], target: Target, calibration: Sequence[tuple[Stream, Stream]]
     ) -> dict[str, CodedMatrix]:
         """Quantises experts. The two models route differently, so the original's inputs cannot be paired with these."""
         inputs = []
@@ -99,7 +99,7 @@ class BlockQuantizer:
         in_features = self._original.loader.experts[projections[0]].weight.shape[2]
         # Only an expert's first projections gather tokens.
         is_down_proj = self._original.loader.inputs[projections[0]].tokens is None
-        rotation = rotation_for(kind, in_features, is_down_proj)
+        rotation = rotation_for(target, in_features, is_down_proj)
         for expert in range(len(projections[0].names)):
             stats = InputStatistics(in_features) if inputs else None
             if stats:
@@ -107,7 +107,7 @@ class BlockQuantizer:
             matrices = {
                 projection.names[expert]: self._original.expert(projection, expert) for projection in projections
             }
-            coded |= quantized(matrices, kind, rotation, stats)
+            coded |= quantized(matrices, target, rotation, stats)
         return coded
 
     def advance(self, states: list[tuple[Stream, Stream]]) -> None:

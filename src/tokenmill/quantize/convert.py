@@ -2,20 +2,17 @@
 
 import collections
 import copy
-import json
+import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ..checkpoints import Checkpoint, Tokenizer
-from ..checkpoints.quantized.native import METHOD, VERSION, encoded
-from ..checkpoints.safetensors import SafeTensors
+from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..engine.placement import explaining_exhaustion
-from ..files import new_folder
+from ..files import new_file, new_folder
 from ..formats import CodedMatrix
 from ..host import attainable_memory, free_address_space
 from ..layers import Loader, MoESpec
@@ -24,10 +21,10 @@ from ..models.footprint import in_units
 from ..models.unused import check_unused
 from ..progress import stage
 from .blocks import BlockQuantizer
-from .hooks import PartlyQuantized
-from .output import ShardWriter, copy_companions, write_json
+from .hooks import EndsLoader, PartlyQuantized
+from .output import FolderOutput, Output
 from .quality import Quality, compare
-from .recipe import CALIBRATION_TOKENS, Recipe, quantized
+from .recipe import CALIBRATION_TOKENS, Recipe, Target, quantized
 from .stream import Stream
 
 _SEQUENCE_TOKENS = 512  # tokens in a sequence of calibration text
@@ -45,9 +42,10 @@ class Outcome(NamedTuple):
 
 
 def _model_for(checkpoint: Checkpoint, recipe: Recipe) -> Decoder:
-    if checkpoint.gguf_file or checkpoint.quantization:
-        kind = "a GGUF file" if checkpoint.gguf_file else "quantised already"
-        raise ValueError(f"{checkpoint.name} is {kind}; give the float safetensors checkpoint that it was made from")
+    if checkpoint.gguf_file and not recipe.for_gguf:
+        raise ValueError(f"{checkpoint.name} is a GGUF file, so the output must be one too: end its name in .gguf")
+    if checkpoint.quantization or (checkpoint.gguf_file and not all(one.is_float for one in checkpoint.inventory())):
+        raise ValueError(f"{checkpoint.name} is quantised already; give the float model that it was made from")
     if (family := family_of(checkpoint.config)) is None:
         raise ValueError(f"the architecture {architectures(checkpoint.config)[0]} cannot be quantised")
     model = family(checkpoint.config)
@@ -72,7 +70,7 @@ def _check_fit(checkpoint: Checkpoint, model: Decoder) -> None:
         )
 
 
-def _check_unread(checkpoint: Checkpoint, model: Decoder, source: SafeTensors, layers_done: int) -> None:
+def _check_unread(checkpoint: Checkpoint, model: Decoder, source: Tensors, layers_done: int) -> None:
     """Refuses tensors that the model should have read by now. Those outside the model are copied instead."""
     waiting = range(layers_done, model.num_layers)
     unread = [name for name in source.unread() if model.owns(name) and not model.ignores(name)]
@@ -100,50 +98,81 @@ def _calibration_sequences(tokenizer: Tokenizer, recipe: Recipe, context: int) -
     return [sequence for sequence in sequences if len(sequence)]
 
 
-def _quantize_ends(
-    model: Decoder, source: SafeTensors, recipe: Recipe
-) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
+def _quantize_ends(model: Decoder, source: Tensors, recipe: Recipe) -> tuple[Decoder, dict[str, CodedMatrix], set[str]]:
     """Loads the embedding and the head of `model`, and quantises them.
 
     Returns a copy of the model that has the quantised ones, their codes, and the names of the tensors that those
     replace. A head that only repeats the embedding is among those names.
     """
     tensors = PartlyQuantized(source)
-    model.load_ends(Loader(tensors, None, lambda name: None))
+    loader = EndsLoader(tensors, recipe.quant)
+    model.load_ends(loader)
     if not recipe.quant:
         return model, {}, set()
     for name, shape in tensors.shapes.items():
-        tensors.coded |= quantized({name: tensors.read(name, shape)}, "q8_0")
+        kind = next(kind for packed, kind in loader.kinds.items() if name.endswith(packed))
+        target = Target(kind=kind, for_gguf=recipe.for_gguf, mixed=False)
+        tensors.coded |= quantized({name: tensors.read(name, shape)}, target)
     quantized_model = copy.copy(model)
     quantized_model.load_ends(Loader(tensors, None, lambda name: None))
-    return quantized_model, tensors.coded, {name for name in tensors.reads if len(source.entry(name).shape) == 2}
+    heads = {name for name in tensors.reads if name.endswith("lm_head.weight")}
+    return quantized_model, tensors.coded, heads | tensors.coded.keys()
 
 
-def _store(shards: ShardWriter, coded: Mapping[str, CodedMatrix]) -> None:
-    for name, matrix in coded.items():
-        shards.add(encoded(name, matrix))
+def _output(
+    path: Path, recipe: Recipe, checkpoint: Checkpoint, model: Decoder, tokenizer: Tokenizer, text: str
+) -> Output:
+    if not recipe.for_gguf:
+        return FolderOutput(path, recipe, checkpoint, model.context)
+    from .gguf import FromGguf, FromSafetensors
+
+    if checkpoint.gguf_file:
+        return FromGguf(path, recipe, checkpoint, model)
+    return FromSafetensors(
+        path, recipe, checkpoint, model, tokenizer, text[: _CHARACTERS_PER_TOKEN * _EVALUATION_TOKENS]
+    )
+
+
+def _read_back(file: Path, tokens: torch.Tensor) -> tuple[Decoder, Stream]:
+    """Runs `tokens` through the model in a GGUF file, a block at a time. Only the model's ends stay loaded."""
+    checkpoint = Checkpoint(file)
+    family = family_of(checkpoint.config)
+    assert family
+    model = family(checkpoint.config)
+    loader = Loader(checkpoint.tensors(), None, lambda name: None)
+    model.load_ends(loader)
+    model.set_context(len(tokens))
+    model.prepare(len(tokens))
+    stream = Stream.start(model, tokens)
+    for index in range(model.num_layers):
+        stream = stream.through(model, index, model.load_block(loader, index))
+    return model, stream
 
 
 def quantize(
     name: str | os.PathLike[str], output: Path, recipe: Recipe, evaluation: str, progress: bool = False
 ) -> Outcome:
-    """Writes the model `name` into the new folder `output`, and compares the two on the start of `evaluation`."""
-    with new_folder(output) as folder, explaining_exhaustion(str(name), "lower --calibration-tokens"):
+    """Writes the model `name` to `output`, and compares the two on the start of `evaluation`.
+
+    `output` is a new folder or, if its name ends in .gguf, a new file. That is measured as it is read back.
+    """
+    recipe = dataclasses.replace(recipe, for_gguf=output.suffix.lower() == ".gguf")
+    create = new_file if recipe.for_gguf else new_folder
+    with create(output) as path, explaining_exhaustion(str(name), "lower --calibration-tokens"):
         checkpoint = Checkpoint(name, progress)
         model = _model_for(checkpoint, recipe)
         tokenizer = checkpoint.tokenizer()
+        written = _output(path, recipe, checkpoint, model, tokenizer, evaluation)
         calibration = _calibration_sequences(tokenizer, recipe, model.context)
-        held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, model.context))
+        held_out = _sequence(tokenizer, evaluation, min(_EVALUATION_TOKENS, written.context))
         if len(held_out) < 2:
             raise ValueError("the evaluation text must have at least two tokens")
         _check_fit(checkpoint, model)
         source = checkpoint.tensors()
-        shards = ShardWriter(folder)
-        assert isinstance(source, SafeTensors)
 
         with stage("Quantising the embedding and the head", progress):
             quantized_model, coded, replaced = _quantize_ends(model, source, recipe)
-            _store(shards, coded)
+            written.add(coded)
         sequences = [held_out[:1], held_out, *calibration]  # the first is the blocks' probe
         longest = max(map(len, sequences))
         model.set_context(longest)
@@ -154,28 +183,21 @@ def quantize(
                 block = BlockQuantizer(model, index, source)
                 block.quantize(recipe, states[0][0], states[2:], report)
                 block.advance(states)
-                _store(shards, block.coded)
+                written.add(block.coded)
                 replaced |= block.replaced
                 del block
             _check_unread(checkpoint, model, source, index + 1)
+        tokens = sum(map(len, calibration))
+        with stage(f"Writing {output}", progress):
+            written.finish(source, replaced, tokens)
         with stage("Comparing the two models", progress):
             original, ours = states[1]
-            quality = compare((model, quantized_model), (original.x, ours.x), held_out)
-
-        with stage(f"Writing {output}", progress):
-            for kept in sorted(source.entries.keys() - replaced):
-                shards.copy(source, kept)
-            shards.finish()
-            copy_companions(checkpoint.folder, folder)
-            tokens = sum(map(len, calibration))
-            made = {"quant": recipe.quant, "experts": recipe.experts, "calibration_tokens": tokens}
-            config = json.loads((checkpoint.folder / "config.json").read_bytes())
-            config.pop("transformers_weights", None)  # the name of the source's file
-            config["quantization_config"] = {"quant_method": METHOD, "version": VERSION, **made}
-            write_json(folder / "config.json", config)
-    return Outcome(
-        original_bytes=sum(entry.nbytes for entry in source.entries.values()),
-        bytes=shards.total_bytes,
-        calibration_tokens=tokens,
-        quality=quality,
-    )
+            if recipe.for_gguf:
+                del quantized_model, coded
+                quantized_model, ours = _read_back(path, held_out)
+            return Outcome(
+                original_bytes=sum(tensor.nbytes for tensor in checkpoint.inventory()),
+                bytes=written.total_bytes,
+                calibration_tokens=tokens,
+                quality=compare((model, quantized_model), (original.x, ours.x), held_out),
+            )

@@ -9,7 +9,7 @@ import torch
 from ..checkpoints import Tensors
 from ..formats import CodedMatrix, Stored
 from ..layers import Loader
-from ..layers.linear import ExpertLinear, Linear, Rows
+from ..layers.linear import ExpertLinear, Linear, Rows, Weight
 
 
 class PartlyQuantized(Tensors):
@@ -38,6 +38,19 @@ class PartlyQuantized(Tensors):
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         self.shapes[name] = shape
         return self.coded.get(name) or self.read(name, shape)
+
+
+class EndsLoader(Loader):
+    """Loads floats, and notes the format that `quant` would have given each matrix."""
+
+    def __init__(self, tensors: Tensors, quant: str | None) -> None:
+        super().__init__(tensors, quant, lambda name: None)
+        self.kinds: dict[str, str] = {}
+
+    def _packed(self, name: str, matrix: Stored, quant: str | None, streamed: float) -> Weight:
+        if quant:
+            self.kinds[f"{name.removesuffix('.weight')}.weight"] = quant
+        return super()._packed(name, matrix, None, streamed)
 
 
 class Projection(NamedTuple):

@@ -1,8 +1,9 @@
 """Writes a checkpoint's files."""
 
+import abc
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from ..checkpoints import Checkpoint, Tensors
 from ..checkpoints.layout import COMPANIONS, INDEX_SUFFIX, SUFFIX
-from ..checkpoints.quantized.native import STEM
+from ..checkpoints.quantized.native import METHOD, STEM, encoded, version_for
 from ..checkpoints.safetensors import SafeTensors, copy_alone
+from ..formats import CodedMatrix
+from .recipe import Recipe
 
 SHARD_BYTES = 512 << 20  # a shard is held in memory until it is written
 
@@ -81,3 +85,59 @@ class ShardWriter:
         if count > 1:
             index_values = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
             write_json(self._folder / (STEM + INDEX_SUFFIX), index_values)
+
+
+class Output(abc.ABC):
+    """Takes a model's matrices as they are quantised, and then the rest of it."""
+
+    context: int  # the most tokens that the written model takes
+
+    @property
+    @abc.abstractmethod
+    def total_bytes(self) -> int:
+        """The size of the tensors so far."""
+
+    @abc.abstractmethod
+    def add(self, coded: Mapping[str, CodedMatrix]) -> None:
+        """Adds the quantised matrices of one layer, or of the model's ends."""
+
+    @abc.abstractmethod
+    def finish(self, source: Tensors, replaced: Collection[str], calibration_tokens: int) -> None:
+        """Adds the tensors of `source` but those that the matrices have `replaced`, and all that is not a tensor."""
+
+
+class FolderOutput(Output):
+    """A checkpoint in our own stored format."""
+
+    def __init__(self, folder: Path, recipe: Recipe, checkpoint: Checkpoint, context: int) -> None:
+        self.context = context
+        self._folder = folder
+        self._recipe = recipe
+        self._source_folder = checkpoint.folder
+        self._shards = ShardWriter(folder)
+
+    @property
+    def total_bytes(self) -> int:
+        return self._shards.total_bytes
+
+    def add(self, coded: Mapping[str, CodedMatrix]) -> None:
+        for name, matrix in coded.items():
+            self._shards.add(encoded(name, matrix))
+
+    def finish(self, source: Tensors, replaced: Collection[str], calibration_tokens: int) -> None:
+        assert isinstance(source, SafeTensors)
+        for kept in sorted(source.entries.keys() - replaced):
+            self._shards.copy(source, kept)
+        self._shards.finish()
+        copy_companions(self._source_folder, self._folder)
+        recipe = self._recipe
+        config = json.loads((self._source_folder / "config.json").read_bytes())
+        config.pop("transformers_weights", None)  # the name of the source's file
+        config["quantization_config"] = {
+            "quant_method": METHOD,
+            "version": version_for([recipe.quant, recipe.experts]),
+            "quant": recipe.quant,
+            "experts": recipe.experts,
+            "calibration_tokens": calibration_tokens,
+        }
+        write_json(self._folder / "config.json", config)

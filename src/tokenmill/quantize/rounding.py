@@ -101,12 +101,12 @@ def _with_feedback(
 
 
 def gptq(
-    weights: torch.Tensor, format: WeightFormat, stats: InputStatistics, smooth: torch.Tensor | None = None
+    name: str, weights: torch.Tensor, format: WeightFormat, stats: InputStatistics, smooth: torch.Tensor | None = None
 ) -> CodedMatrix:
     """Returns codes for weights / smooth that keep the outputs close, by GPTQ (Frantar et al., 2022).
 
     Columns are rounded from the most active input down, and each makes up for the errors of those before it. Scales
-    are fixed beforehand, so groups stay contiguous and nothing is reordered at run time.
+    are fixed beforehand, so groups stay contiguous and nothing is reordered at run time. `name` is for errors.
     """
     in_features = weights.shape[1]
     smooth = torch.ones(weights.shape[1]) if smooth is None else smooth
@@ -131,7 +131,7 @@ def gptq(
     importance /= importance.mean()
     minimums = None
     if is_searched(format):
-        found = searched("a calibrated matrix", weights, format, importance, thorough=True)
+        found = searched(name, weights, format, importance, thorough=True)
         scales = found.scales
         if (minimums := found.minimums) is not None:
             weights -= _expand_scales(minimums, format, in_features)

@@ -4,6 +4,7 @@ Files of every version must load for good: a change to what any tensor means nee
 """
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch.nn.functional import pad
@@ -16,7 +17,7 @@ from .codes import group_count, read_scales
 from .scheme import Scheme
 
 METHOD = "tokenmill"
-VERSION = 3  # it adds the K-quants, so a checkpoint that has none is still written as version 2
+VERSION = 3
 # Of the files of weights. Version 1 has "model", in which transformers looks, and makes up what it cannot find.
 STEM = "tokenmill"
 
@@ -31,6 +32,11 @@ FORMATS = {
     "q5_k": (WeightFormat(dtype=torch.float16, bits=5, group=32, minimum=True, block=256), torch.int8),
     "q6_k": (WeightFormat(dtype=torch.float16, bits=6, group=16, block=256), torch.int8),
 }
+
+
+def version_for(kinds: Iterable[str | None]) -> int:
+    """Returns the version to write. The third only adds the K-quants, so older releases can read what has none."""
+    return VERSION if any(kind and FORMATS[kind][0].block for kind in kinds) else 2
 
 
 def _in_bytes(fields: torch.Tensor, bits: int, filler: int = 0) -> torch.Tensor:
