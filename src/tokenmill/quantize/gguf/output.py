@@ -20,7 +20,7 @@ from ...checkpoints.gguf.rope import DIVISORS
 from ...checkpoints.gguf.transforms import Rows
 from ...checkpoints.safetensors import SafeTensors
 from ...checkpoints.storage import WeightFile
-from ...engine.setup import _eos_ids
+from ...engine.setup import eos_ids_of
 from ...formats import SPAN, CodedMatrix, Stored
 from ...models import Decoder, family_of
 from ..output import Output
@@ -115,7 +115,7 @@ class FromSafetensors(_GgufOutput):
         family = family_of(self._config)
         assert family
         check_same(model, family(self._config), checkpoint.name)
-        keys |= tokenizer_keys(tokenizer, model.vocab_size, _eos_ids(checkpoint, tokenizer), text, checkpoint.name)
+        keys |= tokenizer_keys(tokenizer, model.vocab_size, eos_ids_of(checkpoint, tokenizer), text, checkpoint.name)
         self._metadata = typed(keys | sampling_keys(checkpoint.generation))
 
     def _link(self, name: str) -> Link | None:
