@@ -155,6 +155,47 @@ def test_what_cannot_run_is_refused_before_the_weights_are_fetched(server, tiny,
     assert not weights_in(server)
 
 
+_V3 = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32ForCausalLM is not supported: .* indexer"),
+        (_V3 | {"model_type": "deepseek_v32"}, "deepseek_v32 is not supported"),
+        (_V3 | {"index_topk": 2048}, "DeepseekV3ForCausalLM is not supported with index_topk"),
+        ({"architectures": None, "model_type": "glm_moe_dsa"}, "glm_moe_dsa is not supported: its attention"),
+        ({"architectures": None, "model_type": "deepseek_v4"}, "deepseek_v4 is not supported: its attention"),
+        ({"text_config": {"model_type": "qwen4_exp_text"}}, "qwen4_exp_text is not supported"),
+        ({"architectures": ["Gemma4AssistantForCausalLM"]}, "Gemma4AssistantForCausalLM is not supported: .* drafter"),
+        ({"architectures": ["NewForCausalLM"], "model_type": "new"}, "NewForCausalLM is not supported"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM is not supported"),
+    ],
+    ids=lambda value: value.split()[0] if isinstance(value, str) else "",
+)
+def test_an_architecture_is_refused_by_name_before_the_weights_are_fetched(server, folder, tmp_path, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        LLM(NAME, trust_remote_code=True)
+    with pytest.raises(ValueError, match=message.split()[0]):
+        quantize(NAME, tmp_path / "out", Recipe("q8_0"), "some text")
+    assert not weights_in(server)
+
+
+@pytest.mark.parametrize(
+    ("spelt", "message"),
+    [(b'"F8_E4M3"', "is torch.float8_e4m3fn, but config.json has no quantization"), (b'"F6_E3M2"', "type F6_E3M2")],
+)
+def test_a_type_of_tensor_is_refused_by_name_before_the_weights_are_fetched(server, folder, spelt, message):
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'"F8_E4M3"', spelt, 1))
+    with pytest.raises(ValueError, match=f"{name} .*{message}"):
+        LLM(NAME)
+    assert not weights_in(server)
+
+
 def test_a_missing_head_is_refused_before_the_weights_are_fetched(server, folder):
     edit_json(folder / "config.json", architectures=["Ernie4_5_MoeForCausalLM"], moe_layer_start_index=2)
     with pytest.raises(ValueError, match="has no head for multi-token prediction: it lacks"):
@@ -202,13 +243,18 @@ def test_a_gguf_file_is_fetched_with_its_parts_and_nothing_else(server, folder, 
 def test_a_gguf_file_that_cannot_run_is_refused_before_it_is_fetched(server, folder, contents, monkeypatch):
     content = contents.write(folder / "whole.gguf").read_bytes()
     at = content.index(name := b"blk.1.ffn_down.weight") + len(name) + 20
-    (folder / "iq.gguf").write_bytes(content[:at] + struct.pack("<I", 15) + content[at + 4 :])
-    contents.architecture = "mamba"
-    contents.write(folder / "mamba.gguf")
+    (folder / "type.gguf").write_bytes(content[:at] + struct.pack("<I", 15) + content[at + 4 :])
+    contents.metadata["llama.attention.head_count_kv"] = 2  # which only the family's own checks refuse
+    contents.write(folder / "heads.gguf")
+    with pytest.raises(ValueError, match="is no multiple of num_key_value_heads"):
+        LLM(f"{NAME}/heads.gguf")
+    for architecture in ("mamba", "qwen4exp", "deepseek32", "glm-dsa", "deepseek4"):
+        contents.rename(architecture)
+        contents.write(folder / f"{architecture}.gguf")
+        with pytest.raises(ValueError, match=f"has the architecture {architecture};"):
+            LLM(f"{NAME}/{architecture}.gguf")
     with pytest.raises(ValueError, match="has the type Q8_K"):
-        LLM(f"{NAME}/iq.gguf")
-    with pytest.raises(ValueError, match="has the architecture mamba"):
-        LLM(f"{NAME}/mamba.gguf")
+        LLM(f"{NAME}/type.gguf")
     monkeypatch.setattr(placement, "attainable_memory", lambda: 5e5)
     with pytest.raises(MemoryError, match='With quant="q8_0"'):
         LLM(f"{NAME}/whole.gguf")

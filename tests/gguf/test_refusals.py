@@ -14,6 +14,7 @@ from .convert import TOKENIZER, convert, quantized, tiny_model
 
 DOWN = "blk.1.ffn_down.weight"
 TOKENS = TOKENIZER["tokenizer.ggml.tokens"]
+APART = dict.fromkeys(f"blk.0.attn_{part}.weight" for part in "qkv")
 BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2"}
 
 
@@ -55,7 +56,7 @@ def test_a_file_that_is_cut_while_it_is_loaded(contents, file):
         (DOWN.encode(), 0, struct.pack("<I", 9), f"the tensor {DOWN} has 9 dimensions"),
         (DOWN.encode(), 4, struct.pack("<Q", 2**62), f"ends before the tensor {DOWN} does"),
         (DOWN.encode(), 20, struct.pack("<I", Type.Q4_K), rf"{DOWN} has shape \[72, 109\], which Q4_K cannot hold"),
-        (DOWN.encode(), 20, struct.pack("<I", Type.IQ4_XS), f"{DOWN} in .* has the type IQ4_XS; supported are F32"),
+        (DOWN.encode(), 20, struct.pack("<I", Type.Q8_K), f"{DOWN} in .* has the type Q8_K; supported are F32"),
         (DOWN.encode(), 20, struct.pack("<I", 999), f"{DOWN} in .* has the type 999"),
         (DOWN.encode(), 24, struct.pack("<Q", 32), f"{DOWN} in .* does not start where the one before it ends"),
     ],
@@ -82,6 +83,13 @@ def test_a_damaged_header(contents, file, after, skip, patch, message):
         ({"token_embd.weight": np.zeros((300, 72), "f")}, "has 300 rows, too few for 331 tokens"),
         ({"blk.0.attn_sinks.weight": np.zeros(9, "f")}, "blk.0.attn_sinks.weight in .* has no place in a llama model"),
         ({"rope_freqs.weight": np.full(16, np.inf, "f")}, "rope_freqs.weight in .* must hold 16 positive floats"),
+        ({"blk.0.attn_q.scale": np.ones(2, "f")}, "attn_q.scale in .* must hold one float for each matrix of blk.0"),
+        (
+            {"blk.0.attn_qkv.weight": np.zeros((480, 72), "f")},
+            "attn_qkv.weight in .* holds what blk.0.attn_q.weight holds",
+        ),
+        (APART | {"blk.0.attn_qkv.weight": np.zeros((481, 72), "f")}, r"has 481 rows, .* parts of \[288, 96, 96\]"),
+        (APART | {"blk.0.attn_qkv.weight": np.zeros((200, 72), "f")}, r"has 200 rows, .* parts of \[288\]"),
         ({"rope_freqs.weight": np.zeros(16, "f")}, "rope_freqs.weight in .* must hold 16 positive floats"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -104,7 +112,9 @@ def test_a_scale_that_is_infinite(file):
         ({"general.type": "adapter"}, "holds no language model: its type is adapter"),
         ({"llama.block_count": None}, "lacks llama.block_count"),
         ({"llama.block_count": 1}, "blk.1.* has no place in a llama model of 1 layers"),
-        ({"llama.block_count": 3}, "lacks the tensor blk.2."),
+        ({"llama.block_count": 3}, "lacks the tensors blk.2."),
+        ({"llama.nextn_predict_layers": 2}, "nextn_predict_layers in .* is 2"),
+        ({"prism.hadamard.version": 1}, "has weights that are rotated"),
         ({"llama.block_count": 1000}, "21 tensors, too few for 1000 layers"),
         ({"llama.block_count": 2**31 - 1}, "block_count in .* must be at most 1024"),
         ({"llama.attention.key_length": 2**30}, "key_length in .* must be at most 4096"),
@@ -122,6 +132,7 @@ def test_a_scale_that_is_infinite(file):
         ({"tokenizer.ggml.tokens": ["a", *TOKENS[1:]]}, "has the token 'a' twice"),
         ({"tokenizer.ggml.scores": [0.0]}, "has 1 values for 331 tokens"),
         ({"tokenizer.ggml.eos_token_id": 331}, "eos_token_id in .* is 331, but there are 331 tokens"),
+        ({"tokenizer.ggml.eos_token_ids": [2, 331]}, "eos_token_ids in .* has 331, but there are 331 tokens"),
         (BYTE_LEVEL | {"tokenizer.ggml.pre": None}, "has the pre-tokenizer default"),
         (BYTE_LEVEL | {"tokenizer.ggml.pre": "falcon"}, "has the pre-tokenizer falcon; supported are llama-bpe"),
         (BYTE_LEVEL, "lacks tokenizer.ggml.merges"),

@@ -20,6 +20,7 @@ from ..engine.tiny import BOS, SMOL, TEMPLATE, write_tokenizer
 from .convert import TOKENIZER, byte_level_metadata
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_QWEN_RULES = {"qwen2": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer"}
 HELLO = [{"role": "user", "content": "hello"}]
 SAMPLE = "It's 12345.678 o'CLOCK ½٣,  café cafe\u0301 漢字 🙂👩‍👩‍👧<think>\r\n\n\t x  </think><|im_end|>   "
 WORDS = st.sampled_from(["the", " The", "'LL", "2024", "é", "e\u0301", "🙂", "<think>", "<s>", " ", "  ", "\n", "?!"])
@@ -37,7 +38,7 @@ def original(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "mistral", "smollm", "qwen2", "refact"])
+@pytest.fixture(scope="module", params=["sentencepiece", "mistral", "smollm", "qwen2", "qwen35", "refact"])
 def pair(request, original):
     """The original's backend, and ours."""
     if request.param == "sentencepiece":
@@ -50,8 +51,10 @@ def pair(request, original):
         return backend, from_metadata(TOKENIZER | {"tokenizer.chat_template": "<s> [INST] {{ messages[0].content }}"})
     model, architecture = (GRANITE, "granitemoe") if request.param == "refact" else (SMOL, "llama")
     backend = tokenizers.Tokenizer.from_file(str(Checkpoint(model).folder / "tokenizer.json"))
-    if request.param == "qwen2":  # its rules as transformers has them, over SmolLM2's vocabulary
-        rules = transformers.Qwen2Tokenizer().backend_tokenizer
+    if request.param in _QWEN_RULES:  # its rules as transformers has them, over SmolLM2's vocabulary
+        if not hasattr(transformers, _QWEN_RULES[request.param]):
+            pytest.skip(f"this transformers lacks {_QWEN_RULES[request.param]}")
+        rules = getattr(transformers, _QWEN_RULES[request.param])().backend_tokenizer
         backend.normalizer, backend.pre_tokenizer = rules.normalizer, rules.pre_tokenizer
     backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
     metadata = byte_level_metadata(backend, request.param, backend.get_vocab_size() + 70)
@@ -100,6 +103,77 @@ def test_llama2_has_the_space_after_bos_that_it_was_trained_with():
     assert tokenizer.decode(ChatEncoder(tokenizer).encode(HELLO), keep_special=True) == "<s> [INST] <<SYS>>"
 
 
+def vocabulary_of(architecture="llama", **keys):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"general.architecture": architecture}
+    return Vocabulary(Config(metadata, "model.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keys", "expected"),
+    [
+        ("<|start|> <|end|> <|return|> <|call|>", {"eot_token_id": 1}, "<|return|> <|call|>"),
+        ("<|user|> <|end|> <|call|>", {}, "<|end|> <|call|>"),
+        ("<eos> <|turn> <turn|> <|tool_response> <tool_response|>", {}, "<eos> <turn|> <|tool_response>"),
+        ("<|eot|> <|eom|> </s>", {}, "<|eot|> </s>"),
+        ("<eos> </s>", {"token_type": [3, 4]}, "<eos>"),
+        ("<|assistant|> <|user|> <|observation|>", {"eos_token_ids": [1, 2]}, "<|user|> <|observation|>"),
+    ],
+    ids=["harmony", "phi", "gemma4", "llama4", "gemma3", "ollama"],
+)
+def test_the_tokens_that_end_a_turn(tokens, keys, expected):
+    tokens = tokens.split()
+    vocabulary = vocabulary_of(**{"model": "gpt2", "tokens": tokens, "token_type": [3] * len(tokens)} | keys)
+    assert [tokens[index] for index in vocabulary.end_ids] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("names", "text", "words"),
+    [
+        ("qwen2", "नमस्ते 12", "नमस|्त|े| |1|2"),
+        ("qwen35", "नमस्ते 12", "नमस्ते| |1|2"),
+        ("lfm2 glm4 dbrx smaug-bpe", "I'm camelCase 1234./\n", "I|'m| camelCase| |123|4|./\n"),
+        ("gpt-4o llama4", "I'm camelÄrger 1234.\n/", "I'm| camel|Ärger| |123|4|.\n/"),
+        ("tekken pixtral", "I'm camelCase 12", "I|'m| camel|Case| |1|2"),
+        ("kimi-k2", "It's a漢字Bc dE 1234.\n/", "It's| a|漢字|Bc| d|E| |123|4|.\n|/"),
+        ("deepseek-v3", "a.b 1234漢字 +=\n", "a|.b| |123|4|漢字| +=\n"),
+        ("deepseek-llm", "Ab é.\n\n漢字 ქა ", "Ab| é|.|\n|\n|漢字| |ქა| "),
+        ("deepseek-coder", "ab +c.\n12", "ab| +|c|.|\n|1|2"),
+    ],
+)
+def test_where_each_pre_tokenizer_cuts(names, text, words):
+    for name in names.split():
+        backend = (
+            vocabulary_of(model="gpt2", pre=name, tokens=["a"], merges=[], add_bos_token=False).definition().backend
+        )
+        assert [text[start:stop] for _, (start, stop) in backend.pre_tokenizer.pre_tokenize_str(text)] == words.split(
+            "|"
+        )
+
+
+@pytest.mark.parametrize("named", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}], ids=["usual", "ollama"])
+def test_gemma4_merges_raw_text_in_the_listed_order_and_always_has_bos(named):
+    tokens = ["<bos>", "<0xC3>", "<0xA9>", *"▁abc\n", "ab", "bc", "▁a", "\n\n"]
+    keys = {"tokens": tokens, "token_type": [3, 6, 6] + [1] * 9, "merges": ["b c", "a b", "▁ a", "\n \n"]}
+    tokenizer = Tokenizer(vocabulary_of(**named, **keys, bos_token_id=0, add_bos_token=False).definition())
+    ids = tokenizer.encode("abc a\n\né")
+    assert [tokens[index] for index in ids] == ["<bos>", "a", "bc", "▁a", "\n\n", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids) == "abc a\n\né"
+
+
+def test_phi3_swallows_white_space_after_its_marks_and_adds_a_space():
+    tokens = ["<unk>", "<s>", "</s>", "<|user|>", "▁a", "▁", "a", "\n"]
+    tokenizer = Tokenizer(
+        vocabulary_of("phi3", model="llama", tokens=tokens, token_type=[2, 3, 4, 3, 1, 1, 1, 1]).definition()
+    )
+    assert [tokens[index] for index in tokenizer.encode(" a<|user|>\na")] == ["<s>", "▁", "▁a", "<|user|>", "▁a"]
+
+
+def test_pre_tokenizers_that_ollama_leaves_unnamed():
+    for architecture, name in {"gptoss": "gpt-4o", "mistral3": "tekken", "llama": "default"}.items():
+        assert vocabulary_of(architecture, model="gpt2", pre="default", tokens=["a"]).splitting == name
+    assert vocabulary_of(model="gpt2", tokens=["a"] * 128009 + ["<|eot_id|>"]).splitting == "llama-bpe"
+
+
 def test_code_models_stop_at_padding_and_at_a_new_file():
     tokens = ["a", "<|fim_pad|>", "<|file_sep|>", "<|fim_middle|>", "<reponame>", "<next>"]
     keys = {"model": "gpt2", "tokens": tokens, "token_type": [1, 3, 4, 3, 1, 3], "fim_rep_token_id": 5}
@@ -118,7 +192,7 @@ def vocabularies(draw):
     tokens = draw(st.lists(PIECES, min_size=1, max_size=8, unique=draw(st.booleans())))
     each = {"min_size": len(tokens), "max_size": len(tokens)}
     keys = {
-        "model": draw(st.sampled_from(["gpt2", "llama"])),
+        "model": draw(st.sampled_from(["gpt2", "llama", "gemma4"])),
         "pre": draw(st.sampled_from(["gpt-2", "llama-bpe", "qwen2"])),
         "tokens": tokens,
         "token_type": draw(st.lists(st.integers(0, 7), **each)),
@@ -126,7 +200,11 @@ def vocabularies(draw):
         "merges": draw(st.lists(st.sampled_from(["a b", "a", " ", "a ", "▁ a"]), max_size=1)),
         **{f"{role}_token_id": draw(st.integers(-1, len(tokens) - 1)) for role in ("bos", "eos", "unknown")},
     }
-    keys |= draw(st.dictionaries(st.sampled_from([*keys, "add_eos_token", "add_space_prefix"]), JUNK, max_size=1))
+    keys |= draw(
+        st.dictionaries(
+            st.sampled_from([*keys, "add_eos_token", "add_space_prefix", "eos_token_ids"]), JUNK, max_size=1
+        )
+    )
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": TEMPLATE}
 
 

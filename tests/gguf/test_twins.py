@@ -5,11 +5,14 @@ import torch
 import transformers
 
 from tokenmill import LLM
+from tokenmill.checkpoints.gguf import preview
 from tokenmill.checkpoints.gguf.tensors import GgufTensors
 from tokenmill.checkpoints.gguf.transforms import as_floats
+from tokenmill.checkpoints.storage import WeightFile
 from tokenmill.formats.input_transform import transform_of
+from tokenmill.models import family_of
 
-from ..engine.tiny import random_ids, scores
+from ..engine.tiny import VOCABULARY, random_ids, scores
 from .twins import TWINS, fixture_of, unpack
 
 IDS = random_ids(70)
@@ -40,6 +43,13 @@ def test_a_converted_file_gives_the_log_probabilities_of_its_twin(name, tmp_path
         matrix = GgufTensors.matrix
         monkeypatch.setattr(GgufTensors, "matrix", lambda *arguments: as_exact_floats(matrix(*arguments)))
     torch.testing.assert_close(scores(LLM(file, kv_cache="f32"), IDS), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_the_header_alone_passes_the_checks_that_come_before_a_download(name, tmp_path):
+    file = unpack(name, tmp_path)
+    config = preview([(WeightFile.at(file), file.open("rb"))]).config
+    assert family_of(config)(config).vocab_size == VOCABULARY
 
 
 def test_each_file_is_small_and_has_its_twin():

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from . import layout
 from .config import Config
-from .gguf import Gguf, part_names, preview
+from .gguf import Gguf, Preview, part_names, preview
 from .quantized import reader_for, settings_of
-from .safetensors import Entry, SafeTensors, by_name, inventory_of, read_header
-from .storage import TensorInfo, WeightFile
+from .safetensors import Entry, SafeTensors, by_name, inventory_of, read_header, refuse_types
+from .storage import RemoteFile, TensorInfo, WeightFile
 from .tensors import Tensors
 from .tokenizer import Tokenizer
 
@@ -119,6 +119,10 @@ class Checkpoint:
     def config(self) -> Config:
         return self._gguf.config if self.gguf_file else Config.read(self.folder / "config.json")
 
+    def config_before_download(self) -> Config | None:
+        """Returns what the header of a GGUF file on the Hub shows of its `config`, or None for any other model."""
+        return self._preview.config if self.gguf_file and not self.is_downloaded else None
+
     @functools.cached_property
     def generation(self) -> Config:
         if self.gguf_file:
@@ -151,6 +155,8 @@ class Checkpoint:
 
     @functools.cached_property
     def _files(self) -> SafeTensors:
+        if not self.is_downloaded:
+            refuse_types(self._remote_entries, quantized=self.quantization is not None)
         self._download()
         return self._open(self._shards)
 
@@ -177,27 +183,29 @@ class Checkpoint:
             self._repository.download(self._weight_names, progress=self._progress)
             self._repository.adopt()
 
+    def _remote(self, name: str) -> RemoteFile:
+        assert self._repository
+        file = WeightFile(path=Path(self._repository.name, name), size=self._repository.sizes[name])
+        return file, self._repository.open(name)
+
     @functools.cached_property
-    def _remote_inventory(self) -> list[TensorInfo]:
-        repository = self._repository
-        assert repository
+    def _preview(self) -> Preview:
+        return preview([self._remote(name) for name in self._gguf_parts])
 
-        def described(name: str) -> WeightFile:
-            return WeightFile(path=Path(repository.name, name), size=repository.sizes[name])
-
+    @functools.cached_property
+    def _remote_entries(self) -> dict[str, Entry]:
         def header(name: str) -> list[Entry]:
-            with repository.open(name) as stream:
-                return read_header(described(name), stream)
+            file, opening = self._remote(name)
+            with opening as stream:
+                return read_header(file, stream)
 
-        if self.gguf_file:
-            return preview([(described(name), repository.open(name)) for name in self._gguf_parts])
         with concurrent.futures.ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
-            return inventory_of(by_name(pool.map(header, self._shards.names), self._shards.weight_map))
+            return by_name(pool.map(header, self._shards.names), self._shards.weight_map)
 
     def inventory(self) -> list[TensorInfo]:
         """Lists the stored tensors from the files' headers alone, and downloads no weights."""
         if not self.is_downloaded:
-            return self._remote_inventory
+            return self._preview.inventory if self.gguf_file else inventory_of(self._remote_entries)
         return self._gguf.inventory() if self.gguf_file else inventory_of(self._files.entries)
 
     def tensors(self) -> Tensors:

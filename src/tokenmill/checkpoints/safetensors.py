@@ -128,6 +128,17 @@ def inventory_of(entries: Mapping[str, Entry]) -> list[TensorInfo]:
     ]
 
 
+def refuse_types(entries: Mapping[str, Entry], *, quantized: bool) -> None:
+    """Refuses a layer's matrix of a type that no reader takes, or that needs a quantisation config and has none."""
+    for name, entry in entries.items():
+        if len(entry.shape) < 2 or not (".layers." in name and name.endswith("weight")):
+            continue
+        if isinstance(entry.dtype, str):
+            raise ValueError(f"{entry.file}: {name} is of the type {entry.dtype}, which is not supported")
+        if entry.dtype not in FLOATS and not quantized:
+            raise ValueError(f"{entry.file}: {name} is {entry.dtype}, but config.json has no quantization_config")
+
+
 def _pieces(entry: Entry) -> Iterator[torch.Tensor]:
     for at in range(0, entry.nbytes, _PIECE_BYTES):
         yield entry.file.read(entry.name, entry.start + at, [min(entry.nbytes - at, _PIECE_BYTES)], torch.uint8)

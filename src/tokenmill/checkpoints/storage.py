@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -77,3 +78,6 @@ class WeightFile(NamedTuple):
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise ValueError(f"{self} was truncated or changed while it was being loaded")
         return data.view(dtype).view(tuple(shape)) if len(octets) else torch.empty(tuple(shape), dtype=dtype)
+
+
+RemoteFile = tuple[WeightFile, AbstractContextManager[IO[bytes]]]  # one that is not downloaded, and a stream of it

@@ -22,6 +22,7 @@ from .options import (
 
 if TYPE_CHECKING:
     from .. import LLM, SamplingParams
+    from ..chat import ChatEncoder
 
 System = Annotated[str | None, Option(help="A system message.")]
 ReadStdin = Annotated[
@@ -35,13 +36,13 @@ ReadStdin = Annotated[
 _STDIN_ADVICE = "--stdin waits for it, and --no-stdin leaves it unread"
 
 
-def _start(model: str, engine: OptionValues, sampling: OptionValues) -> "tuple[LLM, SamplingParams, bool]":
-    """Returns the model, the sampling parameters, and whether the model has a chat template."""
+def _start(model: str, engine: OptionValues, sampling: OptionValues) -> "tuple[LLM, SamplingParams, ChatEncoder]":
+    """Returns the model, the sampling parameters, and the model's chat templates."""
     from .. import LLM, SamplingParams
 
     params = SamplingParams(**sampling)  # checked before the long load
     loaded = load_model(model, engine)
-    return LLM(loaded), params, loaded.chat.has_template
+    return LLM(loaded), params, loaded.chat
 
 
 def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
@@ -104,13 +105,13 @@ def generate(
         prompt = _joined(prompt, stdin.read_all())
     if not prompt:
         raise ValueError("give a prompt, as an argument or on standard input")
-    llm, params, has_template = _start(model, engine, {**sampling, "ignore_eos": ignore_eos})
+    llm, params, encoder = _start(model, engine, {**sampling, "ignore_eos": ignore_eos})
     given_up = may_be_silent and not stdin.is_ready(deadline)
     if given_up:
         warnings.warn(f"standard input is silent, so the prompt is the argument alone; {_STDIN_ADVICE}", stacklevel=1)
     elif may_be_silent:
         prompt = _joined(prompt, stdin.read_all())
-    as_chat = system is not None or (not raw and has_template)
+    as_chat = system is not None or (not raw and encoder.has_template)
     _answer(llm, [*_system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
     if given_up and stdin.has_data():
         raise ValueError(f"text came on standard input too late for the model to see it; {_STDIN_ADVICE}")
@@ -131,9 +132,11 @@ def chat(
     if is_follower_rank(engine):
         _start(model, engine, sampling)
     with stdin.keeping_typeahead():
-        llm, params, has_template = _start(model, engine, sampling)
-        if not has_template:
-            raise ValueError(f"{model} has no chat template; use `tokenmill generate`")
+        llm, params, encoder = _start(model, engine, sampling)
+        if not encoder.has_template:
+            raise ValueError(
+                f"{model} has no chat template; use `tokenmill generate`{encoder.tokenizer.template_advice}"
+            )
         _converse(llm, params, system)
 
 

@@ -8,6 +8,7 @@ from .base import Model
 from .decoder import Decoder
 from .llama import Llama
 from .mtp import MTPHead
+from .refused import refuse_by_name
 
 
 @functools.cache
@@ -21,6 +22,8 @@ def architectures(config: Config) -> list[str]:
 
 
 def family_of(config: Config) -> type[Decoder] | None:
+    """Returns the family that runs a config natively, if there is one."""
+    refuse_by_name(config)
     inner = _families().get(config.section("text_config").text("model_type", ""))
     if inner and {*architectures(config)} & {*inner.wrappers}:
         return inner
@@ -29,6 +32,8 @@ def family_of(config: Config) -> type[Decoder] | None:
 
 def model_for(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Model:
     """Returns the model that the checkpoint's config describes, checked but not yet loaded."""
+    if (early := checkpoint.config_before_download()) and (family := family_of(early)):
+        family(early)
     if family := family_of(checkpoint.config):
         return family(checkpoint.config)
     name = architectures(checkpoint.config)[0]

@@ -1,16 +1,17 @@
 """GGUF files, presented as the transformers checkpoints that they were converted from."""
 
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 from ..config import Config
-from ..storage import TensorInfo, WeightFile
+from ..storage import RemoteFile, TensorInfo
 from ..tensors import Tensors
+from .architecture import Architecture
 from .architectures import describe
 from .container import merge_parts, part_names, read_header, read_model
-from .keys import Entries, Keys
+from .keys import Keys
 from .tensors import GgufTensors
 from .vocabulary import Vocabulary
 
@@ -24,24 +25,44 @@ SAMPLING = {
 }
 
 
-def _inventory_of(entries: Entries) -> list[TensorInfo]:
+def _inventory_of(keys: Keys, architecture: Architecture) -> list[TensorInfo]:
+    """Lists the tensors that are read, with the bytes that they take in memory."""
     return [
-        TensorInfo(name=name, shape=entry.shape, nbytes=entry.stop - entry.start, is_float=not entry.type.format.bits)
-        for name, entry in entries.items()
+        TensorInfo(
+            name=name,
+            shape=entry.shape,
+            nbytes=int(math.prod(entry.shape) * entry.type.format.bits_per_weight / 8),
+            is_float=not entry.type.format.bits,
+        )
+        for name, entry in keys.entries.items()
+        if not name.startswith(architecture.skipped)
     ]
 
 
-def preview(parts: Sequence[tuple[WeightFile, AbstractContextManager[IO[bytes]]]]) -> list[TensorInfo]:
-    """Lists the tensors of a model that is not downloaded, and refuses whatever its headers alone show."""
+def _vocabulary_of(keys: Keys) -> Vocabulary:
+    embedding = keys.entries["token_embd.weight"]
+    vocabulary = Vocabulary(keys.metadata, embedding.rows)
+    if (tokens := len(vocabulary.tokens)) > embedding.rows:
+        raise ValueError(f"{embedding} has {embedding.rows} rows, too few for {tokens} tokens")
+    return vocabulary
+
+
+class Preview(NamedTuple):
+    config: Config  # but for the settings that are stored as tensors
+    inventory: list[TensorInfo]
+
+
+def preview(parts: Sequence[RemoteFile]) -> Preview:
+    """Describes a model that is not downloaded, and refuses whatever its headers alone show."""
     headers = []
     for file, opening in parts:
         with opening as stream:
             headers.append(read_header(file, stream))
-    metadata, entries = merge_parts(headers)
-    keys = Keys(metadata, entries, downloaded=False)
-    GgufTensors(keys, *describe(keys))
-    Vocabulary(metadata).definition()
-    return _inventory_of(entries)
+    keys = Keys(*merge_parts(headers), downloaded=False)
+    architecture, config = describe(keys)
+    GgufTensors(keys, architecture, config)
+    _vocabulary_of(keys).definition()
+    return Preview(config=config, inventory=_inventory_of(keys, architecture))
 
 
 class Gguf:
@@ -51,17 +72,15 @@ class Gguf:
         metadata, self.entries = read_model(file)
         self._keys = Keys(metadata, self.entries)
         self._architecture, self.config = describe(self._keys)
-        self.vocabulary = Vocabulary(metadata)
-        if (tokens := len(self.vocabulary.tokens)) > (embedding := self.entries["token_embd.weight"]).rows:
-            raise ValueError(f"{embedding} has {embedding.rows} rows, too few for {tokens} tokens")
+        self.vocabulary = _vocabulary_of(self._keys)
         defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in SAMPLING.items()}
         self.generation = Config(defaults | {"eos_token_id": self.vocabulary.end_ids}, metadata.origin)
 
     def inventory(self) -> list[TensorInfo]:
-        return _inventory_of(self.entries)
+        return _inventory_of(self._keys, self._architecture)
 
     def tensors(self) -> Tensors:
         return GgufTensors(self._keys, self._architecture, self.config)
 
 
-__all__ = ["SAMPLING", "Gguf", "part_names", "preview"]
+__all__ = ["SAMPLING", "Gguf", "Preview", "part_names", "preview"]

@@ -17,6 +17,8 @@ from .keys import Keys
 from .names import Link, links
 from .transforms import as_floats
 
+# Of activations and caches that llama.cpp may round to fewer bits. Here the kernels and `kv_cache` decide that.
+_UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
@@ -37,6 +39,12 @@ def _finite(stored: Stored, entry: Entry) -> Stored:
     return stored
 
 
+def _as_factors(entry: Entry, weight: Entry) -> Entry:
+    if entry.type.format.bits or entry.shape not in ((1,), weight.shape[:-2][:1]):
+        raise ValueError(f"{entry} must hold one float for each matrix of {weight.name}")
+    return entry
+
+
 class GgufTensors(Tensors):
     """Making this checks that each stored tensor has a place, and reads none."""
 
@@ -50,8 +58,13 @@ class GgufTensors(Tensors):
         for link in self._links_in(keys):
             placed.update(link.stored)
             self._add(link, keys)
+        self._factors: dict[str, Entry] = {}  # NVFP4 and FP8 weights have one for the tensor, or for each expert
         for name, entry in keys.entries.items():
-            if name not in placed and not name.startswith(architecture.skipped):
+            if name in placed or name.startswith(architecture.skipped) or name.endswith(_UNUSED_SCALES):
+                continue
+            if name.endswith(".scale") and (weight := f"{name.removesuffix('.scale')}.weight") in placed:
+                self._factors[weight] = _as_factors(entry, keys.entries[weight])
+            else:
                 layers = config.count("num_hidden_layers")
                 raise ValueError(f"{entry} has no place in a {architecture.model_type} model of {layers} layers")
 
@@ -103,6 +116,15 @@ class GgufTensors(Tensors):
             raise ValueError(f"{source.entries[0]} has {total} rows, but the metadata implies parts of {parts}")
         return max(total - (link.parts - link.part) * rows, 0) if link.part else 0
 
+    def _rows(self, entry: Entry, first: int, count: int) -> Stored:
+        """Reads rows that are counted over all leading axes, and multiplies them by their factors."""
+        stored = entry.read(first, count)
+        if scale := self._factors.get(entry.name):
+            by_matrix = as_floats(scale.read(0, 1)).float().flatten()
+            factors = by_matrix[torch.arange(first, first + count) // (entry.rows // len(by_matrix))]
+            stored = stored * factors[:, None] if isinstance(stored, torch.Tensor) else stored.scaled(factors)
+        return _finite(stored, entry)
+
     def _stored(self, source: _Source, shape: tuple[int, ...]) -> Stored:
         """Reads what is stored for a tensor, which must have this `shape` but for axes of 1, and gives it that."""
         [entry] = source.entries
@@ -115,8 +137,8 @@ class GgufTensors(Tensors):
         rows = math.prod(own[:-1])
         start = (source.expert or 0) * rows
         if len(own) == len(shape) == 2 and own[1] == shape[1]:
-            return _finite(entry.read(start + first, shape[0]), entry)
-        values = as_floats(_finite(entry.read(start, rows), entry)).view(own)
+            return self._rows(entry, start + first, shape[0])
+        values = as_floats(self._rows(entry, start, rows)).view(own)
         return (values[first : first + shape[0]] if is_fused else values).reshape(shape)
 
     def _joined(self, source: _Source, shape: tuple[int, ...]) -> torch.Tensor:

@@ -16,7 +16,7 @@ Order = Callable[[Config, int], torch.Tensor]
 
 
 def as_floats(stored: Stored) -> torch.Tensor:
-    return stored if isinstance(stored, torch.Tensor) else stored.packed().dequantize()
+    return stored if isinstance(stored, torch.Tensor) else stored.dequantize()
 
 
 class Transform(abc.ABC):
@@ -104,7 +104,8 @@ class Columns(Transform):
         if isinstance(tensor, torch.Tensor):
             return tensor[..., columns]
         group = tensor.format.group
-        assert isinstance(group, int)
+        if not isinstance(group, int):  # one scale serves the whole row
+            return replace(tensor, codes=tensor.codes.view(torch.uint8)[:, columns].view(tensor.codes.dtype))
         breaks = (columns.diff() != 1).nonzero().flatten() + 1
         run = math.gcd(len(columns), *breaks.tolist())  # columns move in aligned runs of this length
         if run % group:

@@ -23,29 +23,61 @@ class Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says otherwise
 
 
-def _gpt4_words(number: str) -> str:
-    letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-    return rf"{letters}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_WORDS = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _gpt4_words(number: str, letter: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(number: str, ending: str = "", after_marks: str = r"\r\n/", only: str = "") -> str:
+    """GPT-4o's kind, in which a capital letter starts a new word. `only` narrows the classes of letters."""
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|{_SPACES}"
+
+
+_KIMI_WORDS = r"\p{Han}+|" + _cased_words(_THREE_DIGITS, f"{_CONTRACTION}?", r"\r\n", r"&&[^\p{Han}]")
+_DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+# DeepSeek LLM and V2 list their letters one by one. They are those with a case, but for these.
+_UNLISTED = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab68"
+_UNLISTED += "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001dfff"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _DEEPSEEK_CJK,
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 # By the names that GGUF files give them.
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "llama-bpe llama3 llama-v3": Splitting((_gpt4_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
-        "dbrx smaug-bpe": Splitting((_gpt4_words(r"\p{N}{1,3}"),)),
-        "qwen2 deepseek-r1-qwen": Splitting((_gpt4_words(r"\p{N}"),), composes=True),
-        "smollm starcoder refact": Splitting((r"\p{N}", _GPT2_WORDS)),
+        "llama-bpe llama3 llama-v3 lfm2": Splitting((_gpt4_words(_THREE_DIGITS),), whole_words=True, adds_bos=True),
+        "smaug-bpe glm4": Splitting((_gpt4_words(_THREE_DIGITS),), whole_words=True),
+        "dbrx": Splitting((_gpt4_words(_THREE_DIGITS),)),
+        "qwen2 deepseek-r1-qwen": Splitting((_gpt4_words(_DIGIT),), composes=True),
+        "qwen35": Splitting((_gpt4_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),
+        "smollm starcoder refact": Splitting((_DIGIT, _GPT2_WORDS)),
         "gpt-2": Splitting((_GPT2_WORDS,)),
-        "tekken": Splitting((_TEKKEN_WORDS,), whole_words=True, adds_bos=True),
+        "tekken pixtral": Splitting((_cased_words(_DIGIT),), whole_words=True, adds_bos=True),
+        "gpt-4o llama4": Splitting((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True),
+        "kimi-k2": Splitting((_KIMI_WORDS,), whole_words=True),
+        "deepseek-llm": Splitting(_DEEPSEEK_LLM),
+        "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
+        "deepseek-v3": Splitting(_DEEPSEEK_V3),
     }.items()
     for name in names.split()
 }
@@ -66,13 +98,17 @@ def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
 
 
+def _check_merges(ids: dict[str, int], merges: list[tuple[str, str]], origin: str) -> None:
+    for left, right in merges:
+        if left not in ids or right not in ids or left + right not in ids:
+            raise ValueError(f"{origin} has the merge {left + ' ' + right!r}, but not its tokens")
+
+
 def byte_level(
     ids: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting, origin: str
 ) -> tokenizers.Tokenizer:
     """Returns a tokenizer in the manner of GPT-2. Errors name the file `origin`."""
-    for left, right in merges:
-        if left not in ids or right not in ids or left + right not in ids:
-            raise ValueError(f"{origin} has the merge {left + ' ' + right!r}, but not its tokens")
+    _check_merges(ids, merges, origin)
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
@@ -90,10 +126,22 @@ def sentencepiece(
     prepend_scheme: PrependScheme,
 ) -> tokenizers.Tokenizer:
     """Returns a tokenizer in the manner of Llama 2 and Mistral. Merges make the pieces that have `scores`."""
+    return _with_space_marks(ids, _merges_by_score(scores), unknown, prepend_scheme)
+
+
+def raw_text(
+    ids: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, origin: str
+) -> tokenizers.Tokenizer:
+    """Returns a tokenizer in the manner of Gemma 4: SentencePiece's spelling, with its merges listed."""
+    _check_merges(ids, merges, origin)
+    return _with_space_marks(ids, merges, unknown, "never")
+
+
+def _with_space_marks(
+    ids: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, prepend_scheme: PrependScheme
+) -> tokenizers.Tokenizer:
     options = {} if unknown is None else {"unk_token": unknown}
-    backend = tokenizers.Tokenizer(
-        models.BPE(ids, _merges_by_score(scores), byte_fallback=True, fuse_unk=True, **options)
-    )
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True, fuse_unk=True, **options))
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     if prepend_scheme == "never":
         backend.normalizer = normalizers.Replace(" ", SPACE_MARK)

@@ -18,6 +18,7 @@ class Definition(NamedTuple):
     backend: tokenizers.Tokenizer
     special: Mapping[str, str]  # the texts of bos_token and its like
     templates: Mapping[str, str]  # the chat templates named "default" and "tool_use", where they exist
+    template_advice: str = ""  # ends the message that says that there is none
 
 
 def _find_template(folder: Path, settings: Config, name: str) -> str | None:

@@ -14,7 +14,8 @@ from .spelling import Spelling
 class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
         """Reads a folder as transformers saves it, or takes a definition that another reader has made."""
-        self._backend, self.special, templates = read_folder(source) if isinstance(source, Path) else source
+        definition = read_folder(source) if isinstance(source, Path) else source
+        self._backend, self.special, templates, self.template_advice = definition
         self.chat_template = templates.get("default")
         self.tool_template = templates.get("tool_use")
         self._encoder = BoundedEncoder(self._backend)

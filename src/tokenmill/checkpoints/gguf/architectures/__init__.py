@@ -42,6 +42,11 @@ def describe(keys: Keys) -> tuple[Architecture, Config]:
         raise ValueError(f"{keys.origin} has the architecture {keys.prefix}; supported are {', '.join(names)}")
     if (blocks := keys.count("block_count")) > len(keys.entries):
         raise ValueError(f"{keys.origin} has {len(keys.entries)} tensors, too few for {blocks} layers")
+    if "prism.hadamard.version" in keys.metadata:
+        raise ValueError(f"{keys.origin} has weights that are rotated (prism.hadamard), which is not supported")
+    stored = {name.split(".")[1] for name in keys.entries if name.startswith("blk.")}
+    if empty := [layer for layer in range(keys.num_layers) if str(layer) not in stored]:
+        raise ValueError(f"{keys.origin} lacks the tensors blk.{empty[0]}.*")
     if not keys.flag("attention.causal", True):
         raise ValueError(f"{keys.origin} holds an encoder: its attention is not causal")
     if "token_embd.weight" not in keys.entries:
