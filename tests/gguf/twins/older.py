@@ -26,7 +26,8 @@ _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size":
 _V2_ROPE = FAMILIES["deepseek_v2"]["rope_parameters"] | {"mscale": 0.707, "mscale_all_dim": 0.707}
 # Published configs name the gating, and the converter copies it only from there.
 _DEEPSEEK_V3 = FAMILIES["deepseek_v3"] | {"attention_bias": False, "scoring_func": "sigmoid"}
-_LATENTS_OF_32 = {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
+# The keys' half is quantised transposed, so it stays exact only where each of its columns happens to hold a 127.
+_LATENTS_OF_32 = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
 _SMALL_EXPERTS = {"n_routed_experts": 8, "moe_intermediate_size": 32, "num_key_value_heads": 4}
 # A file has no keys for the chunks and the scales of queries, so they keep the published values.
 _LLAMA4 = {
