@@ -8,7 +8,7 @@ from .mtp import MTPLayout
 
 
 class Ernie(Decoder):
-    names = ("ernie4_5", "Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("ernie4_5", "Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 128,
@@ -60,7 +60,7 @@ class ErnieMoE(Ernie):
             hidden_norm=at("hidden_norm"),
             projection=at("linear_proj"),
             final_norm="model.norm",
-            load_block=lambda loader: self.assemble(loader, at("block"), *self.specs[0]),
+            load_block=lambda loader: self.load_layer(loader, at("block"), *self.specs[0]),
         )
 
     def ignores(self, tensor: str) -> bool:

@@ -8,7 +8,7 @@ from .llama import Llama
 
 
 class Mistral(Llama):
-    names = ("mistral", "MistralForCausalLM", "mistral3", "Mistral3ForConditionalGeneration")
+    names: ClassVar[tuple[str, ...]] = ("mistral", "MistralForCausalLM", "mistral3", "Mistral3ForConditionalGeneration")
     wrappers = ("mistral3", "Mistral3ForConditionalGeneration")  # which may also hold Ministral 3 or Mistral 4
 
     defaults: ClassVar[dict[str, Any]] = {

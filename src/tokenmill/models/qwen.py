@@ -35,7 +35,7 @@ class GatedSharedMoE(MoE):
 
 
 class Qwen2(Decoder):
-    names = ("qwen2", "Qwen2ForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("qwen2", "Qwen2ForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,
@@ -75,7 +75,7 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Qwen2):
-    names = ("qwen3", "Qwen3ForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("qwen3", "Qwen3ForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {"head_dim": 128}
 
@@ -94,7 +94,7 @@ class Qwen2MoE(Qwen2):
 
 
 class Qwen3MoE(Qwen3):
-    names = ("qwen3_moe", "Qwen3MoeForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("qwen3_moe", "Qwen3MoeForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = Qwen2.defaults
 

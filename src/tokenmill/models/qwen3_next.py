@@ -9,7 +9,7 @@ from .qwen import Qwen2
 
 
 class Qwen3Next(Qwen2):
-    names = ("qwen3_next", "Qwen3NextForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("qwen3_next", "Qwen3NextForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = {
         "max_position_embeddings": 32768,

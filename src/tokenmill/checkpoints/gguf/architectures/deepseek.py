@@ -21,7 +21,7 @@ def _up_projection(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 class DeepSeekV2(Architecture):
-    names = ("deepseek2",)
+    names: ClassVar[tuple[str, ...]] = ("deepseek2",)
     model_type = "deepseek_v2"
     gating = _SOFTMAX  # in `expert_gating_func`
 
