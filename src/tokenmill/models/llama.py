@@ -1,11 +1,13 @@
 """Llama 1 to 3, SmolLM2 and their like: grouped-query attention with RoPE, and a gated MLP."""
 
+from typing import ClassVar
+
 from ..layers import FeedForwardSpec, MixerSpec
 from .decoder import Decoder
 
 
 class Llama(Decoder):
-    names = ("llama", "LlamaForCausalLM", "LLaMAForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("llama", "LlamaForCausalLM", "LLaMAForCausalLM")
 
     def mixer(self, index: int) -> MixerSpec:
         return self.attention()
