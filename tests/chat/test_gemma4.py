@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from tokenmill.chat import Tool
 
+from .syntaxes import SYNTAXES
 from .test_formats import PLACE, REQUIRED, calls_of, encoder_of, held_to, judge, parse, prepare
+from .test_history import JSON_CALLS, render, sent_back, template
 
 STRING = {"type": "string"}
 PAIR = {"type": "object", "properties": {"b": STRING, "A": {"type": "integer"}}, "required": ["b"]}
@@ -51,6 +53,15 @@ def test_a_string_cannot_spell_its_own_end():
     for text, is_allowed in [('<|"|', True), ('<|"|>', False)]:
         spelt = [token for character in text for token in encoder.tokenizer.encode(character)]
         assert judge(encoder, prompt)(head + spelt + tail) == is_allowed
+
+
+def test_results_go_into_the_calling_turn_if_the_template_shows_them_only_there():
+    results = "{% for r in m.tool_responses %}<|tool_response>{{ r.name }}={{ r.response }}{% endfor %}"
+    encoder = encoder_of("Gemma4", template(calls=JSON_CALLS + results + "{{ m.content }}", content=""))
+    reply = parse(prepare(encoder), SYNTAXES["Gemma4"].replies)
+    *start, first, second = sent_back(reply)
+    shown = render(encoder, [*start, second, first, {"role": "assistant", "content": "Late."}])
+    assert shown.endswith(")<|tool_response>clock=result 1<|tool_response>ferry=result 0Late.<|im_end|>")
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)

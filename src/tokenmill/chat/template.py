@@ -111,8 +111,6 @@ class ChatTemplate:
         self._needs_reasoning_parts = self._find_reasoning_parts()
         self._shows_tools = self._find_tools_variable()
         self._call_rewrites = self._find_call_rewrites()
-        if self._call_rewrites is not None and not self._shows_preambles(self._call_rewrites):
-            self._call_rewrites = [chat_format.without_preambles, *self._call_rewrites]
         # A template of no known format may print any role, and its model has still never seen a tool's.
         result = {**_exchange(1)[-1], "role": chat_format.result_role}
         self._shows_results = not isinstance(chat_format, Generic) and self._shows(
@@ -239,8 +237,16 @@ class ChatTemplate:
         for size in range(len(_CALL_REWRITES) + 1):
             for rewrites in itertools.combinations(_CALL_REWRITES, size):
                 if shows(1, rewrites):
-                    return rewrites if shows(2, rewrites) else [history.with_one_call_a_turn, *rewrites]
+                    in_turns = rewrites if shows(2, rewrites) else [history.with_one_call_a_turn, *rewrites]
+                    return self._with_format_rewrites(in_turns)
         return None
+
+    def _with_format_rewrites(self, rewrites: Sequence[history.Rewrite]) -> Sequence[history.Rewrite]:
+        """Adds those of the format's own rewrites that this version of its template needs."""
+        prompt = self._marks.unmark(self._sample(_rewritten(_exchange(1), rewrites), _TOOLS, {}))
+        if self._format.result_marker not in prompt:
+            rewrites = [*rewrites, self._format.with_own_results]
+        return rewrites if self._shows_preambles(rewrites) else [self._format.without_preambles, *rewrites]
 
     def _turn(self, message: Message) -> Message:
         """The markers of reasoning and calls stay tokens in the assistant's own text, where templates look for them.

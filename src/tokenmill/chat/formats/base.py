@@ -37,6 +37,7 @@ class ChatFormat(abc.ABC):
     # For templates that do not read `tools`, or do not know the role `tool`.
     tools_key: ClassVar[str | None] = None  # under which the system message holds the text of `write_tools`
     result_role: ClassVar[str] = "tool"
+    result_marker: ClassVar[str] = ""  # a template that shows a result without it gets `with_own_results`
 
     # For templates that do not show calls: `str.format` forms for one call and for all of a turn.
     call_form: ClassVar[str]
@@ -58,6 +59,10 @@ class ChatFormat(abc.ABC):
 
     def without_preambles(self, messages: list[Message]) -> list[Message]:
         """Moves the text that comes before a turn's calls, for a template that cannot show it there."""
+        return messages
+
+    def with_own_results(self, messages: list[Message]) -> list[Message]:
+        """Puts results where the family's first templates read them."""
         return messages
 
     def write_tools(self, tools: Sequence[Mapping[str, Any]]) -> str:

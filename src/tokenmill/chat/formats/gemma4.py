@@ -87,7 +87,8 @@ class Gemma4(ChatFormat):
     signature = (OPEN, QUOTE)
     call_markers = (OPEN, CLOSE, QUOTE)
     openers = (OPEN,)
-    ends = ("<turn|>", "<|tool_response>")
+    result_marker = "<|tool_response>"
+    ends = ("<turn|>", result_marker)
     reasoning = CHANNEL, CHANNEL_END
     reasoning_label = "thought"
     asides = reasoning
@@ -130,3 +131,19 @@ class Gemma4(ChatFormat):
     def without_preambles(self, messages: list[Message]) -> list[Message]:
         """The template would put such text after the results, and end the turn that the model has to go on with."""
         return history.with_preambles_as_reasoning(messages)
+
+    def with_own_results(self, messages: list[Message]) -> list[Message]:
+        """One message then holds the calls, their results, and the answer that follows them."""
+        turns: list[dict[str, Any]] = []
+        names: dict[str, str] = {}
+        for turn in messages:
+            caller = turns[-1] if turns and "tool_calls" in turns[-1] and not turns[-1]["content"] else None
+            if caller and turn["role"] == "tool":
+                name = names.get(str(turn.get("tool_call_id")), turn.get("name", "unknown"))
+                caller["tool_responses"].append({"name": name, "response": turn["content"]})
+            elif caller and caller["tool_responses"] and turn["role"] == "assistant" and "tool_calls" not in turn:
+                caller["content"] = turn["content"]
+            else:
+                names = {str(call.get("id")): call["function"]["name"] for call in turn.get("tool_calls", ())}
+                turns.append({**turn, "tool_responses": [*turn.get("tool_responses", ())]})
+        return [*turns]
