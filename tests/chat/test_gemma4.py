@@ -58,7 +58,7 @@ def test_a_string_cannot_spell_its_own_end():
 def test_results_go_into_the_calling_turn_if_the_template_shows_them_only_there():
     results = "{% for r in m.tool_responses %}<|tool_response>{{ r.name }}={{ r.response }}{% endfor %}"
     encoder = encoder_of("Gemma4", template(calls=JSON_CALLS + results + "{{ m.content }}", content=""))
-    reply = parse(prepare(encoder), SYNTAXES["Gemma4"].replies)
+    reply = parse(prepare(encoder), ["Wait.", *SYNTAXES["Gemma4"].replies])
     *start, first, second = sent_back(reply)
     shown = render(encoder, [*start, second, first, {"role": "assistant", "content": "Late."}])
     assert shown.endswith(")<|tool_response>clock=result 1<|tool_response>ferry=result 0Late.<|im_end|>")

@@ -80,7 +80,9 @@ class ChatEncoder:
 
         source = (with_tools and self.tokenizer.tool_template) or self.tokenizer.chat_template
         if source is None:
-            raise ValueError("this model has no chat template, so it takes only raw text")
+            raise ValueError(
+                f"this model has no chat template, so it takes only raw text{self.tokenizer.template_advice}"
+            )
         if source not in self._templates:
             self._templates[source] = ChatTemplate(source, self.tokenizer, self.format)
         return self._templates[source]

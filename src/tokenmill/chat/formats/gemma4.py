@@ -136,14 +136,19 @@ class Gemma4(ChatFormat):
         """One message then holds the calls, their results, and the answer that follows them."""
         turns: list[dict[str, Any]] = []
         names: dict[str, str] = {}
+        caller: dict[str, Any] | None = None
         for turn in messages:
-            caller = turns[-1] if turns and "tool_calls" in turns[-1] and not turns[-1]["content"] else None
             if caller and turn["role"] == "tool":
                 name = names.get(str(turn.get("tool_call_id")), turn.get("name", "unknown"))
-                caller["tool_responses"].append({"name": name, "response": turn["content"]})
-            elif caller and caller["tool_responses"] and turn["role"] == "assistant" and "tool_calls" not in turn:
-                caller["content"] = turn["content"]
+                caller["tool_responses"] = [
+                    *caller.get("tool_responses", ()),
+                    {"name": name, "response": turn["content"]},
+                ]
+            elif caller and caller.get("tool_responses") and turn["role"] == "assistant" and "tool_calls" not in turn:
+                caller["content"] += turn["content"]
+                caller = None
             else:
+                turns.append(dict(turn))
+                caller = turns[-1] if "tool_calls" in turn else None
                 names = {str(call.get("id")): call["function"]["name"] for call in turn.get("tool_calls", ())}
-                turns.append({**turn, "tool_responses": [*turn.get("tool_responses", ())]})
         return [*turns]
