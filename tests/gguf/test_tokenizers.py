@@ -168,6 +168,11 @@ def test_phi3_swallows_white_space_after_its_marks_and_adds_a_space():
     assert [tokens[index] for index in tokenizer.encode(" a<|user|>\na")] == ["<s>", "▁", "▁a", "<|user|>", "▁a"]
 
 
+def test_gemma3_adds_no_space_where_ollama_does_not_say():
+    vocabulary = vocabulary_of("gemma3", model="llama", tokens=["<unk>", "<s>", "</s>", "▁", "a"])
+    assert Tokenizer(vocabulary.definition()).encode("a") == [1, 4]
+
+
 def test_pre_tokenizers_that_ollama_leaves_unnamed():
     for architecture, name in {"gptoss": "gpt-4o", "mistral3": "tekken", "llama": "default"}.items():
         assert vocabulary_of(architecture, model="gpt2", pre="default", tokens=["a"]).splitting == name

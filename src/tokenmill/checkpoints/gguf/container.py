@@ -134,9 +134,9 @@ class _Header:
         name = self.string()
         self.place = f"the tensor {name[:100]}"
         [ndim] = self.numbers("I")
-        if not 0 < ndim <= _MAX_NDIM:
+        if ndim > _MAX_NDIM:
             raise self.damaged(f"has {ndim} dimensions")
-        shape = self.numbers("Q", ndim)[::-1]
+        shape = self.numbers("Q", ndim)[::-1] or [1]
         [number] = self.numbers("I")
         [start] = self.numbers("Q")
         if number not in TYPES:

@@ -172,7 +172,8 @@ class Vocabulary:
         Llama 2 and its descendants, whose only control tokens are BOS and EOS, were trained with that space, and so was
         Phi-3. Later vocabularies add none, as in transformers. Nor does Mistral's, whose template lacks <<SYS>>.
         """
-        if not self._metadata.flag("tokenizer.ggml.add_space_prefix", True):
+        by_default = self._architecture != "gemma3"  # Ollama's files of it lack the key
+        if not self._metadata.flag("tokenizer.ggml.add_space_prefix", by_default):
             return "never"
         if self._is_phi3:
             return "regardless"
