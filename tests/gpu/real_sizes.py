@@ -6,7 +6,7 @@ import torch
 
 from tokenmill import ops
 from tokenmill.cache import PRECISIONS, KVCacheSpec, LatentCacheSpec
-from tokenmill.formats import QUANTIZATIONS, PackedExperts, PackedWeight, WeightFormat
+from tokenmill.formats import MXFP4, QUANTIZATIONS, PackedExperts, PackedWeight, WeightFormat
 from tokenmill.ops._reorder import reorder
 
 META, FP8 = torch.device("meta"), torch.float8_e4m3fn
@@ -15,7 +15,7 @@ halves, floats, ints = (
 )
 FORMATS = QUANTIZATIONS | {
     "int4": WeightFormat(torch.float16, 4, 128, True),
-    "q6_k": WeightFormat(torch.float16, 6, 16, block=256),
+    "mxfp4": MXFP4,
     "fp8": WeightFormat(torch.float32, 8, 128, floating=True),
     "w4": WeightFormat(torch.float32, 4, "row"),
 }
@@ -77,6 +77,7 @@ def recurrent():
     memory, x, b, each = floats(64, 128, 128, 64), halves(512, 128, 64), halves(512, 8, 128), floats(128)
     fused = {"skip": each, "gate": x, "dt_bias": each, "out": floats(512, 128, 64)}
     ops.selective_scan(x, halves(512, 128), each, b, b, state=memory, state_out=memory, **fused, **where)
+    ops.rms_norm(floats(512, 4096), floats(4096), mean_square=floats(512, 1), out=halves(512, 4096))
 
 
 def sampling():
@@ -107,6 +108,9 @@ def rows():
 
 CALLS = {
     "prefill": partial(attention, "bf16", 2048, 1),
+    "prefill-heads-of-512": lambda: ops.paged_attention(
+        halves(2048, 32, 512), *_pages("bf16", KVCacheSpec(4, 512)), *_plan(1)
+    ),
     **{f"decode-{kv_cache}": partial(attention, kv_cache, 16, 16) for kv_cache in ("bf16", "int8", "int4")},
     **{f"mla-{heads}": partial(mla, heads) for heads in (16, 128)},
     **{f"rope-{kv_cache}": partial(rope_write_kv, kv_cache) for kv_cache in ("bf16", "int4")},
@@ -119,6 +123,7 @@ CALLS = {
     "fp8-prefill": partial(linear, "fp8", 512, FP8),
     "experts-bf16": partial(grouped, None, 8192),
     "experts-w8a8": partial(grouped, "w8a8", 128),
+    "experts-mxfp4": partial(grouped, "mxfp4", 128),
     "experts-w4a8": partial(grouped, "w4", 8192, torch.int8),
     "experts-w4afp8": partial(grouped, "w4", 8192, FP8),
     **{call.__name__: call for call in (moe, recurrent, sampling, drafts, rows)},
