@@ -14,17 +14,20 @@ Scale encoding. Scales have a line for each group, with a value for each row, an
 the *sub-scales* that multiply them. Sub-scales of 4 bits share a line, with the even group in the low half.
 """
 
+import functools
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .activations import Group, is_group
+from .activations import SPAN, Group, is_group
 
 STEP = 4
 E8M0 = torch.float8_e8m0fnu  # a byte e that stands for 2^(e - 127)
 
 _PLANE_WIDTHS = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+_NARROW_SUB_SCALES = {"int6": (-32, 31), "uint4": (0, 15)}
+_MAX_FOLDED_BLOCK = 512  # so that float32 holds any sum over a super-block exactly
 
 
 class Plane(NamedTuple):
@@ -54,7 +57,7 @@ class WeightFormat:
     minimum: bool = False
     floating: bool = False  # the 8 bits are FP8 E4M3, and multiply float activations
     block: int = 0  # if not 0, the inputs in a super-block: a group's scale is the block's scale * a sub-scale
-    sub_scale: Literal["int8", "uint4", "e4m3"] = "int8"
+    sub_scale: Literal["int8", "int6", "uint4", "e4m3"] = "int8"  # an int6 takes a byte too
     table: tuple[int, ...] = ()  # if not empty, the int8 level of each code
     divisor: int = 1  # a power of two, which would make a float16 scale underflow if it were part of that
 
@@ -84,7 +87,21 @@ class WeightFormat:
     @property
     def input_group(self) -> Group | None:
         """The groups in which a matmul quantises its activations, or None if they stay floats."""
-        return None if self.floating else self.group
+        return None if self.floating else self.block if self.folded_range else self.group
+
+    @functools.cached_property
+    def folded_range(self) -> range | None:
+        """The values of level * sub-scale, if a byte holds them all, so that a super-block can be summed in integers.
+
+        Activations then have one scale for each super-block, as llama.cpp's have.
+        """
+        whole_spans = 0 < self.block <= _MAX_FOLDED_BLOCK and self.block % SPAN == 0 and self.group == SPAN // 2
+        if not whole_spans or self.table or self.sub_scale not in _NARROW_SUB_SCALES:
+            return None
+        levels = -self.zero, (1 << self.bits) - 1 - self.zero
+        ends = [level * sub_scale for level in levels for sub_scale in _NARROW_SUB_SCALES[self.sub_scale]]
+        values = range(min(ends), max(ends) + 1)
+        return values if len(values) <= 256 and not (self.minimum and values.start) else None
 
     @property
     def inputs_per_line(self) -> int:

@@ -1,7 +1,5 @@
 """Packs codes and scales into the lines that `codec` describes, and unpacks them again, with torch."""
 
-import functools
-
 import torch
 from torch.nn.functional import pad
 
@@ -25,12 +23,13 @@ def pack_codes(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
     if format.bits == 8:
         return words
     steps = words.unflatten(1, (-1, SPAN // STEP)).movedim(2, 0).contiguous()
-    lines: list[list[torch.Tensor]] = [[] for _ in range(format.bits)]
+    lines = words.new_zeros((format.bits, *steps.shape[1:]))
     for plane in format.planes:
-        for step, field in enumerate(steps >> plane.low & plane.mask):
+        fields = (steps >> plane.low if plane.low else steps) & plane.mask
+        for step, field in enumerate(fields):
             line, shift = plane.place(step)
-            lines[line].append(field << shift)
-    return torch.stack([functools.reduce(torch.bitwise_or, fields) for fields in lines], 2).flatten(1)
+            lines[line].add_(field, alpha=1 << shift)  # in one pass; no two fields overlap
+    return lines.movedim(0, 2).flatten(1)
 
 
 def unpack_codes(lines: torch.Tensor, format: WeightFormat) -> torch.Tensor:

@@ -13,7 +13,7 @@ from .draw import BF16, F16, F32, Case
 
 def in_blocks(g, format, scales):
     """Super-block scales and sub-scales [rows, groups, 2] whose products are about as large as `scales`."""
-    low, high = (0, 16) if format.sub_scale == "uint4" else (-128, 128)
+    low, high = {"uint4": (0, 16), "int6": (-32, 32)}.get(format.sub_scale, (-128, 128))
     sub_scales = g.integers(low, high, *scales.shape).float()
     if format.sub_scale == "e4m3":
         sub_scales = (sub_scales**3 / high**2).to(torch.float8_e4m3fn)
@@ -169,7 +169,7 @@ FORMATS = {
     "4bit-32-min-blocks": WeightFormat(F16, 4, 32, True, block=256),
     "6bit-16-blocks": WeightFormat(F16, 6, 16, block=96),
     "2bit-16-min-nibbles": WeightFormat(F16, 2, 16, True, block=256, sub_scale="uint4"),
-    "3bit-16-blocks": WeightFormat(F16, 3, 16, block=256),
+    "3bit-16-blocks": WeightFormat(F16, 3, 16, block=256, sub_scale="int6"),
     "1bit-table": WeightFormat(F16, 1, 128, table=(-1, 1)),
     "3bit-table-blocks": WeightFormat(F16, 3, 32, block=64, table=(8, 25, 43, 0, -8, -25, -43, 0), divisor=8),
     "4bit-wide-table": WeightFormat(F16, 4, 32, table=(-127, *range(-90, 100, 14), 113)),

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from .block_codes import Parts, in_order, scale_pairs
+from .block_codes import EACH_BYTE, Parts, in_order, scale_pairs
 
 
 def _with_signs(*magnitudes: int) -> tuple[int, ...]:
@@ -22,7 +22,6 @@ IQ2_LEVELS = _with_signs(8, 25, 43, 0)
 IQ1_S_LEVELS = (-7, 1, 9, 0)
 IQ1_M_LEVELS = (*IQ1_S_LEVELS, -9, -1, 7, 0)
 
-_EACH_BYTE = np.uint64(0x0101010101010101)
 _SEVEN_BITS = np.arange(0, 28, 7, dtype=np.uint32)
 _THREE_BITS = np.arange(0, 12, 3, dtype=np.uint16)
 
@@ -98,7 +97,7 @@ def iq1_s(blocks: np.ndarray) -> Parts:
     indices = _nine_bits_or_more(blocks["indices"], words[..., None] >> _THREE_BITS & 7)
     negated = words >> 15
     grid = _grid("IQ1_S")
-    both = np.concatenate([grid, 2 * _EACH_BYTE - grid])
+    both = np.concatenate([grid, 2 * EACH_BYTE - grid])
     codes = both.take(indices | negated.repeat(4, 1) << 11).view(np.uint8)
     sub_scales = ((words >> 12 & 7).astype(np.int8) * 2 + 1) * (1 - 2 * negated.astype(np.int8))
     return codes, scale_pairs(blocks["scale"], sub_scales)
@@ -108,7 +107,7 @@ def iq1_m(blocks: np.ndarray) -> Parts:
     """An index has a twelfth bit, which takes the eighth away. The scale is the top nibbles of the four words."""
     words = blocks["sub_scales"]
     grid = _grid("IQ1_S")
-    both = np.concatenate([grid, grid | 4 * _EACH_BYTE])
+    both = np.concatenate([grid, grid | 4 * EACH_BYTE])
     codes = both.take(_nine_bits_or_more(blocks["indices"], in_order(blocks["high"], 4))).view(np.uint8)
     super_scales = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype=np.uint16), 1).view(np.float16)
     return codes, _odd_scales(super_scales, (words[..., None] >> _THREE_BITS & 7).reshape(len(words), -1))

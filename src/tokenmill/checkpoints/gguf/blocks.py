@@ -58,6 +58,7 @@ def _bytes(**counts: int) -> list[tuple[str, str, int]]:
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TERNARY_LEVELS = (-1, 0, 1, 2)
 _Q2_K = _half(2, 16, minimum=True, block=256, sub_scale="uint4")
+_Q3_K = _half(3, 16, block=256, sub_scale="int6")
 _TERNARY = _half(2, 256, table=_TERNARY_LEVELS)
 _IQ3_XXS = _half(4, block=256, table=grids.IQ3_XXS_LEVELS, divisor=4)
 _IQ3_S = _half(4, block=256, table=grids.IQ3_S_LEVELS)
@@ -84,9 +85,7 @@ TYPES = {
     6: _type("Q5_0", _half(5), codes.q5_0, _SCALE, *_bytes(high=4, low=16)),
     7: _type("Q5_1", _half(5, minimum=True), codes.q5_1, _SCALE, _MINIMUM, *_bytes(high=4, low=16)),
     10: _type("Q2_K", _Q2_K, codes.q2_k, *_bytes(sub_scales=16, low=64), _SCALE, _MINIMUM),
-    11: _type(
-        "Q3_K", _half(3, 16, block=256), codes.q3_k, *_bytes(high=32, low=64, low_scales=8, high_scales=4), _SCALE
-    ),
+    11: _type("Q3_K", _Q3_K, codes.q3_k, *_bytes(high=32, low=64, low_scales=8, high_scales=4), _SCALE),
     12: _type("Q4_K", QUANTIZATIONS["q4_k"], codes.q4_k, *_K_SCALES, *_bytes(low=128)),
     13: _type("Q5_K", QUANTIZATIONS["q5_k"], codes.q5_k, *_K_SCALES, *_bytes(high=32, low=128)),
     14: _type("Q6_K", QUANTIZATIONS["q6_k"], codes.q6_k, *_bytes(low=128, high=64), ("sub_scales", "i1", 16), _SCALE),

@@ -107,13 +107,17 @@ def load_super_scales(scales: Ptr, block: Any, format: WeightFormat, lane: Any =
     return load(view(scales + block * (format.lines_per_block * PANEL), dtype) + lane, lanes)
 
 
-def _sub_scales(stored: Vec, within: Vec, format: WeightFormat) -> Vec:
-    """Returns as float32 the sub-scales of the group `within` a super-block, from the bytes of their line."""
+def integer_sub_scales(stored: Vec, within: Any, format: WeightFormat) -> Vec:
+    """Returns as int32 the sub-scales of the group `within` a super-block, from the bytes of their line."""
     if format.sub_scale == "uint4":
-        return cast(cast(stored, I32) >> (within & 1) * 4 & 15, F32)
+        return cast(bitcast(stored, U8), I32) >> (within & 1) * 4 & 15
+    return cast(stored, I32)
+
+
+def _sub_scales(stored: Vec, within: Vec, format: WeightFormat) -> Vec:
     if format.sub_scale == "e4m3":  # the mask drops the copy of the sign that the shift leaves in the exponent
         return cast(bitcast(cast(stored, I16) << 7 & ~0x4000, F16), F32)
-    return cast(stored, F32)
+    return cast(integer_sub_scales(stored, within, format), F32)
 
 
 @primitive

@@ -1,5 +1,6 @@
 """Brings a matmul's activations into the form that its microkernel reads: floats, or int8 codes with statistics."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from ..quantize import Quantized, quantize_rows, store_statistics
 from ..rows import Grid, row_at, rows_of, task_rows
 from ..simd import BF16, F32, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
 from .decoding import dot_form
-from .tiles import Inputs
+from .folded import folds
+from .panels import Inputs
 from .weights import Weight
 
 _CACHE_WAY = 4096  # bytes. Rows that lie a multiple of this apart compete for one set of the first-level cache
@@ -40,6 +42,46 @@ def regroup(a: _Regroup, task: int, scratch: Ptr) -> None:
             store_statistics(row_at(a.out.statistics, row) + 3 * group, scale, total)
 
 
+class _Subdivide(NamedTuple):
+    grid: Grid
+    x: Quantized
+    out: Quantized  # has the same codes
+
+
+@Kernel
+def subdivide(a: _Subdivide, task: int, scratch: Ptr) -> None:
+    """Sums codes over smaller groups, of one vector each. They keep the scale of the group that they lie in."""
+    parts = a.x.group_size // a.out.lanes
+    for row in task_rows(a.grid, task):
+        for group in range(a.x.groups):
+            scale = load(row_at(a.x.statistics, row) + 3 * group, 1)
+            for part in range(group * parts, (group + 1) * parts):
+                codes = load(row_at(a.x.codes, row) + part * a.out.lanes, a.out.lanes)
+                store_statistics(row_at(a.out.statistics, row) + 3 * part, scale, cast(codes, I32))
+
+
+def _subdivided(x: QuantizedRows, group: int) -> QuantizedRows:
+    rows, width = x.data.shape
+    out = replace(x, statistics=empty((rows, width // group, 3), torch.float32), group=group)
+    grid = Grid.of(rows, width)
+    subdivide.launch(grid.tasks, _Subdivide(grid=grid, x=Quantized.of(x), out=Quantized.of(out)))
+    return out
+
+
+def _integer_inputs(x: QuantizedRows, format: WeightFormat, target: Target) -> Inputs:
+    folded = folds(format, target)
+    if x.group != format.group and (format.minimum or not folded):
+        x = _subdivided(x, format.block // format.groups_per_block)
+    offset = dot_offset(target, dot_form(format, target).signed)
+    return Inputs(
+        data=x.data,
+        stride=x.data.stride(0),
+        statistics=rows_of(x.statistics),
+        offset=-format.folded_range.start if folded and format.folded_range else offset,
+        folded=folded,
+    )
+
+
 def _takes_codes(x: QuantizedTensor, format: WeightFormat, target: Target) -> bool:
     """Whether the integer microkernel can multiply these codes as they are, without dequantising them."""
     by_row = x.codes.dtype == torch.int8 and not x.nibbles and x.scales.shape[1] == 1
@@ -57,16 +99,11 @@ def prepare_inputs(
         quantize_rows(values, None, routing, x)
     elif isinstance(x, QuantizedTensor) and _takes_codes(x, format, target):
         codes = x
-        x = QuantizedRows.empty(x.shape, torch.float32, format.group or SPAN, empty)
+        x = QuantizedRows.empty(x.shape, torch.float32, format.input_group or SPAN, empty)
         grid = Grid.of(*codes.shape)
         regroup.launch(grid.tasks, _Regroup(grid=grid, x=pages_of(codes), out=Quantized.of(x)))
     if isinstance(x, QuantizedRows):
-        return Inputs(
-            data=x.data,
-            stride=x.data.stride(0),
-            statistics=rows_of(x.statistics),
-            offset=dot_offset(target, dot_form(format, target).signed),
-        )
+        return _integer_inputs(x, format, target)
     in_bfloat16 = format.dtype == torch.bfloat16 if not format.bits else not format.minimum
     paired = target.pair_dot and in_bfloat16 and isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16
     if isinstance(x, torch.Tensor) and (paired or x.dtype == torch.float32) and x.shape[1] == w.padded_k:

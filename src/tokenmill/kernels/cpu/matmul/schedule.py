@@ -12,7 +12,8 @@ from ..codec import prefetch_head, read_head
 from ..jit import Kernel, claim
 from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
 from .epilogue import Output, apply_epilogue
-from .tiles import Inputs, Panel, Panels, microkernel, offset_sums, panel_of
+from .panels import Inputs, Panel, Panels, offset_sums, panel_of
+from .tiles import microkernel
 from .unpacked import Unpacked, staged_panel
 from .weights import Weight
 

@@ -3,21 +3,16 @@
 Every output is summed in order of input by a single lane, so it depends on no other row and on no tile's shape.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from ....formats import PANEL, SPAN, WeightFormat
 from ....formats.codec import STEP
-from ..paging import Pages
 from ..rows import row_at
 from ..simd import (
     BF16,
     F32,
-    I32,
-    U8,
     U32,
-    Buffer,
     Const,
-    DType,
     Ptr,
     Target,
     Vec,
@@ -28,13 +23,9 @@ from ..simd import (
     dot_bytes,
     dot_pairs,
     fma,
-    full,
     inline,
     join_lanes,
-    join_rows,
     load,
-    pinned,
-    prefetch,
     primitive,
     register_lanes,
     routine,
@@ -43,25 +34,20 @@ from ..simd import (
     store,
     view,
 )
-from .decoding import LINE, dequantize_byte, dot_form, load_dot_bytes, load_levels, load_scales, scale_line, span_at
+from .decoding import dequantize_byte, dot_form, load_dot_bytes, load_levels, load_scales, scale_line, span_at
+from .folded import folded_tile
+from .panels import (
+    Inputs,
+    Panels,
+    broadcast,
+    filled,
+    prefetch_codes,
+    prefetch_panels,
+    prefetch_scales,
+    starting_dots,
+    store_sums,
+)
 from .weights import Weight, group_size
-
-# A panel's lines, scales and minimums, and where its float32 sums [rows, PANEL] go.
-Panel: TypeAlias = tuple[Ptr, Any, Any, Ptr]
-Panels: TypeAlias = tuple[Panel, ...]
-
-_SCALES_PREFETCH_BYTES = 512
-
-
-class Inputs(NamedTuple):
-    """The activations of a matmul: rows of float32, of bfloat16 for `dot_pairs`, or of int8 codes."""
-
-    data: Buffer | None
-    stride: int
-    statistics: Any  # `Rows` of the codes' statistics, or None
-    offset: Const  # what this target's byte dot product adds to each weight code
-    source: Pages | None = None  # instead of `data`: what a task converts to `staged_type`, a block at a time
-    staged_type: DType | None = None
 
 
 def float_tile(target: Target) -> tuple[int, int]:
@@ -74,39 +60,6 @@ def byte_tile(target: Target) -> tuple[int, int]:
     """Returns the (rows, panels) of a tile whose sums fill half of the registers. Unpacking codes needs the rest."""
     vectors = target.registers // 2 * target.lanes // PANEL
     return (vectors // 2, 2) if vectors > 8 else (vectors, 1)
-
-
-@inline
-def panel_of(w: Weight, index: int, sums: Ptr) -> Panel:
-    at = index * w.scales_stride
-    return (
-        row_at(w.panels, index),
-        None if w.scales is None else w.scales + at,
-        None if w.minimums is None else w.minimums + at,
-        sums,
-    )
-
-
-@primitive
-def offset_sums(panels: Panels, rows: int) -> Panels:
-    return tuple((lines, scales, minimums, sums + rows * PANEL) for lines, scales, minimums, sums in panels)
-
-
-@primitive
-def _filled(element: Any, dtype: DType, panels: Panels, rows: int) -> Vec:
-    return full(element, dtype, PANEL * len(panels), rows)
-
-
-@primitive
-def _store_sums(panels: Panels, total: Vec) -> None:
-    for (*_, sums), part in zip(panels, split_lanes(total, PANEL), strict=True):
-        store(sums, part, PANEL)
-
-
-@primitive
-def _prefetch(panels: Panels, ahead: int, size: int) -> None:
-    for lines, *_ in panels:
-        prefetch(view(lines, U8) + ahead, size)
 
 
 def _multiply_floats(total: Vec, weights: Vec, x: Ptr, stride: int) -> Vec:
@@ -133,12 +86,12 @@ def _multiply_line(total: Vec, panels: Panels, x: Ptr, stride: int, k: int, inpu
 
 @inline
 def _float_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, prefetch_step: int) -> None:
-    total = _filled(0, F32, panels, rows)
+    total = filled(0, F32, panels, rows)
     for k in range(0, w.padded_k, w.step):
-        _prefetch(panels, ahead, 1)
+        prefetch_panels(panels, ahead, 1)
         total = _multiply_line(total, panels, values, x.stride, k, w.step)
         ahead += prefetch_step
-    _store_sums(panels, total)
+    store_sums(panels, total)
 
 
 @primitive
@@ -178,17 +131,17 @@ def _weight_only_tile(
     x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, prefetch_step: int
 ) -> None:
     """Multiplies float activations by quantised weights, which it dequantises in registers (as in W4A16)."""
-    total = _filled(0, F32, panels, rows)
-    _store_sums(panels, total)
+    total = filled(0, F32, panels, rows)
+    store_sums(panels, total)
     for group in range(w.groups):
         for k in range(group * group_size(w), (group + 1) * group_size(w), STEP):
-            _prefetch(panels, ahead + k * prefetch_step // w.step, 1)
+            prefetch_panels(panels, ahead + k * prefetch_step // w.step, 1)
             total = _multiply_dequantized(total, panels, values, x.stride, k, group, w.format)
         if values.dtype == BF16:
             _add_scaled(panels, total, group, w.format)
-            total = _filled(0, F32, panels, rows)
+            total = filled(0, F32, panels, rows)
     if values.dtype != BF16:
-        _store_sums(panels, total)
+        store_sums(panels, total)
 
 
 @primitive
@@ -207,16 +160,8 @@ def _multiply_codes(dots: Vec, panels: Panels, x: Ptr, stride: int, k: Any, form
 def _prefetch_and_load_scales(scales: Ptr | None, group: int, format: WeightFormat) -> Any:
     if scales is None:
         return None
-    prefetch(view(scale_line(scales, group, format), U8) + _SCALES_PREFETCH_BYTES)
+    prefetch_scales(scale_line(scales, group, format))
     return load_scales(scales, group, format)
-
-
-def _broadcast(element: Vec, lanes: int) -> Vec:
-    """Broadcasts `element` to all lanes, here and not later.
-
-    Left alone, LLVM would compute on the one element and broadcast the result, which takes more instructions.
-    """
-    return join_lanes([pinned(full(element, F32, register_lanes()))] * (lanes // register_lanes()))
 
 
 @primitive
@@ -226,20 +171,25 @@ def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: i
     factors = [[_prefetch_and_load_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
     for row, row_dots in enumerate(split_rows(dots)):
         x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
-        x_zero = _broadcast(x_sum, PANEL) * -zero if zero else 0.0
+        x_zero = broadcast(x_sum, PANEL) * -zero if zero else 0.0
         for (*_, sums), (w_scales, w_minimums), part in zip(panels, factors, split_lanes(row_dots, PANEL), strict=True):
             products = fma(cast(part, F32), x_scale, x_zero) if zero else cast(part, F32) * x_scale
             total = fma(products, w_scales, load(sums + row * PANEL, PANEL))
             store(sums + row * PANEL, total if w_minimums is None else fma(x_sum, w_minimums, total))
 
 
-@primitive
-def _starting_dots(panels: Panels, statistics: Ptr, stride: int, rows: int, offset: int) -> Vec:
-    """Returns initial integer sums that cancel the offset which `dot_bytes` adds to the codes, at no loss."""
-    if not offset:
-        return _filled(0, I32, panels, rows)
-    code_sums = (load(statistics + row * stride + 2, 1) for row in range(rows))
-    return join_rows([cast(_broadcast(one, PANEL * len(panels)) * -offset, I32) for one in code_sums])
+@inline
+def _multiply_group(
+    x: Inputs, codes: Ptr, statistics: Ptr, w: Weight, panels: Panels, rows: Const, group: int, ahead: int, share: int
+) -> int:
+    """Adds one group's products to the sums. Returns how far the prefetching has come."""
+    dots = starting_dots(panels, statistics, x.statistics.stride, rows, x.offset)
+    for i in range(0, group_size(w), w.step):
+        prefetch_codes(panels, rows, ahead, w.step_bytes, share)
+        dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format, w.step)
+        ahead += share
+    _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
+    return ahead
 
 
 @inline
@@ -248,19 +198,18 @@ def _integer_tile(
 ) -> None:
     """Multiplies int8 activations by integer weights with byte dot products, a group at a time (W8A8, W4A8)."""
     statistics = row_at(x.statistics, row)
-    _store_sums(panels, _filled(0, F32, panels, rows))
-    for group in range(w.groups):
-        dots = _starting_dots(panels, statistics, x.statistics.stride, rows, x.offset)
-        for i in range(0, group_size(w), w.step):
-            if rows == 1:  # a constant size, since this loop has no time to spare
-                _prefetch(panels, ahead, w.step_bytes)
-            else:
-                for line in range(0, prefetch_step, LINE):
-                    _prefetch(panels, ahead + line, 1)
-            dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format, w.step)
-            ahead += prefetch_step
-        _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
-        statistics += 3
+    store_sums(panels, filled(0, F32, panels, rows))
+    if (
+        w.step < SPAN and w.format.bits % 2 == 1
+    ):  # taken by the span, a plane of one bit has constant shifts
+        for span in range(w.groups >> 1):
+            ahead = _multiply_group(x, codes, statistics, w, panels, rows, 2 * span, ahead, prefetch_step)
+            ahead = _multiply_group(x, codes, statistics + 3, w, panels, rows, 2 * span + 1, ahead, prefetch_step)
+            statistics += 6
+    else:
+        for group in range(w.groups):
+            ahead = _multiply_group(x, codes, statistics, w, panels, rows, group, ahead, prefetch_step)
+            statistics += 3
 
 
 @routine
@@ -275,5 +224,7 @@ def microkernel(
         _float_tile(x, values, w, panels, rows, ahead, prefetch_step)
     elif x.statistics is None:
         _weight_only_tile(x, values, w, panels, rows, ahead, prefetch_step)
+    elif x.folded:
+        folded_tile(x, values, w, panels, row, rows, ahead, prefetch_step)
     else:
         _integer_tile(x, values, w, panels, row, rows, ahead, prefetch_step)

@@ -44,7 +44,7 @@ from ..simd import (
     view,
     where,
 )
-from .tiles import Panel
+from .panels import Panel
 from .weights import Weight, steps_of
 
 
