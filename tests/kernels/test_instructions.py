@@ -31,6 +31,7 @@ _DOT = {
     "avx2": r"vpmaddubsw\s.*%ymm",
     "neon": r"sdot\s+v\d+\.4s",
 }
+_SHUFFLE = dict.fromkeys(TARGETS, r"vpshufb\s") | {"neon": r"tbl\s"}
 _HALF = dict.fromkeys(TARGETS, r"vcvtph2ps\s") | {"neon": r"fcvtl2?\s"}
 
 
@@ -63,6 +64,9 @@ def undefined_symbols(code):
         ("linear-q8_0-quantized-input", F32, [_DOT]),
         ("linear-q4_0-quantized-input", F32, [_DOT]),
         pytest.param("paged_attention-in-place-causal", F16, [_FMA, _HALF], marks=pytest.mark.exhaustive),
+        pytest.param("linear-4bit-wide-table", F32, [_DOT, _SHUFFLE], marks=pytest.mark.exhaustive),
+        pytest.param("linear-2bit-16-min-nibbles", F32, [_DOT], marks=pytest.mark.exhaustive),
+        pytest.param("linear-3bit-16-blocks", F32, [_DOT], marks=pytest.mark.exhaustive),
         pytest.param("linear-6bit-16", F32, [_DOT], marks=pytest.mark.exhaustive),
     ],
 )
@@ -100,7 +104,7 @@ def _unsigned_by_signed(name, dtype, lanes, total, w, x):
     return total
 
 
-@pytest.mark.parametrize("quant", mostly_exhaustive(QUANTIZATIONS, "q4_0"))
+@pytest.mark.parametrize("quant", mostly_exhaustive(["q8_0", "q4_0", "w8a8"], "q4_0"))
 def test_vnni_arithmetic_with_the_instruction_emulated(quant, monkeypatch, tmp_path):
     """VNNI takes unsigned weights, so 8-bit codes are shifted and the product must take that out again."""
     monkeypatch.setattr(dot, "_instruction", _unsigned_by_signed)

@@ -16,7 +16,7 @@ the *sub-scales* that multiply them. Sub-scales of 4 bits share a line, with the
 
 import functools
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 
@@ -24,6 +24,7 @@ from .activations import SPAN, Group, is_group
 
 STEP = 4
 E8M0 = torch.float8_e8m0fnu  # a byte e that stands for 2^(e - 127)
+SubScale: TypeAlias = Literal["int8", "int6", "uint4", "e4m3"]  # an int6 takes a whole byte
 
 _PLANE_WIDTHS = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _NARROW_SUB_SCALES = {"int6": (-32, 31), "uint4": (0, 15)}
@@ -57,7 +58,7 @@ class WeightFormat:
     minimum: bool = False
     floating: bool = False  # the 8 bits are FP8 E4M3, and multiply float activations
     block: int = 0  # if not 0, the inputs in a super-block: a group's scale is the block's scale * a sub-scale
-    sub_scale: Literal["int8", "int6", "uint4", "e4m3"] = "int8"  # an int6 takes a byte too
+    sub_scale: SubScale = "int8"
     table: tuple[int, ...] = ()  # if not empty, the int8 level of each code
     divisor: int = 1  # a power of two, which would make a float16 scale underflow if it were part of that
 
@@ -73,6 +74,10 @@ class WeightFormat:
             raise ValueError(f"a block is a whole number of groups with a float16 or float32 scale, not {self!r}")
         if self.table and (self.bits > 4 or len(self.table) != 1 << self.bits or max(map(abs, self.table)) > 127):
             raise ValueError(f"a table has a level from -127 to 127 for each code of up to 4 bits, not {self!r}")
+        if self.sub_scale not in (get_args(SubScale) if self.block else ["int8"]):
+            raise ValueError(f"sub-scales need a block, and one of the types {get_args(SubScale)}, unlike {self!r}")
+        if self.divisor < 1 or self.divisor.bit_count() != 1:
+            raise ValueError(f"a divisor is a power of two, not {self.divisor}")
         if self.minimum and (self.table or self.divisor != 1):
             raise ValueError(f"minimums exclude a table and a divisor, unlike {self!r}")
 

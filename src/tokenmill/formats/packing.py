@@ -19,7 +19,9 @@ def to_panels(rows: torch.Tensor, out: torch.Tensor) -> None:
 
 def pack_codes(codes: torch.Tensor, format: WeightFormat) -> torch.Tensor:
     """Packs uint8 codes [rows, padded width] into int32 [rows, lines]. A step's four codes move as one word."""
-    words = codes.view(torch.int32)
+    if not codes.is_contiguous() or codes.storage_offset() % STEP:
+        codes = codes.clone(memory_format=torch.contiguous_format)
+    words = codes.view(-1).view(torch.int32).view(len(codes), codes.shape[1] // STEP)
     if format.bits == 8:
         return words
     steps = words.unflatten(1, (-1, SPAN // STEP)).movedim(2, 0).contiguous()
@@ -102,7 +104,7 @@ def decode(
     """Returns the values of `codes` [rows, width] in groups of `size`. `factors` are their scales and any minimums."""
     values = format.levels(codes, torch.promote_types(dtype, torch.float32))
     width = values.shape[1]
-    groups = (pad(values, (0, -width % size)) if width % size else values).unflatten(1, (-1, size))
+    groups: torch.Tensor = (pad(values, (0, -width % size)) if width % size else values).unflatten(1, (-1, size))
     scales, *minimums = ((one.float().prod(2) if format.block else one.float())[..., None] for one in factors)
     groups *= scales / format.divisor
     for minimum in minimums:

@@ -66,14 +66,14 @@ class PackedWeight:
 
         With a block, scales and minimums are [out_features, groups, 2]: super-block scale and sub-scale.
         """
-        codes = codes.view(torch.int8) if self.format.floating else codes
+        codes = codes.view(torch.uint8) if codes.element_size() == 1 else codes.to(torch.uint8)
         panels_per_chunk = max(_CODES_PER_CHUNK // (PANEL * self.padded_width), 1)
         for rows, panels in zip(
             codes.split(panels_per_chunk * PANEL), self.data.view(torch.int32).split(panels_per_chunk), strict=True
         ):
-            padded = torch.full((len(rows), self.padded_width), self.format.zero, dtype=torch.uint8, device=self.device)
-            padded[:, : rows.shape[1]] = rows
-            to_panels(pack_codes(padded, self.format), panels[..., 0])
+            if missing := self.padded_width - rows.shape[1]:
+                rows = pad(rows, (0, missing), value=self.format.zero)
+            to_panels(pack_codes(rows, self.format), panels[..., 0])
         for source, target in ((scales, self.scales), (minimums, self.minimums)):
             if source is not None and target is not None:
                 pack_scales(source, target, self.format)

@@ -177,10 +177,12 @@ FORMATS = {
     "nvfp4": NVFP4,
 }
 _CORE_FORMATS = "5bit-32-min", "6bit-16"
+# The K-quants are packed by a search, and their kernels are those of FORMATS.
+_ROUNDED = [quant for quant, format in QUANTIZATIONS.items() if not format.block]
 _GATED = "bias", "gate", "gate_bias", "residual"
 
 CASES = [
-    *(Case("pack_weight", quant, partial(pack_weight, quant=quant), True) for quant in QUANTIZATIONS),
+    *(Case("pack_weight", quant, partial(pack_weight, quant=quant), quant in _ROUNDED) for quant in QUANTIZATIONS),
     Case("linear", "packed", linear, True),
     Case("linear", "plain", partial(linear, kind="plain", activation="silu", extras=_GATED)),
     *(
@@ -189,16 +191,16 @@ CASES = [
     ),
     *(
         Case("linear", f"{quant}-gated", partial(linear, kind=quant, activation="silu", extras=_GATED), True)
-        for quant in QUANTIZATIONS
+        for quant in _ROUNDED
     ),
     *(
         Case("linear", f"{quant}-quantized-input", partial(linear, kind=quant, extras=["quantized", "accumulate"]))
-        for quant in QUANTIZATIONS
+        for quant in _ROUNDED
     ),
     *(Case("linear", name, partial(linear, kind=f), name in _CORE_FORMATS) for name, f in FORMATS.items()),
     *(
         Case("embedding", str(name), partial(embedding, kind=FORMATS.get(name, name)), name in ("plain", None, "q4_0"))
-        for name in ("plain", None, *QUANTIZATIONS, *FORMATS)
+        for name in ("plain", None, *_ROUNDED, *FORMATS)
     ),
     Case("embedding", "shard", sharded_embedding),
     Case("pack_weight", "int4-32", partial(repack_weight, kind="int4", group=32)),

@@ -7,7 +7,6 @@ from ...formats.packing import powers_of_two
 
 Parts = tuple[np.ndarray, ...]  # codes, scales and perhaps minimums, each with a row for each block
 
-EACH_BYTE = np.uint64(0x0101010101010101)
 _NVFP4_SCALES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().abs().numpy()
 _NVFP4_SCALES[0x7F] = 0  # as ggml reads this NaN. It ignores the sign, too
 
@@ -97,11 +96,7 @@ def q2_k(blocks: np.ndarray) -> Parts:
 
 
 def q3_k(blocks: np.ndarray) -> Parts:
-    """Run j of 32 weights has its high bits in bit j of `high`, and its low ones in field j % 4 of half of `low`."""
-    high = np.ascontiguousarray(blocks["high"]).view(np.uint64)
-    halves = [np.ascontiguousarray(half).view(np.uint64) for half in np.hsplit(blocks["low"], 2)]
-    runs = [halves[j // 4] >> 2 * (j % 4) & 3 * EACH_BYTE | (high >> j & EACH_BYTE) << 2 for j in range(8)]
-    codes = np.hstack([run.view("V32") for run in runs]).view(np.uint8)
+    codes = bit_fields(blocks["low"], 2, 32) | bit_fields(blocks["high"], 1, 32) * np.uint8(4)
     sub_scales = bit_fields(blocks["low_scales"], 4, 8) | bit_fields(blocks["high_scales"], 2, 4) << 4
     return codes, scale_pairs(blocks["scale"], sub_scales.view(np.int8) - 32)
 

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from .block_codes import EACH_BYTE, Parts, in_order, scale_pairs
+from .block_codes import Parts, in_order, scale_pairs
 
 
 def _with_signs(*magnitudes: int) -> tuple[int, ...]:
@@ -22,6 +22,7 @@ IQ2_LEVELS = _with_signs(8, 25, 43, 0)
 IQ1_S_LEVELS = (-7, 1, 9, 0)
 IQ1_M_LEVELS = (*IQ1_S_LEVELS, -9, -1, 7, 0)
 
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _SEVEN_BITS = np.arange(0, 28, 7, dtype=np.uint32)
 _THREE_BITS = np.arange(0, 12, 3, dtype=np.uint16)
 
@@ -33,7 +34,7 @@ def _grid(name: str) -> np.ndarray:
 
     kind = getattr(quants, name)
     kind.init_grid()
-    ranks = np.searchsorted(sorted(kind.grid_map), kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+    ranks: np.ndarray = np.searchsorted(sorted(kind.grid_map), kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
     return ranks.view(f"u{ranks.shape[1]}")[:, 0]
 
 
@@ -43,7 +44,8 @@ def _sign_codes(bit: int, parity: bool) -> np.ndarray:
     signs = in_order(np.arange(128 if parity else 256, dtype=np.uint8)[:, None], 1)
     if parity:
         signs[:, 7] = signs.sum(1) & 1
-    return (signs << bit).view(np.uint64)[:, 0]
+    signs <<= bit
+    return signs.view(np.uint64)[:, 0]
 
 
 def _signed_codes(name: str, indices: np.ndarray, signs: np.ndarray, parity: bool) -> np.ndarray:
@@ -58,8 +60,9 @@ def _odd_scales(super_scales: np.ndarray, stored: np.ndarray) -> np.ndarray:
     return scale_pairs(super_scales, stored.astype(np.int8) * 2 + 1)
 
 
-def _nine_bits_or_more(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return low | high.reshape(low.shape).astype(np.uint16) << 8
+def _joined(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    indices: np.ndarray = low | high.reshape(low.shape).astype(np.uint16) << 8
+    return indices
 
 
 def _xxs(name: str, indices: np.ndarray, words: np.ndarray, super_scales: np.ndarray) -> Parts:
@@ -82,7 +85,7 @@ def iq2_xs(blocks: np.ndarray) -> Parts:
 
 
 def _s(name: str, high_bits: int, blocks: np.ndarray) -> Parts:
-    indices = _nine_bits_or_more(blocks["indices"], in_order(blocks["high"], high_bits))
+    indices = _joined(blocks["indices"], in_order(blocks["high"], high_bits))
     codes = _signed_codes(name, indices, blocks["signs"], parity=False)
     return codes, _odd_scales(blocks["scale"], in_order(blocks["sub_scales"], 4))
 
@@ -94,10 +97,10 @@ iq3_s = functools.partial(_s, "IQ3_S", 1)
 def iq1_s(blocks: np.ndarray) -> Parts:
     """A group that takes the eighth away is stored negated, with a negative sub-scale, so two bits suffice."""
     words = blocks["high"]
-    indices = _nine_bits_or_more(blocks["indices"], words[..., None] >> _THREE_BITS & 7)
+    indices = _joined(blocks["indices"], words[..., None] >> _THREE_BITS & 7)
     negated = words >> 15
     grid = _grid("IQ1_S")
-    both = np.concatenate([grid, 2 * EACH_BYTE - grid])
+    both = np.concatenate([grid, 2 * _EACH_BYTE - grid])
     codes = both.take(indices | negated.repeat(4, 1) << 11).view(np.uint8)
     sub_scales = ((words >> 12 & 7).astype(np.int8) * 2 + 1) * (1 - 2 * negated.astype(np.int8))
     return codes, scale_pairs(blocks["scale"], sub_scales)
@@ -107,7 +110,7 @@ def iq1_m(blocks: np.ndarray) -> Parts:
     """An index has a twelfth bit, which takes the eighth away. The scale is the top nibbles of the four words."""
     words = blocks["sub_scales"]
     grid = _grid("IQ1_S")
-    both = np.concatenate([grid, grid | 4 * EACH_BYTE])
-    codes = both.take(_nine_bits_or_more(blocks["indices"], in_order(blocks["high"], 4))).view(np.uint8)
+    both = np.concatenate([grid, grid | 4 * _EACH_BYTE])
+    codes = both.take(_joined(blocks["indices"], in_order(blocks["high"], 4))).view(np.uint8)
     super_scales = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype=np.uint16), 1).view(np.float16)
     return codes, _odd_scales(super_scales, (words[..., None] >> _THREE_BITS & 7).reshape(len(words), -1))

@@ -54,7 +54,8 @@ def dot_form(format: WeightFormat, target: Target) -> DotForm:
 
 def span_at(lines: Ptr, k: Any, format: WeightFormat) -> Ptr:
     """Returns the address of the span that holds input `k`, given that of its panel."""
-    return lines + (k >> 5) * (format.bits * LINE)
+    span: Vec = k >> 5
+    return lines + span * (format.bits * LINE)
 
 
 def load_codes(span: Ptr, step: Any, format: WeightFormat, lanes: int) -> Vec:
@@ -93,12 +94,14 @@ def dequantize_byte(words: Vec, byte: int, format: WeightFormat) -> Vec:
 
 def scale_line(scales: Ptr, group: Any, format: WeightFormat) -> Ptr:
     """Returns the address of a group's scales or minimums, given that of its panel's."""
-    if not format.block:
-        return scales + group * PANEL  # type: ignore[no-any-return]
-    block, within = (part.element for part in divide(group, format.groups_per_block))
-    if format.groups_per_line == 1:
-        return scales + (group + (block + 1) * format.super_scale_lines) * PANEL  # type: ignore[no-any-return]
-    return scales + (block * format.lines_per_block + format.super_scale_lines + (within >> 1)) * PANEL  # type: ignore[no-any-return]
+    line: Vec = group
+    if format.block:
+        block, within = (part.element for part in divide(group, format.groups_per_block))
+        if format.groups_per_line == 1:
+            line = group + (block + 1) * format.super_scale_lines
+        else:
+            line = block * format.lines_per_block + format.super_scale_lines + (within >> 1)
+    return scales + line * PANEL
 
 
 def load_super_scales(scales: Ptr, block: Any, format: WeightFormat, lane: Any = 0, lanes: int = PANEL) -> Vec:
@@ -107,7 +110,7 @@ def load_super_scales(scales: Ptr, block: Any, format: WeightFormat, lane: Any =
     return load(view(scales + block * (format.lines_per_block * PANEL), dtype) + lane, lanes)
 
 
-def integer_sub_scales(stored: Vec, within: Any, format: WeightFormat) -> Vec:
+def integer_sub_scales(stored: Vec, within: Vec | int, format: WeightFormat) -> Vec:
     """Returns as int32 the sub-scales of the group `within` a super-block, from the bytes of their line."""
     if format.sub_scale == "uint4":
         return cast(bitcast(stored, U8), I32) >> (within & 1) * 4 & 15

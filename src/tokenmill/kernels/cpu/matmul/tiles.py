@@ -199,9 +199,7 @@ def _integer_tile(
     """Multiplies int8 activations by integer weights with byte dot products, a group at a time (W8A8, W4A8)."""
     statistics = row_at(x.statistics, row)
     store_sums(panels, filled(0, F32, panels, rows))
-    if (
-        w.step < SPAN and w.format.bits % 2 == 1
-    ):  # taken by the span, a plane of one bit has constant shifts
+    if w.step < SPAN and w.format.bits % 2 == 1:  # taken by the span, a plane of one bit has constant shifts
         for span in range(w.groups >> 1):
             ahead = _multiply_group(x, codes, statistics, w, panels, rows, 2 * span, ahead, prefetch_step)
             ahead = _multiply_group(x, codes, statistics + 3, w, panels, rows, 2 * span + 1, ahead, prefetch_step)

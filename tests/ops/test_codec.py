@@ -1,0 +1,100 @@
+"""What the weight codec must keep exact: extreme codes and scales, and the same bits in any batch."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tokenmill import ops, runtime
+from tokenmill.formats import MXFP4, NVFP4, CodedMatrix, WeightFormat
+from tokenmill.runtime.isa import runnable_targets
+
+from ..gpu.test_kernels import run_on_gpu
+from ..kernels.lowerings import NATIVE
+from ..tiers import mostly_exhaustive
+from .cases import F16, F32, Draw
+from .cases.products import FORMATS, coded_weight
+
+FOLDED = ["2bit-16-min-nibbles", "3bit-16-blocks"]
+NARROW = [*FOLDED, "1bit-table", "3bit-table-blocks", "4bit-wide-table", "mxfp4", "nvfp4"]
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(target, id=name, marks=() if target == NATIVE else pytest.mark.exhaustive)
+        for name, target in runnable_targets().items()
+    ]
+)
+def target(request):
+    with runtime.configured(target=request.param):
+        yield
+
+
+@pytest.mark.parametrize("name", [*FOLDED, "4bit-wide-table"])
+def test_extreme_levels_and_sub_scales_multiply_exactly(target, name):
+    """No byte overflows into its neighbour, and no 16-bit sum saturates."""
+    format = FORMATS[name]
+    width = 320
+    codes = torch.randint(2, (40, width), dtype=torch.uint8) * (2**format.bits - 1)
+    codes[:4] = torch.tensor([0, 2**format.bits - 1] * 2)[:, None]
+    scales = torch.ones(40, width // format.group)
+    if format.block:
+        ends = torch.tensor([0.0, 15] if format.minimum else [-32.0, 31])
+        sub_scales = ends[torch.randint(2, scales.shape)]
+        sub_scales[:4] = ends[[0, 0, 1, 1], None]
+        scales = torch.stack([scales, sub_scales], 2)
+    matrix = CodedMatrix(format, codes, scales, scales.flip(0) if format.minimum else None)
+    x = torch.randint(2, (11, width)) * 254.0 - 127
+    x[:2] = torch.tensor([[127], [-127]])
+    assert torch.equal(ops.linear(x, matrix.packed()), (x.double() @ matrix.dequantize(torch.float64).T).float())
+
+
+@pytest.mark.parametrize("name", mostly_exhaustive(NARROW, *FOLDED))
+def test_a_row_has_the_same_bits_in_any_batch(name):
+    weight, _ = coded_weight(Draw(0), FORMATS[name], 83, 600)
+    x = torch.randn(23, 600)
+    alone = torch.cat([ops.linear(row, weight) for row in x.split(1)])
+    for threads, rows in itertools.product([1, 2], [2, 7, 23]):
+        with runtime.configured(fixed_threads=threads):
+            assert torch.equal(torch.cat([ops.linear(part, weight) for part in x.split(rows)]), alone)
+
+
+@pytest.mark.parametrize("name", FOLDED)
+def test_folded_formats_take_inputs_with_one_scale_for_a_row(name):
+    weight, values = coded_weight(Draw(0), FORMATS[name], 20, 600)
+    x = ops.quantize_rows(torch.randn(5, 600))
+    assert weight.group == 256
+    torch.testing.assert_close(ops.linear(x, weight), (x.dequantize(torch.float64) @ values.T).float())
+
+
+@pytest.mark.parametrize("format", [MXFP4, NVFP4], ids=str)
+def test_every_scale_of_fp4_is_exact(format):
+    """With the subnormal ones. The largest of E8M0 fit only the level 1/2."""
+    if format == MXFP4:
+        scales = torch.arange(-127.0, 128).double().exp2().float()[:, None]
+    else:
+        sub_scales = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+        scales = torch.stack([torch.ones(256), sub_scales], 1)[:, None]
+    matrix = CodedMatrix(format, torch.ones(len(scales), format.group, dtype=torch.uint8), scales)
+    expected = (scales[..., -1] if format.block else scales).expand(matrix.shape) / 2
+    call = {"ids": torch.arange(len(scales)), "weight": matrix.packed()}
+    assert torch.equal(ops.embedding(**call), expected)
+    assert torch.equal(run_on_gpu(ops.embedding, call), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"table": (0, 1)}, "a level from -127 to 127 for each code"),
+        ({"table": (-128, 0, 1, 2)}, "a level from -127 to 127 for each code"),
+        ({"table": (0, 1, 2, 3), "minimum": True}, "minimums exclude a table"),
+        ({"divisor": 3}, "power of two"),
+        ({"sub_scale": "uint4"}, "sub-scales need a block"),
+        ({"block": 64, "sub_scale": "int5"}, "sub-scales need a block"),
+        ({"block": 48, "dtype": F32}, "whole number of groups"),
+    ],
+)
+def test_formats_that_no_kernel_reads_are_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        replace(WeightFormat(F16, 2, 32), **changes)
