@@ -125,10 +125,12 @@ def test_the_text_model_is_taken_out_of_its_wrapper(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", mostly_exhaustive([name for name, twin in TWINS.items() if "q8_0" not in twin.flags], "llama-fused")
+    "name", mostly_exhaustive(TWINS, "llama-fused")
 )
 def test_a_gguf_source_keeps_its_keys_and_its_layout(tmp_path, name):
     source = unpack(name, tmp_path)
+    if not all(tensor.is_float for tensor in Checkpoint(source).inventory()):
+        pytest.skip("this twin is quantised")
     with ops.use_reference():
         outcome = quantize(source, file := tmp_path / "out.gguf", Recipe("q4_k"), HELD_OUT)
     assert outcome.quality.divergence < 0.1
@@ -140,7 +142,7 @@ def test_a_gguf_source_keeps_its_keys_and_its_layout(tmp_path, name):
     (_, originals), (_, written) = read_model(source), read_model(file)
     assert {name: one.shape for name, one in originals.items()} == {name: one.shape for name, one in written.items()}
     for one in written.values():
-        ours, theirs = (as_floats(entry.read(0, entry.rows)).float() for entry in (one, originals[one.name]))
+        ours, theirs = (as_floats(entry.read(0, entry.rows)).double() for entry in (one, originals[one.name]))
         assert (ours - theirs).norm() <= 0.06 * theirs.norm() * bool(one.type.format.bits)
 
 
