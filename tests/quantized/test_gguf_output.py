@@ -124,9 +124,7 @@ def test_the_text_model_is_taken_out_of_its_wrapper(tmp_path):
     assert torch.equal(scores(LLM(file), IDS), scores(LLM(tmp_path / "source", quant="q8_0"), IDS))
 
 
-@pytest.mark.parametrize(
-    "name", mostly_exhaustive(TWINS, "llama-fused")
-)
+@pytest.mark.parametrize("name", mostly_exhaustive(TWINS, "llama-fused"))
 def test_a_gguf_source_keeps_its_keys_and_its_layout(tmp_path, name):
     source = unpack(name, tmp_path)
     if not all(tensor.is_float for tensor in Checkpoint(source).inventory()):

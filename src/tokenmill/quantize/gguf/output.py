@@ -41,6 +41,7 @@ _RESPELLINGS = {
 }
 _FILE_TYPES = {"q8_0": "Q8_0", "q4_0": "Q4_0", "q4_k": "Q4_K_M", "q5_k": "Q5_K_M", "q6_k": "Q6_K"}
 _NOT_CARRIED = ("split.", "quantize.", "general.alignment")
+_DRAFTERS_OWN = re.compile(r"\.nextn\.(eh_proj|embed_tokens|shared_head_head)\.weight$")
 _CHUNK_VALUES = 1 << 24
 
 
@@ -158,6 +159,10 @@ class FromSafetensors(_GgufOutput):
         self._write()
 
 
+def _role(stored: str) -> str:
+    return re.sub(r"^blk\.\d+\.", "", stored)
+
+
 def _runs(entry: Entry, rows: int) -> Iterator[Stored]:
     return (entry.read(first, min(rows, entry.rows - first)) for first in range(0, entry.rows, rows))
 
@@ -191,18 +196,18 @@ class FromGguf(_GgufOutput):
             assert isinstance(matrix, torch.Tensor)
             yield quantized({entry.name: matrix}, target)[entry.name]
 
+    def _is_projection(self, entry: Entry, roles: Collection[str]) -> bool:
+        """Whether a tensor is one to quantise. Blocks that the model has not run, for drafting, go by the others."""
+        is_drafters = bool(self._recipe.quant and _DRAFTERS_OWN.search(entry.name))
+        return len(entry.shape) > 1 and entry.shape[-1] % SPAN == 0 and (_role(entry.name) in roles or is_drafters)
+
     def finish(self, source: Tensors, replaced: Collection[str], calibration_tokens: int) -> None:
-        """A projection whose codes did not fit its stored layout is rounded anew, and all else is copied."""
-        projections = {stored for name in replaced if (link := self._link(name)) for stored in link.stored}
+        """Projections that have no codes in their stored layout are rounded now, and all else is copied."""
+        roles = {_role(stored) for name in replaced if (link := self._link(name)) for stored in link.stored}
         rest = [entry for name, entry in self._entries.items() if name not in self._container.entries]
-        anew = [
-            one.name for one in rest if one.name in projections and len(one.shape) > 1 and one.shape[-1] % SPAN == 0
-        ]
+        anew = [entry.name for entry in rest if self._is_projection(entry, roles)]
         if anew and calibration_tokens:
-            warnings.warn(
-                f"{len(anew)} tensors, such as {anew[0]}, are stored in another layout and stay uncalibrated",
-                stacklevel=1,
-            )
+            warnings.warn(f"{len(anew)} tensors, such as {anew[0]}, could not be calibrated", stacklevel=1)
         for entry in rest:
             copied = _runs(entry, max(_CHUNK_VALUES // entry.shape[-1], 1))
             self._container.add(entry.name, entry.shape, self._rounded(entry) if entry.name in anew else copied)
