@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.cli import text as command
 from tokenmill.decoding import Markers
 
 from ..engine.tiny import write_model
@@ -91,6 +92,12 @@ def test_a_reply_ends_after_a_call_and_not_between_messages(name, listed, expect
     assert sorted(tokenizer.added_tokens[token] for token in ends) == expected
 
 
+def write_checkpoint(folder, tokenizer):
+    write_model(folder)
+    (folder / "tokenizer.json").write_text(tokenizer.to_json())
+    (folder / "chat_template.jinja").write_text(tokenizer.chat_template)
+
+
 SEATS = {
     "type": "object",
     "properties": {"seats": {"enum": [1, 2]}, "pier": {"enum": ["north"]}},
@@ -111,9 +118,7 @@ SEATS = {
 def test_a_random_model_reasons_and_then_keeps_to_its_grammar(tmp_path, name, ending, lures):
     """The `lures` lead it into reasoning."""
     tokenizer = encoder_of(name, PLAIN + ending).tokenizer
-    write_model(tmp_path)
-    (tmp_path / "tokenizer.json").write_text(tokenizer.to_json())
-    (tmp_path / "chat_template.jinja").write_text(tokenizer.chat_template)
+    write_checkpoint(tmp_path, tokenizer)
     bias = dict.fromkeys(tokenizer.encode("".join(lures)), 50.0)
     # In reasoning, no marker but the one that the budget writes.
     bias |= {token: -30.0 for token in tokenizer.added_tokens if token not in bias} | {tokenizer.encode("z")[0]: 90.0}
@@ -130,3 +135,16 @@ def test_a_random_model_reasons_and_then_keeps_to_its_grammar(tmp_path, name, en
     assert json.loads(answer.content)["seats"] in (1, 2)
     assert json.loads(call.tool_calls[0]["function"]["arguments"])["seats"] in (1, 2)
     assert not call.content
+
+
+def test_the_chat_command_remembers_a_reply_without_its_markers(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, encoder_of("Harmony", PLAIN + NEXT + "<|channel|>analysis<|message|>").tokenizer)
+    [letter] = encoder_of("Harmony").tokenizer.encode("z")
+    conversations = []
+    with LLM(tmp_path) as llm:
+        stream = llm.stream
+        monkeypatch.setattr(llm, "stream", lambda asked, params: conversations.append(asked) or stream(asked, params))
+        monkeypatch.setattr(command.stdin, "is_terminal", lambda: False)
+        monkeypatch.setattr(command.stdin, "piped_messages", lambda: ["a", "b"])
+        command._converse(llm, SamplingParams(max_tokens=3, thinking_budget=3, logit_bias={letter: 99.0}), None)
+    assert conversations[1][1] == {"role": "assistant", "content": "", "reasoning_content": "zz"}

@@ -45,8 +45,8 @@ def _start(model: str, engine: OptionValues, sampling: OptionValues) -> "tuple[L
     return LLM(loaded), params, loaded.chat
 
 
-def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
-    """Streams the answer to stdout and its speed to stderr, and returns its text."""
+def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> dict[str, Any]:
+    """Streams the answer to stdout and its speed to stderr, and returns it as a message of the assistant's."""
     start = time.perf_counter()
     first_token_time = 0.0
     with contextlib.closing(llm.stream(prompt, params)) as chunks:
@@ -66,7 +66,7 @@ def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> str:
     if chunk.finish_reason == "length":
         line += "; cut at the length limit"
     print(f"[{line}]", file=sys.stderr)
-    return chunk.completion.text
+    return {"role": "assistant", "content": chunk.completion.content, "reasoning_content": chunk.completion.reasoning}
 
 
 def _system_messages(system: str | None) -> list[dict[str, str]]:
@@ -151,7 +151,7 @@ def _converse(llm: "LLM", params: "SamplingParams", system: str | None) -> None:
         elif text:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+                messages = [*asked, _answer(llm, asked, params)]
             except (KeyboardInterrupt, ValueError) as error:
                 if not interactive:
                     raise
