@@ -236,7 +236,7 @@ def _attend_to_both(
 ) -> None:
     allocate = allocator(q.device)
     sides = []
-    without_sinks = Scoring(**scoring._asdict() | {"sinks": None})  # a sink counts once
+    without_sinks = scoring._replace(sinks=None)  # a sink counts once
     for (k_cache, v_cache, sequences), own_scoring in ((first, without_sinks), (second, scoring)):
         side = [allocate(out.shape, torch.float32), allocate(out.shape[:2], torch.float32)]
         _attend(q, k_cache, None, None, v_cache, sequences, own_scoring, *side)

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from tokenmill import ops
-from tokenmill.formats import QUANTIZATIONS
+from tokenmill.formats import MXFP4, PackedExperts
 
 from .draw import F32, Case
-from .products import loose_weight
+from .products import coded_weight, loose_weight
 
 
 def route(g, dtype, biased=False, masked=False, **options):
@@ -26,6 +26,11 @@ def sort_by_expert(g, dtype):
 
 
 def _experts(g, dtype, quant, *shape):
+    if quant == MXFP4:
+        stack = PackedExperts.zeros(MXFP4, shape)
+        for expert in range(shape[0]):
+            stack[expert] = coded_weight(g, MXFP4, *shape[1:])[0]
+        return stack
     return ops.pack_experts((g.normal(*shape) * shape[2] ** -0.5).to(dtype), quant)
 
 
@@ -42,7 +47,7 @@ def grouped_linear(g, dtype, quant):
 
 
 def clamped_experts(g, dtype):
-    call = grouped_linear(g, dtype, None)
+    call = grouped_linear(g, dtype, MXFP4)
     biases = {name: g.floats(dtype, *call[name].shape, scale=8) for name in ("bias", "gate_bias")}
     return call | biases | {"activation": "swiglu_oai"}
 
@@ -125,9 +130,9 @@ CASES = [
     Case("sort_by_expert", "bare", sort_by_expert, True),
     *(
         Case("grouped_linear", str(quant), partial(grouped_linear, quant=quant), quant == "q4_0")
-        for quant in (None, *QUANTIZATIONS)
+        for quant in (None, "q8_0", "q4_0", "w8a8")
     ),
-    Case("grouped_linear", "swiglu_oai", clamped_experts),
+    Case("grouped_linear", "mxfp4-swiglu_oai", clamped_experts),
     Case("combine_experts", "range", combine_experts, True),
     Case("fused_moe", "range", fused_moe),
     Case("fused_moe", "weight-only", weight_only_moe),
