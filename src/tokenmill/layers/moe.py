@@ -8,6 +8,7 @@ import torch
 
 from .. import ops
 from ..checkpoints import Tensors
+from .block import FeedForward
 from .expert_parallel import ExpertParallelExperts
 from .experts import ExpertSizes, TensorParallelExperts
 from .linear import Linear
@@ -39,7 +40,7 @@ class MoESpec:
     def divisible(self) -> tuple[int, str]:
         return self.experts.intermediate_size, "channels in an expert"
 
-    def load(self, loader: Loader, block: str) -> "MoE":
+    def load(self, loader: Loader, block: str) -> FeedForward:
         return MoE(loader, block, self)
 
 

@@ -26,7 +26,7 @@ class BiasedRouterSpec(MoESpec):
     """The router's logits have a bias, which changes the routing weights as well as the ranking."""
 
     def load(self, loader: Loader, block: str) -> MoE:
-        moe = super().load(loader, block)
+        moe = MoE(loader, block, self)
         moe.router = replace(moe.router, bias=loader.vector(f"{moe.prefix}.router.bias", self.experts.count))
         return moe
 
