@@ -45,6 +45,7 @@ def test_other_settings_match_transformers(tmp_path, family, changes):
     assert distance(write_family(tmp_path, family, **changes)) < TOLERANCE
 
 
+@pytest.mark.exhaustive
 def test_granite_moe_with_a_shared_expert(tmp_path):
     folder = write_model(tmp_path, family="granitemoeshared", shared_intermediate_size=43, **FAMILIES["granitemoe"])
     assert distance(folder) < TOLERANCE
@@ -134,6 +135,7 @@ def test_the_mtp_head_of_nemotron_from_gguf(tmp_path, monkeypatch):
     assert_same_drafts(drafts_of(unpack("nemotron_h_moe", tmp_path), monkeypatch), expected)
 
 
+@pytest.mark.exhaustive
 def test_nemotron_within_a_multimodal_checkpoint(tmp_path, monkeypatch):
     def wrap_tensors(tensors):
         for name in list(tensors):

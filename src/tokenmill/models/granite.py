@@ -53,7 +53,12 @@ class SharedMLPSpec(MLPSpec):
 
 
 class GraniteMoE(Granite):
-    names = ("granitemoe", "GraniteMoeForCausalLM", "granitemoeshared", "GraniteMoeSharedForCausalLM")
+    names: ClassVar[tuple[str, ...]] = (
+        "granitemoe",
+        "GraniteMoeForCausalLM",
+        "granitemoeshared",
+        "GraniteMoeSharedForCausalLM",
+    )
 
     def shared_mlp(self) -> MLPSpec:
         return SharedMLPSpec(

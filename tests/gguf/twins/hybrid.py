@@ -40,7 +40,7 @@ def _granite_4(settings, flags=(), exhaustive=True):
 
 
 TWINS = {
-    "granite": Twin("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite": Twin("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}, exhaustive=True),
     "granitemoe": Twin("granitemoe", _GRANITE | {"num_local_experts": 3}, exhaustive=True),
     "granitehybrid": _granite_4({}, exhaustive=False),
     "granitehybrid-dense-q8_0": _granite_4(_DENSE | {"mamba_n_groups": 2}, _Q8_0),

@@ -96,7 +96,7 @@ def selective_scan(dtype: torch.dtype, sequences: int, length: int, heads: int, 
     a, skip = -torch.rand(2, heads) / 8
     state = normal(torch.float32, sequences, heads, _MAMBA_STATE_SIZE, _MAMBA_HEAD_DIM)
 
-    def plain(own: torch.Tensor) -> torch.Tensor:
+    def plain(own: torch.Tensor) -> object:
         step = functional.softplus(dt.float())[..., None]
         by_head = (part.float().repeat_interleave(heads // groups, 2) for part in (c, b))
         q, k, v, g = (part.transpose(1, 2).flatten(0, 1) for part in (*by_head, step * x, step * a[:, None]))
