@@ -44,6 +44,7 @@ MODELS = {
 }
 
 
+@pytest.mark.exhaustive  # the twins cover these families in the default run
 @pytest.mark.filterwarnings("error:.*does not use")
 @pytest.mark.parametrize(("model_type", "changes"), MODELS.values(), ids=MODELS)
 def test_a_family_gives_the_log_probabilities_of_transformers(model_type, changes, file):
