@@ -256,3 +256,17 @@ def test_the_generation_config_gives_defaults_that_params_override(folder, llm):
     tuned = LLM(folder)
     assert tokens(tuned) == tokens(llm, temperature=0.3, top_k=3, repetition_penalty=1.5) != tokens(llm)
     assert tokens(tuned, temperature=1, top_k=0, repetition_penalty=1) == tokens(llm)
+
+
+def test_suppressed_tokens_are_never_drawn_unless_a_bias_names_them(folder, llm):
+    def tokens(model, **settings):
+        return model.generate([IDS], SamplingParams(max_tokens=30, temperature=0, **settings))[0].token_ids
+
+    free = tokens(llm)
+    edit_json(folder / "generation_config.json", suppress_tokens=[*free[:3], 10**6])
+    tuned = LLM(folder)
+    assert not {*tokens(tuned)} & {*free[:3]}
+    assert tokens(tuned, logit_bias=dict.fromkeys(free[:3], 0)) == free
+    edit_json(folder / "generation_config.json", suppress_tokens="all")
+    with pytest.raises(ValueError, match=r"generation_config\.json: suppress_tokens"):
+        LLM(folder)

@@ -126,10 +126,14 @@ class SamplingParams:
 
 
 def defaults_from(generation_config: Mapping[str, Any]) -> SamplingParams:
+    """Returns a model's own settings. Its `suppress_tokens` become a bias that no logit outweighs."""
     values = {name: generation_config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
     if generation_config.get("do_sample") is False:
         values["temperature"] = 0.0
-    return SamplingParams(**values)
+    suppressed = generation_config.get("suppress_tokens") or []
+    if not isinstance(suppressed, list) or not all(type(token) is int and token >= 0 for token in suppressed):
+        raise TypeError("suppress_tokens must be a list of token ids")
+    return SamplingParams(**values, logit_bias=dict.fromkeys(suppressed, -_LIMIT) or None)
 
 
 def with_defaults(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:

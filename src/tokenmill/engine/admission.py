@@ -64,10 +64,14 @@ def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar
             "thinking_budget needs a model with the tokens <think> and </think>, or a template that reasons"
         )
     grammar = prompt.grammar or grammar_of(params)
+    suppressed = {
+        token: bias for token, bias in (loaded.defaults.logit_bias or {}).items() if token < loaded.vocab_size
+    }
+    biases = suppressed | dict(params.logit_bias or {})
     return _Settings(
         params=with_defaults(params, loaded.defaults),
         stop_ids=frozenset({*params.stop_token_ids, *(() if params.ignore_eos else loaded.eos_ids)}),
-        logit_bias=LogitBias.of(params.logit_bias) if params.logit_bias else None,
+        logit_bias=LogitBias.of(biases) if biases else None,
         constraint=compile_grammar(grammar) if grammar else None,
     )
 
