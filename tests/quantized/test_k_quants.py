@@ -86,6 +86,23 @@ def test_columns_of_small_weights_are_rounded_more_finely():
     assert importance_of(torch.zeros(3, 5)).tolist() == [1] * 5
 
 
+def test_a_projection_learns_of_large_inputs_from_its_neighbours(dense, tmp_path):
+    def plant(tensors):
+        tensors["model.layers.1.self_attn.v_proj.weight"][:, 7] *= 0.2
+        tensors["model.layers.1.mlp.up_proj.weight"][:, 7] *= 0.2
+        tensors["model.layers.1.mlp.gate_proj.weight"][7] *= 20
+
+    source = save(dense, tmp_path / "source", load_file(dense / "model.safetensors"))
+    edit_tensors(source, plant)
+    block = load(source, "q4_k")[0].blocks[1]
+    floats = load_file(source / "model.safetensors")
+    linears = {"self_attn.q": block.mixer.qkv.parts[0], "mlp.gate": block.mlp.gate, "mlp.down": block.mlp.down}
+    for name, linear in linears.items():
+        original = floats[f"model.layers.1.{name}_proj.weight"]
+        errors = (linear.weight.dequantize()[: len(original)] - original)[8:].square().mean(0)
+        assert errors[7] < 0.1 * errors.median()
+
+
 def weights_of(model):
     """The dequantised matrices of a Llama's ends and second block, with their formats."""
     block = model.blocks[1]

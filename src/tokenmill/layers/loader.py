@@ -19,7 +19,7 @@ from ..progress import Report
 from ..runtime.devices import is_gpu
 from ..runtime.memory import CPU
 from .linear import ExpertLinear, Linear, MixedFormatLinear, Projection, RowParallelLinear, Stack, Weight
-from .quant_mix import guide_of, importance_of, is_k_quant, projection_quant
+from .quant_mix import importance_in_layer, importance_of, is_k_quant, projection_quant
 
 ALL = slice(None)
 
@@ -106,21 +106,20 @@ class Loader:
             return searched("weight", matrix, QUANTIZATIONS[quant], importance_of(matrix)).packed(self.device)
         return ops.pack_weight(matrix, quant)
 
-    def _read_part(self, part: Part, in_features: int, merged: Mapping[str, int]) -> Stored:
-        """Reads some rows of a projection, and rounds them if they are to be a K-quant, which needs a whole guide.
+    def _read_part(self, part: Part, in_features: int, merged: Mapping[str, int], columns: slice = ALL) -> Stored:
+        """Reads some rows and columns of a projection. A K-quant is rounded here, while the whole matrix is at hand.
 
-        `merged` has the heights of the matrices that may be guides.
+        `merged` has the heights of the matrices that are computed together with it.
         """
         name = f"{part.name}.weight"
         whole = self.tensors.matrix(name, (part.out_features, in_features))
+        own = cut(part.name, whole[part.rows, ALL], columns)
         quant = projection_quant(self.quant, name)
-        if isinstance(whole, CodedMatrix) or not quant or not is_k_quant(quant):
-            return whole[part.rows, ALL]
+        if isinstance(whole, CodedMatrix) or isinstance(own, CodedMatrix) or not quant or not is_k_quant(quant):
+            return own
         self._report(part.name)
-        guide = guide_of(name)
-        is_guided = guide != name and guide in merged and guide in self.tensors
-        importance = importance_of(self.tensors.read(guide, (merged[guide], in_features)) if is_guided else whole)
-        return searched(name, whole[part.rows].to(self.device), QUANTIZATIONS[quant], importance)
+        importance = importance_in_layer(name, whole, self.tensors, merged)[columns]
+        return searched(name, own.to(self.device), QUANTIZATIONS[quant], importance)
 
     def _projection(self, names: Sequence[str], matrix: Stored, bias: torch.Tensor | None) -> Linear:
         return self.linear(names, matrix, projection_quant(self.quant, names[0]), bias)
@@ -197,13 +196,12 @@ class Loader:
     def column_parallel(self, name: str, shape: tuple[int, int], bias: bool = False, rows: slice = ALL) -> Linear:
         """Loads a column parallel layer, of which this rank holds the output features `rows`. By default, all."""
         shift = self.vector(f"{name}.bias", shape[0])[rows] if bias else None
-        up = {guide_of(name): shape[0]} if name.endswith("gate_proj") else {}
-        return self._projection([name], self._read_part(Part(name, shape[0], rows), shape[1], up), shift)
+        return self._projection([name], self._read_part(Part(name, shape[0], rows), shape[1], {}), shift)
 
     def row_parallel(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
         """Loads a row parallel layer, of which this rank holds the input features `columns`."""
         shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
-        own = self._projection([name], cut(name, self.tensors.matrix(f"{name}.weight", shape), columns), shift)
+        own = self._projection([name], self._read_part(Part(name, shape[0]), shape[1], {}, columns), shift)
         if self.shard.ranks == 1:
             return own
         return RowParallelLinear(

@@ -5,9 +5,11 @@ A K-quant names a mix of formats, as llama.cpp's Q4_K_M does. Loading and `token
 
 import functools
 import re
+from collections.abc import Mapping
 
 import torch
 
+from ..checkpoints import Tensors
 from ..formats import QUANTIZATIONS
 
 # Values and down projections, under transformers' names and under GGUF's. Their errors cost most for their size.
@@ -16,7 +18,7 @@ _SENSITIVE = re.compile(
     r"(\.weight)?$"
 )
 _ODD_LAYER = re.compile(r"(layers|blk)\.\d*[13579]\.")
-_GUIDES = {"q_proj": "v_proj", "k_proj": "v_proj", "gate_proj": "up_proj"}
+_FEEDERS = {"gate_proj": 1, "up_proj": 1, "gate_up_proj": 2}  # of a down projection, and the matrices in each
 _SAMPLED_ROWS = 2048
 _ROWS_AT_ONCE = 32
 _MOST_IMPORTANCE = 1000.0  # over a median column's, so that a column of zeros does not decide alone
@@ -48,26 +50,43 @@ def embedding_quant(quant: str | None) -> str | None:
     return quant if is_k_quant(quant) else head_quant(quant)
 
 
-def guide_of(name: str) -> str:
-    """Returns the matrix whose columns best show the inputs of the matrix `name`, if the layer has it.
+def _variances(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each column's sum of squares, and their median. Elementwise steps give the same bits on any threads."""
+    squares = (rows.float().square() for rows in matrix.split(_ROWS_AT_ONCE))
+    sums = next(squares)
+    for more in squares:
+        sums[: len(more)] += more
+    variances = functools.reduce(torch.add, sums)
+    return variances, variances.sort().values[len(variances) // 2]
 
-    That is the value projection for queries and keys, and up for a gate. A routed expert's matrices go by their own.
-    """
-    owner, _, module = name.removesuffix(".weight").rpartition(".")
-    return f"{owner}.{_GUIDES[module]}.weight" if module in _GUIDES and ".experts." not in name else name
 
-
-def importance_of(guide: torch.Tensor) -> torch.Tensor:
-    """Estimates, without any text, how much an error costs in each column of `guide` [rows, width].
+def importance_of(matrix: torch.Tensor) -> torch.Tensor:
+    """Estimates, without any text, how much an error costs in each column of `matrix` [rows, width].
 
     Training leaves small weights where inputs are large, so a column counts by the inverse square of its variance. A
-    column of large weights counts by its variance, since those are seldom large without need. All steps are
-    elementwise, so the result does not depend on the device or the threads.
+    column of large weights counts by its variance.
     """
-    sums = torch.zeros(_ROWS_AT_ONCE, guide.shape[1], device=guide.device)
-    for rows in guide[:: -(-len(guide) // _SAMPLED_ROWS)].split(_ROWS_AT_ONCE):
-        sums[: len(rows)] += rows.float().square()
-    variances = functools.reduce(torch.add, sums)
-    median = variances.sort().values[len(variances) // 2]
+    variances, median = _variances(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)])
     quietness = median / variances
     return torch.maximum(variances / median, quietness * quietness).nan_to_num(1).clamp(max=_MOST_IMPORTANCE)
+
+
+def importance_in_layer(name: str, matrix: torch.Tensor, tensors: Tensors, merged: Mapping[str, int]) -> torch.Tensor:
+    """Does what `importance_of` does for the whole dense projection `name`, but also looks at its neighbours.
+
+    The columns of values show the inputs best for queries and keys too, and those of up for the gate. The few massive
+    inputs of a down projection come from long rows of gate and up. `merged` has the heights of the matrices that are
+    computed together with this one.
+    """
+    owner, _, module = name.removesuffix(".weight").rpartition(".")
+    rows, width = matrix.shape
+    if module in ("q_proj", "k_proj") and (values := f"{owner}.v_proj.weight") in merged:
+        return importance_of(tensors.read(values, (merged[values], width)))
+    if module == "gate_proj" and (up := f"{owner}.up_proj.weight") in tensors:
+        return importance_of(tensors.read(up, (rows, width)))
+    gain = torch.ones(width)
+    for feeder, count in _FEEDERS.items():
+        if module == "down_proj" and f"{owner}.{feeder}.weight" in tensors:
+            for part in tensors.read(f"{owner}.{feeder}.weight", (count * width, rows)).chunk(count):
+                gain *= torch.div(*_variances(part.T))
+    return torch.maximum(importance_of(matrix), gain.nan_to_num(1).clamp(max=_MOST_IMPORTANCE))

@@ -85,7 +85,7 @@ class BlockQuantizer:
             stats = InputStatistics(shapes[projections[0].names[0]][1])
             for original, ours in calibration:
                 stats.add(current.input_of(projections[0], ours).x, self._original.input_of(projections[0], original).x)
-        return quantized(matrices, target, stats=stats)
+        return quantized(matrices, target, stats=stats, layer=self._tensors)
 
     def _routed(
         self, projections: list[Projection], target: Target, calibration: Sequence[tuple[Stream, Stream]]

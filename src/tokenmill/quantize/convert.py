@@ -110,8 +110,7 @@ def _quantize_ends(model: Decoder, source: Tensors, recipe: Recipe) -> tuple[Dec
     if not recipe.quant:
         return model, {}, set()
     for name, shape in tensors.shapes.items():
-        kind = next(kind for packed, kind in loader.kinds.items() if name.endswith(packed))
-        target = Target(kind=kind, for_gguf=recipe.for_gguf, mixed=False)
+        target = Target(kind=loader.kinds[name], for_gguf=recipe.for_gguf, mixed=False)
         tensors.coded |= quantized({name: tensors.read(name, shape)}, target)
     quantized_model = copy.copy(model)
     quantized_model.load_ends(Loader(tensors, None, lambda name: None))

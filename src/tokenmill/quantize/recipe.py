@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from .. import ops
+from ..checkpoints import Tensors
 from ..checkpoints.quantized.native import FORMATS
 from ..decoding.params import check_number
 from ..formats import QUANTIZATIONS, SPAN, CodedMatrix, WeightFormat
 from ..formats.input_transform import InputTransform, with_input_transform
-from ..layers.quant_mix import guide_of, importance_of, projection_quant
+from ..layers.quant_mix import importance_in_layer, importance_of, projection_quant
 from ..ops.internal import is_searched, searched
 from .rounding import gptq, round_to_nearest
 from .smoothing import smoothing_for
@@ -80,25 +81,36 @@ def rotated(x: torch.Tensor, rotation: int) -> torch.Tensor:
     return ops.hadamard(x, block=rotation) if rotation else x
 
 
-def _rounded(name: str, matrices: Mapping[str, torch.Tensor], format: WeightFormat, rotation: int) -> CodedMatrix:
+def _rounded(
+    name: str, matrices: Mapping[str, torch.Tensor], format: WeightFormat, rotation: int, layer: Tensors | None
+) -> CodedMatrix:
     """Rounds the matrix `name` without calibration, as loading does."""
     matrix = matrices[name]
-    if is_searched(format):
-        return searched(name, matrix, format, importance_of(matrices.get(guide_of(name), matrix)))
-    return round_to_nearest(rotated(matrix.float(), rotation) if rotation else matrix, format)
+    if not is_searched(format):
+        return round_to_nearest(rotated(matrix.float(), rotation) if rotation else matrix, format)
+    heights = {other: len(values) for other, values in matrices.items()}
+    importance = importance_of(matrix) if layer is None else importance_in_layer(name, matrix, layer, heights)
+    return searched(name, matrix, format, importance)
 
 
 def quantized(
-    matrices: Mapping[str, torch.Tensor], target: Target, rotation: int = 0, stats: InputStatistics | None = None
+    matrices: Mapping[str, torch.Tensor],
+    target: Target,
+    rotation: int = 0,
+    stats: InputStatistics | None = None,
+    layer: Tensors | None = None,
 ) -> dict[str, CodedMatrix]:
-    """Quantises matrices that share an input. `stats` describes that input after its `rotation`."""
+    """Quantises matrices that share an input. `stats` describes that input after its `rotation`.
+
+    The dense projections of a block are given the `layer` in which to find their neighbours.
+    """
     formats = {name: target.format_of(name, matrix.shape[1]) for name, matrix in matrices.items()}
     smooth = None
-    coded = {}
+    coded = dict[str, CodedMatrix]()
     for format in dict.fromkeys(formats.values()):
         names = [name for name in matrices if formats[name] == format]
         if stats is None:
-            coded |= {name: _rounded(name, matrices, format, rotation) for name in names}
+            coded |= {name: _rounded(name, matrices, format, rotation, layer) for name in names}
             continue
         weights = rotated(torch.cat([matrices[name] for name in names]).float(), rotation)
         smooth = smoothing_for(weights, stats) if target.kind == "w8a8" else None

@@ -61,7 +61,7 @@ class _Search(NamedTuple):
 
 
 @primitive
-def _nearest(x: Vec, low: Vec | float, high: Vec | float) -> Vec:
+def _nearest(x: Vec, low: float, high: float) -> Vec:
     return minimum(maximum(x, low), high) + ROUNDING_BIAS - ROUNDING_BIAS
 
 
@@ -84,7 +84,7 @@ def _multiple(wanted: Vec, unit: Vec, has_block: bool, has_minimum: bool) -> Vec
 
 
 @primitive
-def _error(x: Ptr, importance: Ptr, size: Const, scale: Vec, floor: Vec, lowest: Vec, highest: Vec) -> Vec:
+def _error(x: Ptr, importance: Ptr, size: Const, scale: Vec, floor: Vec, lowest: float, highest: float) -> Vec:
     """Returns each row's sum of importance * error^2 over a group [size, PANEL], by a tree of neighbours."""
     inverse = _inverse(scale)
 

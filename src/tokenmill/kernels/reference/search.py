@@ -17,7 +17,7 @@ def _super_scales(needs: torch.Tensor, share: float, format: WeightFormat) -> to
     """Returns `share` of the largest magnitude in each super-block of `needs` [rows, groups], for each group."""
     groups = needs.shape[1]
     size = format.groups_per_block or 1
-    largest = pad(needs.abs(), (0, -groups % size)).unflatten(1, (-1, size)).amax(2)
+    largest: torch.Tensor = pad(needs.abs(), (0, -groups % size)).unflatten(1, (-1, size)).amax(2)
     return (largest * share + _HALF_OF_LEAST).half().float().repeat_interleave(size, 1)[:, :groups]
 
 

@@ -15,7 +15,8 @@ Fields = dict[str, np.ndarray]  # by the names in a type's layout, each with a r
 def _packed(codes: np.ndarray, low: int, bits: int, run: int) -> np.ndarray:
     """Packs `bits` of codes [blocks, n] from bit `low` up. Each `run` of codes fills a field of as many bytes."""
     fields = (codes >> low & (1 << bits) - 1).reshape(len(codes), -1, 8 // bits, run)
-    return functools.reduce(np.bitwise_or, (fields[:, :, i] << i * bits for i in range(8 // bits)))
+    packed: np.ndarray = functools.reduce(np.bitwise_or, (fields[:, :, i] << i * bits for i in range(8 // bits)))
+    return packed
 
 
 def _q8_0(codes: np.ndarray, scales: np.ndarray) -> Fields:
