@@ -157,6 +157,15 @@ def test_the_file_gives_defaults_for_sampling(contents, file):
     assert (defaults.temperature, defaults.top_k, defaults.top_p) == (0.6, 20, 0.95)
 
 
+def test_the_files_suppressed_tokens_are_never_drawn(contents, file):
+    params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+    [free] = LLM(contents.write(file)).generate([IDS], params)
+    contents.metadata["tokenizer.ggml.suppress_tokens"] = free.token_ids
+    [out] = LLM(contents.write(file)).generate([IDS], params)
+    assert len(out.token_ids) == 8
+    assert not {*out.token_ids} & {*free.token_ids}
+
+
 def test_bench_gives_llama_cpp_the_same_file(contents, tmp_path):
     file = contents.write(tmp_path / "tiny-1.5B.F32.gguf")
     program = tmp_path / "build" / "bin" / "llama-bench"

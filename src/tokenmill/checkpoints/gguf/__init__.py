@@ -74,6 +74,7 @@ class Gguf:
         self._architecture, self.config = describe(self._keys)
         self.vocabulary = _vocabulary_of(self._keys)
         defaults = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in SAMPLING.items()}
+        defaults["suppress_tokens"] = metadata.items("tokenizer.ggml.suppress_tokens", int)
         self.generation = Config(defaults | {"eos_token_id": self.vocabulary.end_ids}, metadata.origin)
 
     def inventory(self) -> list[TensorInfo]:
