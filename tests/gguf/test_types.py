@@ -9,11 +9,12 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from tokenmill import ops, runtime
+from tokenmill import LLM, SamplingParams, ops, runtime
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.checkpoints.gguf.blocks import OTHER_TYPES, TYPES
 from tokenmill.runtime.isa import TARGETS, runnable_targets
 
+from ..engine.tiny import random_ids, scores
 from .convert import convert, interleaved, quantized, tiny_model
 from .ggml_blocks import FIXTURE, QUANTIZED, ROWS, WIDTH, digest
 
@@ -128,6 +129,32 @@ def test_a_tensors_factor_joins_its_scales(name):
     factors = torch.tensor([1, 0.25, 2, 8, 0.5])
     assert torch.equal(matrix.scaled(factors).packed().dequantize(), expected * factors[:, None])
     torch.testing.assert_close(matrix.scaled(0.3).packed().dequantize(), expected * 0.3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("llama", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256})],
+)
+def test_a_model_with_a_type_for_each_projection_acts_as_its_dequantised_twin(model_type, changes, file, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
+    contents = convert(tiny_model(model_type, **sizes | changes, tie_word_embeddings=True))
+    mix = {"token_embd": "IQ4_XS", "attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "IQ2_XS", "attn_output": "IQ3_S"}
+    mix |= {"ffn_gate": "Q2_K", "ffn_up": "IQ1_M", "ffn_down": "Q3_K"}
+    coded = {}
+    for name, values in contents.tensors.items():
+        if kind := mix.get(name.split(".")[-2].removesuffix("_exps")):
+            blocks = stored(kind)[0].reshape(ROWS, WIDTH // 256, -1)[1]  # the row whose values are about 0.02
+            chosen = blocks[torch.randint(len(blocks), (values.size // 256,)).numpy()]
+            coded[name] = chosen.reshape(*values.shape[:-1], -1), Type[kind]
+    contents.tensors |= coded
+    llm = LLM(contents.write(file))
+    contents.tensors |= {name: gguf.dequantize(*tensor) for name, tensor in coded.items()}
+    ids = random_ids(48)
+    expected = scores(LLM(contents.write(tmp_path / "twin.gguf")), ids)
+    assert (scores(llm, ids) - expected).std() < 0.04 * expected.std()  # activations are rounded to 8 bits
+    [out] = llm.generate([ids], SamplingParams(max_tokens=8, seed=0, ignore_eos=True, logprobs=True))
+    assert out.logprobs == scores(llm, ids + out.token_ids)[-8:].tolist()
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16, Type.Q5_0, Type.Q4_K], ids=by_name)
