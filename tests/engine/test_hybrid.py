@@ -188,6 +188,7 @@ def test_ranks_hold_whole_groups_or_parts_of_one(checkpoints, ranks):
         (None, (0, None)),
         ([0.0, math.inf], (0, None)),
         ([0.001, {"__float__": "Infinity"}], (0.001, None)),
+        ([0.0, 1e308], (0, None)),
         ([0, 100], (0, 100)),
     ],
 )

@@ -21,10 +21,10 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 def time_step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float | None]:
     """Returns the least and the largest time step, which is None where there is no limit."""
     match config.values.get(key, [0.0, math.inf]):
-        case [int() | float() as least, math.inf | {"__float__": "Infinity"}] if 0 <= least <= _FLOAT32_MAX:
+        case [int() | float() as least, {"__float__": "Infinity"}] if 0 <= least <= _FLOAT32_MAX:
             return least, None
-        case [int() | float() as least, int() | float() as most] if 0 <= least <= most <= _FLOAT32_MAX:
-            return least, most
+        case [int() | float() as least, int() | float() as most] if 0 <= least <= min(most, _FLOAT32_MAX):
+            return least, most if most <= _FLOAT32_MAX else None  # Nemotron 3 Ultra writes infinity as 1e308
     raise ValueError(f"{key} in {config.origin} must be a least and a largest time step, from 0 to infinity")
 
 
