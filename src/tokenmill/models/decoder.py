@@ -204,6 +204,10 @@ class Decoder(abc.ABC):
         """Returns what the names of the embedding and the layers start with."""
         return next((body for body, _ in _ROOTS if f"{body}.{self.final_norm_name}.weight" in tensors), "model")
 
+    def layer_name(self, tensors: Tensors, index: int) -> str:
+        """Returns what the names of a layer's tensors start with."""
+        return f"{self.body(tensors)}.layers.{index}"
+
     def layer_of(self, tensor: str) -> int | None:
         """Returns the index of the layer that a stored tensor belongs to, if there is one."""
         found = self._own.match(tensor)
@@ -235,7 +239,7 @@ class Decoder(abc.ABC):
         self._mtp_layers = range(self.num_layers, self.num_layers + mtp_heads)
 
     def load_block(self, loader: Loader, index: int) -> Block:
-        return self.load_layer(loader, f"{self.body(loader.tensors)}.layers.{index}", *self.specs[index])
+        return self.load_layer(loader, self.layer_name(loader.tensors, index), *self.specs[index])
 
     def load_layer(self, loader: Loader, name: str, mixer: MixerSpec | None, mlp: FeedForwardSpec | None) -> Block:
         """Loads the layer whose tensors start with `name`. It has a mixer, an MLP or both."""

@@ -1,5 +1,6 @@
 """DeepSeek V2 and V3: latent attention, and experts that are routed by groups."""
 
+import abc
 import math
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -21,10 +22,8 @@ def expert_groups(config: Config) -> dict[str, Any]:
     return {"groups": groups, "best_groups": best}
 
 
-class DeepSeekV2(Decoder):
-    names = ("deepseek_v2", "DeepseekV2ForCausalLM")
-
-    defaults: ClassVar[dict[str, Any]] = {"q_lora_rank": 1536}
+class LatentDecoder(Decoder):
+    """A model with multi-head latent attention."""
 
     def configure(self) -> None:
         config = self.config
@@ -40,16 +39,19 @@ class DeepSeekV2(Decoder):
         """Returns the number of channels of which `partial_rotary_factor` is a share."""
         return self.latent.rope_dim
 
+    def mscale(self) -> float:
+        """Returns YaRN's factor on whole queries and keys."""
+        rope = self.rotary.settings
+        if self.rotary.kind == "default" or not rope.values.get("mscale_all_dim"):
+            return 1.0
+        return 1 + 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
+
     def mixer(self, index: int) -> MixerSpec:
         return self.latent_attention()
 
     def latent_attention(self) -> LatentSpec:
         config = self.config
-        rope = self.rotary.settings
         qk_nope_head_dim = config.count("qk_nope_head_dim")
-        mscale = 1.0
-        if self.rotary.kind != "default" and rope.values.get("mscale_all_dim"):
-            mscale += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
         return LatentSpec(
             hidden_size=self.hidden_size,
             num_heads=self.num_heads,
@@ -58,17 +60,17 @@ class DeepSeekV2(Decoder):
             qk_nope_head_dim=qk_nope_head_dim,
             v_head_dim=config.count("v_head_dim"),
             rotary=self.rotary,
-            scale=mscale**2 / math.sqrt(qk_nope_head_dim + self.latent.rope_dim),
+            scale=self.mscale() ** 2 / math.sqrt(qk_nope_head_dim + self.latent.rope_dim),
             bias=config.flag("attention_bias", False),
         )
 
+
+class DeepSeekMoE(Decoder):
+    """A model whose first layers are dense, and whose others have routed and shared experts."""
+
+    @abc.abstractmethod
     def routed(self, spec: MoESpec) -> MoESpec:
-        config = self.config
-        config.choice("scoring_func", ["softmax"], "softmax")
-        grouped = config.choice("topk_method", ["greedy", "group_limited_greedy"], "greedy") != "greedy"
-        if config.flag("norm_topk_prob", False):
-            raise ValueError(f"norm_topk_prob in {config.origin} is not supported for DeepSeek V2")
-        return replace(spec, routing={**spec.routing, **(expert_groups(config) if grouped else {})})
+        """Returns `spec` with the family's way of picking and weighting experts."""
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return self.mlp(bias=self.mlp_bias) if self.is_dense(index) else self.sparse()
@@ -86,17 +88,8 @@ class DeepSeekV2(Decoder):
         return self.routed(MoESpec(experts=experts, activation=self.activation, routing=routing, shared=shared))
 
 
-class DeepSeekV3(DeepSeekV2):
-    names = ("deepseek_v3", "DeepseekV3ForCausalLM")
-
-    defaults: ClassVar[dict[str, Any]] = DeepSeekV2.defaults | {
-        "first_k_dense_replace": 3,
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-        "routed_scaling_factor": 2.5,
-        "norm_topk_prob": True,
-    }
+class DeepSeekV3MoE(DeepSeekMoE):
+    """Has a sigmoid router with a bias in its ranking, and an MTP head that is stored as a further layer."""
 
     def routed(self, spec: MoESpec) -> MoESpec:
         self.config.choice("scoring_func", ["sigmoid"], "sigmoid")
@@ -115,3 +108,30 @@ class DeepSeekV3(DeepSeekV2):
             final_norm=f"{at}.shared_head.norm",
             load_block=lambda loader: self.assemble(loader, at, *specs),
         )
+
+
+class DeepSeekV2(LatentDecoder, DeepSeekMoE):
+    names = ("deepseek_v2", "DeepseekV2ForCausalLM")
+
+    defaults: ClassVar[dict[str, Any]] = {"q_lora_rank": 1536}
+
+    def routed(self, spec: MoESpec) -> MoESpec:
+        config = self.config
+        config.choice("scoring_func", ["softmax"], "softmax")
+        grouped = config.choice("topk_method", ["greedy", "group_limited_greedy"], "greedy") != "greedy"
+        if config.flag("norm_topk_prob", False):
+            raise ValueError(f"norm_topk_prob in {config.origin} is not supported for DeepSeek V2")
+        return replace(spec, routing={**spec.routing, **(expert_groups(config) if grouped else {})})
+
+
+class DeepSeekV3(LatentDecoder, DeepSeekV3MoE):
+    names = ("deepseek_v3", "DeepseekV3ForCausalLM")
+
+    defaults: ClassVar[dict[str, Any]] = DeepSeekV2.defaults | {
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+    }

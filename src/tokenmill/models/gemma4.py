@@ -144,9 +144,13 @@ class Gemma4(Decoder):
         sandwich = load_sandwich(loader, name, mixer, mlp, self.hidden_size, pre=self.norms, post=self.norms)
         if isinstance(mlp, Gemma4MoESpec):
             sandwich = dataclasses.replace(sandwich, mlp_norm=self.plain_norms.load(loader, name, self.hidden_size))
+        return sandwich
+
+    def load_block(self, loader: Loader, index: int) -> Block:
+        name = self.layer_name(loader.tensors, index)
         return Gemma4Block(
-            index=int(name.rpartition(".")[2]),
-            sandwich=sandwich,
+            index=index,
+            sandwich=super().load_block(loader, index),
             per_layer=PerLayerBranch(loader, name, self.per_layer) if self.per_layer else None,
             scalar=loader.vector(f"{name}.layer_scalar", 1),
         )

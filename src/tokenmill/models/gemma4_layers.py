@@ -7,7 +7,7 @@ import torch
 from .. import ops
 from ..cache import CacheSpec, ForwardBatch, KVPages, LayerCache
 from ..layers import Attention, AttentionSpec, Linear, Loader, MLPSpec, MoESpec, NormSpec, Part, Rows
-from ..layers.block import SandwichBlock, wanted_rows
+from ..layers.block import Block, wanted_rows
 from ..layers.moe import load_experts
 from ..layers.paged import normed_heads
 from ..layers.per_layer_embedding import PerLayerBatch, PerLayerBranch
@@ -89,7 +89,7 @@ class Gemma4Block:
     """A sandwich block, then the branch for the layer's own input if there is one, and then a factor on the whole."""
 
     index: int
-    sandwich: SandwichBlock
+    sandwich: Block
     per_layer: PerLayerBranch | None
     scalar: torch.Tensor  # [1]
 

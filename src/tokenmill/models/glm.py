@@ -3,8 +3,7 @@
 from typing import Any, ClassVar
 
 from ..layers import MixerSpec
-from .decoder import Decoder
-from .deepseek import DeepSeekV3
+from .deepseek import DeepSeekV3MoE, LatentDecoder
 
 _DEFAULTS: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
@@ -16,7 +15,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class Glm4MoE(DeepSeekV3):
+class Glm4MoE(DeepSeekV3MoE):
     names = ("glm4_moe", "Glm4MoeForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {
@@ -25,14 +24,11 @@ class Glm4MoE(DeepSeekV3):
         "partial_rotary_factor": 0.5,
     }
 
-    def configure(self) -> None:
-        Decoder.configure(self)  # for grouped-query attention
-
     def mixer(self, index: int) -> MixerSpec:
         return self.attention(out_bias=False, qk_norm=self.norms if self.config.flag("use_qk_norm", False) else None)
 
 
-class Glm4MoELite(DeepSeekV3):
+class Glm4MoELite(LatentDecoder, DeepSeekV3MoE):
     names = ("glm4_moe_lite", "Glm4MoeLiteForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from ..layers import MixerSpec, MoESpec, QueryScales
 from ..layers.scaled_queries import ScaledQueryAttentionSpec
 from .decoder import Decoder
-from .deepseek import DeepSeekV2
+from .deepseek import DeepSeekMoE, LatentDecoder
 from .llama import Llama
 from .mistral import Mistral
 
@@ -49,7 +49,7 @@ class Ministral3(Llama):
         return self.attention(ScaledQueryAttentionSpec, window=window, query_scales=self.query_scales)
 
 
-class Mistral4(DeepSeekV2):
+class Mistral4(LatentDecoder, DeepSeekMoE):
     names = ("mistral4", "Mistral4ForCausalLM")
     wrappers = Mistral.wrappers
 
