@@ -63,6 +63,15 @@ def test_other_options(tmp_path, family):
     assert distance(write_family(tmp_path, family, **_OPTIONS[family])) < TOLERANCE
 
 
+def test_yarn_scales_neither_the_scores_nor_the_tables_of_mistral_4(tmp_path):
+    transformers.Mistral4Config().save_pretrained(tmp_path)
+    model = model_for(Checkpoint(tmp_path))
+    model.set_context(9)
+    model.prepare(9)
+    assert model.specs[0][0].scale == pytest.approx(128**-0.5)
+    torch.testing.assert_close(model.rotary.cos[8] ** 2 + model.rotary.sin[8] ** 2, torch.ones(64))
+
+
 # These have no default here, since a wrong size would only fail later.
 _SIZES = ("_size", "_layers", "_heads", "_head_dim", "kv_lora_rank", "n_routed_experts", "num_experts", "_per_tok")
 

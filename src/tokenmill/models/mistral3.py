@@ -70,6 +70,13 @@ class Mistral4(LatentDecoder, DeepSeekMoE):
     def rope_span(self) -> int:
         return self.config.count("qk_nope_head_dim") + self.config.count("qk_rope_head_dim")
 
+    def mscale(self) -> float:
+        """Here `mscale_all_dim` only cancels `mscale`, as in Ministral 3: Mistral's own settings switch the factor off.
+
+        vLLM and SGLang follow those. transformers 5.27 applies DeepSeek's, and gets scores 2.2 times as large.
+        """
+        return 1.0
+
     def mixer(self, index: int) -> MixerSpec:
         return replace(self.latent_attention(), query_scales=self.query_scales)
 

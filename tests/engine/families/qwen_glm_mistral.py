@@ -3,11 +3,14 @@
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.mistral4 import modeling_mistral4
 
 from ..tiny import SETTINGS, edit_tensors, perturbed, write_tokenizer
 from .classic import FAMILIES as _CLASSIC
 
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")  # AutoModelForCausalLM lacks it
+# The oracle is Mistral 4 as it was released, before transformers gave it DeepSeek's factor on the scores.
+modeling_mistral4.yarn_apply_mscale = lambda rope_parameters, scaling: scaling
 
 
 def _like(family, without=()):
