@@ -16,18 +16,18 @@ from tokenmill.models import model_for
 from ..quantized.makers import fp8, save, write_as
 from ..tiers import mostly_exhaustive
 from .families import FAMILIES, write_family, write_wrapper
-from .families.qwen_glm_mistral import write_qwen3_vl
+from .families.qwen_glm_mistral import store_inputs_first
 from .test_families import IDS, TOLERANCE, distance, load
 from .test_mtp import write_with_head
 from .tiny import SETTINGS, edit_json, edit_tensors, scores
 
 
-@pytest.mark.parametrize("layout", mostly_exhaustive(["dense", "inputs first", "outputs first"], "inputs first"))
-def test_the_text_model_of_qwen3_vl(tmp_path, layout):
-    family = "qwen3_vl" if layout == "dense" else "qwen3_vl_moe"
-    write_qwen3_vl(tmp_path, family, inputs_first=layout == "inputs first")
-    reference = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, experts_implementation="eager")
-    assert distance(tmp_path, reference.eval()) < TOLERANCE
+@pytest.mark.parametrize("inputs_first", mostly_exhaustive([True, False], "True"))
+def test_the_experts_of_qwen3_vl_in_either_layout(tmp_path, inputs_first):
+    reference = write_wrapper(tmp_path, "qwen3_vl_moe_text", original=False)
+    if inputs_first:
+        store_inputs_first(tmp_path)
+    assert distance(tmp_path, reference) < TOLERANCE
 
 
 _YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}

@@ -1,11 +1,9 @@
-"""Qwen3.5, GLM-4.5 and 4.7-Flash, Ministral 3 and Mistral 4. They have the sizes of the families that they extend."""
+"""Qwen3.5, Qwen3-VL, GLM, Ministral 3 and Mistral 4. They have the sizes of the families that they extend."""
 
-import torch
-import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.mistral4 import modeling_mistral4
 
-from ..tiny import SETTINGS, edit_tensors, perturbed, write_tokenizer
+from ..tiny import edit_tensors
 from .classic import FAMILIES as _CLASSIC
 
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")  # AutoModelForCausalLM lacks it
@@ -34,6 +32,9 @@ FAMILIES = {
     | _FOUR_RANKS
     | {"rope_parameters": {**_MROPE}, "tie_word_embeddings": True},
     "qwen3_5_moe_text": _like("qwen3_next") | _FOUR_RANKS | {"rope_parameters": {**_MROPE}},
+    "qwen3_vl_text": {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}},
+    "qwen3_vl_moe_text": {key: _CLASSIC["qwen3_next"][key] for key in _QWEN_EXPERTS[:3]}
+    | {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}, "tie_word_embeddings": False},
     "glm4_moe": _like("deepseek_v3", (*_LATENT, *_ROPE, "q_lora_rank")) | {"use_qk_norm": True},
     "glm4_moe_lite": _like("deepseek_v3", (*_ROPE, "attention_bias", "first_k_dense_replace"))
     | {"n_group": 1, "topk_group": 1},
@@ -44,31 +45,21 @@ FAMILIES = {
 }
 
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
+_DEEPSTACK = _QWEN_VISION | {"deepstack_visual_indexes": [0]}
 _PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
 _MISTRAL3 = {"model_type": "mistral3", "vision_config": _PIXTRAL, "tie_word_embeddings": False}
 
 WRAPPERS = {
     "qwen3_5_text": {"model_type": "qwen3_5", "vision_config": _QWEN_VISION, "tie_word_embeddings": True},
     "qwen3_5_moe_text": {"model_type": "qwen3_5_moe", "vision_config": _QWEN_VISION},
+    "qwen3_vl_text": {"model_type": "qwen3_vl", "vision_config": _DEEPSTACK},
+    "qwen3_vl_moe_text": {"model_type": "qwen3_vl_moe", "vision_config": _DEEPSTACK},
     "mistral": _MISTRAL3,
     "ministral3": _MISTRAL3 | {"tie_word_embeddings": True},
     "mistral4": _MISTRAL3,
 }
 
 
-def write_qwen3_vl(folder, family, inputs_first=True, **changes):
-    """Its text model has no head of its own in transformers. Qwen publishes stacks of experts `inputs_first`."""
-    torch.manual_seed(0)
-    text = SETTINGS | {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
-    if family == "qwen3_vl_moe":
-        text |= {key: _CLASSIC["qwen3_next"][key] for key in _QWEN_EXPERTS[:3]} | {"tie_word_embeddings": False}
-    vision = _QWEN_VISION | {"deepstack_visual_indexes": [0]}
-    config = transformers.AutoConfig.for_model(family, text_config=text | changes, vision_config=vision)
-    model = perturbed(transformers.AutoModelForImageTextToText.from_config(config))
-    model.save_pretrained(folder, save_original_format=False)
-    write_tokenizer(folder)
-    if inputs_first:
-        edit_tensors(
-            folder, lambda found: found.update({n: t.mT.contiguous() for n, t in found.items() if t.ndim == 3})
-        )
-    return folder
+def store_inputs_first(folder):
+    """Transposes the stacks of experts, which is how Qwen publishes those of Qwen3-VL."""
+    edit_tensors(folder, lambda found: found.update({n: t.mT.contiguous() for n, t in found.items() if t.ndim == 3}))

@@ -3,7 +3,7 @@
 import json
 
 from ...engine.families import write_wrapper
-from ...engine.families.qwen_glm_mistral import FAMILIES, write_qwen3_vl
+from ...engine.families.qwen_glm_mistral import FAMILIES, store_inputs_first
 from ...engine.test_mtp import write_with_head
 from ...engine.tiny import edit_json
 from ..twin import QUANTIZABLE, Twin
@@ -24,6 +24,11 @@ def _flash(folder, family, **changes):
     edit_json(folder / "config.json", first_k_dense_replace=1)
 
 
+def _qwen3_vl(folder, family):
+    write_wrapper(folder, family, original=False)
+    store_inputs_first(folder)
+
+
 def _mistral4(folder, family):
     """The file does not hold beta, so it must be the published one."""
     write_wrapper(folder, family)
@@ -36,8 +41,8 @@ TWINS = {
     "qwen35-q8_0": Twin("qwen3_5_text", QUANTIZABLE | _SHORT | _WIDE_HEADS, _Q8_0, write=_with_head),
     "qwen35moe": Twin("qwen3_5_moe_text", _SHORT | {"num_experts": 3}, write=_with_head),
     "qwen3next": Twin("qwen3_next", _SHORT | {"num_experts": 3}, write=_with_head),
-    "qwen3vl": Twin("qwen3_vl", write=write_qwen3_vl, exhaustive=True),
-    "qwen3vlmoe": Twin("qwen3_vl_moe", write=write_qwen3_vl, exhaustive=True),
+    "qwen3vl": Twin("qwen3_vl_text", write=_qwen3_vl, exhaustive=True),
+    "qwen3vlmoe": Twin("qwen3_vl_moe_text", write=_qwen3_vl, exhaustive=True),
     "glm4moe": Twin("glm4_moe", _FEW_EXPERTS, write=_with_head),
     "glm-flash": Twin("glm4_moe_lite", _FEW_EXPERTS, write=_flash),
     "ministral3": Twin("ministral3", FAMILIES["ministral3"] | {"sliding_window": None}),
