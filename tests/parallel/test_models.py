@@ -40,7 +40,7 @@ def test_tensor_parallel(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", mostly_exhaustive(WITH_EXPERTS, "mixtral", "deepseek_v3"))
-@pytest.mark.parametrize("quant", [None, "q4_0"])
+@pytest.mark.parametrize("quant", [None, "q4_0", pytest.param("q4_k", marks=pytest.mark.exhaustive)])
 def test_experts_give_the_same_bits_wherever_they_lie(tmp_path, family, quant):
     expected = LLM(folder := write_family(tmp_path, family), quant=quant).generate(PROMPTS, PARAMS)
     with split_llm(folder, quant=quant, expert_parallel=3, redundant_experts=2, rebalance_tokens=4) as llm:

@@ -175,7 +175,7 @@ def test_the_tokenizer_the_templates_and_the_sampling_defaults(tmp_path, pre):
     write_byte_level(source, bpe.SPLITTINGS[pre])
     templates = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": "tools"}]
     edit_json(source / "tokenizer_config.json", chat_template=templates)
-    sampling = {"temperature": 1, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1}
+    sampling = {"temperature": 1, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1, "suppress_tokens": [5, 7]}
     (source / "generation_config.json").write_text(json.dumps(sampling | {"eos_token_id": [321, 322]}))
     quantize(source, file := tmp_path / "out.gguf", Recipe("q4_k"), HELD_OUT)
     checkpoint = Checkpoint(file)

@@ -120,7 +120,7 @@ def sampling_keys(generation: Config) -> dict[str, Any]:
     defaults = defaults_from(generation.values)
     given = {*generation.values, *["temperature"] * (defaults.temperature == 0)}
     values = {theirs: getattr(defaults, ours) for theirs, ours in SAMPLING.items() if ours in given}
-    return {
+    return {"tokenizer.ggml.suppress_tokens": generation.items("suppress_tokens", int) or None} | {
         f"general.sampling.{key}": GGUFValue(value, GGUFValueType.INT32 if key == "top_k" else GGUFValueType.FLOAT32)
         for key, value in values.items()
         if value is not None
