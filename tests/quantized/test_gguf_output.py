@@ -89,7 +89,7 @@ def test_the_file_gives_the_bits_of_the_same_quant(tmp_path, case):
     torch.testing.assert_close(scores(llm, IDS), scores(LLM(source, quant=quant), IDS), rtol=0, atol=0.02 * inexact)
     loss = -scores(llm, Tokenizer(source).encode(HELD_OUT)).double().mean()
     assert loss.exp() == pytest.approx(outcome.quality.perplexity, rel=1e-3)
-    assert outcome.bytes == sum(tensor.nbytes for tensor in Checkpoint(file).inventory())
+    assert outcome.bytes == sum(entry.stop - entry.start for entry in read_model(file)[1].values())
 
 
 def test_calibrated_codes_are_those_of_a_folder(llama, tmp_path):
