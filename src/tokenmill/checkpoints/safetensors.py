@@ -16,7 +16,7 @@ import torch
 from . import limits
 from .config import parse_object
 from .storage import TensorInfo, WeightFile
-from .tensors import FLOATS, Tensors
+from .tensors import FLOATS, RowReader, Tensors
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -215,9 +215,9 @@ class SafeTensors(Tensors):
         self._read.add(name)
 
     def raw(
-        self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = (), index: int | None = None
+        self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype] = (), index: int | slice | None = None
     ) -> torch.Tensor:
-        """Reads a tensor, or only its slice `index`, after checking its shape and that it has one of `dtypes`.
+        """Reads a tensor, or only `index` of its first axis, after checking its shape and that it has one of `dtypes`.
 
         A single value may be stored in any shape.
         """
@@ -230,11 +230,15 @@ class SafeTensors(Tensors):
         self._read.add(name)
         if index is None:
             return entry.file.read(entry.name, entry.start, shape, self._dtype(name))
-        start = entry.start + entry.nbytes // shape[0] * index
-        return entry.file.read(entry.name, start, shape[1:], self._dtype(name))
+        first, lead = (index, []) if isinstance(index, int) else (index.start, [index.stop - index.start])
+        start = entry.start + entry.nbytes // shape[0] * first
+        return entry.file.read(entry.name, start, [*lead, *shape[1:]], self._dtype(name))
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         return self.raw(name, shape, FLOATS)
+
+    def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader:
+        return lambda rows: self.raw(name, shape, FLOATS, rows)
 
     def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
         return self.raw(name, shape, FLOATS, index)

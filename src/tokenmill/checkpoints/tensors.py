@@ -1,13 +1,14 @@
 """The interface through which models read a checkpoint's tensors."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..formats import Stored
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+RowReader = Callable[[slice], Stored]  # takes a start and a stop within a matrix
 
 
 class Tensors(abc.ABC):
@@ -34,6 +35,10 @@ class Tensors(abc.ABC):
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         """Returns a matrix as it is stored, which is as floats or as quantised codes."""
         return self.read(name, shape)
+
+    def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader | None:
+        """Returns a function that reads only some rows of `matrix`, or None if that can only be read whole."""
+        return None
 
     def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
         """Returns the matrix `index` of a stack, as it is stored."""

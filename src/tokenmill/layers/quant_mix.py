@@ -60,13 +60,18 @@ def _variances(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return variances, variances.sort().values[len(variances) // 2]
 
 
+def sampled_rows(count: int) -> slice:
+    """Returns the rows that `importance_of` looks at, in a matrix that has so many."""
+    return slice(None, None, -(-count // _SAMPLED_ROWS))
+
+
 def importance_of(matrix: torch.Tensor) -> torch.Tensor:
     """Estimates, without any text, how much an error costs in each column of `matrix` [rows, width].
 
     Training leaves small weights where inputs are large, so a column counts by the inverse square of its variance. A
     column of large weights counts by its variance.
     """
-    variances, median = _variances(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)])
+    variances, median = _variances(matrix[sampled_rows(len(matrix))])
     quietness = median / variances
     return torch.maximum(variances / median, quietness * quietness).nan_to_num(1).clamp(max=_MOST_IMPORTANCE)
 

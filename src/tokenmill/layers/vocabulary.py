@@ -1,18 +1,70 @@
 """The vocabulary parallel embedding and the output head (`lm_head`)."""
 
+import itertools
 import warnings
+from collections.abc import Iterator
+from typing import cast
 
 import torch
 
+from ..checkpoints.tensors import RowReader
+from ..formats import QUANTIZATIONS, PackedWeight, Stored
+from ..formats.packing import PANEL
+from ..ops.internal import searched
 from .linear import Linear, ParallelLMHead, Weight
 from .loader import ALL, Loader
-from .quant_mix import embedding_quant, head_quant
+from .quant_mix import embedding_quant, head_quant, importance_of, is_k_quant, sampled_rows
+
+SLICE_WEIGHTS = 1 << 24  # of a table, that are read at a time
+
+
+def _slices(loader: Loader, name: str, read: RowReader, rows: range, step: int, quant: str | None) -> Iterator[Stored]:
+    """Yields these `rows` of a table, `step` at a time. A K-quant is rounded here, by an importance from all rows."""
+    importance = None
+    for start in rows[::step]:
+        part = read(slice(start, min(start + step, rows.stop)))
+        if isinstance(part, torch.Tensor) and quant and is_k_quant(quant):
+            if importance is None:
+                sample = [cast(torch.Tensor, read(slice(row, row + 1))) for row in rows[sampled_rows(len(rows))]]
+                importance = importance_of(torch.cat(sample).to(loader.device))
+            part = searched(name, part.to(loader.device), QUANTIZATIONS[quant], importance)
+        yield part
+
+
+def _storage(weight: Weight) -> list[torch.Tensor]:
+    """Returns the tensors that hold a weight. The first axis of each counts its rows, or its panels of rows."""
+    return [weight] if isinstance(weight, torch.Tensor) else weight.parts()
+
+
+def _joined(parts: Iterator[Weight], shape: tuple[int, int]) -> Weight:
+    """Concatenates the rows of `parts`, without holding them all. Each but the last must be whole panels."""
+    first = next(parts)
+    if isinstance(first, torch.Tensor):
+        whole: Weight = first.new_empty(shape)
+    else:
+        whole = PackedWeight.zeros(first.format, shape, first.device)
+    start = 0
+    for part in itertools.chain([first], parts):
+        stop = start + len(_storage(part)[0])
+        for target, source in zip(_storage(whole), _storage(part), strict=True):
+            target[start:stop] = source
+        start = stop
+    return whole
 
 
 def load_embedding(loader: Loader, name: str, shape: tuple[int, int], tied: bool = False) -> Weight:
-    """Returns this rank's rows of the table `name`, which is only looked up unless it is `tied` to the head."""
-    rows = loader.tensors.matrix(name, shape)[loader.shard.of(shape[0]), ALL]
-    return loader.pack(name, rows, (head_quant if tied else embedding_quant)(loader.quant), streamed=tied)
+    """Returns this rank's rows of the table `name`, which is only looked up unless it is `tied` to the head.
+
+    A table may be half of a small model, so a large one is read and packed in slices.
+    """
+    quant = (head_quant if tied else embedding_quant)(loader.quant)
+    own = loader.shard.of(shape[0])
+    step = max(SLICE_WEIGHTS // shape[1] // PANEL, 1) * PANEL
+    if shape[0] <= step or (read := loader.tensors.row_reader(name, shape)) is None:
+        return loader.pack(name, loader.tensors.matrix(name, shape)[own, ALL], quant, streamed=tied)
+    rows = range(shape[0])[own]
+    parts = (loader.pack(name, part, quant, streamed=tied) for part in _slices(loader, name, read, rows, step, quant))
+    return _joined(parts, (len(rows), shape[1]))
 
 
 def load_vocabulary(

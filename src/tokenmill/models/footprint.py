@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..checkpoints import Checkpoint, TensorInfo
 from ..formats import QUANTIZATIONS
 from ..layers.quant_mix import embedding_quant, head_quant, projection_quant
+from ..layers.vocabulary import SLICE_WEIGHTS
 from .base import Model
 from .mtp import MTPHead
 
@@ -15,6 +16,7 @@ _SUGGESTED = ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0")  # the more accurate first
 _HEAD = re.compile(r"(lm_head|^output)\.weight$")
 _EMBEDDING = re.compile(r"(embed_tokens|\.embeddings|^token_embd)\.weight$")
 _TABLE = re.compile(r"(embed_tokens_per_layer|per_layer_token_embd)\.weight$")  # never tied to the head
+_SLICED = re.compile(r"(embed_tokens(_per_layer)?|\.embeddings|token_embd)\.weight\b")
 _EXPERT = re.compile(r"\.experts\.|_exps\.|block_sparse_moe\.(in|out)put_linear\.")
 _CACHE_SHARE = 0.1  # of the memory, which a suggested quant should leave free
 
@@ -45,6 +47,13 @@ def _packed_bytes(tensor: TensorInfo, quant: str | None, tied: bool) -> float:
     return math.prod(tensor.shape) * QUANTIZATIONS[quant].bits_per_weight / 8
 
 
+def _bytes_read_at_once(tensor: TensorInfo) -> float:
+    """Stacks are read a matrix at a time, and tables in slices."""
+    if _SLICED.search(tensor.name):
+        return tensor.nbytes / max(math.prod(tensor.shape) / SLICE_WEIGHTS, 1)
+    return tensor.nbytes / max(math.prod(tensor.shape[:-2]), 1)
+
+
 def loading_bytes(tensors: Sequence[TensorInfo], quant: str | None, split: Split = _UNSPLIT) -> int:
     """Returns the bytes that one rank needs: its packed weights, and the largest matrix as it is stored."""
     tied = not any(_HEAD.search(tensor.name) for tensor in tensors)
@@ -52,8 +61,7 @@ def loading_bytes(tensors: Sequence[TensorInfo], quant: str | None, split: Split
         _packed_bytes(tensor, quant, tied) / (split.experts if _EXPERT.search(tensor.name) else split.dense)
         for tensor in tensors
     )
-    matrices = (tensor.nbytes / max(math.prod(tensor.shape[:-2]), 1) for tensor in tensors)
-    return int(packed + max(matrices, default=0))
+    return int(packed + max(map(_bytes_read_at_once, tensors), default=0))
 
 
 def check_fit(

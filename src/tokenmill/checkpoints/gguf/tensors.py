@@ -10,7 +10,7 @@ import torch
 
 from ...formats import Stored
 from ..config import Config
-from ..tensors import Tensors
+from ..tensors import RowReader, Tensors
 from .architecture import Architecture
 from .container import Entry
 from .keys import Keys
@@ -176,3 +176,9 @@ class GgufTensors(Tensors):
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         return self._restored(self._source(name), shape, dequantize=False)
+
+    def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader | None:
+        link, entries, _ = self._source(name)
+        if link.transforms or not link.is_invertible or entries[0].shape != shape:
+            return None
+        return lambda rows: self._rows(entries[0], rows.start, rows.stop - rows.start)

@@ -99,6 +99,9 @@ class FastDeploy(Scheme):
     def has_floats(self, files: SafeTensors, name: str) -> bool:
         return _stored_name(files, name)[0] in files
 
+    def row_reader(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> None:
+        """Floats may be stored under other names, or transposed, and so are read whole."""
+
     def floats(self, files: SafeTensors, name: str, shape: Sequence[int]) -> torch.Tensor:
         if (packed := _stored_name(files, name.removesuffix("weight") + "quant_weight")[0]) in files:
             raise files.fault(packed, "is quantised, but only routed experts are read so from FastDeploy's checkpoints")

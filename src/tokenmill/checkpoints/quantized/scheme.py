@@ -13,7 +13,7 @@ from ...formats import CodedMatrix, Stored
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
-from ..tensors import Tensors
+from ..tensors import RowReader, Tensors
 from .codes import dequantized
 
 
@@ -62,6 +62,10 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix: ...
 
+    def row_reader(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> RowReader | None:
+        """Does what `Tensors.row_reader` does. Most layouts have no quantised tables, and read only floats so."""
+        return None if self.is_coded(files, name) else files.row_reader(name, shape)
+
     def codes_in_stack(self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int) -> CodedMatrix:
         raise files.fault(name, "is a quantised stack; in this format, experts must be stored one by one")
 
@@ -95,6 +99,9 @@ class QuantizedTensors(Tensors):
         if self._scheme.is_coded(self._files, name):
             return self._scheme.codes(self._files, name, shape)
         return self.read(name, shape)
+
+    def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader | None:
+        return self._scheme.row_reader(self._files, name, shape)
 
     def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
         if self._scheme.is_coded(self._files, name):
