@@ -57,6 +57,7 @@ def test_a_file_that_is_cut_while_it_is_loaded(contents, file):
         (DOWN.encode(), 4, struct.pack("<Q", 2**62), f"ends before the tensor {DOWN} does"),
         (DOWN.encode(), 20, struct.pack("<I", Type.Q4_K), rf"{DOWN} has shape \[72, 109\], which Q4_K cannot hold"),
         (DOWN.encode(), 20, struct.pack("<I", Type.Q8_K), f"{DOWN} in .* has the type Q8_K; supported are F32"),
+        (DOWN.encode(), 20, struct.pack("<I", 4), "Ollama's first gpt-oss files; pull it again"),
         (DOWN.encode(), 20, struct.pack("<I", 999), f"{DOWN} in .* has the type 999"),
         (DOWN.encode(), 24, struct.pack("<Q", 32), f"{DOWN} in .* does not start where the one before it ends"),
     ],

@@ -8,6 +8,7 @@ import torch
 from ..formats import Stored
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+ALL = slice(None)
 RowReader = Callable[[slice], Stored]  # takes a start and a stop within a matrix
 
 
@@ -40,6 +41,10 @@ class Tensors(abc.ABC):
         """Returns a function that reads only some rows of `matrix`, or None if that can only be read whole."""
         return None
 
-    def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
-        """Returns the matrix `index` of a stack, as it is stored."""
-        return self.read_in_stack(name, shape, index)
+    def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int, rows: slice = ALL) -> Stored:
+        """Returns these `rows` of the matrix `index` of a stack, as it is stored."""
+        return self.read_in_stack(name, shape, index)[rows]
+
+    def transposed_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
+        """Returns the matrix `index` as [outputs, inputs], from a stack whose `shape` has the inputs first."""
+        return self.read_in_stack(name, shape, index).T

@@ -56,9 +56,10 @@ def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Cal
         return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
 
     def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Stored]:
+        stack = f"{prefix}.{name}"
         if sizes.transposed and not name.endswith("_blocks"):  # MXFP4's blocks always run along the inputs
-            return lambda expert: tensors.read_in_stack(f"{prefix}.{name}", (sizes.count, *shape[::-1]), expert).T[rows]
-        return lambda expert: tensors.matrix_in_stack(f"{prefix}.{name}", (sizes.count, *shape), expert)[rows, ALL]
+            return lambda expert: tensors.transposed_in_stack(stack, (sizes.count, *shape[::-1]), expert)[rows, ALL]
+        return lambda expert: tensors.matrix_in_stack(stack, (sizes.count, *shape), expert, rows)
 
     for first, down in _STACKED if sizes.gated else _STACKED_UNGATED:
         if f"{prefix}.{first}" in tensors:

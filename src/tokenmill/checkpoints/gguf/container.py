@@ -25,6 +25,7 @@ _ARRAY = 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 _MAX_NDIM = 4
+_OLLAMA_MXFP4 = 4  # a number that ggml has retired
 _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -139,6 +140,10 @@ class _Header:
         shape = self.numbers("Q", ndim)[::-1] or [1]
         [number] = self.numbers("I")
         [start] = self.numbers("Q")
+        if number == _OLLAMA_MXFP4:
+            raise ValueError(
+                f"{self.place} in {self.file} has the type {number}, as in Ollama's first gpt-oss files; pull it again"
+            )
         if number not in TYPES:
             raise ValueError(
                 f"{self.place} in {self.file} has the type {OTHER_TYPES.get(number, number)}; "

@@ -13,6 +13,7 @@ import torch
 from ...formats import MXFP4, NVFP4, CodedMatrix, Group
 from ..config import Config
 from ..safetensors import SafeTensors
+from ..tensors import ALL
 from .codes import checked_group, fp8_matrix, group_count, integer_matrix, read_order, read_scales, unpacked, word_count
 from .fp4 import mxfp4_matrix, nvfp4_matrix
 from .fp8 import block_of, skip_input_scales
@@ -147,3 +148,19 @@ class CompressedTensors(Scheme):
         codes = _integer_codes(files, name, shape, args.bits)
         zeros = None if args.symmetric else zeros
         return integer_matrix(codes, args.bits, args.group, scales[block_of_row], zeros, order, args.float_inputs)
+
+    def codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int, rows: slice
+    ) -> CodedMatrix:
+        """Granite 4.0's FP8 experts stay in their stacks, and so do their scales."""
+        module = name.removesuffix(".weight")
+        args = self._args_for(files, module)
+        if not args.floating or args.bits != 8:
+            return super().codes_in_stack(files, name, shape, index, rows)
+        skip_input_scales(files, module)
+        count, out_features, in_features = shape
+        block_rows = args.block_rows or out_features
+        blocks = count, -(-out_features // block_rows), group_count(in_features, args.group)
+        scales = read_scales(files, f"{name}_scale", blocks)[index]
+        codes = files.raw(name, shape, [torch.float8_e4m3fn], index)
+        return fp8_matrix(codes, scales, block_rows, args.group)[rows, ALL]

@@ -59,8 +59,10 @@ class MXFP4Experts(Scheme):
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         raise files.fault(name, "is no stack of experts, and only those are MXFP4 in this format")
 
-    def codes_in_stack(self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int) -> CodedMatrix:
+    def codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int, rows: slice
+    ) -> CodedMatrix:
         groups = (*shape[:2], _groups(files, name, shape[2], MXFP4))
-        pairs = files.raw(name, (*groups, 16), [torch.uint8], index).flatten(1)
-        scales = _e8m0_scales(files, name.removesuffix("blocks") + "scales", groups, index)
+        pairs = files.raw(name, (*groups, 16), [torch.uint8], index).flatten(1)[rows]
+        scales = _e8m0_scales(files, name.removesuffix("blocks") + "scales", groups, index)[rows]
         return CodedMatrix(MXFP4, unpacked(pairs, 4), scales)

@@ -12,6 +12,7 @@ from ...formats import CodedMatrix, Group
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
+from ..tensors import ALL
 from .codes import checked_group, fp8_matrix, group_count, read_scales
 from .scheme import Scheme, choice
 
@@ -54,5 +55,17 @@ class BlockFP8(Scheme):
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         return self._read(files, name, shape, None)
 
-    def codes_in_stack(self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int) -> CodedMatrix:
-        return self._read(files, name, shape, index)
+    def codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int, rows: slice
+    ) -> CodedMatrix:
+        return self._read(files, name, shape, index)[rows, ALL]
+
+    def transposed_codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int
+    ) -> CodedMatrix:
+        """Qwen3-VL's experts are stored so, with their scales transposed too. Square blocks read the same both ways."""
+        if self._block is None or self._block[0] != self._block[1]:
+            return super().transposed_codes_in_stack(files, name, shape, index)
+        size, group = self._block
+        stored = self._read(files, name, shape, index)
+        return fp8_matrix(stored.codes.T.contiguous(), stored.scales[::size].T, size, group)

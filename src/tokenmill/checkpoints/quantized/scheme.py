@@ -13,7 +13,7 @@ from ...formats import CodedMatrix, Stored
 from .. import limits
 from ..config import Config
 from ..safetensors import SafeTensors
-from ..tensors import RowReader, Tensors
+from ..tensors import ALL, RowReader, Tensors
 from .codes import dequantized
 
 
@@ -66,8 +66,15 @@ class Scheme(abc.ABC):
         """Does what `Tensors.row_reader` does. Most layouts have no quantised tables, and read only floats so."""
         return None if self.is_coded(files, name) else files.row_reader(name, shape)
 
-    def codes_in_stack(self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int) -> CodedMatrix:
+    def codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int, rows: slice
+    ) -> CodedMatrix:
         raise files.fault(name, "is a quantised stack; in this format, experts must be stored one by one")
+
+    def transposed_codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int
+    ) -> CodedMatrix:
+        raise files.fault(name, "is a quantised stack with its inputs first, which is not supported in this format")
 
     def has_floats(self, files: SafeTensors, name: str) -> bool:
         return name in files
@@ -103,7 +110,12 @@ class QuantizedTensors(Tensors):
     def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader | None:
         return self._scheme.row_reader(self._files, name, shape)
 
-    def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
+    def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int, rows: slice = ALL) -> Stored:
         if self._scheme.is_coded(self._files, name):
-            return self._scheme.codes_in_stack(self._files, name, shape, index)
-        return super().matrix_in_stack(name, shape, index)
+            return self._scheme.codes_in_stack(self._files, name, shape, index, rows)
+        return super().matrix_in_stack(name, shape, index, rows)
+
+    def transposed_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
+        if self._scheme.is_coded(self._files, name):
+            return self._scheme.transposed_codes_in_stack(self._files, name, shape, index)
+        return super().transposed_in_stack(name, shape, index)
