@@ -9,6 +9,7 @@ from tokenmill.checkpoints.storage import WeightFile
 from tokenmill.layers import vocabulary
 from tokenmill.models.footprint import loading_bytes
 from tokenmill.parallel import WHOLE, Shard
+from tokenmill.quantize import Recipe, quantize
 
 from ..gguf.twins import unpack
 from ..quantized.checks import load
@@ -51,6 +52,12 @@ def test_a_table_of_floats_in_slices(many_words, monkeypatch, quant, shard):
 
 def test_a_gguf_table_in_slices(tmp_path, monkeypatch):
     assert_slices_change_no_bit(monkeypatch, unpack("qwen35-q8_0", tmp_path))
+
+
+@pytest.mark.parametrize("quant", mostly_exhaustive(["q8_0", "q5_k"], "q5_k"))
+def test_a_stored_table_in_slices(tiny, tmp_path, monkeypatch, quant):
+    quantize(tiny, tmp_path / "out", Recipe(quant), "some text")
+    assert_slices_change_no_bit(monkeypatch, tmp_path / "out")
 
 
 def test_the_estimate_leaves_no_room_for_a_whole_table_of_floats():

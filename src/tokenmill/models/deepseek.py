@@ -91,6 +91,10 @@ class DeepSeekMoE(Decoder):
 class DeepSeekV3MoE(DeepSeekMoE):
     """Has a sigmoid router with a bias in its ranking, and an MTP head that is stored as a further layer."""
 
+    @abc.abstractmethod
+    def mixer(self, index: int) -> MixerSpec:
+        """Every layer has attention, and so has the head."""
+
     def routed(self, spec: MoESpec) -> MoESpec:
         self.config.choice("scoring_func", ["sigmoid"], "sigmoid")
         normalize = "chosen" if self.config.flag("norm_topk_prob", False) else None

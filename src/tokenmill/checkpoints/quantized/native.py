@@ -13,6 +13,7 @@ from ...formats import CodedMatrix, WeightFormat
 from ...formats.input_transform import InputTransform, transform_of, with_input_transform
 from ..config import Config
 from ..safetensors import SafeTensors
+from ..tensors import RowReader
 from .codes import group_count, read_scales
 from .scheme import Scheme
 
@@ -46,23 +47,23 @@ def _in_bytes(fields: torch.Tensor, bits: int, filler: int = 0) -> torch.Tensor:
     return functools.reduce(torch.bitwise_or, (fields[:, i::count] << i * bits for i in range(count)))
 
 
-def _read_fields(files: SafeTensors, name: str, shape: tuple[int, int], bits: int) -> torch.Tensor:
-    packed = files.raw(name, (shape[0], -(-shape[1] * bits // 8)), [torch.uint8])
+def _read_fields(files: SafeTensors, name: str, shape: tuple[int, int], rows: slice, bits: int) -> torch.Tensor:
+    packed = files.raw(name, (shape[0], -(-shape[1] * bits // 8)), [torch.uint8], rows)
     fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return torch.stack(fields, 2).flatten(1)[:, : shape[1]]
 
 
 def _read_factors(
-    files: SafeTensors, name: str, part: str, shape: tuple[int, int], format: WeightFormat
+    files: SafeTensors, name: str, part: str, shape: tuple[int, int], rows: slice, format: WeightFormat
 ) -> torch.Tensor:
-    """Reads a matrix's "scales" or "minimums", as a `CodedMatrix` has them."""
+    """Reads these `rows` of a matrix's "scales" or "minimums", as a `CodedMatrix` has them."""
     assert format.group is not None
-    rows, columns = shape
+    height, columns = shape
     groups = group_count(columns, format.group)
     if not format.block:
-        return read_scales(files, f"{name}.{part}", (rows, groups), [format.dtype])
-    units = read_scales(files, f"{name}.{part}", (rows, group_count(columns, format.block)), [format.dtype])
-    multiples = files.raw(f"{name}.sub_{part}", (rows, groups), [torch.int8])
+        return files.raw(f"{name}.{part}", (height, groups), [format.dtype], rows)
+    units = files.raw(f"{name}.{part}", (height, group_count(columns, format.block)), [format.dtype], rows)
+    multiples = files.raw(f"{name}.sub_{part}", (height, groups), [torch.int8], rows)
     return torch.stack([units.repeat_interleave(format.groups_per_block, 1)[:, :groups], multiples.to(format.dtype)], 2)
 
 
@@ -97,6 +98,14 @@ class Native(Scheme):
         return any(f"{name}.{part}" in files for part in ("scales", *FORMATS))
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
+        return self._rows(files, name, shape, slice(0, shape[0]))
+
+    def row_reader(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> RowReader | None:
+        if not self.is_coded(files, name):
+            return super().row_reader(files, name, shape)
+        return functools.partial(self._rows, files, name, shape)
+
+    def _rows(self, files: SafeTensors, name: str, shape: tuple[int, int], rows: slice) -> CodedMatrix:
         kinds = [kind for kind in FORMATS if f"{name}.{kind}" in files]
         in_features = shape[1]
         if len(kinds) != 1:
@@ -105,13 +114,13 @@ class Native(Scheme):
         format, dtype = FORMATS[kinds[0]]
         codes_name = f"{name}.{kinds[0]}"
         if format.bits == 8:
-            codes = files.raw(codes_name, shape, [torch.int8])
+            codes = files.raw(codes_name, shape, [torch.int8], rows)
         else:
-            codes = _read_fields(files, codes_name, shape, 4)
+            codes = _read_fields(files, codes_name, shape, rows, 4)
         if format.bits in (5, 6):
-            codes = codes | _read_fields(files, f"{name}.high", shape, format.bits - 4) << 4
-        scales = _read_factors(files, name, "scales", shape, format)
-        minimums = _read_factors(files, name, "minimums", shape, format) if format.minimum else None
+            codes = codes | _read_fields(files, f"{name}.high", shape, rows, format.bits - 4) << 4
+        scales = _read_factors(files, name, "scales", shape, rows, format)
+        minimums = _read_factors(files, name, "minimums", shape, rows, format) if format.minimum else None
         rotation = 0
         smooth = None
         if f"{name}.rotation" in files:
