@@ -45,7 +45,12 @@ FAMILIES = {
 }
 
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
-_DEEPSTACK = _QWEN_VISION | {"deepstack_visual_indexes": [0]}
+_DEEPSTACK = _QWEN_VISION | {
+    "deepstack_visual_indexes": [],
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+    "spatial_merge_size": 1,
+}
 _PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
 _MISTRAL3 = {"model_type": "mistral3", "vision_config": _PIXTRAL, "tie_word_embeddings": False}
 

@@ -20,17 +20,47 @@ def _up_projection(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.cat([keys.mT, values], 1).flatten(0, 1)
 
 
-class DeepSeekV2(Architecture):
-    names: ClassVar[tuple[str, ...]] = ("deepseek2",)
-    model_type = "deepseek_v2"
+class DeepSeekMoE(Architecture):
+    """The settings of routed and shared experts, with any attention."""
+
     gating = _SOFTMAX  # in `expert_gating_func`
 
-    counts: ClassVar[Mapping[str, str]] = {"attention.kv_lora_rank": "kv_lora_rank"}
     copied: ClassVar[Mapping[str, str]] = {
         "expert_count": "n_routed_experts",
         "expert_used_count": "num_experts_per_tok",
         "expert_feed_forward_length": "moe_intermediate_size",
     }
+
+    def settings(self, keys: Keys) -> Settings:
+        if keys.get("expert_gating_func") not in (None, self.gating):
+            raise keys.refuse("expert_gating_func")
+        groups, used_groups = _GROUPS.get((keys.num_layers, keys.integer("expert_count", 0)), (1, 1))
+        groups = keys.integer("expert_group_count", groups) or 1
+        return super().settings(keys) | {
+            "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),
+            "n_shared_experts": keys.integer("expert_shared_count", 0),
+            "n_group": groups,
+            "topk_group": keys.integer("expert_group_used_count", used_groups) or 1,
+            "topk_method": "group_limited_greedy" if groups > 1 else "greedy",
+            "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
+            "norm_topk_prob": keys.flag("expert_weights_norm", False),
+        }
+
+
+class DeepSeekV3MoE(DeepSeekMoE):
+    gating = _SIGMOID
+
+    def settings(self, keys: Keys) -> Settings:
+        if keys.get("attention.temperature_scale"):  # with softmax routing, that would be Mistral 4
+            raise keys.refuse("attention.temperature_scale")
+        return super().settings(keys) | {"topk_method": "noaux_tc"}
+
+
+class DeepSeekV2(DeepSeekMoE):
+    names: ClassVar[tuple[str, ...]] = ("deepseek2",)
+    model_type = "deepseek_v2"
+
+    counts: ClassVar[Mapping[str, str]] = {"attention.kv_lora_rank": "kv_lora_rank"}
     tensors: ClassVar[Table] = {
         "attn_q_a": "self_attn.q_a_proj",
         "attn_q_a_norm": "self_attn.q_a_layernorm",
@@ -61,32 +91,11 @@ class DeepSeekV2(Architecture):
             "rope_parameters": rope,
         }
 
-    def settings(self, keys: Keys) -> Settings:
-        if keys.get("expert_gating_func") not in (None, self.gating):
-            raise keys.refuse("expert_gating_func")
-        groups, used_groups = _GROUPS.get((keys.num_layers, keys.integer("expert_count", 0)), (1, 1))
-        groups = keys.integer("expert_group_count", groups) or 1
-        return super().settings(keys) | {
-            "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),
-            "n_shared_experts": keys.integer("expert_shared_count", 0),
-            "n_group": groups,
-            "topk_group": keys.integer("expert_group_used_count", used_groups) or 1,
-            "topk_method": "group_limited_greedy" if groups > 1 else "greedy",
-            "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
-            "norm_topk_prob": keys.flag("expert_weights_norm", False),
-        }
 
-
-class DeepSeekV3(DeepSeekV2):
+class DeepSeekV3(DeepSeekV2, DeepSeekV3MoE):
     model_type = "deepseek_v3"
-    gating = _SIGMOID
 
     def matches(self, keys: Keys) -> bool:
         """Some files do not name their gating. Only a sigmoid router has a bias for its ranking."""
         gating = keys.get("expert_gating_func")
         return gating == _SIGMOID if gating else bool(keys.block_shape("exp_probs_b.bias", 1))
-
-    def settings(self, keys: Keys) -> Settings:
-        if keys.get("attention.temperature_scale"):  # with softmax routing, that would be Mistral 4
-            raise keys.refuse("attention.temperature_scale")
-        return super().settings(keys) | {"topk_method": "noaux_tc"}

@@ -1,28 +1,23 @@
 """GLM-4.5 to 4.7, whose experts and MTP head are stored as DeepSeek V3's are."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
-from ..architecture import Architecture, Settings, Table, mlp_tensors
+from ..architecture import Settings, Table, mlp_tensors
 from ..keys import Keys
-from .deepseek import DeepSeekV3
+from .deepseek import DeepSeekV3, DeepSeekV3MoE
 
 
-class Glm4Moe(DeepSeekV3):
+class Glm4Moe(DeepSeekV3MoE):
     names = ("glm4moe",)
     model_type = "glm4_moe"
 
-    counts: ClassVar[Mapping[str, str]] = {}
     tensors: ClassVar[Table] = {
         "post_attention_norm": "post_attention_layernorm",
         **mlp_tensors("mlp.shared_experts", "_shexp"),
     }
 
-    def matches(self, keys: Keys) -> bool:
-        return True
-
     def heads(self, keys: Keys) -> Settings:
-        return Architecture.heads(self, keys) | {
+        return super().heads(keys) | {
             "partial_rotary_factor": 1.0,  # unless `rope_parameters` has another
             "use_qk_norm": "blk.0.attn_q_norm.weight" in keys.entries,
         }
