@@ -1,24 +1,35 @@
-"""llama.cpp as a contender."""
+"""llama.cpp, or a fork of it such as ik_llama.cpp, as a contender."""
 
-import json
+import itertools
 import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints.gguf import Gguf, part_names
 from .workloads import Workload
+
+# The row of figures in the table of llama-batched-bench, up to its eighth column: the speed of decoding.
+_BATCHED_ROW = re.compile(r"^\|(?: *[\d.]+ \|){7} *([\d.]+) \|", re.MULTILINE)
+_SPEED = re.compile(r'"avg_ts": ([\d.]+)')
+_PERPLEXITY = re.compile(r"Final estimate: PPL.* = ([\d.]+)")
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is missing; docs/performance.md says how to set up llama.cpp")
+    return file
+
+
+def program_in(folder: Path, name: str) -> Path:
+    return _existing(folder / "build" / "bin" / name)
 
 
 def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:
     """Returns the file that llama.cpp will run: our own GGUF, or else the one in `folder` most like our weights."""
     precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
     file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
-    for needed in (folder / "build" / "bin" / "llama-bench", *([] if gguf else [file])):  # LLM fetches a GGUF model
-        if not needed.is_file():
-            raise FileNotFoundError(f"{needed} is missing; docs/performance.md says how to set up llama.cpp")
-    return file
+    return file if gguf else _existing(file)  # LLM fetches a GGUF model
 
 
 def precision_in_name(file: Path) -> str:
@@ -27,47 +38,54 @@ def precision_in_name(file: Path) -> str:
 
 
 class LlamaCpp:
-    """Runs llama.cpp's own benchmark programs.
+    """Runs the peer's own benchmark programs.
 
-    Its flash attention is the default, but on a CPU it can halve the speed of deep decoding. So every round tries both
-    settings and counts the faster. Choosing once would let one disturbed run hold it to the slower in all rounds.
+    Flash attention is the default, but on a CPU it can halve the speed of deep decoding, and ik_llama.cpp's run-time
+    repacking trades prefill for decoding. So every round tries all settings and counts the fastest. Choosing once would
+    let one disturbed run hold the peer to a slower one in all rounds.
     """
 
-    name = "llama.cpp"
-
     def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
-        """Takes llama.cpp's folder, the model's file, and the share of the weights that a token reads."""
+        """Takes the peer's folder, the model's file, and the share of the weights that a token reads."""
         self.precision = precision_in_name(file)
-        self._programs = folder / "build" / "bin"
+        self._folder = folder
         self._file = file
         self._common = ["-m", str(file), "-t", str(threads)]
+        self._is_ik = "--run-time-repack" in self._run("llama-bench", "--help")
+        self.name = "ik_llama.cpp" if self._is_ik else "llama.cpp"
         self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
 
     def _run(self, program: str, *arguments: object) -> str:
-        command = [str(self._programs / program), *self._common, *map(str, arguments)]
+        command = [str(program_in(self._folder, program)), *self._common, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode:
             raise OSError(f"{program} failed: {done.stderr.strip()[-300:]}")
-        return done.stdout + done.stderr
+        return f"{done.stdout}\n{done.stderr}"
 
-    def _report(self, program: str, *arguments: object) -> Any:
-        printed = re.search(r"^\{.*\}$", self._run(program, *arguments), re.MULTILINE)
-        if not printed:
+    def _figure(self, pattern: re.Pattern[str], program: str, *arguments: object) -> float:
+        if not (found := pattern.search(self._run(program, *arguments))):
             raise OSError(f"{program} printed no result")
-        return json.loads(printed[0])
+        return float(found[1])
 
     def speed(self, workload: Workload) -> float:
-        return max(self._speed(workload, flash) for flash in ("on", "off"))
+        run = self._batched_speed if workload.sequences > 1 else self._single_speed
+        settings = itertools.product((1, 0), (False, True) if self._is_ik else (False,))
+        return max(run(workload, flash, repack) for flash, repack in settings)
 
-    def _speed(self, workload: Workload, flash: str) -> float:
-        _, sequences, prompt, steps = workload
-        if sequences > 1:
-            sizes = "-npl", sequences, "-npp", prompt, "-ntg", steps, "-c", sequences * max(prompt + steps, 256)
-            return float(
-                self._report("llama-batched-bench", *sizes, "-fa", flash, "--output-format", "jsonl")["speed_tg"]
-            )
-        sizes = ("-p", 0, "-d", prompt, "-n", steps) if steps else ("-p", prompt, "-d", 0, "-n", 0)  # type: ignore[assignment]
-        return float(self._report("llama-bench", *sizes, "-fa", flash, "-r", 1, "-o", "jsonl")["avg_ts"])
+    def _batched_speed(self, workload: Workload, flash: int, repack: bool) -> float:
+        context = workload.sequences * max(workload.prompt + workload.steps, 256)
+        sizes = "-npl", workload.sequences, "-npp", workload.prompt, "-ntg", workload.steps, "-c", context
+        return self._figure(_BATCHED_ROW, "llama-batched-bench", *sizes, "-fa", flash, *["-rtr"] * repack)
+
+    def _single_speed(self, workload: Workload, flash: int, repack: bool) -> float:
+        sizes: list[object]
+        if not workload.steps:
+            sizes = ["-p", workload.prompt, "-n", 0]
+        elif self._is_ik:
+            sizes = ["-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.steps}"]
+        else:
+            sizes = ["-p", 0, "-d", workload.prompt, "-n", workload.steps]
+        return self._figure(_SPEED, "llama-bench", *sizes, "-fa", flash, *["-rtr", 1] * repack, "-r", 1, "-o", "json")
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
         splitting = Gguf(self._file).vocabulary.splitting
@@ -75,7 +93,5 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "text")
             file.write_text(text, "utf-8")
-            printed = self._run("llama-perplexity", "-f", file, "-c", len(tokens), "--chunks", 1, *same_tokens)
-        if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", printed)):
-            raise OSError("llama-perplexity printed no result")
-        return float(found[1])
+            window = "-c", len(tokens), "--chunks", 1
+            return self._figure(_PERPLEXITY, "llama-perplexity", "-f", file, *window, *same_tokens)
