@@ -1,15 +1,26 @@
 """What this process may really use of the machine: cores and memory, within affinity and container limits."""
 
+import collections
 import ctypes
 import functools
+import math
 import os
 import platform
+import re
 import resource
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path("/")
 _M_ARENA_MAX = -8  # in glibc's malloc.h
+_CPUS = "sys/devices/system/cpu"
+_NODES = "sys/devices/system/node"
+_FULL_CAPACITY = 1024
+# Estimates from the widths of the vector units and the clocks, against a performance core's.
+_EFFICIENT_SPEED = 0.5  # Intel's E-cores
+_LOW_POWER_SPEED = 0.3  # those of them outside the last-level cache, and Apple's efficiency cores
 
 
 def _read(file: Path) -> str:
@@ -29,10 +40,76 @@ def _control_groups(controller: str, root: Path) -> Iterator[Path]:
             yield from (mount / folder for folder in (group, *group.parents))
 
 
-def count_cores(allowed: set[int], root: Path = _ROOT) -> int:
-    """Counts the physical cores among the `allowed` processors, or fewer if a cgroup's CPU quota says so."""
-    topology = root / "sys/devices/system/cpu"
-    cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
+def _numbers(text: str) -> frozenset[int]:
+    """Parses a list in the kernel's form, such as "0-3,8"."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return frozenset(number for first, last in ranges for number in range(int(first), int(last or first) + 1))
+
+
+class Core(NamedTuple):
+    """A physical core."""
+
+    cpus: frozenset[int]  # those of its hardware threads that this process may use
+    node: int  # the nearest NUMA node whose memory this process may use
+    speed: float  # 1 for the fastest kind of core
+
+
+def memory_nodes(root: Path = _ROOT) -> frozenset[int]:
+    """Returns the NUMA nodes that have memory which this process may use. It is empty if the system does not say."""
+    nodes = _numbers(_read(root / _NODES / "has_memory"))
+    allowed = re.search(r"^Mems_allowed_list:(.*)", _read(root / "proc/self/status"), re.MULTILINE)
+    return nodes & _numbers(allowed[1]) if allowed else nodes
+
+
+def _nearest_memory(root: Path) -> dict[int, int]:
+    """Maps each processor to its own node or, if that has no memory for us, to the nearest that has."""
+    online = sorted(_numbers(_read(root / _NODES / "online")))
+    usable = sorted(memory_nodes(root))
+    nearest: dict[int, int] = {}
+    for node in online if usable else []:
+        folder = root / _NODES / f"node{node}"
+        distances = dict(zip(online, map(int, re.findall(r"\d+", _read(folder / "distance"))), strict=False))
+        _, home = min((0 if other == node else distances.get(other, math.inf), other) for other in usable)
+        nearest |= dict.fromkeys(_numbers(_read(folder / "cpulist")), home)
+    return nearest
+
+
+def _speeds(cpus: Set[int], root: Path) -> dict[int, float]:
+    """Estimates how fast each processor runs vector code, from the scheduler's capacities and Intel's core types."""
+    capacities = {cpu: _read(root / _CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cpus}
+    speeds = {cpu: int(text) / _FULL_CAPACITY if text.isdigit() else 1.0 for cpu, text in capacities.items()}
+    for cpu in cpus & _numbers(_read(root / "sys/devices/cpu_atom/cpus")):
+        has_shared_cache = (root / _CPUS / f"cpu{cpu}/cache/index3").exists()
+        speeds[cpu] = min(speeds[cpu], _EFFICIENT_SPEED if has_shared_cache else _LOW_POWER_SPEED)
+    return speeds
+
+
+def physical_cores(allowed: Set[int], root: Path = _ROOT) -> list[Core]:
+    """Groups the `allowed` processors that are online into cores, in order of node and then of number."""
+    cpus = allowed & _numbers(_read(root / _CPUS / "online")) or allowed
+    siblings = collections.defaultdict(list)
+    for cpu in sorted(cpus):
+        siblings[_numbers(_read(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list")) or cpu].append(cpu)
+    nodes = _nearest_memory(root)
+    speeds = _speeds(cpus, root)
+    cores = [Core(cpus=frozenset(own), node=nodes.get(own[0], 0), speed=speeds[own[0]]) for own in siblings.values()]
+    return sorted(cores, key=lambda core: core.node)
+
+
+def _slowest_worthwhile(speeds: Sequence[float]) -> float:
+    """Returns the speed below which a core holds the others up. Each gets an equal share of most of a launch."""
+    return max(sorted(set(speeds), reverse=True), key=lambda least: least * sum(speed >= least for speed in speeds))
+
+
+def worthwhile_cores(cores: Sequence[Core]) -> list[Core]:
+    """Leaves out the slow cores of a hybrid processor, unless there are enough of them to finish a launch sooner."""
+    least = _slowest_worthwhile([core.speed for core in cores])
+    return [core for core in cores if core.speed >= least]
+
+
+def count_cores(allowed: Set[int], root: Path = _ROOT) -> int:
+    """Counts the worthwhile cores among the `allowed` processors, or fewer if a cgroup's CPU quota says so."""
+    cores = len(worthwhile_cores(physical_cores(allowed, root)))
     for group in _control_groups("cpu", root):
         limit = _read(group / "cpu.max").split() or [
             _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
@@ -42,10 +119,53 @@ def count_cores(allowed: set[int], root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
+def _sysctl(name: str) -> int:
+    """Returns an integer setting of macOS, or 0 if there is none."""
+    value = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
+def count_mac_cores(sysctl: Callable[[str], int] = _sysctl) -> int:
+    """Counts the worthwhile cores of a Mac, or returns 0 if the system does not say."""
+    speeds = []
+    for level in range(sysctl("hw.nperflevels")):
+        is_last_of_several = 0 < level == sysctl("hw.nperflevels") - 1
+        speeds += [_LOW_POWER_SPEED if is_last_of_several else 1.0] * sysctl(f"hw.perflevel{level}.physicalcpu")
+    if not speeds:
+        return sysctl("hw.physicalcpu")
+    return sum(speed >= _slowest_worthwhile(speeds) for speed in speeds)
+
+
+@functools.cache
+def openmp_places() -> frozenset[int]:
+    """Returns the processors to which the user has told OpenMP to bind threads, or none."""
+    if not any(map(os.environ.get, ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY"))):
+        return frozenset()
+    import torch
+
+    openmp = ctypes.CDLL(torch._C.__file__)  # a lookup through torch's library finds the OpenMP that torch uses
+    cpus: set[int] = set()
+    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
+        members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, members)
+        cpus.update(members)
+    return frozenset(cpus)
+
+
+def allowed_cpus() -> frozenset[int]:
+    """Returns the processors that the user allows.
+
+    OpenMP confines the thread that imports torch to its first place, so where it has places, they are the answer.
+    """
+    affinity = getattr(os, "sched_getaffinity", None)
+    return openmp_places() or frozenset(affinity(0) if affinity else range(os.cpu_count() or 1))
+
+
 @functools.cache
 def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return count_cores(affinity(0) if affinity else set(range(os.cpu_count() or 1)))
+    return (sys.platform == "darwin" and count_mac_cores()) or count_cores(allowed_cpus())
 
 
 def _statistic(file: Path, name: str) -> int | None:
@@ -103,6 +223,11 @@ def free_address_space(root: Path = _ROOT) -> int | None:
         info = root / "proc/meminfo"
         headrooms.append(_kilobytes(info, "CommitLimit") - _kilobytes(info, "Committed_AS"))
     return max(min(headrooms), 0) if headrooms else None
+
+
+def max_mappings(root: Path = _ROOT) -> int:
+    """Returns how many mappings the system allows a process."""
+    return int(_read(root / "proc/sys/vm/max_map_count") or 65530)
 
 
 def spare_address_space() -> None:

@@ -53,6 +53,8 @@ class Ranks:
         """Returns once all have met. The ranks that this starts end with it."""
         try:
             store = launch.meet(f"{__package__}.follower", {"model": name, "options": options.to_json()})
+            if not is_gpu(device):
+                launch.take_cores()
             self.coordinator = coordinator = GroupCoordinator(launch, store, device)
         except BaseException:
             launch.stop_children()

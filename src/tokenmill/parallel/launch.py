@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from ..runtime.binding import Share, give_up_share, take_share, unconfined
 from .communicator import dist
 
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -39,6 +40,7 @@ class Launch:
     folder: str | None = None  # of the rendezvous, if all are on this machine
     children: "list[subprocess.Popen[bytes]]" = field(default_factory=list)
     _scratch: "tempfile.TemporaryDirectory[str] | None" = None
+    _share: Share | None = None
 
     @classmethod
     def planned(cls, ranks: int) -> "Launch":
@@ -79,20 +81,26 @@ class Launch:
             time.sleep(0.02)
         return store
 
+    def take_cores(self) -> None:
+        """Keeps this rank's threads and weights to its own share of the machine's cores, until `stop_children`."""
+        self._share = Share(rank=self.local_rank, ranks=self.local_ranks)
+        take_share(self._share)
+
     def _start(self, module: str, job: dict[str, Any]) -> None:
         """Starts a rank in a session of its own, so that a signal for our process group does not end it before us."""
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))),
             "OMP_NUM_THREADS": "1",
         }
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            env=environment,
-            start_new_session=True,
-            bufsize=0,
-        )
+        with unconfined():
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+                bufsize=0,
+            )
         self.children.append(child)
         assert child.stdin is not None
         with contextlib.suppress(BrokenPipeError):
@@ -107,6 +115,7 @@ class Launch:
         return f"rank {rank} " + (f"was ended by signal {-codes[rank]}" if codes[rank] < 0 else "has ended")
 
     def stop_children(self) -> None:
+        give_up_share(self._share)
         for child in self.children:
             child.kill()
             child.wait()

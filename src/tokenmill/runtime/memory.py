@@ -10,14 +10,17 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from ..host import free_address_space
+from . import numa
+from .binding import weight_nodes
+from .numa import HUGE_PAGE, Node
+from .settings import settings
 
-_HUGE_PAGE = 2 << 20
 _REGION = 1 << 30  # address space, not memory
 _TIGHT_REGION = 8 << 20  # where address space is limited, since a region is unmapped only as a whole
 _SMALL = 16 << 10
@@ -36,9 +39,9 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Returns `torch.empty` on the CPU. A large one asks for huge pages, or faults would cost more than its kernel."""
     x = torch.empty(size=shape, dtype=dtype, device=CPU)  # by keyword, torch parses it twice as fast
-    if x.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -x.data_ptr() % _HUGE_PAGE
-        _madvise(x.data_ptr() + skipped, (x.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    if x.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -x.data_ptr() % HUGE_PAGE
+        _madvise(x.data_ptr() + skipped, (x.nbytes - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)
     return x
 
 
@@ -58,30 +61,53 @@ def huge_mapping(size: int, flags: int = 0) -> mmap.mmap:
 class _Region:
     """An arena with a bump allocator. Most weights are no larger than a huge page, so neighbours share a mapping."""
 
-    def __init__(self, size: int) -> None:
-        self.mapping = huge_mapping(size + _HUGE_PAGE)
-        self.used = -np.frombuffer(self.mapping, np.uint8).ctypes.data % _HUGE_PAGE
+    def __init__(self, size: int, nodes: tuple[Node, ...]) -> None:
+        self.mapping = huge_mapping(size + HUGE_PAGE)
+        self._nodes = nodes
+        address = np.frombuffer(self.mapping, np.uint8).ctypes.data
+        self.used = -address % HUGE_PAGE
+        if len(nodes) == 1:
+            numa.prefer(address, len(self.mapping), nodes[0].number)
+        elif nodes:  # Linux merges the pieces of a mapping again only if it was written before it was split
+            self.mapping[0] = 0
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
     def allocate(self, size: int) -> np.ndarray:
         block = np.frombuffer(self.mapping, np.uint8, size, self.used)
-        weakref.finalize(block, self.mapping.madvise, mmap.MADV_DONTNEED, self.used, size).atexit = False
+        undo = numa.spread(block.ctypes.data, size, self._nodes) if len(self._nodes) > 1 else None
+        weakref.finalize(block, self._free, self.used, size, undo).atexit = False
         self.used += size
         return block
+
+    def _free(self, start: int, size: int, undo: Callable[[], None] | None) -> None:
+        self.mapping.madvise(mmap.MADV_DONTNEED, start, size)
+        if undo:
+            undo()
 
 
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_region: _Region | None = None
+# One for each placement, or touching a neighbour would fault in a huge page under a block that is yet to be placed.
+_regions: dict[tuple[Node, ...], _Region] = {}
 
 
-def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
-    global _region
+def large_zeros(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu", nodes: tuple[Node, ...] = ()
+) -> torch.Tensor:
+    """Returns zeros. Given NUMA `nodes`, a large tensor on the CPU lies on them in equal consecutive parts."""
     count = math.prod(shape)
     if torch.device(device).type != "cpu" or count * dtype.itemsize < _SMALL:
         return torch.zeros(shape, dtype=dtype, device=device)
     size = round_up(count * dtype.itemsize, mmap.PAGESIZE)
     with _lock:
-        if _region is None or _region.used + size > len(_region.mapping):
-            _region = _Region(max(size, _REGION if free_address_space() is None else _TIGHT_REGION))
-        block = _region.allocate(size)
+        region = _regions.get(nodes)
+        if region is None or region.used + size > len(region.mapping):
+            region = _Region(max(size, _REGION if free_address_space() is None else _TIGHT_REGION), nodes)
+            _regions[nodes] = region
+        block = region.allocate(size)
     return torch.frombuffer(block, dtype=dtype, count=count).view(shape)
+
+
+def weight_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Returns zeros [panels, ...] for a packed weight, with each panel on the NUMA node whose threads will read it."""
+    return large_zeros(shape, dtype, device, weight_nodes(settings().threads))

@@ -14,9 +14,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ....runtime.binding import MAX_NODES, Pinner
 from ....runtime.isa import default_target
 from ....runtime.program import CLAIMED, ENTRY, HEADER, TASKS, WORDS, Program
-from ....runtime.settings import MAX_THREADS
+from ....runtime.settings import MAX_THREADS, settings
 from ..simd import (
     I64,
     Ptr,
@@ -45,6 +46,12 @@ _PROGRAM = 34  # its address
 _SIZE = 35  # its length in words
 _THREADS = 36  # how many threads may work on it
 _SCRATCH = 48  # an address for each thread
+
+# Words before the start of a thread's scratch memory, through which a kernel learns where it runs.
+HOME = -1  # the index of the thread's NUMA node among those that hold weights
+COUNTERS = -2  # the address of a counter for each of those nodes. All are zero between launches
+COUNTER_STRIDE = 16  # words
+_PREAMBLE_BYTES = 128
 
 _SPINS_PER_YIELD = 128
 # A few hundred microseconds: enough to bridge the Python between two decode steps.
@@ -137,6 +144,8 @@ class Team:
         self._scratch: list[np.ndarray] = []
         self._scratch_bytes = 0
         self._wakeups: list[threading.Lock] = []  # a helper sleeps by waiting for its lock
+        self._counters = _aligned(8 * COUNTER_STRIDE * MAX_NODES)
+        self._pinner = Pinner()
 
     def run(self, program: Program, threads: int) -> None:
         lead = _native(_lead)
@@ -145,21 +154,39 @@ class Team:
                 self._grow(max(threads, len(self._scratch)), max(program.scratch_bytes, self._scratch_bytes))
             self._state[_PROGRAM], self._state[_SIZE] = program.words.buffer_info()
             self._state[_THREADS] = threads
+            pinned = False
             for wakeup in self._wakeups[: threads - 1]:
                 if wakeup.locked():
+                    if not pinned:  # only after a rest, so a busy team pays nothing for it
+                        self._pin(threads)
+                        pinned = True
                     wakeup.release()
             lead(0, 0, self._address)
 
+    def _pin(self, threads: int) -> None:
+        # A small launch takes fewer threads than the settings give, but the binding is for all of them.
+        if self._pinner.update(max(threads, settings().threads)):
+            self._write_homes()
+
+    def _write_homes(self) -> None:
+        for thread, scratch in enumerate(self._scratch):
+            scratch[:_PREAMBLE_BYTES].view(np.int64)[HOME] = self._pinner.home(thread)
+
     def _grow(self, threads: int, scratch_bytes: int) -> None:
-        self._scratch = [_aligned(scratch_bytes) for _ in range(threads)]
+        self._scratch = [_aligned(_PREAMBLE_BYTES + scratch_bytes) for _ in range(threads)]
         self._scratch_bytes = scratch_bytes
         for thread, scratch in enumerate(self._scratch):
-            self._state[_SCRATCH + thread] = scratch.ctypes.data
+            self._state[_SCRATCH + thread] = scratch.ctypes.data + _PREAMBLE_BYTES
+            scratch[:_PREAMBLE_BYTES].view(np.int64)[COUNTERS] = self._counters.ctypes.data
         for thread in range(len(self._wakeups) + 1, threads):
             wakeup = threading.Lock()
-            name = f"tokenmill-{thread}"
-            threading.Thread(target=self._serve, args=(_native(_help), thread, wakeup), name=name, daemon=True).start()
+            wakeup.acquire()  # so that it starts asleep, and is pinned before it is woken
+            arguments = _native(_help), thread, wakeup
+            helper = threading.Thread(target=self._serve, args=arguments, name=f"tokenmill-{thread}", daemon=True)
+            helper.start()
+            self._pinner.add(helper)
             self._wakeups.append(wakeup)
+        self._write_homes()
 
     def _serve(self, help_out: Callable[[int, int, int], None], thread: int, wakeup: threading.Lock) -> None:
         while wakeup.acquire():
