@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import json
 import mmap
 import os
 import re
@@ -13,8 +14,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import typer
+from typer.testing import CliRunner
 
 from tokenmill import host, ops, runtime
+from tokenmill.cli.info import info
+from tokenmill.formats import QUANTIZATIONS, PackedWeight
 from tokenmill.kernels.cpu import jit
 from tokenmill.kernels.cpu.jit import team
 from tokenmill.kernels.cpu.simd import Buffer, atomic_add, atomic_load, yield_core
@@ -99,6 +104,7 @@ def test_kernels_run_where_threads_cannot_be_pinned(two_cores, monkeypatch, syst
         assert (ops.rms_norm(torch.full((64, 1024), 3.0), eps=0) == 1).all()
 
 
+@pytest.mark.exhaustive
 def test_openmps_variables_are_respected():
     code = """
 import subprocess, threading
@@ -130,6 +136,23 @@ def test_a_rank_takes_its_node_and_only_a_follower_moves_there(two_nodes, rank):
     assert os.sched_getaffinity(0) == set(PAIR[rank:])
     launch.stop_children()
     assert len(binding.weight_nodes(2)) == 2
+
+
+def test_info_shows_the_placement(two_nodes, monkeypatch):
+    monkeypatch.setattr(sys.modules[info.__module__], "usable_cores", lambda: 2)
+    app = typer.Typer()
+    app.command()(info)
+    threads, *nodes = json.loads(CliRunner().invoke(app, ["--json"]).stdout)["placement"]
+    assert threads.startswith("one thread pinned to each core")
+    assert nodes == [f"node {node}: 1/2 of the weights, read by 1 of the threads" for node in range(2)]
+
+
+def test_the_panels_of_a_packed_weight_are_split_over_the_nodes(two_nodes, monkeypatch):
+    placed = []
+    monkeypatch.setattr(numa, "prefer", lambda *where: not placed.append(where))
+    weight = PackedWeight.zeros(QUANTIZATIONS["q8_0"], (1024, 512))
+    halves = [(half, node) for part in weight.parts() for node, half in enumerate(part.chunk(2))]
+    assert placed == [(half.data_ptr(), half.nbytes, node) for half, node in halves]
 
 
 def _mappings(x):
@@ -277,7 +300,7 @@ def test_matmuls_by_node_have_the_same_bits(two_nodes, monkeypatch, kind, nodes)
         real = binding._binding
         monkeypatch.setattr(binding, "_binding", functools.cache(lambda *key: real(*key)._replace(nodes=(HERE,) * 3)))
     by_node = list(products())
-    assert any(f"nodes={nodes}" in kernel for kernel in kernels)
+    assert any("by_node" in kernel for kernel in kernels)
     monkeypatch.setattr(binding, "_places_weights", lambda: False)
     for ours, expected in zip(by_node, products(), strict=True):
         assert torch.equal(ours, expected)

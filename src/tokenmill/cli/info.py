@@ -24,6 +24,7 @@ def info(
     from ..kernels.cpu.jit.cache import cache_folder
     from ..kernels.cpu.matmul.tiles import byte_tile, float_tile
     from ..runtime import settings
+    from ..runtime.binding import binding_for, describe
     from ..runtime.isa import runnable_targets
 
     for option in _ENGINE_OPTIONS:
@@ -40,6 +41,7 @@ def info(
         "instruction set": target.name,
         "also runs": [name for name in runnable_targets() if name != target.name],
         "threads": usable_cores(),
+        "placement": describe(binding_for(usable_cores())),
         "free memory": f"{available_memory() / 1e9:.1f} GB",
         "quantised product": f"{target.byte_dot} byte dot product, tiles of {byte_rows} x {16 * byte_panels}",
         "float product": f"{32 * target.lanes}-bit vectors, tiles of {float_rows} x {16 * float_panels}",
@@ -49,6 +51,7 @@ def info(
         loaded = load_model(model, engine)
         facts |= {
             "threads": loaded.threads,
+            "placement": describe(binding_for(loaded.threads)),
             "device": str(loaded.device),
             "weights": f"{loaded.weight_bytes / 1e6:.0f} MB",
             "cache per token": f"{loaded.cache_bytes_per_token / 1e3:.1f} kB",

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import torch
 from torch.nn.functional import pad
 
-from ..runtime.memory import large_zeros, round_up
+from ..runtime.memory import round_up, weight_zeros
 from .activations import SPAN, Group, grouping
 from .codec import STEP, WeightFormat
 from .packing import PANEL, decode, pack_codes, pack_scales, scale_storage, to_panels, unpack_codes, unpack_scales
@@ -42,13 +42,17 @@ class PackedWeight:
         panels = round_up(shape[0], PANEL) // PANEL
         if format.group is None:
             lines = -(-shape[1] // format.inputs_per_line)
-            return cls(format, shape, large_zeros((panels, lines, PANEL, format.inputs_per_line), format.dtype, device))
+            return cls(
+                format, shape, weight_zeros((panels, lines, PANEL, format.inputs_per_line), format.dtype, device)
+            )
         padded, size = grouping(shape[1], format.group)
         if size > MAX_ROW_GROUP:
             raise ValueError(f"{format} takes at most {MAX_ROW_GROUP} inputs to a scale, but weight has {size}")
-        data = large_zeros((panels, padded // SPAN * format.bits, PANEL, STEP), torch.uint8, device)
+        data = weight_zeros((panels, padded // SPAN * format.bits, PANEL, STEP), torch.uint8, device)
         lines = -(-padded // format.block) * format.lines_per_block if format.block else padded // size
-        extras = (large_zeros((panels, lines, PANEL), scale_storage(format), device) for _ in range(1 + format.minimum))
+        extras = (
+            weight_zeros((panels, lines, PANEL), scale_storage(format), device) for _ in range(1 + format.minimum)
+        )
         return cls(format, shape, data, *extras)
 
     def set_values(self, values: torch.Tensor) -> None:

@@ -20,13 +20,15 @@ def _counter(scratch: Ptr, node: int) -> Ptr:
 @inline
 def node_in_turn(scratch: Ptr, turn: int, nodes: int) -> int:
     """Returns the node whose pieces the running thread takes in this `turn`. Turn 0 is its own."""
-    return (view(scratch, I64)[HOME] + turn) % nodes
+    home: int = view(scratch, I64)[HOME]
+    return (home + turn) % nodes
 
 
 @inline
 def claim_on(scratch: Ptr, node: int) -> int:
     """Returns 0, 1, 2 and so on across all tasks of this launch, from the counter of `node`."""
-    return atomic_add(_counter(scratch, node), 1)
+    piece: int = atomic_add(_counter(scratch, node), 1)
+    return piece
 
 
 @inline

@@ -4,11 +4,12 @@ import torch
 
 from ....formats import PANEL, Epilogue, Matrix, PackedWeight, QuantizedRows, QuantizedTensor, Routing
 from ....runtime import settings
+from ....runtime.binding import weight_nodes
 from ....runtime.memory import round_up
 from ..rows import MIN_PARALLEL_WORK
 from .epilogue import Output
 from .inputs import prepare_inputs
-from .schedule import MatmulArgs, Operand, Runs, multiply
+from .schedule import MatmulArgs, Operand, Runs, Sharing, multiply
 from .tiles import byte_tile, float_tile
 from .unpacked import describe_unpacked, stage_floats
 from .weights import Weight
@@ -52,6 +53,8 @@ def linear(
     max_rows = min(max(fitting_rows, min_tiles * tile_rows), 256)
     panels_together = 2 if gate is None else 1
     experts = 1 if offsets is None else offsets.shape[0] - 1
+    is_spread = threads > 1 and operand.unpacked is None and (experts > 1 or panels > _FEW_PANELS)
+    nodes = max(len(weight_nodes(threads)), 1) if is_spread else 1
     if offsets is not None:  # how rows fall to experts is known only to the kernel
         block_rows = round_up(max_rows, tile_rows)
         tasks = threads
@@ -66,9 +69,10 @@ def linear(
             panels=panels,
             panels_together=panels_together,
             rounds=_ROUNDS + (rows >= tile_rows) if threads > 1 and panels > _FEW_PANELS else 1,
-            per_round=-(-threads // blocks),
+            per_round=-(-threads // (blocks * nodes)),
+            nodes=nodes if nodes > 1 else None,
         )
-        tasks = blocks * runs.rounds * runs.per_round
+        tasks = threads if nodes > 1 else blocks * runs.rounds * runs.per_round
     staged = 0 if operand.unpacked is None else stage_floats(w, operand.unpacked)
     arguments = MatmulArgs(
         rows=rows,
@@ -82,6 +86,7 @@ def linear(
         two_panels=tile_panels == 2,
         offsets=offsets,
         experts=experts,
+        sharing=Sharing(nodes=nodes, tasks=tasks) if nodes > 1 else None,
         stage_floats=staged,
     )
     staged_input_bytes = block_rows * row_bytes if inputs.data is None else 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ....formats import PANEL
 from ..codec import prefetch_head, read_head
-from ..jit import Kernel, claim
+from ..jit import Kernel, claim, claim_on, finish_claims, node_in_turn
 from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
 from .epilogue import Output, apply_epilogue
 from .panels import Inputs, Panel, Panels, offset_sums, panel_of
@@ -31,6 +31,15 @@ class Runs(NamedTuple):
     panels_together: int  # panels that stay together
     rounds: int
     per_round: int
+    nodes: int | None = None  # NUMA nodes. Each holds an equal part of the panels, and has rounds of its own
+
+
+class Sharing(NamedTuple):
+    """How the tasks share a weight that lies on several NUMA nodes, in equal parts of its panels or experts."""
+
+    nodes: int
+    tasks: int
+    by_node: bool = True  # names the variant
 
 
 class Operand(NamedTuple):
@@ -52,6 +61,7 @@ class MatmulArgs(NamedTuple):
     two_panels: bool  # the register tile holds both panels of a pair
     offsets: Buffer  # where each expert's rows start; None if there is one weight for all
     experts: int
+    sharing: Sharing | None
     stage_floats: int  # of scratch memory for a staged panel. After the sums come two of these, then the inputs
 
 
@@ -61,10 +71,16 @@ def _run_of(runs: Runs, index: int) -> tuple[int, int]:
     round = index // runs.per_round
     part = index % runs.per_round
     bundles = (runs.panels + runs.panels_together - 1) // runs.panels_together
+    end = bundles
+    if runs.nodes is not None:
+        node = round // runs.rounds
+        round %= runs.rounds
+        end = bundles * (node + 1) // runs.nodes
+        bundles = end - bundles * node // runs.nodes
     left = bundles >> 2 * round
     size = left if round == runs.rounds - 1 else left - (left >> 2)
-    start = bundles - left + size * part // runs.per_round
-    stop = bundles - left + size * (part + 1) // runs.per_round
+    start = end - left + size * part // runs.per_round
+    stop = end - left + size * (part + 1) // runs.per_round
     return start * runs.panels_together, min(stop * runs.panels_together, runs.panels)
 
 
@@ -154,18 +170,55 @@ def _multiply_piece(a: MatmulArgs, expert: int, first_row: int, rows: int, piece
             apply_epilogue(a.output, expert, partner, first, count, other_sums, None)
 
 
-@Kernel
-def multiply(a: MatmulArgs, task: int, scratch: Ptr) -> None:
-    """Runs one task of a dense matmul or, given `offsets`, claims pieces of a grouped GEMM over the experts."""
-    if a.offsets is None:
-        _multiply_piece(a, 0, 0, a.rows, task, view(scratch, F32))
-        return
-    piece = claim(a)
+@inline
+def _pieces(a: MatmulArgs, rows: int) -> int:
+    return (rows + a.block_rows - 1) // a.block_rows * a.runs.rounds * a.runs.per_round
+
+
+@inline
+def _claim(a: MatmulArgs, node: int, scratch: Ptr) -> int:
+    piece: int = claim(a) if a.sharing is None else claim_on(scratch, node)
+    return piece
+
+
+@inline
+def _multiply_experts(a: MatmulArgs, start: int, stop: int, node: int, scratch: Ptr) -> None:
+    """Claims pieces of the experts from `start` to before `stop`, which lie on `node`, until none is left."""
+    piece = _claim(a, node, scratch)
     pieces_before = 0
-    for expert in range(a.experts):
+    for expert in range(start, stop):
         rows = a.offsets[expert + 1] - a.offsets[expert]
-        pieces = (rows + a.block_rows - 1) // a.block_rows * a.runs.rounds * a.runs.per_round
+        pieces = _pieces(a, rows)
         while piece < pieces_before + pieces:
             _multiply_piece(a, expert, a.offsets[expert], rows, piece - pieces_before, view(scratch, F32))
-            piece = claim(a)
+            piece = _claim(a, node, scratch)
         pieces_before += pieces
+
+
+@inline
+def _multiply_on_node(a: MatmulArgs, node: int, nodes: int, scratch: Ptr) -> None:
+    """Claims pieces of the part of the weight that lies on `node`, until none is left."""
+    if a.offsets is not None:
+        _multiply_experts(a, a.experts * node // nodes, a.experts * (node + 1) // nodes, node, scratch)
+        return
+    pieces = _pieces(a, a.rows)
+    piece = claim_on(scratch, node)
+    while piece < pieces:
+        _multiply_piece(a, 0, 0, a.rows, node * pieces + piece, view(scratch, F32))
+        piece = claim_on(scratch, node)
+
+
+@Kernel
+def multiply(a: MatmulArgs, task: int, scratch: Ptr) -> None:
+    """Runs one task of a dense matmul or, given `offsets`, claims pieces of a grouped GEMM over the experts.
+
+    On several NUMA nodes, each task claims the pieces of its thread's own node, and then steals the others'.
+    """
+    if a.sharing is not None:
+        for turn in range(a.sharing.nodes):
+            _multiply_on_node(a, node_in_turn(scratch, turn, a.sharing.nodes), a.sharing.nodes, scratch)
+        finish_claims(claim(a), a.sharing.tasks, scratch, a.sharing.nodes)
+    elif a.offsets is None:
+        _multiply_piece(a, 0, 0, a.rows, task, view(scratch, F32))
+    else:
+        _multiply_experts(a, 0, a.experts, 0, scratch)
