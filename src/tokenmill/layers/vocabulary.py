@@ -15,7 +15,7 @@ from .linear import Linear, ParallelLMHead, Weight
 from .loader import ALL, Loader
 from .quant_mix import embedding_quant, head_quant, importance_of, is_k_quant, sampled_rows
 
-SLICE_WEIGHTS = 1 << 24  # of a table, that are read at a time
+SLICE_WEIGHTS = 1 << 22  # of a table, that are read at a time
 
 
 def _slices(loader: Loader, name: str, read: RowReader, rows: range, step: int, quant: str | None) -> Iterator[Stored]:
