@@ -3,7 +3,7 @@
 Keys are cut into blocks at fixed absolute positions. Each block gives a query an independent *partial*: the maximum
 score, the sum of exp(score - maximum), and the unnormalised P·V. A query's partials are merged in order of position.
 Whether one thread merges them as it goes, or a long context is split among threads and merged afterwards, the
-arithmetic is the same, and so are the bits.
+arithmetic is the same, and so are the bits. Nor do they change where sequences attend to a shared prefix together.
 
 No value before a query tile's sliding window or chunk is read, so the pages that held those may be freed.
 """

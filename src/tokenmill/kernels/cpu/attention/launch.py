@@ -14,7 +14,8 @@ from ..matmul.tiles import float_tile
 from ..paging import Pages, heads_of, pages_of
 from ..rows import MIN_PARALLEL_WORK, Rows, rows_of
 from ..simd import Target
-from .problem import KV_BLOCK, VALUE_PANEL, AttentionArgs, Bias, Tile, Workspace
+from .cascade import ENTRY
+from .problem import DESCRIPTION, KV_BLOCK, VALUE_PANEL, AttentionArgs, Bias, Tile, Workspace
 from .schedule import attend, merge_splits
 
 _MAX_DECODE_ROWS = 16
@@ -37,15 +38,16 @@ def _holds_bfloat16_pairs(x: Cache | None) -> bool:
 
 
 @functools.lru_cache(256)
-def _choose_tiles(target: Target, gqa_ratio: int, v_dim: int, in_place: bool) -> tuple[Tile, Tile]:
-    """Returns the prefill tile and the decode tile. The decode tile divides a token's query heads evenly."""
+def _choose_tiles(target: Target, gqa_ratio: int, v_dim: int, in_place: bool) -> tuple[Tile, Tile, Tile]:
+    """Returns the tiles of prefill, decode and cascades. The decode tile divides a token's query heads evenly."""
     rows, panels = float_tile(target)
     height = -(-gqa_ratio // -(-gqa_ratio // rows))
     prefill = Tile(rows=rows, panels=panels, in_place=False)
+    cascade = Tile(rows=rows, panels=panels, in_place=in_place and v_dim % (panels * PANEL) == 0)
     if not in_place or gqa_ratio > _MAX_DECODE_ROWS:
-        return prefill, Tile(rows=min(round_up(height, 4), rows), panels=panels, in_place=False)
+        return prefill, Tile(rows=min(round_up(height, 4), rows), panels=panels, in_place=False), cascade
     widths = (n for n in (4, 2, 1) if n * height <= rows * panels and v_dim % (n * PANEL) == 0 and n <= 2 * panels)
-    return prefill, Tile(rows=height, panels=next(widths), in_place=True)
+    return prefill, Tile(rows=height, panels=next(widths), in_place=True), cascade
 
 
 @functools.lru_cache(256)
@@ -53,6 +55,7 @@ def _workspace(chunk_rows: int, qk_dim: int, partial_size: int, tile_rows: int) 
     padded = round_up(qk_dim, PANEL)
     sizes = {
         "queries": (chunk_rows + tile_rows) * padded,
+        "descriptions": chunk_rows * 2 * DESCRIPTION,
         "accumulators": chunk_rows * partial_size,
         "partials": tile_rows * partial_size,
         "scores": tile_rows * KV_BLOCK,
@@ -91,7 +94,7 @@ def paged_attention(
     qk_dim = qk_dim if q_tail is None else qk_dim + q_tail.shape[2]
     threads = threads if tokens * heads * max_pages * k.page_size * qk_dim >= MIN_PARALLEL_WORK else 1
     in_place = not paired and k_tail is None and sequences.kv_starts is None and _is_readable_in_place(k, v)
-    prefill_tile, decode_tile = _choose_tiles(target, gqa_ratio, v.head_dim, in_place)
+    prefill_tile, decode_tile, cascade_tile = _choose_tiles(target, gqa_ratio, v.head_dim, in_place)
     max_decode_rows = max(gqa_ratio, _MAX_DECODE_ROWS)
     partial_size = PANEL + round_up(v.head_dim, prefill_tile.panels * PANEL)
     fitting_rows = _CHUNK_FLOATS_PER_LANE * target.lanes // (qk_dim + partial_size)
@@ -138,11 +141,14 @@ def paged_attention(
         partial_size=partial_size,
         chunk_rows=chunk_rows,
         max_decode_rows=max_decode_rows,
+        threads=threads,
         target_pieces=target_pieces,
         split_partials=empty((partials,), torch.float32),
         prefill_tile=prefill_tile,
         decode_tile=decode_tile,
+        cascade_tile=cascade_tile,
     )
-    attend.launch(threads, arguments, 4 * layout.end)
+    cascade_bytes = 8 * ENTRY * num_sequences
+    attend.launch(threads, arguments, 4 * layout.end + cascade_bytes)
     if split_heads:
-        merge_splits.launch(threads, arguments, 4 * partial_size)
+        merge_splits.launch(threads, arguments, 4 * partial_size + cascade_bytes)

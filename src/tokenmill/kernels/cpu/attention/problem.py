@@ -20,19 +20,25 @@ OUTPUT = PANEL
 KEYS_AT = 0
 NEXT_KEYS_AT = PANELS
 VALUES_AT = 2 * PANELS
+OFFSETS = 3 * PANELS
+
+# The description of a row in scratch memory, in int64. The row sees the keys from FIRST_KEY to before END_KEY.
+SEQUENCE, TOKEN, HEAD, POSITION, FIRST_KEY, END_KEY = range(6)
+DESCRIPTION = 8
 
 
 class Workspace(NamedTuple):
     """The offsets, in floats, of the areas in a thread's scratch memory."""
 
     queries: int  # [rows, qk_dim], scaled
+    descriptions: int  # [rows, DESCRIPTION]
     accumulators: int  # a partial for each row: the blocks so far
     partials: int  # a partial for each row of a tile: the current block
     scores: int  # [tile rows, KV_BLOCK]
     keys: int  # a staged block: [PANELS, qk_dim, PANEL]
     values: int  # a staged block: [value head_dim / PANEL, VALUE_PANEL]
     staging: int  # [PANEL, qk_dim]
-    end: int
+    end: int  # the table of cascades follows
 
 
 class Tile(NamedTuple):
@@ -89,7 +95,9 @@ class AttentionArgs(NamedTuple):
     partial_size: int
     chunk_rows: int  # rows that share one staging of each block
     max_decode_rows: int  # a sequence with no more rows than this is decoding, and may be split
+    threads: int
     target_pieces: int  # how many pieces the decoding work is cut into, for split-K
     split_partials: Buffer
     prefill_tile: Tile
     decode_tile: Tile
+    cascade_tile: Tile  # for the rows of several sequences, over the blocks that they share
