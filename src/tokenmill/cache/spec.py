@@ -2,7 +2,7 @@
 
 import abc
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -82,7 +82,9 @@ def _bytes_per_head(head_dim: int, precision: Precision) -> int:
     return head_dim * precision.bits // 8 + 4 * _scales_per_head(head_dim, precision.bits)
 
 
-def _quantized(pages: int, heads: int, parts: int, head_dim: int, bits: int, device: torch.device) -> list[Cache]:
+def _quantized(
+    pages: int, heads: int, parts: int, head_dim: int, bits: int, device: torch.device
+) -> list[QuantizedTensor]:
     """Returns `parts` caches, which lie next to each other for each page and head."""
     if head_dim % 2 and bits == 4:
         raise ValueError(f"a 4-bit kv_cache needs an even head size, not {head_dim}")
@@ -90,6 +92,11 @@ def _quantized(pages: int, heads: int, parts: int, head_dim: int, bits: int, dev
     codes = large_zeros((*shape, head_dim * bits // 8), torch.int8, device).unbind(2)
     scales = large_zeros((*shape, _scales_per_head(head_dim, bits)), torch.float32, device).unbind(2)
     return [QuantizedTensor(*pair, nibbles=-1 if bits == 4 else None) for pair in zip(codes, scales, strict=True)]
+
+
+def _by_channel(keys: torch.Tensor) -> torch.Tensor:
+    """Lays each page out channel by channel, so that the CPU's attention loads one channel of 16 tokens as a vector."""
+    return keys.view(*keys.shape[:2], -1, PAGE_SIZE).mT
 
 
 @dataclass(frozen=True)
@@ -132,12 +139,12 @@ class KVCacheSpec(PagedCacheSpec):
         return 2 * self.num_kv_heads * _bytes_per_head(self.head_dim, precision)
 
     def _floats(self, pages: int, dtype: torch.dtype, device: torch.device) -> list[Cache]:
-        """The CPU stores keys channel by channel, so that attention loads one channel of 16 tokens as a vector."""
         keys, values = large_zeros((pages, self.num_kv_heads, 2, PAGE_SIZE, self.head_dim), dtype, device).unbind(2)
-        return [keys if is_gpu(device) else keys.view(pages, -1, self.head_dim, PAGE_SIZE).mT, values]
+        return [keys if is_gpu(device) else _by_channel(keys), values]
 
     def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
-        return _quantized(pages, self.num_kv_heads, 2, self.head_dim, bits, device)
+        keys, values = _quantized(pages, self.num_kv_heads, 2, self.head_dim, bits, device)
+        return [keys if is_gpu(device) or bits == 4 else replace(keys, codes=_by_channel(keys.codes)), values]
 
 
 @dataclass(frozen=True)
@@ -156,7 +163,7 @@ class LatentCacheSpec(PagedCacheSpec):
 
     def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
         latents = _quantized(pages, 1, 1, self.kv_lora_rank, bits, device)
-        return latents + _quantized(pages, 1, 1, self.rope_dim, bits, device)
+        return [*latents, *_quantized(pages, 1, 1, self.rope_dim, bits, device)]
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class Pages(NamedTuple):
     scales: Scales | None
     nibbles: Const  # as in `QuantizedTensor`, or 0
     contiguous: bool  # along the channels
+    unpacked: bool  # each value is an element, times at most a scale for its token, and those lie side by side
     lanes: Const  # channels that are converted together
     static_head_dim: Const  # `head_dim` if that is a common one, so that its loops need no tails; else 0
 
@@ -124,6 +125,7 @@ def pages_of(cache: Cache | None) -> Any:
         scales=scales,
         nibbles=nibbles,
         contiguous=channel == 1,
+        unpacked=scales is None or (not nibbles and scales.granularity == "head" and scales.token_stride == 1),
         lanes=lanes,
         static_head_dim=head_dim * (head_dim in _COMMON_HEAD_DIMS),
     )

@@ -22,6 +22,7 @@ from ..simd import (
     full,
     inline,
     iota,
+    join_lanes,
     load,
     load_part,
     log,
@@ -35,10 +36,12 @@ from ..simd import (
     store,
     store_part,
     sum_lanes,
+    take_lanes,
     tanh,
     where,
 )
 from .problem import (
+    KEY_SCALES_AT,
     KEYS_AT,
     KV_BLOCK,
     NEXT_KEYS_AT,
@@ -46,6 +49,7 @@ from .problem import (
     ROW_MAX,
     ROW_SUM,
     VALUE_PANEL,
+    VALUE_SCALES_AT,
     VALUES_AT,
     AttentionArgs,
     Tile,
@@ -53,14 +57,36 @@ from .problem import (
 
 
 @primitive
-def _multiply_add(total: Vec, a: Ptr, a_stride: int, starts: tuple[Ptr, ...], offset: int, paired: bool) -> Vec:
-    if len(starts) == 1 and not paired:
-        return fma(load(a, 1, total.rows, a_stride), load(starts[0] + offset, PANEL), total)
-    lanes = register_lanes()
+def _multiply_add(
+    total: Vec, a: Ptr, a_stride: int, starts: tuple[Ptr, ...], offset: int, scales: Any, paired: bool
+) -> Vec:
+    """Adds the outer product of a column of `a` and the panels at `offset`.
+
+    Codes are dequantised in registers, to the same bits as in staging. `scales` has one lane, or one for each code.
+    """
+    whole_panel = len(starts) == 1 and not paired
+    lanes = PANEL if whole_panel else register_lanes()
     places = [start + offset + lane for start in starts for lane in range(0, PANEL, lanes)]
-    return add_outer(
-        total, lambda row: load(a + row * a_stride, 1), lambda i: load(places[i], lanes), dot_pairs if paired else fma
-    )
+
+    def column(i: int) -> Vec:
+        x = cast(load(places[i], lanes), F32)
+        if scales is None:
+            return x
+        return x * (scales if scales.lanes == 1 else take_lanes(scales, i * lanes, lanes))  # type: ignore[no-any-return]
+
+    if whole_panel:
+        return fma(load(a, 1, total.rows, a_stride), column(0), total)
+    return add_outer(total, lambda row: load(a + row * a_stride, 1), column, dot_pairs if paired else fma)
+
+
+@primitive
+def _gathered_panels(base: Ptr, offsets: Ptr, count: int) -> Vec:
+    return join_lanes([load(base + load(offsets + i, 1), PANEL) for i in range(count)])
+
+
+@primitive
+def _scales_of_step(scales: Any, i: int) -> Any:
+    return load(scales + i, 1) if isinstance(scales, Ptr) else scales
 
 
 @primitive
@@ -81,17 +107,28 @@ def _strided_pointers(base: Ptr, distance: int, count: int) -> tuple[Ptr, ...]:
 
 @inline
 def _accumulate(
-    start: Vec, a: Ptr, a_stride: int, b: tuple[Ptr, ...], b_stride: int, count: int, ahead: Any, paired: bool
+    start: Vec,
+    a: Ptr,
+    a_stride: int,
+    b: tuple[Ptr, ...],
+    b_stride: int,
+    scales: Any,
+    count: int,
+    ahead: Any,
+    paired: bool,
 ) -> Vec:
     """Returns `start` plus the sum of a[row, i] * b[i, lane] over i in order, where b is panels side by side.
 
+    If b holds codes, `scales` is a vector with one for each lane, or a pointer to one for each i.
     It prefetches as much from `ahead` as it reads of b.
     """
     total = start
     for i in range(count):
         if ahead is not None:
             _prefetch(ahead, i * PANEL)
-        total = _multiply_add(total, a + i, a_stride, b, i * b_stride, paired)
+        total = _multiply_add(
+            total, a + i, a_stride, b, i * b_stride, None if scales is None else _scales_of_step(scales, i), paired
+        )
     return total
 
 
@@ -106,10 +143,12 @@ def qk_scores(a: AttentionArgs, tile: Tile, work: Ptr, offsets: Ptr, queries: Pt
         if tile.in_place:
             keys = _gathered_pointers(a.k.data, offsets + KEYS_AT + panel, tile.panels)
             ahead = _gathered_pointers(a.v.data, offsets + VALUES_AT + panel, tile.panels)
-            total = _accumulate(total, queries, a.qk_dim, keys, a.k.channel_stride, a.qk_dim, ahead, False)
+            scales_at = offsets + KEY_SCALES_AT + panel
+            scales = None if a.k.scales is None else _gathered_panels(a.k.scales.data, scales_at, tile.panels)
+            total = _accumulate(total, queries, a.qk_dim, keys, a.k.channel_stride, scales, a.qk_dim, ahead, False)
         else:
             keys = _strided_pointers(work + a.layout.keys + panel * a.qk_dim * PANEL, a.qk_dim * PANEL, tile.panels)
-            total = _accumulate(total, queries, a.qk_dim, keys, PANEL, a.qk_dim, None, a.paired)
+            total = _accumulate(total, queries, a.qk_dim, keys, PANEL, None, a.qk_dim, None, a.paired)
         store(work + a.layout.scores + panel * PANEL, total * a.scale if a.paired else total, KV_BLOCK)
 
 
@@ -135,11 +174,16 @@ def pv_partials(a: AttentionArgs, tile: Tile, work: Ptr, offsets: Ptr, start: in
                 if prefetched >= a.v.head_dim * PANEL:
                     next_keys = next_keys + tile.panels
                     prefetched = 0
-                total = _accumulate(total, probs + first, KV_BLOCK, values, a.v.token_stride, count, ahead, False)
+                scales = (
+                    None if a.v.scales is None else a.v.scales.data + offsets[VALUE_SCALES_AT + panel] + first % PANEL
+                )
+                total = _accumulate(
+                    total, probs + first, KV_BLOCK, values, a.v.token_stride, scales, count, ahead, False
+                )
         else:
             staged = work + a.layout.values + channel // PANEL * VALUE_PANEL + start * PANEL
             values = _strided_pointers(staged, VALUE_PANEL, tile.panels)
-            total = _accumulate(total, probs + start, KV_BLOCK, values, PANEL, stop - start, None, False)
+            total = _accumulate(total, probs + start, KV_BLOCK, values, PANEL, None, stop - start, None, False)
         store(work + a.layout.partials + OUTPUT + channel, total, a.partial_size)
 
 

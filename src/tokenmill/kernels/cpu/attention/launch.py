@@ -25,8 +25,8 @@ _PIECES_PER_THREAD = 16
 
 def _is_readable_in_place(k: Pages, v: Pages) -> bool:
     """The cache can be read in place if a vector of keys is PANEL tokens, and a vector of values PANEL channels."""
-    plain = k.scales is None and v.scales is None
-    return plain and k.token_stride == v.channel_stride == 1 and k.page_size % PANEL == v.head_dim % PANEL == 0
+    whole_panels = k.page_size % PANEL == v.head_dim % PANEL == 0
+    return whole_panels and k.token_stride == 1 and v.contiguous and k.unpacked and v.unpacked
 
 
 def _holds_bfloat16_pairs(x: Cache | None) -> bool:

@@ -16,11 +16,13 @@ ROW_MAX = 0
 ROW_SUM = 1
 OUTPUT = PANEL
 
-# Three tables of an offset for each panel of a block, relative to the keys' and the values' base address.
+# Tables of an offset for each panel of a block, relative to the base address of the keys, the values or their scales.
 KEYS_AT = 0
 NEXT_KEYS_AT = PANELS
 VALUES_AT = 2 * PANELS
-OFFSETS = 3 * PANELS
+KEY_SCALES_AT = 3 * PANELS
+VALUE_SCALES_AT = 4 * PANELS
+OFFSETS = 5 * PANELS
 
 # The description of a row in scratch memory, in int64. The row sees the keys from FIRST_KEY to before END_KEY.
 SEQUENCE, TOKEN, HEAD, POSITION, FIRST_KEY, END_KEY = range(6)

@@ -4,12 +4,27 @@ Staging takes any page size and strides, and pays for itself once many rows shar
 """
 
 from ....formats import PANEL
-from ..codec import prefetch_head, read_head
-from ..paging import Pages, head_dim_of, row_in
-from ..simd import Ptr, divide, inline, load, register_lanes, routine, store, transpose
-from .problem import KEYS_AT, KV_BLOCK, OUTPUT, PANELS, VALUE_PANEL, VALUES_AT, AttentionArgs
+from ..codec import prefetch_elements, prefetch_head, read_head
+from ..paging import Pages, Scales, head_dim_of, row_in, scales_in
+from ..simd import F32, Ptr, cast, divide, inline, load, prefetch, register_lanes, routine, store, transpose
+from .problem import (
+    KEY_SCALES_AT,
+    KEYS_AT,
+    KV_BLOCK,
+    OUTPUT,
+    PANELS,
+    VALUE_PANEL,
+    VALUE_SCALES_AT,
+    VALUES_AT,
+    AttentionArgs,
+)
 
 _PREFETCH_TOKENS = 2 * PANEL
+
+
+@inline
+def _scales_offset(scales: Scales, page: int, head: int, row: int) -> int:
+    return page * scales.page_stride + head * scales.head_stride + row
 
 
 @inline
@@ -21,6 +36,15 @@ def locate_block(a: AttentionArgs, offsets: Ptr, table: Ptr, head: int, block_st
         offsets[KEYS_AT + panel] = table[page] * a.k.page_stride + head * a.k.head_stride + row
         if panel < PANELS:
             offsets[VALUES_AT + panel] = table[page] * a.v.page_stride + head * a.v.head_stride + row * a.v.token_stride
+        if a.k.scales is not None:
+            at = _scales_offset(a.k.scales, table[page], head, row)
+            if panel < PANELS:
+                offsets[KEY_SCALES_AT + panel] = at
+            else:
+                prefetch(a.k.scales.data + at)
+        if a.v.scales is not None and panel < PANELS:
+            offsets[VALUE_SCALES_AT + panel] = _scales_offset(a.v.scales, table[page], head, row)
+            prefetch(a.v.scales.data + offsets[VALUE_SCALES_AT + panel])
         if block_start + (panel + 1) * PANEL < length:
             page, row = (page + 1, 0) if row + PANEL == a.k.page_size else (page, row + PANEL)
 
@@ -34,10 +58,12 @@ def _next_row(cache: Pages, page: int, row: int) -> tuple[int, int]:
 def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, position: int, count: int) -> None:
     """Transposes PANEL keys into [head_dim, PANEL]. Those past `count` repeat the last, or hold what the page does."""
     page, row = divide(position, k.page_size)
-    if k.scales is None and k.token_stride == 1 and row + PANEL <= k.page_size:
+    if k.unpacked and k.token_stride == 1 and row + PANEL <= k.page_size:
         source = row_in(k, table[page], head, row)
+        scales = None if k.scales is None else load(scales_in(k.scales, table[page], head, row), PANEL)
         for channel in range(k.head_dim):
-            store(to + channel * PANEL, load(source + channel * k.channel_stride, PANEL))
+            keys = cast(load(source + channel * k.channel_stride, PANEL), F32)
+            store(to + channel * PANEL, keys if scales is None else keys * scales)
         return
     padded = (head_dim_of(k) + PANEL - 1) // PANEL * PANEL
     side = register_lanes()
@@ -54,6 +80,8 @@ def _stage_key_panel(k: Pages, to: Ptr, rows: Ptr, table: Ptr, head: int, positi
 @inline
 def _prefetch_panel(a: AttentionArgs, table: Ptr, head: int, position: int, count: int) -> None:
     page, row = divide(position, a.k.page_size)
+    if not a.k.contiguous and count > 0 and a.k.channel_stride == PANEL:
+        prefetch_elements(row_in(a.k, table[page], head, row), a.k.head_dim * PANEL)
     for _ in range(count):
         prefetch_head(a.k, table[page], head, row)
         prefetch_head(a.v, table[page], head, row)
