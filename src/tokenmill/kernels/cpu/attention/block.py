@@ -214,11 +214,8 @@ def _reduce_panels(total: Vec, x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Ve
 
 
 @inline
-def block_softmax(scores: Ptr, stop: int, first_key: int, last_key: int, partial: Ptr) -> None:
-    """Replaces a row's scores up to `stop` by exp(score - maximum), and stores the maximum and sum in `partial`.
-
-    Keys outside `first_key` to `last_key`, which count from the start of the block, are masked.
-    """
+def block_maximum(scores: Ptr, first_key: int, last_key: int, partial: Ptr) -> None:
+    """Masks a row's scores outside `first_key` to `last_key` of the block, and stores their maximum in `partial`."""
     lanes = sweep_lanes()
     if first_key > 0 or last_key < KV_BLOCK - 1:
         for i in range(0, KV_BLOCK, PANEL):
@@ -227,14 +224,20 @@ def block_softmax(scores: Ptr, stop: int, first_key: int, last_key: int, partial
     maxima = full(-math.inf, F32, PANEL)
     for i in range(0, KV_BLOCK, lanes):
         maxima = _reduce_panels(maxima, load(scores + i, lanes), maximum)
-    row_max = max_lanes(maxima)
+    store(partial + ROW_MAX, max_lanes(maxima))
+
+
+@inline
+def block_softmax(scores: Ptr, stop: int, partial: Ptr) -> None:
+    """Replaces a row's scores up to `stop` by exp(score - maximum), and stores their sum beside it in `partial`."""
+    lanes = sweep_lanes()
+    row_max = load(partial + ROW_MAX, 1)
     shift = where(row_max > -math.inf, row_max, 0.0)
     total = full(0, F32, PANEL)
     for i in range(0, stop, lanes):
         probs = exp(load(scores + i, lanes) - shift)
         store(scores + i, probs)
         total = _reduce_panels(total, probs, operator.add)
-    store(partial + ROW_MAX, row_max)
     store(partial + ROW_SUM, sum_lanes(total))
 
 

@@ -7,7 +7,16 @@ from ..codec import prefetch_elements
 from ..jit import Kernel, claim
 from ..rows import row_at
 from ..simd import F32, I64, Ptr, copy, inline, local, routine, view
-from .block import block_softmax, merge_partial, pv_partials, qk_scores, reset_partial, softcap_and_bias, write_output
+from .block import (
+    block_maximum,
+    block_softmax,
+    merge_partial,
+    pv_partials,
+    qk_scores,
+    reset_partial,
+    softcap_and_bias,
+    write_output,
+)
 from .cascade import ENTRY, FOLLOWS, NEXT_MEMBER, SHARED_BLOCKS, find_cascades
 from .problem import END_KEY, FIRST_KEY, KV_BLOCK, OFFSETS, POSITION, SEQUENCE, AttentionArgs, Tile
 from .queries import (
@@ -83,7 +92,11 @@ def _attend(
                 if a.softcap is not None or a.alibi_slopes is not None or a.bias is not None:
                     terms = bias_terms(a, row, block_start)
                     softcap_and_bias(a, scores, start, stop, row[POSITION] - block_start, terms)
-                block_softmax(scores, stop, row[FIRST_KEY] - block_start, row[END_KEY] - 1 - block_start, partial)
+                block_maximum(scores, row[FIRST_KEY] - block_start, row[END_KEY] - 1 - block_start, partial)
+            for i in range(count):  # in a loop of its own, so that no row waits for its maximum
+                block_softmax(
+                    work + a.layout.scores + i * KV_BLOCK, stop, work + a.layout.partials + i * a.partial_size
+                )
             pv_partials(a, tile, work, offsets, start, stop)
             if saved_at >= 0:
                 to = a.split_partials + (saved_at + (block - first_block) * rows + top) * a.partial_size
