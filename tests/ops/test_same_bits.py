@@ -7,6 +7,7 @@ import torch
 
 from tokenmill import ops, runtime
 
+from ..kernels.lowerings import NATIVE, PORTABLE
 from ..tiers import mostly_exhaustive
 from .cases import paged
 
@@ -50,3 +51,26 @@ def test_attention(lowering, window, sunk):
         with runtime.configured(fixed_threads=threads):
             assert same_bits(run(0, 420, layout, batched), whole)
             assert same_bits(torch.cat([run(*cut, layout, batched) for cut in itertools.pairwise(cuts)]), whole)
+
+
+@pytest.mark.parametrize(
+    "target", [NATIVE, pytest.param(PORTABLE, marks=pytest.mark.exhaustive)], ids=["native", "portable"]
+)
+@pytest.mark.parametrize("heads", mostly_exhaustive([2, 6], "6"))
+@pytest.mark.parametrize("dtype", mostly_exhaustive([torch.int8, torch.float8_e4m3fn], "torch.int8"))
+def test_attention_reads_codes_as_the_floats_that_they_stand_for(target, dtype, heads):
+    q, codes = torch.randn(130, heads, 32), torch.randint(-128, 128, (2, 30, 2, 16, 32)).to(dtype)
+    scales = torch.rand(2, 30, 2, 16, 1) / 70
+    table = torch.randperm(30, dtype=torch.int32).repeat(3, 1)
+    scales[:, table[0, 26], :, 4:] = torch.nan  # past the longest sequence
+    starts, lengths = (torch.tensor(x, dtype=torch.int32) for x in ([0, 1, 10, 130], [420, 131, 300]))
+    v = ops.QuantizedTensor(codes[1], scales[1])
+    k = ops.QuantizedTensor(codes[0].mT.contiguous().mT, scales[0])
+    floats = k.dequantize().contiguous(), v.dequantize()
+    for window in (None, 150):
+        with runtime.configured(target=target):
+            results = [
+                ops.paged_attention(q, *pair, table, starts, lengths, window=window) for pair in ((k, v), floats)
+            ]
+        assert results[0].isfinite().all()
+        assert same_bits(*results)

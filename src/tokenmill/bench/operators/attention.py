@@ -107,6 +107,30 @@ def decode(dtype: torch.dtype, sequences: int, length: int, heads: int, head_dim
     )
 
 
+def shared_prefix(dtype: torch.dtype, sequences: int, prefix: int, own: int, heads: int, head_dim: int) -> Problem:
+    """Builds a decode step of sequences that begin with the same pages, which the plain form also reads only once."""
+    q = normal(dtype, sequences, heads, head_dim)
+    own_table, starts, own_lengths = _paged_batch(sequences, own, 16)
+    prefix_table = _paged_batch(1, prefix, 16)[0] + own_table.numel()
+    table = torch.cat([prefix_table.expand(sequences, -1), own_table], 1)
+    lengths = own_lengths + prefix
+    k_cache, v_cache = _caches(dtype, "float", own_table.numel() + prefix_table.numel(), head_dim)
+
+    def plain(precision: torch.dtype) -> torch.Tensor:
+        k, v = (_gathered(cache, prefix_table, prefix, precision)[0, 0] for cache in (k_cache, v_cache))
+        own_k, own_v = (_gathered(cache, own_table, own, precision)[:, 0] for cache in (k_cache, v_cache))
+        rows = q.to(precision) * head_dim**-0.5
+        probs = torch.cat([rows @ k.T, rows @ own_k.mT], 2).softmax(-1)
+        return (probs[..., :prefix] @ v + probs[..., prefix:] @ own_v).to(dtype)
+
+    return Problem(
+        ours=lambda out: ops.paged_attention(q, k_cache, v_cache, table, starts, lengths, out=out),
+        plain=[partial(plain, precision) for precision in _precisions(dtype)],
+        moved=2 * (prefix + sequences * own) * head_dim * dtype.itemsize,
+        operations=4 * sequences * (prefix + own) * heads * head_dim,
+    )
+
+
 def mla(dtype: torch.dtype, sequences: int, queries: int, longest: int, heads: int, latent: int) -> Problem:
     """Builds a step of multi-head latent attention, over sequences whose lengths fall evenly from the longest."""
     table, starts, _ = _paged_batch(sequences, longest, 128)
@@ -177,6 +201,13 @@ TABLE = [
     *(
         Benchmark(f"decode_{kind}", partial(decode, kind=kind), "sequences keys heads size", _DECODES)
         for kind in ("float", "int8", "int4", "mixed")
+    ),
+    Benchmark(
+        "decode_shared",
+        shared_prefix,
+        "sequences prefix own heads size",
+        [(2, 32, 16, 2, 32), (16, 4096, 32, 8, 128), (128, 4096, 256, 8, 128)],
+        float_product=True,
     ),
     Benchmark("mla_attention", mla, "sequences queries keys heads latent", _MLA, float_product=True),
     Benchmark(

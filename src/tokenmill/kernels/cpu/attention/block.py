@@ -72,7 +72,7 @@ def _multiply_add(
         x = cast(load(places[i], lanes), F32)
         if scales is None:
             return x
-        return x * (scales if scales.lanes == 1 else take_lanes(scales, i * lanes, lanes))  # type: ignore[no-any-return]
+        return x * (scales if scales.lanes == 1 else take_lanes(scales, i * lanes, lanes))
 
     if whole_panel:
         return fma(load(a, 1, total.rows, a_stride), column(0), total)
