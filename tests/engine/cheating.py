@@ -26,7 +26,7 @@ class Cheat(Drafter):
 
 def cheated(folder, prompts, params, faults, known=None, **options):
     """(outputs without guesses, outputs with them)"""
-    expected = LLM(folder, **options).generate(prompts, params)
+    expected = LLM(folder, speculate=None, **options).generate(prompts, params)
     llm = LLM(folder, speculate=Speculation("ngram", adaptive=False), **options)
     llm._loaded.engine._speculator._drafters = [Cheat(known or expected, faults)]
     outputs = llm.generate(prompts, params)

@@ -47,13 +47,12 @@ def test_generate_reports_accepted_draft_tokens(tiny):
 
 def test_bench_of_speculation(folder):
     edit_json(folder / "config.json", max_position_embeddings=2048)
-    report = json.loads(
-        run("bench", "model", "--model", folder, "--speculate", "ngram", "--rounds", 1, "--json").stdout
-    )
+    report = json.loads(run("bench", "model", "--model", folder, "--speculate", "auto", "--rounds", 1, "--json").stdout)
     assert [(row["workload"], row["same_answer"]) for row in report["results"]] == [
+        ("copy", True),
         ("edit", True),
-        ("quote", True),
         ("prose", True),
+        ("batch", True),
     ]
 
 

@@ -11,7 +11,7 @@ import torch
 import typer.main
 
 from tokenmill import LLM, SamplingParams, Speculation, cli
-from tokenmill.cli.options import SAMPLING_OPTIONS
+from tokenmill.cli.options import SAMPLING_OPTIONS, engine_config
 from tokenmill.engine import setup
 from tokenmill.engine.config import OPTIONS, EngineConfig
 
@@ -79,6 +79,18 @@ def test_a_command_hands_its_options_to_the_engine(command, monkeypatch):
         speculate=Speculation("model", model="d"),
     )
     assert raised.value.args == ("m", expected)
+
+
+def test_speculation_is_auto_unless_it_is_switched_off():
+    def given(**values):
+        return engine_config({"speculate": None, "draft_model": None, "draft_tokens": None} | values).speculate
+
+    assert EngineConfig().speculate == given() == Speculation("auto")
+    assert given(draft_tokens=5) == Speculation("auto", max_tokens=5)
+    off = EngineConfig.from_keywords({"speculate": None})
+    assert EngineConfig.from_json(off.to_json()).speculate is given(speculate="none") is None
+    with pytest.raises(ValueError, match="do not combine with --speculate none"):
+        given(speculate="none", draft_tokens=5)
 
 
 def test_the_commands_sample_as_python_does_by_default():

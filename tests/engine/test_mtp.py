@@ -144,7 +144,7 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
 @pytest.mark.parametrize("family", ["deepseek_v3", "ernie4_5_moe", "qwen3_5_text"])
 def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
     folder, prompts = write_with_head(tmp_path, family, trained=True), sentences(6, 5).tolist()
-    plain, accepted = LLM(folder), {}
+    plain, accepted = LLM(folder, speculate=None), {}
     sampled = SamplingParams(max_tokens=40, temperature=1.5, seed=2, n=2, logprobs=True, prompt_logprobs=True)
     for method in ("mtp", "hybrid"):
         llm = LLM(folder, speculate=Speculation(method, model_steps=2, adaptive=False), cache_tokens=200)
@@ -154,4 +154,8 @@ def test_a_trained_head_is_accepted_and_lookup_adds_to_it(tmp_path, family):
         hits = sum(out.accepted_tokens for out in outputs)
         accepted[method] = hits / (sum(len(out.token_ids) for out in outputs) - hits)  # per step
     assert 1.2 < accepted["mtp"] <= 2 < accepted["hybrid"]
-    assert LLM(folder, speculate="hybrid").generate(prompts, GREEDY) == plain.generate(prompts, GREEDY)
+    for method in ("hybrid", "auto"):
+        llm = LLM(folder, speculate=method)
+        outputs = [out for prompt in prompts for out in llm.generate([prompt], GREEDY)]
+        assert outputs == plain.generate(prompts, GREEDY)
+        assert sum(out.accepted_tokens for out in outputs) > 100

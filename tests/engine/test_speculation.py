@@ -25,6 +25,11 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny, speculate=None)
+
+
+@pytest.fixture(scope="module")
 def cousin(tiny, tmp_path_factory):
     """A model that agrees with the tiny one more often than not."""
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("cousin") / "model")

@@ -101,7 +101,7 @@ def measure(
     gguf = checkpoint.gguf_file
     _check_peers(peers, checkpoint, config.device)
     peer_file = llama_cpp_file(peers.llama_cpp, model, config.quant, gguf) if peers.llama_cpp else None
-    loaded = start(model, replace(config, prefix_cache=False), progress=True)
+    loaded = start(model, replace(config, prefix_cache=False, speculate=None), progress=True)
     threads = loaded.threads
     device = loaded.device
     _check_fit(chosen, loaded.context)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..decoding import SamplingParams
 from ..engine import LLM, Completion
@@ -46,56 +46,81 @@ morning of departure.
 
 Waste. Oil, batteries and flares go to the locked shed behind the slipway, and never into the common bins.
 """
-TASKS = {
-    "edit": f"```python\n{_CODE}```\nAdd type hints to every method of this class.",
-    "quote": f"{_DOCUMENT}\nQuote the paragraph on mooring in full, word for word.",
-    "prose": "Write a story about a lighthouse keeper who finds a message in a bottle.",
-}
-_PARAMS = {
-    "edit": SamplingParams(max_tokens=256, temperature=0),
-    "quote": SamplingParams(max_tokens=256, temperature=0),
-    "prose": SamplingParams(max_tokens=256, temperature=0.8, top_p=0.95, seed=0),  # greedy prose would go in loops
+_SUBJECTS = (
+    *("a lighthouse keeper", "a baker", "a lost dog", "an astronaut", "a violin", "a flood", "a spy", "a night train"),
+    *("a beekeeper", "a duel", "a desert", "a locked door", "a chess player", "an old map", "a robot", "a wedding"),
+)
+
+
+class _Task(NamedTuple):
+    prompts: list[str]
+    params: SamplingParams
+
+
+_GREEDY = SamplingParams(max_tokens=256, temperature=0)
+_FREE = SamplingParams(max_tokens=128, temperature=0.8, top_p=0.95, ignore_eos=True)  # greedy prose would go in loops
+_STORIES = [f"Write a long story about {subject}." for subject in _SUBJECTS]
+_TASKS = {
+    "copy": _Task([f"Repeat the following text exactly, word for word.\n\n{_DOCUMENT}"], _GREEDY),
+    "edit": _Task([f"```python\n{_CODE}```\nAdd type hints to every method of this class."], _GREEDY),
+    "prose": _Task(_STORIES[:1], _FREE),
+    "batch": _Task(_STORIES, replace(_FREE, max_tokens=64)),
 }
 
 
-def _answer(llm: LLM, task: str) -> tuple[float, Completion]:
-    """Returns the tokens per second after the first token, and the answer."""
-    timed = [
-        (time.perf_counter(), chunk) for chunk in llm.stream([{"role": "user", "content": TASKS[task]}], _PARAMS[task])
-    ]
-    first, _ = timed[0]
-    last, chunk = timed[-1]
-    if len(timed) < 2 or chunk.completion is None:
-        raise ValueError(f"the model gave no answer to the task {task}")
-    return (len(timed) - 1) / (last - first), chunk.completion
+class _Run(NamedTuple):
+    speed: float  # in tokens per second, from when all sequences have their first token
+    answers: list[Completion]
+
+
+def _answer(llm: LLM, name: str, seed: int) -> _Run:
+    task = _TASKS[name]
+    conversations = [[{"role": "user", "content": prompt}] for prompt in task.prompts]
+    params = replace(task.params, seed=seed)
+    timed = [(time.perf_counter(), chunk) for chunk in llm.stream(conversations, params)]
+    firsts: dict[int, int] = {}
+    for index, (_, chunk) in enumerate(timed):
+        firsts.setdefault(chunk.prompt_index, index)
+    times = [moment for moment, _ in timed[max(firsts.values()) :]]
+    if len(times) < 2:
+        raise ValueError(f"the model gave no answer to the task {name}")
+    answers = [chunk.completion for _, chunk in timed if chunk.completion]
+    answers.sort(key=lambda answer: answer.prompt_index)
+    return _Run(speed=(len(times) - 1) / (times[-1] - times[0]), answers=answers)
+
+
+def _compare(plain: LLM, speculative: LLM, name: str, rounds: int) -> dict[str, Any]:
+    """The engines take turns, and so does which of them goes first."""
+    runs: dict[LLM, list[_Run]] = {plain: [], speculative: []}
+    for index in range(rounds):
+        for llm in (speculative, plain) if index % 2 else (plain, speculative):
+            runs[llm].append(_answer(llm, name, seed=index))
+    pairs = list(zip(runs[speculative], runs[plain], strict=True))
+    ratios = [ours.speed / theirs.speed for ours, theirs in pairs]
+    answers = [run.answers for run in runs[speculative]]
+    return {
+        "workload": name,
+        "tokens": sum(len(answer.token_ids) for answer in answers[0]),
+        "plain_tokens_per_second": median(run.speed for run in runs[plain]),
+        "tokens_per_second": median(run.speed for run in runs[speculative]),
+        "ratio": median(ratios),
+        "ratios": ratios,
+        "drafted_tokens": median(sum(answer.drafted_tokens for answer in batch) for batch in answers),
+        "accepted_tokens": median(sum(answer.accepted_tokens for answer in batch) for batch in answers),
+        "same_answer": all(ours.answers == theirs.answers for ours, theirs in pairs),
+    }
 
 
 def measure(model: str, config: EngineConfig, rounds: int) -> dict[str, Any]:
     """Times each task with the speculation that `config` asks for, and with none."""
-    assert config.speculate is not None
     loaded = start(model, config, progress=True)
+    if loaded.speculation is None:
+        raise ValueError("auto does not speculate with this model on this device; name a method")
     speculative = LLM(loaded)
     plain = LLM(start(model, replace(config, speculate=None), progress=True))
     results = []
-    for task in TASKS:
-        with stage(f"Timing {task}", True):
-            runs = [(*_answer(plain, task), *_answer(speculative, task)) for _ in range(rounds)]
-        slow, expected, fast, answers = zip(*runs, strict=True)
-        results.append(
-            {
-                "workload": task,
-                "tokens": len(answers[0].token_ids),
-                "plain_tokens_per_second": median(slow),
-                "tokens_per_second": median(fast),
-                "ratio": median(ours / theirs for ours, theirs in zip(fast, slow, strict=True)),
-                "drafted_tokens": median(answer.drafted_tokens for answer in answers),
-                "accepted_tokens": median(answer.accepted_tokens for answer in answers),
-                "same_answer": answers == expected,
-            }
-        )
-    settings = {
-        "model": model,
-        "method": config.speculate.method,
-        **describe_device(loaded.device, loaded.threads),
-    }
+    for name in _TASKS:
+        with stage(f"Timing {name}", True):
+            results.append(_compare(plain, speculative, name, rounds))
+    settings = {"model": model, "method": loaded.speculation, **describe_device(loaded.device, loaded.threads)}
     return settings | {"rounds": rounds, "results": results}

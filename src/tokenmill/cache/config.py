@@ -123,9 +123,9 @@ def plan_cache(
     working_slots = snapshots = 0
     if bytes_per_slot:
         slots = free_bytes // _STATE_SHARE // bytes_per_slot
-        slots_each = 2 if speculates else 1  # with a backup
-        max_sequences = max(min(max_sequences, slots * 3 // 4 // slots_each), 1)
-        working_slots = max_sequences * slots_each
+        room = max(slots * 3 // 4, 1)
+        max_sequences = min(max_sequences, room)
+        working_slots = min(max_sequences * (2 if speculates else 1), room)  # backups take only what is left over
         snapshots = max(min(slots // 4, _SNAPSHOTS_PER_SEQUENCE * max_sequences), 1)
     return KVCacheConfig(
         precision=precision,

@@ -24,10 +24,12 @@ class RecurrentGroup(CacheGroup):
     def __init__(self, working_slots: int, snapshots: int) -> None:
         self.copies: list[tuple[int, int]] = []  # (source, target)
         self.awaited: set[bytes] = set()  # prefixes that will have a snapshot after the next step
+        self._working_slots = working_slots
         self._most_snapshots = snapshots
         self._free = list(reversed(range(working_slots + snapshots)))
         self._snapshots: collections.OrderedDict[bytes, int] = collections.OrderedDict()  # the oldest use first
         self._states: dict[CachedSequence, _State] = {}
+        self._drafting: set[CachedSequence] = set()  # that have been promised a backup in the next step
 
     def slot(self, sequence: CachedSequence) -> int:
         return self._states[sequence].slot
@@ -59,6 +61,13 @@ class RecurrentGroup(CacheGroup):
         if stop in self._states[sequence].pauses:
             self.awaited.add(_prefix(sequence, stop))
 
+    def reserve_lookahead(self, sequence: CachedSequence, count: int) -> int:
+        """Draft tokens need a backup, which may use any working slot that no running sequence has."""
+        if not count or len(self._states) + len(self._drafting) >= self._working_slots:
+            return 0
+        self._drafting.add(sequence)
+        return count
+
     def back_up(self, sequence: CachedSequence) -> None:
         state = self._states[sequence]
         state.backup = self._duplicate(state.slot)
@@ -66,6 +75,7 @@ class RecurrentGroup(CacheGroup):
     def roll_back(self, sequence: CachedSequence, valid: int, stop: int) -> int:
         """Returns up to where a step is kept. State that has seen a wrong token gives way to its backup."""
         state = self._states[sequence]
+        self._drafting.discard(sequence)
         if state.backup is None:
             return valid
         if valid < stop:
@@ -87,6 +97,7 @@ class RecurrentGroup(CacheGroup):
 
     def free(self, sequence: CachedSequence) -> None:
         state = self._states.pop(sequence)
+        self._drafting.discard(sequence)
         self._free += [slot for slot in (state.slot, state.backup) if slot is not None]
 
     def reset(self) -> None:

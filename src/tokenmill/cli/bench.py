@@ -45,13 +45,13 @@ def model_command(
 ) -> None:
     """Time a model on four workloads, beside other engines.
 
-    With --speculate or --draft-model, time three real answers with speculative decoding and without.
+    With --speculate or --draft-model, time real answers with speculative decoding and without. Otherwise it is off.
     """
     from ..bench import model as whole_model
     from ..bench import speculation
 
     config = engine_config(engine)
-    if config.speculate:
+    if config.speculate and any(engine[name] is not None for name in ("speculate", "draft_model", "draft_tokens")):
         if workload or transformers or ctranslate2 or llama_cpp or perplexity:
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
         _show(speculation.measure(model, config, rounds), as_json, tables.print_speculation)

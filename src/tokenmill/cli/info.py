@@ -56,6 +56,7 @@ def info(
             "weights": f"{loaded.weight_bytes / 1e6:.0f} MB",
             "cache per token": f"{loaded.cache_bytes_per_token / 1e3:.1f} kB",
             "context": loaded.context,
+            "speculation": loaded.speculation or "none",
             "decode step": [f"{count:3} x {kernel}" for kernel, count in loaded.kernels.items()],
         }
     if as_json:

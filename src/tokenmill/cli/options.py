@@ -39,7 +39,7 @@ def engine_options(*names: str) -> OptionGroup:
         option = OPTIONS[name]
         if name == "speculate":
             group += [
-                _parameter(name, str | None, option.help),
+                _parameter(name, str | None, f"{option.help} By default, {option.default}."),
                 _parameter("draft_model", str | None, "Speculate with this smaller model as the drafter."),
                 _parameter("draft_tokens", int | None, "The most draft tokens for a sequence in one step."),
             ]
@@ -89,14 +89,16 @@ def engine_config(engine: OptionValues) -> EngineConfig:
     values = dict(engine)
     draft_model = values.pop("draft_model", None)
     draft_tokens = values.pop("draft_tokens", None)
-    if values.get("speculate") is not None or draft_model is not None:
-        values["speculate"] = Speculation(
-            values["speculate"] or "model",
-            model=draft_model,
-            max_tokens=Speculation.max_tokens if draft_tokens is None else draft_tokens,
-        )
-    elif draft_tokens is not None:
-        raise ValueError("--draft-tokens needs --speculate or --draft-model")
+    method = values.pop("speculate", None)
+    if method is None:
+        method = OPTIONS["speculate"].default if draft_model is None else "model"
+    if method != "none":
+        max_tokens = Speculation.max_tokens if draft_tokens is None else draft_tokens
+        values["speculate"] = Speculation(method, model=draft_model, max_tokens=max_tokens)
+    elif draft_model is None and draft_tokens is None:
+        values["speculate"] = None
+    else:
+        raise ValueError("--draft-model and --draft-tokens do not combine with --speculate none")
     if values.get("rebalance_tokens") == 0:
         values["rebalance_tokens"] = None
     return EngineConfig(**values)

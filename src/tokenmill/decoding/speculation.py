@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from .params import check_flag, check_integer, check_number
 
-Method = Literal["ngram", "mtp", "hybrid", "model"]
-LOOKUP_METHODS = ("ngram", "hybrid")
+Method = Literal["ngram", "mtp", "hybrid", "model", "auto"]
+LOOKUP_METHODS = ("ngram", "hybrid", "auto")
 
 
 @dataclass(frozen=True)
@@ -16,17 +16,18 @@ class Speculation:
 
     method: "ngram" looks for the last tokens earlier in the sequence, and "mtp" asks the checkpoint's head for
         multi-token prediction. "hybrid" extends that head's drafts by lookup, and "model" asks a smaller model.
+        "auto" is "hybrid" if there is a head that fits, or else "ngram", and nothing where results could change.
     model: for "model", a checkpoint with the same vocabulary. It is quantised as the main one is, unless it already is.
     max_tokens: the most draft tokens for a sequence in one step.
-    model_steps: how many of them may come from the head or the smaller model; by default 3 and `max_tokens`.
+    model_steps: how many of them may come from the head or the smaller model; by default 3 and 24.
     min_ngram: the fewest tokens that a lookup must match; by default 2. It follows the longest match.
-    adaptive: whether a token is drafted only if its acceptance rate repays its time. Otherwise every possible one is.
+    adaptive: whether a token is drafted only if its acceptance rate repays its cost. Otherwise every possible one is.
     """
 
     method: Method
     _: KW_ONLY
     model: str | os.PathLike[str] | None = None
-    max_tokens: int = 24
+    max_tokens: int = 63
     model_steps: int | None = None
     min_ngram: int | None = None
     adaptive: bool = True

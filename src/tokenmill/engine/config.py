@@ -11,7 +11,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 if TYPE_CHECKING:
     from ..decoding import Speculation
@@ -99,9 +99,10 @@ class EngineConfig:
         "The KV cache's type: auto (16-bit), f16, bf16, f32, int8, int4 or mixed (int4, and 16-bit for recent tokens).",
     )
     speculate: "Speculation | None" = _option(  # noqa: RUF009
-        None,
+        "auto",
         _check_speculate,
-        "The method of speculative decoding: ngram, mtp or hybrid. It changes no output.",
+        "The method of speculative decoding: auto, ngram, mtp or hybrid. It changes no output. None, or none in a "
+        "command, switches it off.",
         accepts="str | Speculation | None",
     )
     threads: int | None = _option(
@@ -149,6 +150,11 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
+        from ..decoding import Speculation
+
+        given: Any = self.speculate
+        if isinstance(given, str):
+            object.__setattr__(self, "speculate", Speculation(cast(Any, given)))
         for option in fields(self):
             option.metadata["check"](option.name, getattr(self, option.name))
         if self.threads is not None and self.device.startswith("cuda"):
@@ -168,9 +174,7 @@ class EngineConfig:
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        """Builds the config from what a user passes, which may hold a method's name or a `torch.device`."""
-        from ..decoding import Speculation
-
+        """Builds the config from what a user passes, which may hold a `torch.device`."""
         for name in keywords:
             if name not in OPTIONS:
                 close = difflib.get_close_matches(name, OPTIONS, n=1)
@@ -179,8 +183,6 @@ class EngineConfig:
         values = dict(keywords)
         if "device" in values:
             values["device"] = str(values["device"])
-        if isinstance(values.get("speculate"), str):
-            values["speculate"] = Speculation(values["speculate"])
         return cls(**values)
 
     def to_json(self) -> dict[str, Any]:

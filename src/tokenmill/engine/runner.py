@@ -1,7 +1,6 @@
 """Turns the tokens of a step into a batch, and has a model run on it."""
 
 import collections
-import time
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +11,7 @@ from .. import ops
 from ..cache import PAGE_SIZE, BatchEntry, CachedSequence, CacheSpec, KVCacheConfig, KVCacheManager, Step
 from ..decoding import Score, best_tokens
 from ..models import Model
-from ..runtime.devices import wait_for
 from ..runtime.memory import large_zeros
-from .cost import StepCost
 from .executor import Executor, MultiRankExecutor
 from .ranks import Ranks
 from .worker import Worker
@@ -59,8 +56,6 @@ class ModelRunner:
         self.logits = self.worker.logits
         self.executor = MultiRankExecutor(self.worker, ranks) if ranks else Executor(self.worker)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, device)
-        self.cost = StepCost()
-        self.timed = False  # whether steps report to `cost`, for which the host must wait for a GPU
 
     def run(
         self,
@@ -74,12 +69,7 @@ class ModelRunner:
         Rows count the tokens of all inputs, end to end.
         """
         step = Step([self._entry(one) for one in inputs], sampled_rows=sampled, hidden_rows=kept)
-        began = time.perf_counter()
-        hidden = self.executor.execute_model(step, state_copies)
-        if self.timed and self.worker.replayer.replayed and sampled:
-            wait_for(self.device)
-            self.cost.observe(step.descriptor.tokens, time.perf_counter() - began)
-        return hidden
+        return self.executor.execute_model(step, state_copies)
 
     def _entry(self, given: ModelInput) -> BatchEntry:
         """A replay checks nothing. Token ids were checked on arrival, and pages come from the pools."""

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import os
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -25,13 +26,25 @@ from ..progress import on_demand, stage
 from ..runtime.devices import is_gpu
 from ..runtime.memory import release_freed
 from .config import EngineConfig
-from .drafting import Speculator, check_can_draft, check_same_vocabulary, drafter_cache_specs, drafters_for, head_of
+from .cost import step_cost
+from .drafting import (
+    Speculator,
+    check_can_draft,
+    check_same_vocabulary,
+    drafter_cache_specs,
+    drafters_for,
+    drafts_change_nothing,
+    head_of,
+    rows_of_logits,
+)
 from .engine import Engine
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .ranks import Ranks, check_split
 from .runner import ModelRunner
 from .scheduler import Scheduler
 from .sizing import bytes_per_token, size_cache
+
+_ROOM_WITH_HEAD = 0.8  # of the memory. A head that nobody asked for must leave the rest to the cache
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class Loaded:
     streamed_bytes: int  # weights that each step reads
     cache_bytes_per_token: int
     kernels: collections.Counter[str]  # launches in a decode step
+    speculation: str | None  # the method in use, which "auto" has chosen if it was asked to
 
 
 def eos_ids_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
@@ -118,10 +132,38 @@ def _drafting_networks(
         check_can_draft(draft.model)
         check_split(draft.model, draft.title, options, is_draft=True)
         return [draft]
-    if settings and settings.method != "ngram":
+    if settings and settings.method in ("mtp", "hybrid"):
         head = head_of(main.model, main.checkpoint, options.step_tokens)
         return [_Network(model=head, title="its MTP head", checkpoint=main.checkpoint)]
     return []
+
+
+def _optional_head(main: _Network, options: EngineConfig, device: torch.device) -> _Network | None:
+    """Returns the MTP head for "auto", if there is one and it fits. Ranks go without, since all would have to agree."""
+    if not options.speculate or options.speculate.method != "auto" or options.ranks > 1:
+        return None
+    try:
+        head = head_of(main.model, main.checkpoint, options.step_tokens)
+        room = int(_ROOM_WITH_HEAD * room_for_weights(device, 1))
+        check_fit([(main.checkpoint, main.model), (main.checkpoint, head)], room, options.quant)
+    except (ValueError, MemoryError):
+        return None
+    return _Network(model=head, title="its MTP head", checkpoint=main.checkpoint)
+
+
+def _load_optional(head: _Network, quant: str | None, placement: Placement, progress: bool) -> Loader | None:
+    try:
+        return _load(head.model, head.title, head.checkpoint.tensors(), quant, placement, progress)
+    except ValueError as error:
+        warnings.warn(f"drafting by n-grams, since the MTP head cannot be loaded: {error}", stacklevel=1)
+        return None
+
+
+def _method_in_use(options: EngineConfig, has_network: bool) -> str | None:
+    method = options.speculate.method if options.speculate else None
+    if method != "auto":
+        return method
+    return "hybrid" if has_network else "ngram"
 
 
 def start(name: str | os.PathLike[str], options: EngineConfig, progress: bool, launch: Launch | None = None) -> Loaded:
@@ -163,9 +205,13 @@ def _start(
     eos_ids = chat.end_ids(eos_ids_of(checkpoint, tokenizer))
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
+    is_auto = options.speculate is not None and options.speculate.method == "auto"
+    if is_auto and not drafts_change_nothing(model, precision, device):
+        options = replace(options, speculate=None)
     planned = [main, *_drafting_networks(main, tokenizer, options, device, launch, progress)]
     _check_fit([(one.checkpoint, one.model) for one in planned], options, device, launch)
     sources = [(one.model, one.title, one.checkpoint.tensors()) for one in planned]
+    head = _optional_head(main, options, device)
     ranks = None
     if options.ranks > 1:
         with stage(f"Starting {options.ranks} ranks", progress):
@@ -178,12 +224,17 @@ def _start(
     for source in sources:
         _check_unread(*source, ranks)
     networks = [network for network, _, _ in sources]
+    with runtime.configured(fixed_threads=threads):
+        if head and (loader := _load_optional(head, options.quant, placement, progress)):
+            networks.append(head.model)
+            loaders.append(loader)
+    del head  # with whatever it had read, if it failed
     specs = [*model.cache_specs(), *(spec for drafter in networks[1:] for spec in drafter_cache_specs(drafter))]
     sizes = size_cache(specs, precision, options, context, device, ranks)
     cache = KVCacheManager(sizes)
     for network in networks:
         network.set_context(min(sizes.context, network.max_context))
-    max_sampled = max(sizes.step_tokens, sizes.max_sequences) if options.speculate else sizes.max_sequences
+    max_sampled = rows_of_logits(options.speculate, sizes.step_tokens, sizes.max_sequences)
     runner = ModelRunner(model, model.cache_specs(), cache, sizes, max_sampled=max_sampled, device=device, ranks=ranks)
     speculator = None
     with (
@@ -193,8 +244,8 @@ def _start(
         if is_gpu(device):
             report("a decode step")
         if settings := options.speculate:
-            drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner)
-            speculator = Speculator(settings, drafters, runner)
+            drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner, loaders)
+            speculator = Speculator(settings, drafters, runner, step_cost(model, loaders[0], precision))
         sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
         engine = Engine(Scheduler(cache), runner, sampler, speculator, threads)
         kernels = engine.compile()
@@ -216,4 +267,5 @@ def _start(
         streamed_bytes=loaders[0].streamed_bytes,
         cache_bytes_per_token=bytes_per_token(specs, precision).total(),
         kernels=kernels,
+        speculation=_method_in_use(options, has_network=len(networks) > 1),
     )

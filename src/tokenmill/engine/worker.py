@@ -99,4 +99,5 @@ class Worker:
         self.model.prepare(longest)
         if not self._records or descriptor.tokens > max(descriptor.sampled, _FEW_TOKENS):
             return self.replayer.run_once(self.forward, descriptor)
-        return self.replayer.run(self.forward, descriptor, will_recur=descriptor.tokens == descriptor.sampled)
+        only_decodes = descriptor.tokens == descriptor.sampled == descriptor.sequences
+        return self.replayer.run(self.forward, descriptor, will_recur=only_decodes)

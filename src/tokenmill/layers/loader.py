@@ -83,6 +83,8 @@ class Loader:
         self._activation_dtype = placement.activation_dtype
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
+        self.quantised_products = 0.0  # that one token takes with those weights
+        self.float_products = 0.0
         self._report = report
         self._warned = False
 
@@ -146,6 +148,11 @@ class Loader:
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         self.count(packed.nbytes, streamed)
+        products = packed.shape[0] * packed.shape[1] * streamed
+        if quant or isinstance(matrix, CodedMatrix):
+            self.quantised_products += products
+        else:
+            self.float_products += products
         return packed
 
     def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> Weight:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..cost import Line
 from ..request import Request
 from ..scheduler import ScheduledTokens
+from .budget import DraftBudget
 
 _PRIOR_TRIALS = 4
 
@@ -52,6 +52,7 @@ class Draft:
         self.acceptance = acceptance
         self.tokens = array("i")
         self.chance = 1.0  # that all of them are right
+        self.expected = 1.0  # tokens that the sequence gains in this step
         self._known = len(request.tokens)
         self._claims: list[tuple[int, DraftKind]] = []
 
@@ -61,6 +62,7 @@ class Draft:
     def add(self, token: int, kind: DraftKind) -> None:
         self.tokens.append(token)
         self.chance = self.chance_with(kind)
+        self.expected += self.chance
         self.lookahead -= 1
         self._claims.append((token, kind))
 
@@ -74,36 +76,17 @@ class Draft:
             self.acceptance.learn(kind, proposed == token)
 
 
-class DraftBudget:
-    """The tokens and the seconds to expect of the step being planned. It takes only what raises their ratio."""
-
-    def __init__(self, sequences: int, cost: Line | None, measured: bool) -> None:
-        """Without a `cost`, everything pays."""
-        self._cost = cost or Line(1, 0)
-        self._measured = measured and cost is not None
-        self._tokens = float(sequences)
-        self._seconds = self._cost.at(sequences)
-
-    def pays(self, tokens: float, rows: int = 1, seconds: float = 0) -> bool:
-        return tokens * self._seconds >= self._tokens * self._price(rows, seconds)
-
-    def take(self, tokens: float, rows: int = 1, seconds: float = 0) -> bool:
-        """`tokens` are expected for so many `rows` in the step, and `seconds` of drafting."""
-        if pays := self.pays(tokens, rows, seconds):
-            self._tokens += tokens
-            self._seconds += self._price(rows, seconds)
-        return pays
-
-    def _price(self, rows: int, seconds: float) -> float:
-        return rows * self._cost.per_row + seconds * self._measured
-
-
 class Drafter(abc.ABC):
     wants_hidden = False
+    resting = False  # it does without the hidden states of steps that only decode
+
+    def may_draft(self, request: Request) -> bool:
+        """Returns False if it has nothing for this request. That must be quick, since it is asked at every step."""
+        return True
 
     @abc.abstractmethod
     def extend(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
         """Adds to each draft, within its lookahead. Another drafter may have begun it."""
 
     def follow(self, scheduled: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:  # noqa: B027
-        """Learns the positions that a step has committed and, if it `wants_hidden`, their final hidden states."""
+        """Learns the positions that a step has committed and, if they were kept, their final hidden states."""

@@ -18,7 +18,8 @@ from ...models import MTPHead
 from ..request import Request
 from ..runner import ModelInput, ModelRunner
 from ..scheduler import ScheduledTokens
-from .draft import Draft, DraftBudget, Drafter, DraftKind
+from .budget import DraftBudget
+from .draft import Draft, Drafter, DraftKind
 
 _KINDS = [DraftKind(f"pass {depth}", 0.7) for depth in range(3)]
 
@@ -28,8 +29,9 @@ def _last_rows(inputs: Sequence[ModelInput]) -> list[int]:
 
 
 class _Stepwise(Drafter):
-    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int) -> None:
-        """`vocabulary` is the main model's, which may be padded otherwise."""
+    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int, size: float) -> None:
+        """`vocabulary` is the main model's, which may be padded otherwise. A pass costs `size` times one of that."""
+        self._size = size
         self._runner = runner
         self._steps = steps
         self._vocabulary = vocabulary
@@ -41,30 +43,34 @@ class _Stepwise(Drafter):
     def _predict(self, drafts: Sequence[Draft]) -> None:
         """Leaves the logits after each draft in the runner."""
 
+    def _worthwhile(self, drafts: Sequence[Draft], kind: DraftKind, budget: DraftBudget) -> list[Draft]:
+        """Returns the drafts for which a pass pays. For the others, the record of this kind of token fades."""
+        chances = {draft: chance for draft in drafts if budget.pays(draft, chance := draft.chance_with(kind))}
+        chosen = list(chances) if budget.pass_pays(chances, self._size) else []
+        for draft in drafts:
+            if draft not in chosen:
+                draft.acceptance.learn(kind, None)
+        return chosen
+
     def extend(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
-        cost = self._runner.cost
         for depth in range(self._steps):
             kind = _KINDS[min(depth, len(_KINDS) - 1)]
             able = [draft for draft in drafts if draft.lookahead and self._can_draft(draft)]
-            drafts = [draft for draft in able if budget.pays(draft.chance_with(kind))]
-            seconds = cost.line().at(len(drafts)) if cost.steps else 0
-            if not budget.take(sum(draft.chance_with(kind) for draft in drafts), len(drafts), seconds):
-                drafts = []
-            for draft in {*able}.difference(drafts):
-                draft.acceptance.learn(kind, None)
-            if not drafts:
+            if not (drafts := self._worthwhile(able, kind, budget)):
                 return
+            budget.take_pass(len(drafts), self._size)
             self._predict(drafts)
             best = self._runner.logits[: len(drafts), : self._vocabulary].numpy(force=True).argmax(1)
             for draft, token in zip(drafts, best.tolist(), strict=True):
+                budget.take(draft, draft.chance_with(kind))
                 draft.add(token, kind)
 
 
 class ModelDrafter(_Stepwise):
     """Asks a smaller model, which catches up with a sequence only when it is asked or a page is complete."""
 
-    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int) -> None:
-        super().__init__(runner, steps, vocabulary)
+    def __init__(self, runner: ModelRunner, steps: int, vocabulary: int, size: float) -> None:
+        super().__init__(runner, steps, vocabulary, size)
         self._known: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # tokens in its cache
         self._settled: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()  # and in the main one
 
@@ -107,14 +113,22 @@ class MTPDrafter(_Stepwise):
 
     wants_hidden = True
 
-    def __init__(self, runner: ModelRunner, head: MTPHead, steps: int) -> None:
-        super().__init__(runner, steps, head.vocab_size)
+    def __init__(self, runner: ModelRunner, head: MTPHead, steps: int, size: float, *, may_rest: bool) -> None:
+        """If it `may_rest`, it skips decoded tokens while it does not pay. The gaps in its cache cost only drafts."""
+        super().__init__(runner, steps, head.vocab_size, size)
+        self._may_rest = may_rest
         self._head = head
         # (tokens that it has seen, the head's hidden state after them)
         self._last: weakref.WeakKeyDictionary[Request, tuple[int, torch.Tensor]] = weakref.WeakKeyDictionary()
 
     def _can_draft(self, draft: Draft) -> bool:
         return bool(draft.tokens) or self._last.get(draft.request, (0,))[0] == len(draft.request.tokens)
+
+    def extend(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
+        if self._may_rest:
+            self.resting = not self._worthwhile([draft for draft in drafts if draft.lookahead], _KINDS[0], budget)
+        if not self.resting:
+            super().extend(drafts, budget)
 
     def _predict(self, drafts: Sequence[Draft]) -> None:
         states = self._head.inputs[: len(drafts)]
@@ -126,6 +140,8 @@ class MTPDrafter(_Stepwise):
         self._run(inputs, _last_rows(inputs))
 
     def follow(self, scheduled: Sequence[ScheduledTokens[Request]], hidden: Sequence[torch.Tensor]) -> None:
+        if not hidden:
+            return
         inputs = []
         row = 0
         for (request, start, stop), states in zip(scheduled, hidden, strict=True):

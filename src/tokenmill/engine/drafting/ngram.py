@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from ...decoding.lookup import LONGEST_MATCH, Lookup
 from ..request import Request
-from .draft import Draft, DraftBudget, Drafter, DraftKind
+from .budget import DraftBudget
+from .draft import Draft, Drafter, DraftKind
+
+# How often the next token follows a match of at least so many tokens, until the engine has its own record.
+_PRIORS = {0: 0.0, 1: 0.1, 2: 0.2, 3: 0.4, 4: 0.6, 6: 0.75, 10: 0.88, 18: 0.95, 32: 0.975, LONGEST_MATCH: 0.985}
 
 
 def _kind(matched: int) -> DraftKind:
-    least = max(size for size in (0, 1, 2, 3, 4, 6, 10, 18, LONGEST_MATCH) if size <= matched)
-    return DraftKind(f"{least} matched", least / (least + 3))
+    least = max(size for size in _PRIORS if size <= matched)
+    return DraftKind(f"{least} matched", _PRIORS[least])
 
 
 _KINDS = [_kind(matched) for matched in range(LONGEST_MATCH + 1)]
@@ -21,16 +25,25 @@ class NgramDrafter(Drafter):
         self._min_ngram = min_ngram
         self._lookups: weakref.WeakKeyDictionary[Request, Lookup] = weakref.WeakKeyDictionary()
 
+    def may_draft(self, request: Request) -> bool:
+        if (lookup := self._lookups.get(request)) is None:
+            lookup = self._lookups[request] = Lookup(self._min_ngram, request.tokens)
+        return lookup.catch_up(request.tokens)
+
     def extend(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
+        """The drafts grow in turns, a token at a time, so that those that come first do not use up the budget."""
+        growing = []
         for draft in drafts:
-            if (lookup := self._lookups.get(draft.request)) is None:
-                lookup = self._lookups[draft.request] = Lookup(self._min_ngram)
-            lookup.extend(draft.request.tokens[len(lookup) :])
-            if draft.lookahead:
-                matched, tokens = lookup.continuation(draft.tokens, draft.lookahead)
-                for length, token in enumerate(tokens, matched):
-                    kind = _KINDS[min(length, LONGEST_MATCH)]
-                    if not budget.take(draft.chance_with(kind)):
-                        draft.withhold(token, kind)
-                        break
-                    draft.add(token, kind)
+            if draft.lookahead and (self.may_draft(draft.request) or draft.tokens):
+                matched, tokens = self._lookups[draft.request].continuation(draft.tokens, draft.lookahead)
+                growing.append((draft, matched, tokens))
+        depth = 0
+        while growing := [(draft, matched, tokens) for draft, matched, tokens in growing if draft.lookahead and tokens]:
+            for draft, matched, tokens in growing:
+                kind = _KINDS[min(matched + depth, LONGEST_MATCH)]
+                if budget.pays(draft, chance := draft.chance_with(kind)):
+                    budget.take(draft, chance)
+                    draft.add(tokens[depth], kind)
+                else:
+                    draft.withhold(tokens[depth], kind)
+            depth += 1

@@ -1,19 +1,30 @@
 """From the settings of speculation to drafters, and the networks that they need."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ...cache import PAGE_SIZE, CacheSpec, PagedCacheSpec, Visibility
+import torch
+
+from ...cache import PAGE_SIZE, CacheSpec, PagedCacheSpec, Precision, Visibility
 from ...checkpoints import Checkpoint, Tokenizer
 from ...decoding.speculation import LOOKUP_METHODS, Speculation
+from ...layers import Loader
 from ...layers.recurrent import RecurrentSpec
 from ...models import Decoder, Model, MTPHead
+from ...runtime.devices import is_gpu
 from ..runner import ModelRunner
 from .draft import Drafter
 from .networks import ModelDrafter, MTPDrafter
 from .ngram import NgramDrafter
 
 _HEAD_STEPS = 3
+_MODEL_STEPS = 24
 _MIN_NGRAM = 2
+
+
+def drafts_change_nothing(model: Model, precision: Precision, device: torch.device) -> bool:
+    """Whether a token's logits have the same bits in any step, so that drafting cannot change a result."""
+    return isinstance(model, Decoder) and not precision.recent and not is_gpu(device)
 
 
 def _has_tensor(checkpoint: Checkpoint, name: str) -> bool:
@@ -54,8 +65,19 @@ def drafter_cache_specs(network: Model) -> list[CacheSpec]:
     return [replace(spec, visibility=Visibility()) if isinstance(spec, PagedCacheSpec) else spec for spec in specs]
 
 
-def drafters_for(settings: Speculation, network: Model | None, main: ModelRunner) -> list[Drafter]:
-    """`network` is the loaded head or draft model. This compiles its kernels."""
+def _relative_size(network: Model, loaders: Sequence[Loader]) -> float:
+    """Returns the bytes that a pass of the network reads, over those of the model. A head also reads the LM head."""
+    main, own = loaders
+    size = own.streamed_bytes / main.streamed_bytes
+    if isinstance(network, MTPHead):
+        size += network.vocab_size * network.inputs.shape[1] / (main.quantised_products + main.float_products)
+    return size
+
+
+def drafters_for(
+    settings: Speculation, network: Model | None, main: ModelRunner, loaders: Sequence[Loader]
+) -> list[Drafter]:
+    """`network` is the head or draft model, and `loaders` are the model's and its own. This compiles its kernels."""
     drafters: list[Drafter] = []
     if network is not None:
         config = replace(
@@ -68,12 +90,13 @@ def drafters_for(settings: Speculation, network: Model | None, main: ModelRunner
         runner = ModelRunner(
             network, specs, main.cache, config, max_sampled=config.max_sequences, device=main.device, ranks=main.ranks
         )
-        runner.timed = True
         runner.compile()
+        size = _relative_size(network, loaders)
         if isinstance(network, MTPHead):
-            drafters.append(MTPDrafter(runner, network, settings.model_steps or _HEAD_STEPS))
+            steps = settings.model_steps or _HEAD_STEPS
+            drafters.append(MTPDrafter(runner, network, steps, size, may_rest=settings.method == "auto"))
         else:
-            drafters.append(ModelDrafter(runner, settings.model_steps or settings.max_tokens, main.model.vocab_size))
+            drafters.append(ModelDrafter(runner, settings.model_steps or _MODEL_STEPS, main.model.vocab_size, size))
     if settings.method in LOOKUP_METHODS:
         drafters.append(NgramDrafter(settings.min_ngram or _MIN_NGRAM))
     return drafters
