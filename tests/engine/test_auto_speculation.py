@@ -103,7 +103,8 @@ def test_free_text_takes_plain_steps_and_little_python(tiny, sequences, length):
     prompts = [random_ids(length, seed) for seed in range(sequences)]
     calls, shapes = [], []
     for llm in (LLM(tiny), LLM(tiny, speculate=None)):
-        llm.generate(prompts, FREE)
+        for _ in range(3):  # until the steps after a prefix hit are recorded too
+            llm.generate(prompts, FREE)
         calls.append(calls_in(lambda llm=llm: llm.generate(prompts, FREE)))
         shapes.append(set(llm._loaded.engine._runner.worker.replayer._recordings))
     assert shapes[0] == shapes[1]

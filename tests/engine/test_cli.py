@@ -39,10 +39,11 @@ def test_help_and_version_import_nothing_heavy(flag):
 
 
 def test_generate_reports_accepted_draft_tokens(tiny):
-    options = "generate", "abc", "--model", tiny, "--temperature", 0, "--max-tokens", 20, "--ignore-eos"
-    plain, drafted = run(*options), run(*options, "--draft-model", tiny, "--draft-tokens", 3)
-    assert drafted.stdout == plain.stdout
-    assert re.search(r"(\d+) of \1 draft tokens accepted", drafted.stderr)
+    options = "generate", "abc", "--model", tiny, "--temperature", 0, "--max-tokens", 99, "--frequency-penalty", -2
+    plain, drafted = run(*options, "--speculate", "none"), run(*options)
+    assert drafted.stdout == plain.stdout == run(*options, "--draft-model", tiny, "--draft-tokens", 3).stdout
+    assert re.search(r"\d\d of \d+ draft tokens accepted", drafted.stderr)
+    assert "draft" not in plain.stderr
 
 
 def test_bench_of_speculation(folder):
