@@ -29,6 +29,11 @@ def _is_readable_in_place(k: Pages, v: Pages) -> bool:
     return whole_panels and k.token_stride == 1 and v.contiguous and k.unpacked and v.unpacked
 
 
+def _is_cheap_to_convert(target: Target, cache: Pages) -> bool:
+    dtype = cache.data.dtype
+    return target.converts_half if dtype == torch.float16 else dtype != torch.float8_e4m3fn
+
+
 def _holds_bfloat16_pairs(x: Cache | None) -> bool:
     """Whether `x` is absent, or is bfloat16 that can be viewed as 32-bit pairs of channels for `dot_pairs`."""
     if not isinstance(x, torch.Tensor):
@@ -38,16 +43,19 @@ def _holds_bfloat16_pairs(x: Cache | None) -> bool:
 
 
 @functools.lru_cache(256)
-def _choose_tiles(target: Target, gqa_ratio: int, v_dim: int, in_place: bool) -> tuple[Tile, Tile, Tile]:
-    """Returns the tiles of prefill, decode and cascades. The decode tile divides a token's query heads evenly."""
+def _choose_tiles(target: Target, gqa_ratio: int, v_dim: int, in_place: bool, cheap: bool) -> tuple[Tile, Tile, Tile]:
+    """Returns the prefill, decode and middle tiles. The decode tile divides a token's query heads evenly.
+
+    `cheap` says that the cache's elements are cheap enough to convert again for each tile.
+    """
     rows, panels = float_tile(target)
     height = -(-gqa_ratio // -(-gqa_ratio // rows))
     prefill = Tile(rows=rows, panels=panels, in_place=False)
-    cascade = Tile(rows=rows, panels=panels, in_place=in_place and v_dim % (panels * PANEL) == 0)
+    middle = Tile(rows=rows, panels=panels, in_place=in_place and cheap and v_dim % (panels * PANEL) == 0)
     if not in_place or gqa_ratio > _MAX_DECODE_ROWS:
-        return prefill, Tile(rows=min(round_up(height, 4), rows), panels=panels, in_place=False), cascade
+        return prefill, Tile(rows=min(round_up(height, 4), rows), panels=panels, in_place=False), middle
     widths = (n for n in (4, 2, 1) if n * height <= rows * panels and v_dim % (n * PANEL) == 0 and n <= 2 * panels)
-    return prefill, Tile(rows=height, panels=next(widths), in_place=True), cascade
+    return prefill, Tile(rows=height, panels=next(widths), in_place=True), middle
 
 
 @functools.lru_cache(256)
@@ -94,7 +102,8 @@ def paged_attention(
     qk_dim = qk_dim if q_tail is None else qk_dim + q_tail.shape[2]
     threads = threads if tokens * heads * max_pages * k.page_size * qk_dim >= MIN_PARALLEL_WORK else 1
     in_place = not paired and k_tail is None and sequences.kv_starts is None and _is_readable_in_place(k, v)
-    prefill_tile, decode_tile, cascade_tile = _choose_tiles(target, gqa_ratio, v.head_dim, in_place)
+    cheap = _is_cheap_to_convert(target, k) and _is_cheap_to_convert(target, v)
+    prefill_tile, decode_tile, middle_tile = _choose_tiles(target, gqa_ratio, v.head_dim, in_place, cheap)
     max_decode_rows = max(gqa_ratio, _MAX_DECODE_ROWS)
     partial_size = PANEL + round_up(v.head_dim, prefill_tile.panels * PANEL)
     fitting_rows = _CHUNK_FLOATS_PER_LANE * target.lanes // (qk_dim + partial_size)
@@ -146,7 +155,7 @@ def paged_attention(
         split_partials=empty((partials,), torch.float32),
         prefill_tile=prefill_tile,
         decode_tile=decode_tile,
-        cascade_tile=cascade_tile,
+        middle_tile=middle_tile,
     )
     cascade_bytes = 8 * ENTRY * num_sequences
     attend.launch(threads, arguments, 4 * layout.end + cascade_bytes)

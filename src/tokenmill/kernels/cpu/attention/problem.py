@@ -102,4 +102,4 @@ class AttentionArgs(NamedTuple):
     split_partials: Buffer
     prefill_tile: Tile
     decode_tile: Tile
-    cascade_tile: Tile  # for the rows of several sequences, over the blocks that they share
+    middle_tile: Tile  # for a few tiles of rows, which would not pay for staging: a cascade, or a short chunk

@@ -34,6 +34,7 @@ from .queries import (
 )
 from .staging import locate_block, stage_block
 
+_TILES_TO_STAGE = 8  # fewer tiles convert a block for themselves sooner than it is staged
 _ROWS_PER_MERGE = 8
 _PREFETCH_BLOCKS = 4
 
@@ -136,11 +137,11 @@ def _attend_in_cascade(a: AttentionArgs, work: Ptr, cascades: Ptr, leader: int, 
         load_rows(a, work, rows, member, kv_head, 0, row_count(a, member))
         rows += row_count(a, member)
         member = cascades[member * ENTRY + NEXT_MEMBER]
-    height = a.cascade_tile.rows
+    height = a.middle_tile.rows
     pad_queries(a, work, rows, rows + height)
     tall = min((rows + height // 3) // height * height, rows)  # a tall tile that is mostly empty would not pay
     if tall:
-        _attend(a, a.cascade_tile, work, kv_head, (0, tall), (0, shared), -1)
+        _attend(a, a.middle_tile, work, kv_head, (0, tall), (0, shared), -1)
     if tall < rows:
         _attend(a, a.decode_tile, work, kv_head, (tall, rows - tall), (0, shared), -1)
     slot = 0
@@ -183,7 +184,10 @@ def attend(a: AttentionArgs, task: int, scratch: Ptr) -> None:
                 top = (parts - 1 - part) * a.chunk_rows  # the last rows see the most keys, so they start first
                 count = min(a.chunk_rows, rows - top)
                 run = blocks_of(a, sequence, top, count)
-                _attend_alone(a, a.prefill_tile, work, sequence, kv_head, (top, count), run, -1)
+                if count < _TILES_TO_STAGE * a.middle_tile.rows:
+                    _attend_alone(a, a.middle_tile, work, sequence, kv_head, (top, count), run, -1)
+                else:
+                    _attend_alone(a, a.prefill_tile, work, sequence, kv_head, (top, count), run, -1)
             piece = claim(a)
         pieces_before += parts * a.kv_heads
         split_offset += a.kv_heads * blocks * rows if split else 0
