@@ -34,6 +34,15 @@ def test_decoding_is_timed_from_the_last_first_token():
     assert Workload("prefill", 1, 9, 0).speed(1, [4]) == 9 / 3
 
 
+def test_only_a_shared_workload_repeats_a_prefix():
+    shared = Workload("shared", 3, 9, 4, shared=True)
+    prompts = shared.prompts(10**9)
+    assert [len({tuple(prompt[:length]) for prompt in prompts}) for length in (8, 9)] == [1, 3]
+    assert shared.prompts(10**9)[0][0] != prompts[0][0]
+    assert len({prompt[0] for prompt in shared._replace(shared=False).prompts(10**9)}) == 3
+    assert (shared.cached_tokens, shared._replace(shared=False).cached_tokens) == (15, 33)
+
+
 def test_the_yardstick_of_arithmetic_does_every_product_that_it_counts(lowering):
     rows, panels = byte_tile(lowering)
     with runtime.configured(fixed_threads=2):

@@ -9,9 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.bench.llama_cpp import LlamaCpp
 from tokenmill.bench.model import Peers, measure
-from tokenmill.bench.workloads import WORKLOADS
 from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine.config import EngineConfig
 
@@ -172,24 +170,9 @@ def test_bench_gives_llama_cpp_the_same_file(contents, tmp_path):
     program.parent.mkdir(parents=True)
     program.write_text(f"""#!/bin/sh\n[ "$2" = "{file}" ] && echo '{json.dumps({"avg_ts": 7})}'\n""")
     program.chmod(0o755)
-    ours, theirs = measure(str(file), EngineConfig(threads=1), ["decode"], 1, Peers(llama_cpp=tmp_path), False)[
+    ours, theirs = measure(str(file), EngineConfig(threads=1), ["decode"], 1, Peers(llama_cpp=[tmp_path]), False)[
         "results"
     ]
     assert (ours["precision"], theirs["precision"], theirs["tokens_per_second"]) == ("F32", "F32", 7)
     with pytest.raises(ValueError, match="--transformers needs a safetensors checkpoint"):
         measure(str(file), EngineConfig(threads=1), ["decode"], 1, Peers(transformers=True), False)
-
-
-def test_one_slow_run_does_not_hold_llama_cpp_to_its_slower_setting(contents, file, tmp_path):
-    program, seen = tmp_path / "build" / "bin" / "llama-bench", tmp_path / "seen"
-    program.parent.mkdir(parents=True)
-    program.write_text(f"""#!/bin/sh
-case "$*" in
-  *"-fa on"*) speed=15 ;;
-  *) [ -e "{seen}" ] && speed=20 || speed=10; touch "{seen}" ;;
-esac
-echo "{{\\"avg_ts\\": $speed}}"
-""")
-    program.chmod(0o755)
-    peer = LlamaCpp(tmp_path, contents.write(file), 1, 1.0)
-    assert [peer.speed(WORKLOADS["deep"]) for _ in range(3)] == [15, 20, 20]

@@ -74,8 +74,12 @@ class LlamaCpp:
 
     def _batched_speed(self, workload: Workload, flash: int, repack: bool) -> float:
         context = workload.sequences * max(workload.prompt + workload.steps, 256)
+        switches = ["-rtr"] * repack
+        if workload.shared:  # the prompt is held once, in a cache that all sequences use
+            context = 2 * workload.cached_tokens
+            switches += ["-pps"] if self._is_ik else ["-pps", "-kvu"]
         sizes = "-npl", workload.sequences, "-npp", workload.prompt, "-ntg", workload.steps, "-c", context
-        return self._figure(_BATCHED_ROW, "llama-batched-bench", *sizes, "-fa", flash, *["-rtr"] * repack)
+        return self._figure(_BATCHED_ROW, "llama-batched-bench", *sizes, "-fa", flash, *switches)
 
     def _single_speed(self, workload: Workload, flash: int, repack: bool) -> float:
         sizes: list[object]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from ..checkpoints import Checkpoint
 from ..engine.config import EngineConfig
-from ..engine.setup import start
+from ..engine.setup import Loaded, start
 from ..progress import stage
 from .contenders import CTranslate2, Tokenmill, Transformers
-from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name
+from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name, program_in
 from .machine import copy_bandwidth, describe_device, int8_rate, read_bandwidth, reset_peak, resident_bytes
-from .workloads import WORKLOADS, Contender, Workload, workload_named
+from .workloads import USUAL_WORKLOADS, Contender, Workload, workload_named
 
 _PERPLEXITY_TOKENS = 4096
 _WARM_UP = Workload(name="warm-up", sequences=1, prompt=16, steps=4)
@@ -32,14 +32,23 @@ class Peers(NamedTuple):
 
     transformers: bool | None = None  # None includes it if it is installed and the model is float safetensors
     ctranslate2: bool = False
-    llama_cpp: Path | None = None  # its folder
+    llama_cpp: Sequence[Path] = ()  # the folders of llama.cpp and its forks. The first holds the converted files
+
+
+class _Limits(NamedTuple):
+    """The machine's roofline, per second."""
+
+    bytes: float
+    int8_operations: float | None  # None on a GPU
 
 
 def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _check_peers(peers: Peers, checkpoint: Checkpoint, device: str) -> None:
+def _check_peers(peers: Peers, checkpoint: Checkpoint, config: EngineConfig) -> None:
+    if any(peers) and config.kv_cache != "auto":
+        raise ValueError("--kv-cache is timed without peers, since they keep their own type of cache")
     for package, wanted in (("transformers", peers.transformers), ("ctranslate2", peers.ctranslate2)):
         if wanted and not (_is_installed(package) and _is_installed("transformers")):
             raise ValueError(f"--{package} needs the packages of tokenmill's extra [bench]")
@@ -47,28 +56,31 @@ def _check_peers(peers: Peers, checkpoint: Checkpoint, device: str) -> None:
             raise ValueError(f"--{package} needs a checkpoint of floats, but {checkpoint.name} is quantised")
         if wanted and checkpoint.gguf_file:
             raise ValueError(f"--{package} needs a safetensors checkpoint; a GGUF file is compared with --llama-cpp")
-    if (peers.llama_cpp or peers.ctranslate2) and device.startswith("cuda"):
+    if (peers.llama_cpp or peers.ctranslate2) and config.device.startswith("cuda"):
         raise ValueError("--llama-cpp and --ctranslate2 are compared only on the CPU")
+    for folder in peers.llama_cpp:
+        program_in(folder, "llama-bench")
 
 
 def _check_fit(workloads: Sequence[Workload], context: int) -> None:
-    for name, _, prompt, steps in workloads:
-        if prompt + steps >= context:
+    for workload in workloads:
+        if workload.prompt + workload.steps >= context:
             raise ValueError(
-                f"the workload {name} does not fit the context of {context}; choose others with --workload"
+                f"the workload {workload.name} does not fit the context of {context}; choose others with --workload"
             )
 
 
 def _results(
-    workload: Workload, contenders: list[Contender], runs: list[list[float]], cache_bytes: int, bandwidth: float
+    workload: Workload, contenders: list[Contender], runs: list[list[float]], loaded: Loaded, limits: _Limits
 ) -> list[dict[str, Any]]:
     """Returns a row for each contender. `runs` has a speed for each round and contender, of which ours is the first."""
     results = []
     for contender, speeds in zip(contenders, zip(*runs, strict=True), strict=True):
-        cached_tokens = workload.sequences * (workload.prompt + workload.steps // 2)
         in_float32 = isinstance(contender, CTranslate2) or contender.precision == "fp32"
-        step_bytes = contender.weight_bytes + cached_tokens * cache_bytes * (2 if in_float32 else 1)
+        cache_bytes = loaded.cache_bytes_per_token * (2 if in_float32 else 1)
+        step_bytes = contender.weight_bytes + workload.cached_tokens * cache_bytes
         per_token = step_bytes / workload.sequences if workload.steps else None
+        operations = 0 if workload.steps else 2 * loaded.int8_products * median(speeds)
         results.append(
             {
                 "workload": workload.name,
@@ -78,9 +90,12 @@ def _results(
                 "runs": list(speeds),
                 "tokenmill_ratio": median(run[0] / speed for run, speed in zip(runs, speeds, strict=True)),
                 "bytes_per_token": per_token,
-                "bandwidth_share": per_token and per_token * median(speeds) / bandwidth,
+                "bandwidth_share": per_token and per_token * median(speeds) / limits.bytes,
+                "int8_share": operations / limits.int8_operations if operations and limits.int8_operations else None,
             }
         )
+    if len(contenders) > 1:
+        results[0]["best_peer_ratio"] = median(ours / max(theirs) for ours, *theirs in runs)
     return results
 
 
@@ -96,22 +111,24 @@ def measure(
 
     Our cache and llama.cpp's are 16-bit. The peak of memory is reported if no peer shares the process.
     """
-    chosen = [workload_named(name) for name in dict.fromkeys(workloads or WORKLOADS)]
+    chosen = [workload_named(name) for name in dict.fromkeys(workloads or USUAL_WORKLOADS)]
     checkpoint = Checkpoint(model, progress=True)
     gguf = checkpoint.gguf_file
-    _check_peers(peers, checkpoint, config.device)
-    peer_file = llama_cpp_file(peers.llama_cpp, model, config.quant, gguf) if peers.llama_cpp else None
-    loaded = start(model, replace(config, prefix_cache=False, speculate=None), progress=True)
+    _check_peers(peers, checkpoint, config)
+    peer_file = llama_cpp_file(peers.llama_cpp[0], model, config.quant, gguf) if peers.llama_cpp else None
+    shares = any(workload.shared for workload in chosen)  # otherwise old prompts would only add to the peak of memory
+    loaded = start(model, replace(config, prefix_cache=shares, speculate=None), progress=True)
     threads = loaded.threads
     device = loaded.device
     _check_fit(chosen, loaded.context)
     contenders: list[Contender] = [
         Tokenmill(loaded, config.quant or (precision_in_name(gguf) if gguf else "unquantised"))
     ]
-    if peers.llama_cpp and peer_file:
+    if peer_file:
         streamed = loaded.streamed_bytes / loaded.weight_bytes
-        contenders.append(LlamaCpp(peers.llama_cpp, peer_file, threads, streamed))
-    if peers.transformers is not False and _is_installed("transformers") and not (gguf or checkpoint.quantization):
+        contenders += [LlamaCpp(folder, peer_file, threads, streamed) for folder in peers.llama_cpp]
+    comparable = not (gguf or checkpoint.quantization) and config.kv_cache == "auto"
+    if peers.transformers is not False and _is_installed("transformers") and comparable:
         contenders.append(Transformers(checkpoint.local_name, threads, device))
     if peers.ctranslate2:
         contenders.append(CTranslate2(checkpoint.local_name, threads))
@@ -120,7 +137,10 @@ def measure(
     on_cpu = device.type == "cpu"
     results = []
     peaks = {}
-    bandwidth = read_bandwidth(threads) if on_cpu else copy_bandwidth(device)
+    limits = _Limits(
+        bytes=read_bandwidth(threads) if on_cpu else copy_bandwidth(device),
+        int8_operations=int8_rate(threads) if on_cpu else None,
+    )
     for contender in contenders:
         contender.speed(_WARM_UP)
     for workload in chosen:
@@ -129,15 +149,15 @@ def measure(
             for contender in contenders * (not on_cpu):  # new sizes compile kernels and capture graphs
                 contender.speed(workload)
             runs = [[contender.speed(workload) for contender in contenders] for _ in range(rounds)]
-        results += _results(workload, contenders, runs, loaded.cache_bytes_per_token, bandwidth)
+        results += _results(workload, contenders, runs, loaded, limits)
         if watched:
             peaks[workload.name] = resident_bytes(peak=True)
     report = {
         "model": model,
         **describe_device(device, threads),
         "rounds": rounds,
-        "read_bytes_per_second": bandwidth,
-        "int8_operations_per_second": int8_rate(threads) if on_cpu else None,
+        "read_bytes_per_second": limits.bytes,
+        "int8_operations_per_second": limits.int8_operations,
         "results": results,
         "peak_resident_bytes": peaks,
     }

@@ -14,14 +14,17 @@ def print_model(report: dict[str, Any]) -> None:
     int8 = f", and bytes multiply at {rate / 1e9:.0f} GOP/s" if rate else ""
     print(f"Memory reads at {report['read_bytes_per_second'] / 1e9:.1f} GB/s{int8}.")
     print(f"Medians of {report['rounds']} rounds.\n")
-    row = "{:14}{:24}{:>10}{:>14}{:>10}{:>11}".format
-    print(row("workload", "engine", "tokens/s", "tokenmill is", "MB/token", "bandwidth"))
+    row = "{:14}{:24}{:>10}{:>22}{:>10}{:>11}{:>7}".format
+    print(row("workload", "engine", "tokens/s", "tokenmill is", "MB/token", "bandwidth", "int8"))
     for result in report["results"]:
         ratio = "" if result["engine"] == "tokenmill" else f"{result['tokenmill_ratio']:.2f}x"
+        if "best_peer_ratio" in result:
+            ratio = f"{result['best_peer_ratio']:.2f}x the best peer"
         read = result["bytes_per_token"]
         traffic = (f"{read / 1e6:.0f}", f"{result['bandwidth_share']:.0%}") if read else ("", "")
         engine = f"{result['engine']} {result['precision']}"
-        print(row(result["workload"], engine, f"{result['tokens_per_second']:.1f}", ratio, *traffic).rstrip())
+        int8 = f"{result['int8_share']:.0%}" if result["int8_share"] else ""
+        print(row(result["workload"], engine, f"{result['tokens_per_second']:.1f}", ratio, *traffic, int8).rstrip())
     for workload, peak in report["peak_resident_bytes"].items():
         print(f"Peak memory of tokenmill in {workload}: {peak / 1e6:.0f} MB")
     for engine, perplexity in report.get("perplexity", {}).items():

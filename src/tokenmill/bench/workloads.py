@@ -5,20 +5,29 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+_DRAW = random.Random(0)
+
 
 class Workload(NamedTuple):
     name: str
     sequences: int
     prompt: int  # tokens in each
     steps: int  # of decoding, timed after all prompts are in the cache; if 0, the prompt itself is timed
+    shared: bool = False  # all sequences continue one prompt
 
     @property
     def tokens(self) -> int:
         return self.sequences * (self.steps or self.prompt)
 
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens in the cache halfway through the decoding."""
+        return (1 if self.shared else self.sequences) * self.prompt + self.sequences * (self.steps // 2)
+
     def prompts(self, vocab_size: int) -> list[list[int]]:
-        draw = random.Random(0)
-        return [[draw.randrange(vocab_size) for _ in range(self.prompt)] for _ in range(self.sequences)]
+        """Returns new random prompts, so that no run finds an earlier one's in a prefix cache."""
+        prefix = _DRAW.choices(range(vocab_size), k=(self.prompt - 1) * self.shared)
+        return [prefix + _DRAW.choices(range(vocab_size), k=self.prompt - len(prefix)) for _ in range(self.sequences)]
 
     def speed(self, start: float, arrivals: Sequence[float]) -> float:
         """Returns tokens per second, from when the prompts went in and when each token came out."""
@@ -32,8 +41,10 @@ WORKLOADS = {
         Workload(name="decode", sequences=1, prompt=16, steps=64),
         Workload(name="batch", sequences=16, prompt=16, steps=32),
         Workload(name="deep", sequences=1, prompt=4096, steps=32),
+        Workload(name="shared", sequences=16, prompt=4096, steps=32, shared=True),
     )
 }
+USUAL_WORKLOADS = ("prefill", "decode", "batch", "deep")
 
 
 def workload_named(name: str) -> Workload:

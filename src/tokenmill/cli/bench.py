@@ -23,14 +23,17 @@ def _show(report: dict[str, Any], as_json: bool, as_table: Callable[[dict[str, A
 
 
 @app.command("model")
-@with_option_groups(engine=engine_options("quant", "threads", "device", "speculate"))
+@with_option_groups(engine=engine_options("quant", "kv_cache", "threads", "device", "speculate"))
 def model_command(
     *,
     model: Model = DEFAULT_MODEL,
     engine: OptionValues,
     workload: Annotated[
         list[str] | None,
-        Option(help="prefill, decode, batch or deep; prefill=8192 sets the prompt. May be repeated; by default, all."),
+        Option(
+            help="prefill, decode, batch, deep or shared; prefill=8192 sets the prompt. May be repeated. "
+            "By default, the first four."
+        ),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Runs of each engine on each workload.")] = 3,
     transformers: Annotated[
@@ -38,7 +41,11 @@ def model_command(
     ] = None,
     ctranslate2: Annotated[bool, Option("--ctranslate2", help="Compare with CTranslate2's int8.")] = False,
     llama_cpp: Annotated[
-        Path | None, Option(help="A folder with llama.cpp in build/bin, and (unless --model is one) the GGUF files.")
+        list[Path] | None,
+        Option(
+            help="A folder with llama.cpp or a fork of it in build/bin. May be repeated. "
+            "Unless --model is a GGUF file, the first also holds those."
+        ),
     ] = None,
     perplexity: Annotated[bool, Option("--perplexity", help="Also measure each engine's perplexity.")] = False,
     as_json: Json = False,
@@ -56,7 +63,7 @@ def model_command(
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
         _show(speculation.measure(model, config, rounds), as_json, tables.print_speculation)
     else:
-        peers = whole_model.Peers(transformers=transformers, ctranslate2=ctranslate2, llama_cpp=llama_cpp)
+        peers = whole_model.Peers(transformers=transformers, ctranslate2=ctranslate2, llama_cpp=llama_cpp or ())
         report = whole_model.measure(model, config, workload or [], rounds, peers, perplexity)
         _show(report, as_json, tables.print_model)
 

@@ -18,7 +18,7 @@ from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
 from ..host import spare_address_space, usable_cores
 from ..layers import Loader, Placement
-from ..models import Model, model_for
+from ..models import Decoder, Model, model_for
 from ..models.footprint import Split, check_fit
 from ..models.unused import check_unused
 from ..parallel import Launch
@@ -63,6 +63,7 @@ class Loaded:
     threads: int
     weight_bytes: int  # on this rank
     streamed_bytes: int  # weights that each step reads
+    int8_products: float  # that a prompt's token takes with quantised weights, so without the head's
     cache_bytes_per_token: int
     kernels: collections.Counter[str]  # launches in a decode step
     speculation: str | None  # the method in use, which "auto" has chosen if it was asked to
@@ -166,6 +167,11 @@ def _method_in_use(options: EngineConfig, has_network: bool) -> str | None:
     return "hybrid" if has_network else "ngram"
 
 
+def _int8_products(model: Model, loader: Loader) -> float:
+    head = model.vocab_size * model.hidden_size // loader.shard.ranks if isinstance(model, Decoder) else 0
+    return min(loader.quantised_products, loader.quantised_products + loader.float_products - head)
+
+
 def start(name: str | os.PathLike[str], options: EngineConfig, progress: bool, launch: Launch | None = None) -> Loaded:
     """On any rank but the first, this serves the first until that ends, and then ends the process."""
     advice = "lower max_context, cache_tokens, step_tokens, max_sequences or threads, or set quant"
@@ -265,6 +271,7 @@ def _start(
         threads=threads,
         weight_bytes=sum(loader.weight_bytes for loader in loaders),
         streamed_bytes=loaders[0].streamed_bytes,
+        int8_products=_int8_products(model, loaders[0]),
         cache_bytes_per_token=bytes_per_token(specs, precision).total(),
         kernels=kernels,
         speculation=_method_in_use(options, has_network=len(networks) > 1),
