@@ -28,7 +28,7 @@ SubScale: TypeAlias = Literal["int8", "int6", "uint4", "e4m3"]  # an int6 takes 
 
 _PLANE_WIDTHS = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _NARROW_SUB_SCALES = {"int6": (-32, 31), "uint4": (0, 15)}
-_MAX_FOLDED_BLOCK = 512  # so that float32 holds any sum over a super-block exactly
+_SUMMED_BLOCKS = (32, 64, 128, 256)
 
 
 class Plane(NamedTuple):
@@ -92,16 +92,20 @@ class WeightFormat:
     @property
     def input_group(self) -> Group | None:
         """The groups in which a matmul quantises its activations, or None if they stay floats."""
-        return None if self.floating else self.block if self.folded_range else self.group
+        return None if self.floating else self.block if self.sums_blocks else self.group
+
+    @property
+    def sums_blocks(self) -> bool:
+        """Whether activations have one scale for each super-block, as llama.cpp's have for K-quants.
+
+        Only the integer sub-scales are then left to apply to each group.
+        """
+        return self.block in _SUMMED_BLOCKS and self.group in (16, SPAN) and self.sub_scale != "e4m3"
 
     @functools.cached_property
     def folded_range(self) -> range | None:
-        """The values of level * sub-scale, if a byte holds them all, so that a super-block can be summed in integers.
-
-        Activations then have one scale for each super-block, as llama.cpp's have.
-        """
-        whole_spans = 0 < self.block <= _MAX_FOLDED_BLOCK and self.block % SPAN == 0 and self.group == SPAN // 2
-        if not whole_spans or self.table or self.sub_scale not in _NARROW_SUB_SCALES:
+        """The values of level * sub-scale, if a byte holds them all. A super-block can then be summed in integers."""
+        if not self.sums_blocks or self.group == SPAN or self.table or self.sub_scale not in _NARROW_SUB_SCALES:
             return None
         levels = -self.zero, (1 << self.bits) - 1 - self.zero
         ends = [level * sub_scale for level in levels for sub_scale in _NARROW_SUB_SCALES[self.sub_scale]]

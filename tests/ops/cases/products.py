@@ -168,6 +168,8 @@ FORMATS = {
     "8bit-16-min": WeightFormat(BF16, 8, 16, True),
     "4bit-32-min-blocks": WeightFormat(F16, 4, 32, True, block=256),
     "6bit-16-blocks": WeightFormat(F16, 6, 16, block=96),
+    "6bit-16-summed-blocks": WeightFormat(F16, 6, 16, block=256),
+    "8bit-32-min-blocks": WeightFormat(F32, 8, 32, True, block=128, sub_scale="uint4"),
     "2bit-16-min-nibbles": WeightFormat(F16, 2, 16, True, block=256, sub_scale="uint4"),
     "3bit-16-blocks": WeightFormat(F16, 3, 16, block=256, sub_scale="int6"),
     "1bit-table": WeightFormat(F16, 1, 128, table=(-1, 1)),

@@ -1,6 +1,5 @@
 """Brings a matmul's activations into the form that its microkernel reads: floats, or int8 codes with statistics."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,9 @@ from ..jit import Kernel
 from ..paging import Pages, pages_of, row_in, scales_in
 from ..quantize import Quantized, quantize_rows, store_statistics
 from ..rows import Grid, row_at, rows_of, task_rows
-from ..simd import BF16, F32, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
+from ..simd import BF16, F32, I8, I32, Ptr, Target, cast, dot_offset, dots_any_byte, full, load, load_part, store
+from .block_inputs import record_for
 from .decoding import dot_form
-from .folded import folds
 from .panels import Inputs
 from .weights import Weight
 
@@ -42,43 +41,20 @@ def regroup(a: _Regroup, task: int, scratch: Ptr) -> None:
             store_statistics(row_at(a.out.statistics, row) + 3 * group, scale, total)
 
 
-class _Subdivide(NamedTuple):
-    grid: Grid
-    x: Quantized
-    out: Quantized  # has the same codes
-
-
-@Kernel
-def subdivide(a: _Subdivide, task: int, scratch: Ptr) -> None:
-    """Sums codes over smaller groups, of one vector each. They keep the scale of the group that they lie in."""
-    parts = a.x.group_size // a.out.lanes
-    for row in task_rows(a.grid, task):
-        for group in range(a.x.groups):
-            scale = load(row_at(a.x.statistics, row) + 3 * group, 1)
-            for part in range(group * parts, (group + 1) * parts):
-                codes = load(row_at(a.x.codes, row) + part * a.out.lanes, a.out.lanes)
-                store_statistics(row_at(a.out.statistics, row) + 3 * part, scale, cast(codes, I32))
-
-
-def _subdivided(x: QuantizedRows, group: int) -> QuantizedRows:
-    rows, width = x.data.shape
-    out = replace(x, statistics=empty((rows, width // group, 3), torch.float32), group=group)
-    grid = Grid.of(rows, width)
-    subdivide.launch(grid.tasks, _Subdivide(grid=grid, x=Quantized.of(x), out=Quantized.of(out)))
-    return out
-
-
 def _integer_inputs(x: QuantizedRows, format: WeightFormat, target: Target) -> Inputs:
-    folded = folds(format, target)
-    if x.group != format.group and (format.minimum or not folded):
-        x = _subdivided(x, format.block // format.groups_per_block)
-    offset = dot_offset(target, dot_form(format, target).signed)
+    statistics = rows_of(x.statistics)
+    if not format.sums_blocks:
+        offset = dot_offset(target, dot_form(format, target).signed)
+        return Inputs(data=x.data, stride=x.data.stride(0), statistics=statistics, offset=offset)
+    record = record_for(format, target)
     return Inputs(
-        data=x.data,
-        stride=x.data.stride(0),
-        statistics=rows_of(x.statistics),
-        offset=-format.folded_range.start if folded and format.folded_range else offset,
-        folded=folded,
+        data=None,
+        stride=x.statistics.shape[1] * record.size,
+        statistics=statistics,
+        offset=0,
+        codes=rows_of(x.data),
+        record=record,
+        staged_type=I8,
     )
 
 

@@ -45,8 +45,9 @@ class Inputs(NamedTuple):
     stride: int
     statistics: Any  # `Rows` of the codes' statistics, or None
     offset: Const  # what is added to each weight on its way into the byte dot product
-    folded: bool = False  # they are for `folded_tile`
     source: Pages | None = None  # instead of `data`: what a task converts to `staged_type`, a block at a time
+    codes: Any = None  # instead of `data`: `Rows` of codes, which a task stages in the form of `record`
+    record: Any = None  # a `BlockRecord`
     staged_type: DType | None = None
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from ....formats import PANEL
 from ..codec import prefetch_head, read_head
 from ..jit import Kernel, claim, claim_on, finish_claims, node_in_turn
+from ..rows import row_at
 from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
+from .block_inputs import stage_row
 from .epilogue import Output, apply_epilogue
 from .panels import Inputs, Panel, Panels, offset_sums, panel_of
 from .tiles import microkernel
@@ -128,12 +130,17 @@ def _panel(a: MatmulArgs, w: Operand, expert: int, index: int, side: int, scratc
 @inline
 def _input_block(a: MatmulArgs, first: int, count: int, stage: Ptr) -> Ptr:
     """Returns a block of input rows as the microkernel reads them, converted into `stage` if need be."""
-    if a.x.source is None:
-        return a.x.data + first * a.x.stride  # type: ignore[operator, return-value]
+    if a.x.data is not None:
+        return a.x.data + first * a.x.stride  # type: ignore[no-any-return]
     block = view(stage, a.x.staged_type)  # type: ignore[arg-type]
+    width = a.weight.packed.padded_k
     for row in range(count):
-        prefetch_head(a.x.source, 0, 0, first + row + 1)
-        read_head(block + row * a.x.stride, PANEL, a.x.source, 0, 0, first + row, a.weight.packed.padded_k)
+        to = block + row * a.x.stride
+        if a.x.source is None:
+            stage_row(to, row_at(a.x.codes, first + row), row_at(a.x.statistics, first + row), width, a.x.record)
+        else:
+            prefetch_head(a.x.source, 0, 0, first + row + 1)
+            read_head(to, PANEL, a.x.source, 0, 0, first + row, width)
     return block
 
 

@@ -35,7 +35,6 @@ from ..simd import (
     view,
 )
 from .decoding import dequantize_byte, dot_form, load_dot_bytes, load_levels, load_scales, scale_line, span_at
-from .folded import folded_tile
 from .panels import (
     Inputs,
     Panels,
@@ -47,6 +46,7 @@ from .panels import (
     starting_dots,
     store_sums,
 )
+from .super_blocks import super_block_tile
 from .weights import Weight, group_size
 
 
@@ -222,7 +222,7 @@ def microkernel(
         _float_tile(x, values, w, panels, rows, ahead, prefetch_step)
     elif x.statistics is None:
         _weight_only_tile(x, values, w, panels, rows, ahead, prefetch_step)
-    elif x.folded:
-        folded_tile(x, values, w, panels, row, rows, ahead, prefetch_step)
+    elif x.record is not None:
+        super_block_tile(x, values, w, panels, rows, ahead, prefetch_step)
     else:
         _integer_tile(x, values, w, panels, row, rows, ahead, prefetch_step)
