@@ -103,7 +103,8 @@ def heard(llm, monkeypatch):
     """What the commands, run in this process, give the model."""
     prompts = []
     monkeypatch.setattr(text, "load_model", lambda model, engine: llm._loaded)
-    monkeypatch.setattr(text, "_answer", lambda llm, prompt, params: prompts.append(prompt) or "answer")
+    reply = {"role": "assistant", "content": "answer"}
+    monkeypatch.setattr(text, "_answer", lambda llm, prompt, params: prompts.append(prompt) or reply)
     return prompts
 
 
@@ -191,7 +192,7 @@ def test_standard_input_can_be_left_unread_closed_or_unreadable(heard, pipe, mon
 
 # The whole command but for a model, which repeats a hostile text and reports what it was told.
 _PARROT = f"""
-import fcntl, sys, termios, time
+import fcntl, sys, termios, time, types
 from tokenmill import cli
 from tokenmill.cli import text
 
@@ -199,11 +200,11 @@ def answer(llm, messages, params):
     told = messages[-1]["content"]
     print({HOSTILE!r}, f"<{{len(messages)}} {{len(told)}} {{told[-20:]!r}}>", flush=True)
     time.sleep(600 * (told == "slowly"))
-    return ""
+    return {{"role": "assistant", "content": ""}}
 
 def start(*options):
     print("loading", flush=True)
-    return None, None, True
+    return None, None, types.SimpleNamespace(has_template=True)
 
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
