@@ -119,7 +119,7 @@ def count_cores(allowed: Set[int], root: Path = _ROOT) -> int:
     return max(cores, 1)
 
 
-def _sysctl(name: str) -> int:
+def read_sysctl(name: str) -> int:
     """Returns an integer setting of macOS, or 0 if there is none."""
     value = ctypes.c_int()
     size = ctypes.c_size_t(ctypes.sizeof(value))
@@ -127,7 +127,7 @@ def _sysctl(name: str) -> int:
     return value.value
 
 
-def count_mac_cores(sysctl: Callable[[str], int] = _sysctl) -> int:
+def count_mac_cores(sysctl: Callable[[str], int] = read_sysctl) -> int:
     """Counts the worthwhile cores of a Mac, or returns 0 if the system does not say."""
     speeds = []
     for level in range(sysctl("hw.nperflevels")):
@@ -241,3 +241,10 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def processor_flags() -> set[str]:
+    """Returns the features that Linux lists for every core of an Arm processor."""
+    lines = _read(_ROOT / "proc/cpuinfo").splitlines()
+    cores = [set(line.partition(":")[2].split()) for line in lines if line.startswith("Features")]
+    return set.intersection(*cores) if cores else set()

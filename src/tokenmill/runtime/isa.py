@@ -8,6 +8,8 @@ from typing import Literal
 
 import llvmlite.binding as llvm
 
+from ..host import processor_flags, read_sysctl
+
 
 @dataclass(frozen=True)
 class Target:
@@ -19,7 +21,7 @@ class Target:
     features: tuple[str, ...]
     lanes: int  # 32-bit lanes in a vector register
     registers: int
-    byte_dot: Literal["maddubs", "vnni", "sdot", "plain"]
+    byte_dot: Literal["maddubs", "vnni", "sdot", "smmla", "plain"]
     converts_half: bool = True
     pair_dot: bool = False  # multiplies bfloat16 pairs at twice the rate of float32
 
@@ -38,6 +40,11 @@ _AVX2_TARGET = Target(
     name="avx2", arch="x86_64", cpu="x86-64", features=_AVX2, lanes=8, registers=16, byte_dot="maddubs"
 )
 _AVX512_TARGET = replace(_AVX2_TARGET, name="avx512", features=_AVX512, lanes=16, registers=32)
+_NEON = ("neon", "dotprod")
+_LINUX_FLAGS = {"neon": "asimd", "dotprod": "asimddp", "i8mm": "i8mm"}  # by LLVM's name for the feature
+_NEON_TARGET = Target(
+    name="neon", arch="aarch64", cpu="generic", features=_NEON, lanes=4, registers=32, byte_dot="sdot"
+)
 
 # Best first.
 TARGETS = {
@@ -54,15 +61,8 @@ TARGETS = {
         _AVX512_TARGET,
         replace(_AVX2_TARGET, name="avx-vnni", features=(*_AVX2, "avxvnni"), byte_dot="vnni"),
         _AVX2_TARGET,
-        Target(
-            name="neon",
-            arch="aarch64",
-            cpu="generic",
-            features=("neon", "dotprod"),
-            lanes=4,
-            registers=32,
-            byte_dot="sdot",
-        ),
+        replace(_NEON_TARGET, name="neon-i8mm", features=(*_NEON, "i8mm"), byte_dot="smmla"),
+        _NEON_TARGET,
         Target(
             name="portable",
             arch=_HOST_ARCH,
@@ -77,18 +77,32 @@ TARGETS = {
 }
 
 
+def _arm_features() -> set[str]:
+    """Asks the operating system, since LLVM lists no features on macOS and leaves the dot product out on Linux."""
+    if platform.system() == "Darwin":
+        return {*_NEON, "i8mm"} if read_sysctl("hw.optional.arm.FEAT_I8MM") else set(_NEON)
+    flags = processor_flags()
+    return {feature for feature, flag in _LINUX_FLAGS.items() if flag in flags}
+
+
 def _host_features() -> set[str]:
-    if platform.system() == "Darwin" and _HOST_ARCH == "aarch64":
-        return {"neon", "dotprod"}  # LLVM lists none on macOS; every Apple processor has these
+    if _HOST_ARCH == "aarch64":
+        return _arm_features()
     try:
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:
         return set()
-    if _HOST_ARCH == "aarch64" and platform.system() == "Linux":
-        with open("/proc/cpuinfo") as info:  # LLVM's list leaves the dot product out
-            if "asimddp" in info.read():
-                features.add("dotprod")
-    return features
+
+
+def tuned(target: Target, cpu: str) -> Target:
+    """Returns `target` for LLVM's model `cpu` of this machine's processor.
+
+    The model's name implies features that a hypervisor may hide, so those are switched off by name. On Arm that is
+    SVE, for which no kernel asks.
+    """
+    listed = llvm.get_host_cpu_features() if target.arch == "x86_64" else {"sve": False}
+    hidden = tuple(f"-{name}" for name, present in sorted(listed.items()) if not present)
+    return replace(target, cpu=cpu, features=hidden + target.features)
 
 
 @functools.cache
@@ -96,12 +110,12 @@ def runnable_targets() -> dict[str, Target]:
     """Returns the targets that this processor can execute, best first. The best is tuned for this very model."""
     features = _host_features()
     found = {name: t for name, t in TARGETS.items() if t.arch == _HOST_ARCH and features.issuperset(t.features)}
+    if "neon-i8mm" in found and platform.system() == "Darwin":
+        # On Apple's cores `smmla` is reported to multiply no faster than `sdot`, so its shuffles would be a loss.
+        found = {"neon": found["neon"]} | found
     best = next(iter(found.values()))
     if best.features:
-        # The model's name implies features that a hypervisor may hide, so those are switched off by name.
-        listed = llvm.get_host_cpu_features() if best.arch == "x86_64" else {}
-        hidden = tuple(f"-{name}" for name, present in sorted(listed.items()) if not present)
-        found[best.name] = replace(best, cpu=llvm.get_host_cpu_name(), features=hidden + best.features)
+        found[best.name] = tuned(best, llvm.get_host_cpu_name())
     return found
 
 

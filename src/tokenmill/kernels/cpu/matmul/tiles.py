@@ -51,8 +51,10 @@ from .weights import Weight, group_size
 
 
 def float_tile(target: Target) -> tuple[int, int]:
-    """Returns the (rows, panels) of a register tile whose sums fill three quarters of the registers."""
+    """Returns the (rows, panels) of a register tile whose sums fill up to three quarters of the registers."""
     vectors = target.registers * 3 // 4 * target.lanes // PANEL
+    if target.lanes == 4:  # of NEON's 32 registers, a line of bfloat16 takes 8 to widen, and an input one more
+        vectors = min(vectors, 5)
     return (vectors // 2, 2) if vectors > 12 else (vectors, 1)
 
 

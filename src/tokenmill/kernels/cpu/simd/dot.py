@@ -11,6 +11,7 @@ from .arithmetic import absolute, where
 from .dtypes import F32, I8, I16, I32, U8, DType
 from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
 from .memory import load, view
+from .neon import dot_bytes_neon
 from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_type
 
 
@@ -26,7 +27,7 @@ def unsigned_dot_bits(target: Target) -> int:
 
 def dots_any_byte(target: Target, signed: bool) -> bool:
     """Whether `dot_bytes` also takes inputs of -128."""
-    return not signed or target.byte_dot in ("vnni", "sdot")
+    return not signed or target.byte_dot in ("vnni", "sdot", "smmla")
 
 
 def dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
@@ -63,9 +64,11 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
     `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits.
-    `inputs` points to each row's 4 * steps signed bytes, none of which is -128.
+    `inputs` points to each row's 4 * steps signed bytes, none of which is -128. `steps` is a multiple of 4.
     """
     target = current_target()
+    if target.byte_dot in ("sdot", "smmla"):
+        return dot_bytes_neon(total, weights, inputs, steps, bits)
     lanes = min(total.lanes, target.lanes)
     lowering = _LOWERINGS[target.byte_dot]
     # Sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.
@@ -117,10 +120,6 @@ def _vnni(total: Vec, w: Vec, x: Vec) -> Vec:
     return _instruction(name, I32, total.lanes, total, bitcast(w, I32), bitcast(x, I32))
 
 
-def _sdot(total: Vec, w: Vec, x: Vec) -> Vec:
-    return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, 4, total, w, x)
-
-
 def _plain(total: Vec, w: Vec, x: Vec) -> Vec:
     w = bitcast(w, I16)
     x = bitcast(x, I16)
@@ -128,4 +127,4 @@ def _plain(total: Vec, w: Vec, x: Vec) -> Vec:
 
 
 # Each returns either the new int32 total or 16-bit sums of two products.
-_LOWERINGS = {"maddubs": _maddubs, "vnni": _vnni, "sdot": _sdot, "plain": _plain}
+_LOWERINGS = {"maddubs": _maddubs, "vnni": _vnni, "plain": _plain}

@@ -9,6 +9,9 @@ from .dtypes import I32, DType
 from .markers import primitive
 from .vector import Operand, Scalar, Vec, as_vec, broadcast_row, builder, current_target, row_type, shuffle
 
+# The constraints of inline assembly whose result is in the vector register of its operand, by instruction set.
+_SAME_REGISTER = {"avx2": "=v,0", "neon": "=w,0"}
+
 
 @primitive
 def full(element: Operand, dtype: DType, lanes: int, rows: int = 1) -> Vec:
@@ -57,10 +60,12 @@ def pinned(x: Vec) -> Vec:
 
     Left alone, LLVM regroups sums and gathers loads, which makes too many values live at once and spills them.
     """
-    if "avx2" not in current_target().features:
+    features = current_target().features
+    constraint = next((text for feature, text in _SAME_REGISTER.items() if feature in features), None)
+    if constraint is None:
         return x
     kind = ir.FunctionType(x.parts[0].type, [x.parts[0].type])
-    return Vec(x.dtype, x.lanes, [builder().asm(kind, "", "=v,0", [part], side_effect=True) for part in x.parts])
+    return Vec(x.dtype, x.lanes, [builder().asm(kind, "", constraint, [part], side_effect=True) for part in x.parts])
 
 
 def split_lanes(x: Vec, lanes: int) -> list[Vec]:
