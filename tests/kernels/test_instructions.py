@@ -22,17 +22,19 @@ from .lowerings import PORTABLE
 
 _BY_NAME = {str(case): case for case in CASES}
 _LIBRARY_CALLS = {"memcpy", "memset", "memmove", "sched_yield"}
-_FMA = {name: rf"vfmadd\d+ps\s.*%{'z' if '512' in name else 'y'}mm" for name in TARGETS} | {"neon": r"fmla\s+v\d+\.4s"}
+_ARM = "neon", "neon-i8mm"
+_FMA = {name: rf"vfmadd\d+ps\s.*%{'z' if '512' in name else 'y'}mm" for name in TARGETS}
+_FMA |= dict.fromkeys(_ARM, r"fmla\s+v\d+\.4s")
 _DOT = {
     "avx512-bf16": r"vpdpbusd\s.*%zmm",
     "avx512-vnni": r"vpdpbusd\s.*%zmm",
     "avx512": r"vpmaddubsw\s.*%zmm",
     "avx-vnni": r"\{vex\}\s+vpdpbusd\s.*%ymm",
     "avx2": r"vpmaddubsw\s.*%ymm",
-    "neon": r"sdot\s+v\d+\.4s",
+    **dict.fromkeys(_ARM, r"sdot\s+v\d+\.4s.*\.4b\[3\]"),
 }
-_SHUFFLE = dict.fromkeys(TARGETS, r"vpshufb\s") | {"neon": r"tbl\s"}
-_HALF = dict.fromkeys(TARGETS, r"vcvtph2ps\s") | {"neon": r"fcvtl2?\s"}
+_SHUFFLE = dict.fromkeys(TARGETS, r"vpshufb\s") | dict.fromkeys(_ARM, r"tbl\s")
+_HALF = dict.fromkeys(TARGETS, r"vcvtph2ps\s") | dict.fromkeys(_ARM, r"fcvtl2?\s")
 
 
 def launches(case, dtype, target, monkeypatch):
