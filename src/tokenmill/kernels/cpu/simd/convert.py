@@ -89,6 +89,8 @@ def cast(x: Vec, dtype: DType) -> Vec:
     if dtype in (F16, BF16, F8):
         return _narrow(change_type(x, F32), dtype)
     if x.dtype == F32 and dtype == I8:
+        if current_target().arch == "aarch64":
+            x += 0.0  # quiets a signalling NaN, which `fmaxnm` would pass on instead of the bound
         # The integer clamp changes nothing, but lets the narrowing be a saturating pack.
         x = minimum(maximum(round_to_int(minimum(maximum(x, -128.0), 127.0)), -128), 127)
     return change_type(x, dtype)
