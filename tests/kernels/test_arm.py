@@ -87,7 +87,7 @@ def test_corner(name):
 @pytest.mark.parametrize(
     ("kind", "target"),
     [
-        _parameter(kind, target, id=f"{kind}-{model}", usual={"q8_0-graviton2", "q4_k-graviton3", "bfloat16-apple-m1"})
+        _parameter(kind, target, id=f"{kind}-{model}", usual={"q8_0-graviton2", "q4_0-graviton3", "bfloat16-apple-m1"})
         for kind in KINDS
         for model, target in _MODELS.items()
     ],
