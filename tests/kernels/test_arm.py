@@ -96,8 +96,10 @@ def test_corner(name):
 def test_inner_loops_keep_their_sums_in_registers(kind, target):
     tallest, *others = matmul_loops(kind, target)
     assert len(others) >= 3  # two rows, and one row against one panel or two
+    # A super-block's 16 float totals do not fit beside the integer sums. Each group may load and store them once.
+    allowed = 2 * 16 * {"q4_k": 1, "q5_k": 1, "q6_k": 2}.get(kind, 0)
     for loop in (tallest, *others):
-        assert not loop.spills
+        assert len(loop.spills) <= allowed
         assert loop.matching("sdot") == loop.matching(r"sdot.*\.4b\[\d\]")
     gains = target.byte_dot == "smmla" and kind in ("q8_0", "q4_0", "q4_k", "q5_k")
     assert len(tallest.matching("smmla")) == (64 if gains else 0)
