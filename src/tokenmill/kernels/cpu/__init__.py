@@ -8,10 +8,11 @@ from .drafts import limit_thinking, propose_ngrams, verify_drafts
 from .embedding import embedding
 from .experts import combine_experts, route, sort_by_expert
 from .hadamard import hadamard
-from .matmul import linear, quantize_weight, repack_weight
+from .matmul import linear, repack_weight
 from .move import copy_pages, move_rows, preload
 from .norm import normalize
 from .quantize import quantize, quantize_rows
+from .quantize_weight import quantize_weight
 from .recurrence import gated_recurrence, selective_scan
 from .reorder import reorder
 from .sampling import sample, token_logprobs

@@ -2,6 +2,5 @@
 
 from .launch import linear
 from .unpacked import repack_weight
-from .weights import quantize_weight
 
-__all__ = ["linear", "quantize_weight", "repack_weight"]
+__all__ = ["linear", "repack_weight"]

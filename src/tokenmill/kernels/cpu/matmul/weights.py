@@ -1,46 +1,11 @@
-"""The kernels' view of a packed weight, and the kernel that quantises floats into one."""
+"""The kernels' view of a packed weight."""
 
 import functools
 from typing import Any, NamedTuple
 
-import torch
-
 from ....formats import PANEL, SPAN, PackedWeight, WeightFormat
-from ....formats.codec import STEP
-from ..jit import Kernel
-from ..quantize import TINY, magnitude_bits
-from ..rows import Grid, Rows, row_at, rows_of, task_rows
-from ..simd import (
-    F32,
-    I32,
-    U8,
-    U32,
-    Buffer,
-    Const,
-    Ptr,
-    Vec,
-    absolute,
-    bitcast,
-    cast,
-    copysign,
-    full,
-    inline,
-    iota,
-    item,
-    load,
-    load_part,
-    max_lanes,
-    maximum,
-    min_lanes,
-    minimum,
-    primitive,
-    round_to_int,
-    split_lanes,
-    store,
-    view,
-    where,
-)
-from .decoding import LINE
+from ..rows import rows_of
+from ..simd import Buffer, Const, inline
 
 
 class Weight(NamedTuple):
@@ -82,68 +47,3 @@ def steps_of(format: WeightFormat) -> tuple[int, int]:
 @inline
 def group_size(w: Weight) -> int:
     return w.padded_k if w.format.group == "row" else w.format.group  # type: ignore[return-value]
-
-
-class _Quantize(NamedTuple):
-    grid: Grid  # of panels
-    rows: int
-    width: int
-    values: Rows
-    w: Weight
-
-
-@primitive
-def _store_codes(span: Ptr, codes: Vec, bits: int) -> None:
-    """Writes one row's int32 codes [SPAN], of 4 or 8 bits."""
-    words = split_lanes(bitcast(cast(codes, U8), U32), 1)
-    if bits == 4:
-        words = [low | (high << 4) for low, high in zip(words[::2], words[1::2], strict=True)]
-    for line, word in enumerate(words):
-        store(view(span + line * LINE, U32), word)
-
-
-@inline
-def _scale_of(values: Ptr, size: int, count: int, format: WeightFormat) -> Vec:
-    """Returns the round-to-nearest scale of one group, as ggml's Q8_0 and Q4_0 define it."""
-    maxima = full(0, I32, SPAN)
-    for i in range(0, size, SPAN):
-        maxima = maximum(maxima, magnitude_bits(load_part(values + i, SPAN, count - i)))
-    amax = max_lanes(maxima)
-    if format.bits == 8:
-        return bitcast(amax, F32) / 127.0
-    # Q4_0 gives the code -8 to the first value of largest magnitude, whatever its sign.
-    return load(values + item(min_lanes(where(maxima == amax, iota(SPAN), SPAN))), 1) / -8.0
-
-
-@primitive
-def _codes_of(x: Vec, format: WeightFormat) -> Vec:
-    if format.bits == 4:
-        return cast(minimum(x + 8.5, 15.0), I32)
-    if format.group == "row":
-        return round_to_int(x)
-    return cast(maximum(x + copysign(0.49999997, x), -127.0), I32)  # Q8_0 rounds halves away from zero
-
-
-@Kernel
-def quantize_panels(a: _Quantize, task: int, scratch: Ptr) -> None:
-    w = a.w
-    size = group_size(a.w)
-    for panel in task_rows(a.grid, task):
-        for lane in range(min(PANEL, a.rows - panel * PANEL)):
-            values = row_at(a.values, panel * PANEL + lane)
-            codes = row_at(w.panels, panel) + STEP * lane
-            for group in range(w.groups):
-                start = group * size
-                scale = _scale_of(values + start, size, a.width - start, w.format)
-                store(w.scales + (panel * w.groups + group) * PANEL + lane, scale)
-                inverse = where(absolute(scale) > TINY, 1.0 / scale, 0.0)
-                for i in range(start, start + size, SPAN):
-                    rounded = _codes_of(load_part(values + i, SPAN, a.width - i) * inverse, w.format)
-                    _store_codes(codes + i // SPAN * w.format.bits * LINE, rounded, w.format.bits)
-
-
-def quantize_weight(values: torch.Tensor, out: PackedWeight) -> None:
-    grid = Grid.of(len(out.data), PANEL * out.shape[1])
-    rows, width = out.shape
-    arguments = _Quantize(grid=grid, rows=rows, width=width, values=rows_of(values), w=Weight.of(out))
-    quantize_panels.launch(grid.tasks, arguments)
