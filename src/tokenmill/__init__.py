@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .imports import importing as _importing
+
 if TYPE_CHECKING:
     from . import ops
     from .decoding import SamplingParams, Speculation
@@ -13,17 +15,18 @@ __all__ = ["LLM", "Chunk", "Completion", "SamplingParams", "Speculation", "__ver
 
 # Imported on first use, so that `tokenmill --help` does not wait for torch.
 _HOMES = {
-    "LLM": ".engine",
-    "Chunk": ".engine",
-    "Completion": ".engine",
+    "LLM": ".engine.llm",
+    "Chunk": ".engine.outputs",
+    "Completion": ".engine.outputs",
     "SamplingParams": ".decoding",
     "Speculation": ".decoding",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module(".ops", __name__)
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name], __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name != "ops" and name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = __name__ + _HOMES.get(name, ".ops")
+    with _importing(home):
+        module = importlib.import_module(home)
+    return module if name == "ops" else getattr(module, name)

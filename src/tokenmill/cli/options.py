@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ..engine.config import OPTIONS, EngineConfig
+from ..imports import importing
 
 if TYPE_CHECKING:
     from ..engine.setup import Loaded
@@ -84,7 +85,7 @@ def with_option_groups(**groups: OptionGroup) -> Callable[[_Command], _Command]:
 
 def engine_config(engine: OptionValues) -> EngineConfig:
     """Checks the values of `engine_options`. This imports torch, which takes seconds."""
-    from ..decoding import Speculation
+    from .. import Speculation
 
     values = dict(engine)
     draft_model = values.pop("draft_model", None)
@@ -106,13 +107,15 @@ def engine_config(engine: OptionValues) -> EngineConfig:
 
 def load_model(model: str, engine: OptionValues) -> "Loaded":
     """Starts an engine, and reports its progress on stderr. On a follower rank it never returns."""
-    from ..engine.setup import start
+    with importing("tokenmill.engine.setup"):
+        from ..engine.setup import start
 
     return start(model, engine_config(engine), progress=True)
 
 
 def is_follower_rank(engine: OptionValues) -> bool:
     """Whether torchrun started this process as a rank other than the first, which takes no prompt and no port."""
-    from ..parallel import is_follower
+    with importing("torch"):
+        from ..parallel import is_follower
 
     return is_follower(max(engine["tensor_parallel"], engine["expert_parallel"]))
