@@ -97,8 +97,25 @@ class _Header:
             raise self.damaged(f"brings the header to more than {limits.GGUF_VALUES} values")
         return int(count)
 
+    def strings(self, count: int) -> list[str]:
+        """Reads so many strings. A vocabulary has hundreds of thousands, so the loop makes as few calls as it can."""
+        read = self._stream.read
+        limit = min(self.file.size, limits.HEADER_BYTES)
+        texts = []
+        for _ in range(count):
+            length = read(_LENGTH.size)
+            size = _LENGTH.size + int.from_bytes(length, "little")
+            if self.position + size > limit:
+                self._expect(size)
+            content = read(size - _LENGTH.size)
+            if len(length) + len(content) < size:
+                raise self.damaged("runs past the end of the file")
+            self.position += size
+            texts.append(content.decode(errors="replace"))
+        return texts
+
     def string(self) -> str:
-        return self._take(*_LENGTH.unpack(self._take(_LENGTH.size))).decode(errors="replace")
+        return self.strings(1)[0]
 
     def value(self) -> Any:
         [kind] = self.numbers("I")
@@ -109,7 +126,7 @@ class _Header:
             return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number  # 0.95, and not 0.9499999
         [kind] = self.numbers("I")
         if kind == _STRING:
-            return [self.string() for _ in range(self.count())]
+            return self.strings(self.count())
         code = self._code(kind)
         return self.numbers(code, self.count(struct.calcsize(code)))
 
