@@ -6,7 +6,7 @@ import torch
 from tokenmill import ops
 from tokenmill.checkpoints import Checkpoint, TensorInfo
 from tokenmill.checkpoints.storage import WeightFile
-from tokenmill.layers import vocabulary
+from tokenmill.layers import Loader, vocabulary
 from tokenmill.models.footprint import loading_bytes
 from tokenmill.parallel import WHOLE, Shard
 from tokenmill.quantize import Recipe, quantize
@@ -30,6 +30,7 @@ def assert_slices_change_no_bit(monkeypatch, source, quant=None, shard=WHOLE):
 
     monkeypatch.setattr(vocabulary, "SLICE_WEIGHTS", 32 * whole.hidden_size)
     monkeypatch.setattr(WeightFile, "read", spy)
+    monkeypatch.setattr(Loader, "locate", lambda *arguments: None)  # as on a GPU
     sliced, loader = load(source, quant, shard)
     assert 0 < max(sizes) <= 4 * vocabulary.SLICE_WEIGHTS
     assert (sliced.embedding.format, sliced.embedding.shape) == (whole.embedding.format, whole.embedding.shape)

@@ -42,6 +42,7 @@ def test_a_converted_file_gives_the_log_probabilities_of_its_twin(name, tmp_path
         assert (scores(LLM(file, kv_cache="f32"), IDS) - expected).abs().median() < 0.1 * expected.std()
         matrix = GgufTensors.matrix
         monkeypatch.setattr(GgufTensors, "matrix", lambda *arguments: as_exact_floats(matrix(*arguments)))
+        monkeypatch.setattr(GgufTensors, "locate", lambda *arguments: None)
     torch.testing.assert_close(scores(LLM(file, kv_cache="f32"), IDS), expected, atol=2e-3, rtol=0)
 
 

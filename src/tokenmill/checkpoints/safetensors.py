@@ -7,14 +7,16 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
+from ..formats import SPAN
 from . import limits
 from .config import parse_object
+from .file_matrix import Extent, FileMatrix, float_encoding
 from .storage import TensorInfo, WeightFile
 from .tensors import FLOATS, RowReader, Tensors
 
@@ -242,3 +244,23 @@ class SafeTensors(Tensors):
 
     def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
         return self.raw(name, shape, FLOATS, index)
+
+    def locate(self, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        return self._located(name, shape, 0, lambda: self.read(name, shape))
+
+    def locate_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> FileMatrix | None:
+        return self._located(name, shape, index, lambda: self.read_in_stack(name, shape, index))
+
+    def _located(
+        self, name: str, shape: tuple[int, ...], index: int, read: Callable[[], torch.Tensor]
+    ) -> FileMatrix | None:
+        entry = self.entry(name)
+        *_, rows, width = shape
+        if isinstance(dtype := entry.dtype, str) or dtype not in FLOATS or entry.shape != shape:
+            return None
+        if width % SPAN or not entry.nbytes:
+            return None
+        self.mark_read(name)
+        start = entry.start + index * rows * width * dtype.itemsize
+        extent = Extent.of(entry.file, float_encoding(dtype), start, (rows, width))
+        return FileMatrix(extents=(extent,), width=width, read=read)

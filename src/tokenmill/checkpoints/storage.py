@@ -1,9 +1,10 @@
 """Reads the bytes of weights. Files are not mapped: one that shrank would then end the process with SIGBUS."""
 
+import contextlib
+import io
 import math
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, Self
 
@@ -34,7 +35,7 @@ class TensorInfo(NamedTuple):
     is_float: bool  # of 16 bits or more, so that `quant` applies to it
 
 
-def _are_finite(octets: np.ndarray, dtype: torch.dtype) -> bool:
+def are_finite(octets: np.ndarray, dtype: torch.dtype) -> bool:
     """Whether all values are finite. Two integer maxima are much faster than a test of 8-bit or 16-bit floats."""
     first = _FIRST_NOT_FINITE[dtype]
     sign = 1 << 8 * dtype.itemsize - 1
@@ -60,24 +61,30 @@ class WeightFile(NamedTuple):
     def __str__(self) -> str:
         return str(self.path)
 
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[io.BufferedReader]:
+        """Opens the file, and checks after the block that it is still the one whose header was read."""
+        with self.path.open("rb") as stream:
+            yield stream
+            status = os.fstat(stream.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise ValueError(f"{self} was truncated or changed while it was being loaded")
+
     def read(
         self, name: str, start: int, shape: Sequence[int], dtype: torch.dtype, *, finite: bool = True
     ) -> torch.Tensor:
         """Reads the tensor `name` from the byte offset `start` into new memory, and checks that it is `finite`."""
         data = fresh([math.prod(shape) * dtype.itemsize], torch.uint8)
         octets = data.numpy()
-        with self.path.open("rb") as stream:
+        with self.opened() as stream:
             stream.seek(start)
             for at in range(0, len(octets), _CHUNK):
                 chunk = octets[at : at + _CHUNK]
                 if stream.readinto(chunk.data) < len(chunk):
                     raise ValueError(f"{self} is truncated: it ends before the tensor {name} does")
-                if finite and dtype in _FIRST_NOT_FINITE and not _are_finite(chunk, dtype):
+                if finite and dtype in _FIRST_NOT_FINITE and not are_finite(chunk, dtype):
                     raise ValueError(f"{self}: {name} holds NaN or infinity")
-            status = os.fstat(stream.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise ValueError(f"{self} was truncated or changed while it was being loaded")
         return data.view(dtype).view(tuple(shape)) if len(octets) else torch.empty(tuple(shape), dtype=dtype)
 
 
-RemoteFile = tuple[WeightFile, AbstractContextManager[IO[bytes]]]  # one that is not downloaded, and a stream of it
+RemoteFile = tuple[WeightFile, contextlib.AbstractContextManager[IO[bytes]]]  # not downloaded, and a stream of it

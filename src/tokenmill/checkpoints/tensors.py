@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..formats import Stored
+from .file_matrix import FileMatrix
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ALL = slice(None)
@@ -48,3 +49,11 @@ class Tensors(abc.ABC):
     def transposed_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> Stored:
         """Returns the matrix `index` as [outputs, inputs], from a stack whose `shape` has the inputs first."""
         return self.read_in_stack(name, shape, index).T
+
+    def locate(self, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        """Returns `matrix(name, shape)` unread, if it can be packed straight from its file."""
+        return None
+
+    def locate_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> FileMatrix | None:
+        """Does what `locate` does, for `matrix_in_stack`."""
+        return None

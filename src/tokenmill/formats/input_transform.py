@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .coded import CodedMatrix, Stored
+from .coded import CodedMatrix
 
 
 def _same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
@@ -82,5 +82,5 @@ def with_input_transform(matrix: CodedMatrix, transform: InputTransform) -> Code
     return TransformedMatrix(matrix.format, matrix.codes, matrix.scales, matrix.minimums, transform=transform)
 
 
-def transform_of(matrix: Stored) -> InputTransform:
+def transform_of(matrix: object) -> InputTransform:
     return matrix.transform if isinstance(matrix, TransformedMatrix) else PLAIN

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import ops
-from ..checkpoints import Tensors
-from ..formats import Stored
+from ..checkpoints.file_matrix import Source
 from .linear import ExpertLinear
 from .loader import ALL, Loader, cut
 
@@ -46,20 +45,21 @@ class ExpertSizes:
         return [slice(at, at + self.intermediate_size) for at in range(0, self.first_outputs, self.intermediate_size)]
 
 
-def _readers(tensors: Tensors, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Stored]]:
+def _readers(loader: Loader, prefix: str, sizes: ExpertSizes) -> dict[str, Callable[[int], Source]]:
     """Returns a function that reads one expert's matrix, for any gate, for up and for down, by its name."""
+    tensors = loader.tensors
     up_shape = (sizes.intermediate_size, sizes.hidden_size)
     shapes = [up_shape] * (1 + sizes.gated) + [up_shape[::-1]]
     spellings = [names[-len(shapes) :] for names in _ONE_BY_ONE]
 
-    def single(name: str, shape: tuple[int, int]) -> Callable[[int], Stored]:
-        return lambda expert: tensors.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
+    def single(name: str, shape: tuple[int, int]) -> Callable[[int], Source]:
+        return lambda expert: loader.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
 
-    def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Stored]:
+    def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Source]:
         stack = f"{prefix}.{name}"
         if sizes.transposed and not name.endswith("_blocks"):  # MXFP4's blocks always run along the inputs
             return lambda expert: tensors.transposed_in_stack(stack, (sizes.count, *shape[::-1]), expert)[rows, ALL]
-        return lambda expert: tensors.matrix_in_stack(stack, (sizes.count, *shape), expert, rows)
+        return lambda expert: loader.matrix_in_stack(stack, (sizes.count, *shape), expert, rows)
 
     for first, down in _STACKED if sizes.gated else _STACKED_UNGATED:
         if f"{prefix}.{first}" in tensors:
@@ -95,7 +95,7 @@ class ExpertStack:
         local_experts: Sequence[int],
         channels: slice,
     ) -> None:
-        def projection(name: str, read: Callable[[int], Stored], row_parallel: bool) -> ExpertLinear:
+        def projection(name: str, read: Callable[[int], Source], row_parallel: bool) -> ExpertLinear:
             names = [f"{prefix}.experts.{expert}.{name}" for expert in local_experts]
             own = (
                 cut(n, read(e), channels) if row_parallel else read(e)[channels, ALL]
@@ -103,7 +103,7 @@ class ExpertStack:
             )
             return loader.expert_linear(names, own, sizes.top_k / sizes.count)
 
-        *gate, up, down = _readers(loader.tensors, prefix, sizes).items()
+        *gate, up, down = _readers(loader, prefix, sizes).items()
         self.gate = projection(*gate[0], row_parallel=False) if gate else None
         self.up = projection(*up, row_parallel=False)
         self.down = projection(*down, row_parallel=True)

@@ -10,13 +10,14 @@ import torch
 
 from .. import ops
 from ..checkpoints import Tensors
-from ..formats import QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
+from ..checkpoints.file_matrix import FileMatrix, Source, in_memory, stacked_in_file
+from ..formats import PANEL, QUANTIZATIONS, CodedMatrix, PackedExperts, PackedWeight, Stored, WeightFormat
 from ..formats.input_transform import PLAIN, InputTransform, transform_of
 from ..formats.weights import format_of
 from ..ops.internal import searched
 from ..parallel import WHOLE, ExpertParallelism, Shard
 from ..progress import Report
-from ..runtime.devices import is_gpu
+from ..runtime.devices import backend_for, is_gpu
 from ..runtime.memory import CPU
 from .linear import ExpertLinear, Linear, MixedFormatLinear, Projection, RowParallelLinear, Stack, Weight
 from .quant_mix import importance_in_layer, importance_of, is_k_quant, projection_quant
@@ -41,14 +42,23 @@ class Part(NamedTuple):
     rows: slice | torch.Tensor = ALL
 
 
-def _kind(matrix: Stored) -> object:
-    return matrix.format if isinstance(matrix, CodedMatrix) else matrix.dtype, transform_of(matrix)
+def _stored_format(matrix: Source) -> WeightFormat:
+    return WeightFormat(matrix.dtype) if isinstance(matrix, torch.Tensor) else matrix.format
 
 
-def _stacked(matrices: Sequence[Stored]) -> Stored:
+def _kind(matrix: Source) -> object:
+    return _stored_format(matrix), transform_of(matrix)
+
+
+def _stacked(matrices: Sequence[Source]) -> Source:
     """Concatenates the rows of matrices that have one format and one input transform."""
     if len(matrices) == 1:
         return matrices[0]
+    return stacked_in_file(matrices, lambda: _stacked_in_memory(matrices)) or _stacked_in_memory(matrices)
+
+
+def _stacked_in_memory(sources: Sequence[Source]) -> Stored:
+    matrices = [in_memory(source) for source in sources]
     if not isinstance(first := matrices[0], CodedMatrix):
         return torch.cat(matrices)  # type: ignore[arg-type]
     fields = [name for name in ("codes", "scales", "minimums") if getattr(first, name) is not None]
@@ -56,7 +66,7 @@ def _stacked(matrices: Sequence[Stored]) -> Stored:
     return replace(first, **joined)
 
 
-def cut(name: str, matrix: Stored, columns: slice) -> Stored:
+def cut(name: str, matrix: Source, columns: slice) -> Source:
     """Returns these `columns` of the matrix, or raises ValueError if its format cannot be cut there."""
     try:
         return matrix[ALL, columns]
@@ -94,6 +104,24 @@ class Loader:
     def floats(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         return self.tensors.read(name, shape).to(self.device, torch.float32, copy=True)
 
+    def locate(self, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        """Returns a matrix unread, if this loader can pack it straight from its file."""
+        return self._if_packable(self.tensors.locate(name, shape))
+
+    def matrix(self, name: str, shape: tuple[int, int]) -> Source:
+        """Returns a matrix that is to be packed. It stays in its file if it can be packed from there."""
+        return self.locate(name, shape) or self.tensors.matrix(name, shape)
+
+    def matrix_in_stack(self, name: str, shape: tuple[int, int, int], index: int, rows: slice = ALL) -> Source:
+        """Does what `matrix` does, for some `rows` of the matrix `index` of a stack."""
+        located = self._if_packable(self.tensors.locate_in_stack(name, shape, index))
+        return located[rows, ALL] if located else self.tensors.matrix_in_stack(name, shape, index, rows)
+
+    def _if_packable(self, matrix: FileMatrix | None) -> FileMatrix | None:
+        if matrix is None or backend_for(self.device) != "cpu":
+            return None
+        return matrix if matrix.format.bits or not is_k_quant(self.quant) else None  # a search needs all the floats
+
     def activation_dtype_for(self, weight: Weight | Stack) -> torch.dtype | None:
         """Returns the 16-bit type for a matmul with `weight`, or None for float32, which float32 weights keep."""
         return None if format_of(weight) == WeightFormat(torch.float32) else self._activation_dtype
@@ -108,22 +136,22 @@ class Loader:
             return searched("weight", matrix, QUANTIZATIONS[quant], importance_of(matrix)).packed(self.device)
         return ops.pack_weight(matrix, quant)
 
-    def _read_part(self, part: Part, in_features: int, merged: Mapping[str, int], columns: slice = ALL) -> Stored:
+    def _read_part(self, part: Part, in_features: int, merged: Mapping[str, int], columns: slice = ALL) -> Source:
         """Reads some rows and columns of a projection. A K-quant is rounded here, while the whole matrix is at hand.
 
         `merged` has the heights of the matrices that are computed together with it.
         """
         name = f"{part.name}.weight"
-        whole = self.tensors.matrix(name, (part.out_features, in_features))
+        whole = self.matrix(name, (part.out_features, in_features))
         own = cut(part.name, whole[part.rows, ALL], columns)
         quant = projection_quant(self.quant, name)
-        if isinstance(whole, CodedMatrix) or isinstance(own, CodedMatrix) or not quant or not is_k_quant(quant):
+        if not (isinstance(whole, torch.Tensor) and isinstance(own, torch.Tensor) and quant and is_k_quant(quant)):
             return own
         self._report(part.name)
         importance = importance_in_layer(name, whole, self.tensors, merged)[columns]
         return searched(name, own.to(self.device), QUANTIZATIONS[quant], importance)
 
-    def _projection(self, names: Sequence[str], matrix: Stored, bias: torch.Tensor | None) -> Linear:
+    def _projection(self, names: Sequence[str], matrix: Source, bias: torch.Tensor | None) -> Linear:
         return self.linear(names, matrix, projection_quant(self.quant, names[0]), bias)
 
     def stack(self, matrices: torch.Tensor) -> Stack:
@@ -138,15 +166,22 @@ class Loader:
         self.weight_bytes += weight_bytes
         self.streamed_bytes += int(weight_bytes * streamed)
 
-    def _packed(self, name: str, matrix: Stored, quant: str | None, streamed: float) -> Weight:
+    def _announce(self, name: str, matrix: Source, quant: str | None) -> None:
         self._report(name)
-        if isinstance(matrix, CodedMatrix) and quant and matrix.format != QUANTIZATIONS[quant] and not self._warned:
+        format = _stored_format(matrix)
+        if format.bits and quant and format != QUANTIZATIONS[quant] and not self._warned:
             warnings.warn(f"quant applies only to floats; {name} and others stay as they are stored", stacklevel=1)
             self._warned = True
-        try:
-            packed = self._laid_out(matrix, quant)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+
+    def _packed(self, name: str, matrix: Source, quant: str | None, streamed: float) -> Weight:
+        self._announce(name, matrix, quant)
+        packed: Weight | None = matrix.packed(quant) if isinstance(matrix, FileMatrix) else None
+        if packed is None:
+            stored = in_memory(matrix)
+            try:
+                packed = self._laid_out(stored, quant)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
         self.count(packed.nbytes, streamed)
         products = packed.shape[0] * packed.shape[1] * streamed
         if quant or isinstance(matrix, CodedMatrix):
@@ -155,13 +190,13 @@ class Loader:
             self.float_products += products
         return packed
 
-    def pack(self, name: str, matrix: Stored, quant: str | None, streamed: float = 1) -> Weight:
+    def pack(self, name: str, matrix: Source, quant: str | None, streamed: float = 1) -> Weight:
         """Packs a matrix that has no input transform. `streamed` is the share of it that one token reads."""
         if transform_of(matrix) is not PLAIN:
             raise ValueError(f"{name} is stored for reordered or scaled inputs, which only a projection can take")
         return self._packed(name, matrix, quant, streamed)
 
-    def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
+    def linear(self, names: Sequence[str], matrix: Source, quant: str | None, bias: torch.Tensor | None) -> Linear:
         """Makes a linear layer of `matrix`, which holds rows of the projections `names`."""
         weight = self._packed(names[0], matrix, quant, 1)
         return Linear(
@@ -171,8 +206,30 @@ class Loader:
             activation_dtype=self.activation_dtype_for(weight),
         )
 
-    def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
+    def expert_linear(self, names: Sequence[str], matrices: Iterable[Source], streamed: float) -> ExpertLinear:
         """Stacks one projection of several experts, given a name and a matrix for each."""
+        rest = iter(matrices)
+        located = []
+        for matrix in rest:
+            located.append(matrix)
+            if not isinstance(matrix, FileMatrix):  # so no more than one is in memory
+                break
+        if (experts := self._all_at_once(names[0], located)) is None:
+            return self._one_by_one(names, itertools.chain(located, rest), streamed)
+        self.count(experts.nbytes, streamed)
+        return ExpertLinear(weight=experts, transform=PLAIN, activation_dtype=self.activation_dtype_for(experts))
+
+    def _all_at_once(self, name: str, matrices: Sequence[Source]) -> PackedExperts | None:
+        """Packs experts straight from their file. Returns None if they cannot be, or if one of them has a fault."""
+        height, width = matrices[0].shape
+        if height % PANEL or not (whole := stacked_in_file(matrices, lambda: _stacked_in_memory(matrices))):
+            return None
+        quant = projection_quant(self.quant, name)
+        self._announce(name, whole, quant)
+        packed = whole.packed(quant)
+        return None if packed is None else PackedExperts((len(matrices), height, width), packed)
+
+    def _one_by_one(self, names: Sequence[str], matrices: Iterable[Source], streamed: float) -> ExpertLinear:
         experts: Stack | None = None
         transforms = []
         for index, (name, matrix) in enumerate(zip(names, matrices, strict=True)):

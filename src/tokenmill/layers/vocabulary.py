@@ -60,8 +60,8 @@ def load_embedding(loader: Loader, name: str, shape: tuple[int, int], tied: bool
     quant = (head_quant if tied else embedding_quant)(loader.quant)
     own = loader.shard.of(shape[0])
     step = max(SLICE_WEIGHTS // shape[1] // PANEL, 1) * PANEL
-    if shape[0] <= step or (read := loader.tensors.row_reader(name, shape)) is None:
-        return loader.pack(name, loader.tensors.matrix(name, shape)[own, ALL], quant, streamed=tied)
+    if shape[0] <= step or loader.locate(name, shape) or (read := loader.tensors.row_reader(name, shape)) is None:
+        return loader.pack(name, loader.matrix(name, shape)[own, ALL], quant, streamed=tied)
     rows = range(shape[0])[own]
     parts = (loader.pack(name, part, quant, streamed=tied) for part in _slices(loader, name, read, rows, step, quant))
     return _joined(parts, (len(rows), shape[1]))
@@ -86,7 +86,7 @@ def load_vocabulary(
     if tied:
         head = Linear(packed, activation_dtype=loader.activation_dtype_for(packed))
     else:
-        rows = tensors.matrix(head_name, shape)[shard.of(shape[0]), ALL]
+        rows = loader.matrix(head_name, shape)[shard.of(shape[0]), ALL]
         head = loader.linear([head_name], rows, head_quant(loader.quant), None)
     if shard.ranks > 1:
         head = ParallelLMHead(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoints import Tensors
+from ..checkpoints.file_matrix import Source
 from ..formats import CodedMatrix, Stored
 from ..layers import Loader
 from ..layers.linear import ExpertLinear, Linear, Rows, Weight
@@ -47,7 +48,7 @@ class EndsLoader(Loader):
         super().__init__(tensors, quant, lambda name: None)
         self.kinds: dict[str, str] = {}
 
-    def _packed(self, name: str, matrix: Stored, quant: str | None, streamed: float) -> Weight:
+    def _packed(self, name: str, matrix: Source, quant: str | None, streamed: float) -> Weight:
         if quant:
             self.kinds[f"{name.removesuffix('.weight')}.weight"] = quant
         return super()._packed(name, matrix, None, streamed)
@@ -129,7 +130,7 @@ class HookingLoader(Loader):
 
         return hook
 
-    def linear(self, names: Sequence[str], matrix: Stored, quant: str | None, bias: torch.Tensor | None) -> Linear:
+    def linear(self, names: Sequence[str], matrix: Source, quant: str | None, bias: torch.Tensor | None) -> Linear:
         projection = Projection(tuple(f"{name}.weight" for name in dict.fromkeys(names)), routed=False)
         plain = super().linear(names, matrix, quant, bias)
         self.sources[projection] = set(projection.names)
@@ -137,7 +138,7 @@ class HookingLoader(Loader):
             weight=plain.weight, bias=plain.bias, transform=plain.transform, hook=self._hook(projection)
         )
 
-    def expert_linear(self, names: Sequence[str], matrices: Iterable[Stored], streamed: float) -> ExpertLinear:
+    def expert_linear(self, names: Sequence[str], matrices: Iterable[Source], streamed: float) -> ExpertLinear:
         projection = Projection(tuple(f"{name}.weight" for name in names), routed=True)
         tensors = self._partly_quantized
         if projection.names[0] in tensors.coded:

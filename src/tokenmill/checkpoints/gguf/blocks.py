@@ -1,5 +1,6 @@
 """ggml's types of tensor, as our weight formats. Every value stays exactly the same."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,15 @@ import numpy as np
 import torch
 
 from ...formats import MXFP4, NVFP4, QUANTIZATIONS, CodedMatrix, Stored, WeightFormat
+from ...formats.bit_moves import BlockEncoding
+from ..file_matrix import float_encoding
 from . import block_codes as codes
 from . import block_grids as grids
 from .block_codes import Parts
 
 _CHUNK_WEIGHTS = 1 << 19  # so that the intermediate arrays stay in the cache
+# Their levels come from grids or from arithmetic, or their scales do. All other types only keep bits in other places.
+_COMPUTED = {"F8_E4M3", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "NVFP4"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,15 @@ class TensorType:
     layout: np.dtype  # of a block in the file
     block: int = 1  # how many weights a block holds
     unpack: Callable[[np.ndarray], Parts] | None = None  # None where a block is one value
+
+    @functools.cached_property
+    def encoding(self) -> BlockEncoding | None:
+        """What packs this type straight from a file, if moving bits is enough for that."""
+        if self.name in _COMPUTED:
+            return None
+        if not self.format.bits:
+            return float_encoding(self.format.dtype)
+        return BlockEncoding(format=self.format, block=self.block, block_bytes=self.layout.itemsize, decode=self.decode)
 
     def decode(self, data: np.ndarray, rows: int) -> Stored:
         """Returns the matrix of so many rows whose bytes are `data`. A NaN in it shows in its scales."""

@@ -10,12 +10,13 @@ import torch
 
 from ...formats import Stored
 from ..config import Config
+from ..file_matrix import Extent, FileMatrix
 from ..tensors import RowReader, Tensors
 from .architecture import Architecture
 from .container import Entry
 from .keys import Keys
 from .names import Link, links
-from .transforms import as_floats
+from .transforms import Rows, as_floats
 
 # Of activations and caches that llama.cpp may round to fewer bits. Here the kernels and `kv_cache` decide that.
 _UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
@@ -26,6 +27,13 @@ class _Source(NamedTuple):
     link: Link
     entries: tuple[Entry, ...]
     expert: int | None = None
+
+
+class _Place(NamedTuple):
+    entry: Entry
+    shape: tuple[int, ...]  # of the entry, or of one expert in it
+    start: int  # the expert's first row, counted over all leading axes
+    first: int  # where the part of a fused tensor starts on the first axis of `shape`
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
@@ -125,8 +133,8 @@ class GgufTensors(Tensors):
             stored = stored * factors[:, None] if isinstance(stored, torch.Tensor) else stored.scaled(factors)
         return _finite(stored, entry)
 
-    def _stored(self, source: _Source, shape: tuple[int, ...]) -> Stored:
-        """Reads what is stored for a tensor, which must have this `shape` but for axes of 1, and gives it that."""
+    def _place(self, source: _Source, shape: tuple[int, ...]) -> _Place:
+        """Finds what is stored for a tensor, which must have this `shape` but for axes of 1."""
         [entry] = source.entries
         lead = entry.shape[: source.expert is not None]
         own = entry.shape[len(lead) :]
@@ -134,12 +142,15 @@ class GgufTensors(Tensors):
         if _squeezed((*shape[:1], *own[1:]) if is_fused else own) != _squeezed(shape):
             raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata implies {[*lead, *shape]}")
         first = self._first_row(source, own[0], shape[0]) if is_fused else 0
-        rows = math.prod(own[:-1])
-        start = (source.expert or 0) * rows
+        return _Place(entry=entry, shape=own, start=(source.expert or 0) * math.prod(own[:-1]), first=first)
+
+    def _stored(self, source: _Source, shape: tuple[int, ...]) -> Stored:
+        """Reads what is stored for a tensor, and gives it this `shape`."""
+        entry, own, start, first = self._place(source, shape)
         if len(own) == len(shape) == 2 and own[1] == shape[1]:
             return self._rows(entry, start + first, shape[0])
-        values = as_floats(self._rows(entry, start, rows)).view(own)
-        return (values[first : first + shape[0]] if is_fused else values).reshape(shape)
+        values = as_floats(self._rows(entry, start, math.prod(own[:-1]))).view(own)
+        return (values[first : first + shape[0]] if source.link.parts > 1 else values).reshape(shape)
 
     def _joined(self, source: _Source, shape: tuple[int, ...]) -> torch.Tensor:
         assert source.link.join
@@ -182,3 +193,17 @@ class GgufTensors(Tensors):
         if link.transforms or not link.is_invertible or entries[0].shape != shape:
             return None
         return lambda rows: self._rows(entries[0], rows.start, rows.stop - rows.start)
+
+    def locate(self, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        source = self._source(name)
+        reorderings = [transform for transform in source.link.transforms if isinstance(transform, Rows)]
+        if source.link.join or len(reorderings) < len(source.link.transforms):
+            return None
+        entry, own, start, first = self._place(source, shape)
+        encoding = entry.type.encoding
+        if encoding is None or own[1:] != shape[1:] or shape[1] % encoding.block or entry.name in self._factors:
+            return None
+        extent = Extent.of(entry.file, encoding, entry.start + (start + first) * entry.row_bytes, shape)
+        for reordering in reversed(reorderings):
+            extent = extent._replace(starts=extent.starts[reordering.in_file(self._config, shape[0]).numpy()])
+        return FileMatrix(extents=(extent,), width=shape[1], read=lambda: self.matrix(name, shape))

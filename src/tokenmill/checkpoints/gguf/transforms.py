@@ -79,7 +79,11 @@ class Rows(Transform):
         return self._taken(tensor, self.order(config, tensor.shape[0]))
 
     def undo(self, tensor: Stored, config: Config) -> Stored:
-        return self._taken(tensor, self.order(config, tensor.shape[0]).argsort())
+        return self._taken(tensor, self.in_file(config, tensor.shape[0]))
+
+    def in_file(self, config: Config, rows: int) -> torch.Tensor:
+        """Returns the file's index for each of transformers' rows."""
+        return self.order(config, rows).argsort()
 
     @staticmethod
     def _taken(tensor: Stored, rows: torch.Tensor) -> Stored:

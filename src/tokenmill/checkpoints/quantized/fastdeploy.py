@@ -102,6 +102,9 @@ class FastDeploy(Scheme):
     def row_reader(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> None:
         """Floats may be stored under other names, or transposed, and so are read whole."""
 
+    def locate_floats(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> None:
+        """For the same reason, they are not packed straight from the file."""
+
     def floats(self, files: SafeTensors, name: str, shape: Sequence[int]) -> torch.Tensor:
         if (packed := _stored_name(files, name.removesuffix("weight") + "quant_weight")[0]) in files:
             raise files.fault(packed, "is quantised, but only routed experts are read so from FastDeploy's checkpoints")

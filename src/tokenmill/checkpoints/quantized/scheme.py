@@ -12,6 +12,7 @@ import torch
 from ...formats import CodedMatrix, Stored
 from .. import limits
 from ..config import Config
+from ..file_matrix import FileMatrix
 from ..safetensors import SafeTensors
 from ..tensors import ALL, RowReader, Tensors
 from .codes import dequantized
@@ -66,6 +67,12 @@ class Scheme(abc.ABC):
         """Does what `Tensors.row_reader` does. Most layouts have no quantised tables, and read only floats so."""
         return None if self.is_coded(files, name) else files.row_reader(name, shape)
 
+    def locate_codes_in_stack(
+        self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int
+    ) -> FileMatrix | None:
+        """Returns `codes_in_stack` unread, if it can be packed straight from its files."""
+        return None
+
     def codes_in_stack(
         self, files: SafeTensors, name: str, shape: tuple[int, int, int], index: int, rows: slice
     ) -> CodedMatrix:
@@ -81,6 +88,9 @@ class Scheme(abc.ABC):
 
     def floats(self, files: SafeTensors, name: str, shape: Sequence[int]) -> torch.Tensor:
         return files.read(name, shape)
+
+    def locate_floats(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        return files.locate(name, shape)
 
 
 class QuantizedTensors(Tensors):
@@ -119,3 +129,13 @@ class QuantizedTensors(Tensors):
         if self._scheme.is_coded(self._files, name):
             return self._scheme.transposed_codes_in_stack(self._files, name, shape, index)
         return super().transposed_in_stack(name, shape, index)
+
+    def locate(self, name: str, shape: tuple[int, int]) -> FileMatrix | None:
+        if self._scheme.is_coded(self._files, name):
+            return None
+        return self._scheme.locate_floats(self._files, name, shape)
+
+    def locate_in_stack(self, name: str, shape: tuple[int, int, int], index: int) -> FileMatrix | None:
+        if self._scheme.is_coded(self._files, name):
+            return self._scheme.locate_codes_in_stack(self._files, name, shape, index)
+        return self._files.locate_in_stack(name, shape, index)

@@ -205,6 +205,13 @@ def yield_core() -> None:
 
 
 @primitive
+def read_file(descriptor: Any, to: Ptr, size: Any, offset: Any) -> Any:
+    """Reads up to `size` bytes from `offset` in an open file (`pread`). Returns how many came, or -1."""
+    place = as_vec(size, I64).value, as_vec(offset, I64).value
+    return _number(call("pread", I64.llvm, as_vec(descriptor, I32).value, view(to, U8).value, *place), I64)
+
+
+@primitive
 def call_address(address: Any, *arguments: Any) -> None:
     """Calls a C function that takes 64-bit integers and returns nothing."""
     kind = ir.FunctionType(ir.VoidType(), [I64.llvm] * len(arguments))
