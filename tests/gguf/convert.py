@@ -172,6 +172,15 @@ def convert(model):
     return Contents(architecture, TOKENIZER | {f"{architecture}.{key}": value for key, value in keys.items()}, tensors)
 
 
+def take_tensors(model, contents):
+    """Gives `model` the float tensors of a file converted from it. Converted indices show where each weight went."""
+    weights = torch.arange(model.num_parameters(), dtype=torch.float32)
+    torch.nn.utils.vector_to_parameters(weights.clone(), model.parameters())
+    for name, indices in convert(model).tensors.items():
+        weights[torch.from_numpy(indices).long()] = torch.from_numpy(contents.tensors[name])
+    torch.nn.utils.vector_to_parameters(weights, model.parameters())
+
+
 def random_blocks(kind, shape, seed=0):
     """Bytes of a K-quant, which the package cannot make from floats. The values are about 0.05."""
     draw, (block, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]

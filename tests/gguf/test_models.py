@@ -14,7 +14,7 @@ from tokenmill.checkpoints import Checkpoint
 from tokenmill.engine.config import EngineConfig
 
 from ..engine.tiny import oracle_scores, random_ids, scores
-from .convert import PIECES, convert, quantized, tiny_model
+from .convert import PIECES, convert, quantized, take_tensors, tiny_model
 
 IDS = random_ids(70)
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -70,6 +70,17 @@ _ODD_MIX = {
 }
 
 
+class _SuperBlockActivations(torch.overrides.TorchFunctionMode):
+    """Rounds the input of every linear layer to int8, with a scale for each 256 values, as K-quants take it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            blocks = args[0].unflatten(-1, (-1, 256))
+            scales = blocks.abs().amax(-1, keepdim=True) / 127
+            args = ((blocks / scales).round() * scales).flatten(-2), *args[1:]
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "mix"),
     [
@@ -78,9 +89,10 @@ _ODD_MIX = {
         pytest.param("granitemoe", _GRANITE | {"num_local_experts": 2}, _MIX, marks=pytest.mark.exhaustive),
     ],
 )
-def test_a_mix_of_types_stays_packed_and_acts_as_its_dequantised_twin(model_type, changes, mix, file, tmp_path):
+def test_a_mix_of_types_stays_packed_and_acts_as_its_dequantised_twin(model_type, changes, mix, file):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
-    contents = convert(tiny_model(model_type, **sizes | changes, tie_word_embeddings=True, initializer_range=0.05))
+    model = tiny_model(model_type, **sizes | changes, tie_word_embeddings=True, initializer_range=0.05)
+    contents = convert(model)
     coded = {
         name: quantized(values, next((kind for part, kind in mix.items() if part in name), Type.Q4_K), seed)
         for seed, (name, values) in enumerate(contents.tensors.items())
@@ -89,9 +101,12 @@ def test_a_mix_of_types_stays_packed_and_acts_as_its_dequantised_twin(model_type
     contents.tensors |= coded
     llm = LLM(contents.write(file))
     contents.tensors |= {name: gguf.dequantize(*tensor) for name, tensor in coded.items()}
-    expected = scores(LLM(contents.write(tmp_path / "twin.gguf")), IDS)
+    take_tensors(model, contents)
+    expected = oracle_scores(model, IDS)
+    with _SuperBlockActivations():
+        rounding_error = (oracle_scores(model, IDS) - expected).std()
     assert llm._loaded.weight_bytes < 1.03 * file.stat().st_size
-    assert (scores(llm, IDS) - expected).std() < 0.04 * expected.std()  # activations are rounded to 8 bits
+    assert (scores(llm, IDS) - expected).std() < 1.3 * rounding_error  # two samples of one noise, over 69 tokens
 
     [out] = llm.generate([IDS], SamplingParams(max_tokens=8, seed=0, ignore_eos=True, logprobs=True))
     assert out.logprobs == scores(llm, IDS + out.token_ids)[-8:].tolist()
