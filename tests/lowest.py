@@ -22,8 +22,17 @@ PINS = ROOT / "constraints-lowest.txt"
 NOT_LOWERED = {"numba", "torch"}
 TESTS = ["server", "chat", "structured_output", "checkpoints", "embedding", "gguf", "quantized"]
 TESTS += [f"engine/test_{name}.py" for name in ("cli", "cli_streams", "llm", "loading", "serving", "text", "thinking")]
-# Its tolerance suits the random weights that the usual transformers draws, and the old one draws others.
-LEFT_OUT = "tests/quantized/test_quantize.py::test_every_family[qwen3_next]"
+_NEWER_FAMILIES = ["gemma4", "mistral4", "muse", "nemotron", "phi3", "qwen3_5", "qwen3_vl_moe"]
+LEFT_OUT = [  # by the start of their names
+    # Its tolerance suits the random weights that the usual transformers draws, and the old one draws others.
+    "quantized/test_quantize.py::test_every_family[qwen3_next]",
+    # The old transformers cannot make their models.
+    *(f"checkpoints/test_any_input.py::test_config[{family}" for family in _NEWER_FAMILIES),
+    "gguf/test_qwen_glm_mistral.py::test_an_mtp_head",
+    "gguf/test_twins.py::test_a_converted_file",
+    "quantized/test_stacks.py::test_other_blocks",
+    "quantized/test_stacks.py::test_qwen3_vl",
+]
 
 
 def _versions(lines, operator):
@@ -53,7 +62,7 @@ def main(folder, *arguments):
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     (packages / "rest.pth").write_text(sysconfig.get_path("purelib") + "\n")
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "-r", PINS], check=True)
-    chosen = arguments or [*(f"tests/{name}" for name in TESTS), "--deselect", LEFT_OUT]
+    chosen = arguments or [*(f"tests/{name}" for name in TESTS), *(f"--deselect=tests/{name}" for name in LEFT_OUT)]
     # The newer packages of this environment announce plugins that their old versions lack.
     environment = os.environ | {"PYTHONPATH": str(ROOT / "src"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     status = subprocess.run([python, "-m", "pytest", "-p", "xdist", *chosen], cwd=ROOT, env=environment).returncode

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from transformers.modeling_layers import MtpModel
+from transformers import modeling_layers
 
 from tokenmill import LLM, SamplingParams, Speculation
 
@@ -71,7 +71,7 @@ def new_head(model):
     told = copy.copy(model)
     told.config = copy.deepcopy(model.config)
     told.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"], "mtp_mlp_layer_types": ["sparse"]})
-    head = MtpModel(told, 1)
+    head = modeling_layers.MtpModel(told, 1)
     [layer] = head.layers
     for name in ("enorm", "hnorm", "post_norm"):  # it copies the last layer's first norm, which may be a gated one
         setattr(layer, name, type(model.model.norm)(model.config.hidden_size, eps=model.config.rms_norm_eps))
@@ -131,7 +131,7 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
     if family in ("deepseek_v3", "ernie4_5_moe", "glm4_moe"):  # whose tensors transformers can find by itself
         model = oracle(folder)
         monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\.", "mtp"])
-        head = MtpModel.from_pretrained(model)
+        head = modeling_layers.MtpModel.from_pretrained(model)
     for tokens, guesses, ours in seen:
         hidden = model.model(torch.tensor([tokens[:-1]])).last_hidden_state
         for count in range(len(guesses) + 1):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 from tokenmill import LLM
 from tokenmill.checkpoints.gguf import preview
@@ -31,8 +30,6 @@ def as_exact_floats(matrix):
 )
 def test_a_converted_file_gives_the_log_probabilities_of_its_twin(name, tmp_path, monkeypatch):
     twin = TWINS[name]
-    if twin.model_type.partition(":")[0] not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers lacks {twin.model_type}")
     file = unpack(name, tmp_path)
     expected = scores(LLM(twin.save(tmp_path / "twin"), kv_cache="f32"), IDS)
     assert expected.std() > 0.1

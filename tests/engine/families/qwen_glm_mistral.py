@@ -1,14 +1,15 @@
 """Qwen3.5, Qwen3-VL, GLM, Ministral 3 and Mistral 4. They have the sizes of the families that they extend."""
 
+import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.models.mistral4 import modeling_mistral4
 
 from ..tiny import edit_tensors
 from .classic import FAMILIES as _CLASSIC
 
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")  # AutoModelForCausalLM lacks it
 # The oracle is Mistral 4 as it was released, before transformers gave it DeepSeek's factor on the scores.
-modeling_mistral4.yarn_apply_mscale = lambda rope_parameters, scaling: scaling
+if "mistral4" in transformers.CONFIG_MAPPING:  # `make test-lowest` has an older transformers
+    transformers.models.mistral4.modeling_mistral4.yarn_apply_mscale = lambda rope_parameters, scaling: scaling
 
 
 def _like(family, without=()):
