@@ -208,6 +208,8 @@ def assert_loads_as_on_the_plain_path(monkeypatch, source, quant=None, shard=WHO
         assert_same_bytes(found, expected)
     assert direct.weight_bytes == plain.weight_bytes
     assert direct.streamed_bytes == pytest.approx(plain.streamed_bytes, abs=100)  # each count is rounded down
+    assert direct.quantised_products == pytest.approx(plain.quantised_products)
+    assert direct.float_products == pytest.approx(plain.float_products)
     assert direct.tensors.unread() == plain.tensors.unread()
     return sum(sizes) / direct.weight_bytes
 

@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors into packed weights."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -166,6 +167,14 @@ class Loader:
         self.weight_bytes += weight_bytes
         self.streamed_bytes += int(weight_bytes * streamed)
 
+    def _count_matmul(self, weight: Weight | Stack, streamed: float) -> None:
+        """Counts a packed weight's bytes, and the products that one token takes with it."""
+        self.count(weight.nbytes, streamed)
+        if format_of(weight).bits:
+            self.quantised_products += math.prod(weight.shape) * streamed
+        else:
+            self.float_products += math.prod(weight.shape) * streamed
+
     def _announce(self, name: str, matrix: Source, quant: str | None) -> None:
         self._report(name)
         format = _stored_format(matrix)
@@ -182,12 +191,7 @@ class Loader:
                 packed = self._laid_out(stored, quant)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-        self.count(packed.nbytes, streamed)
-        products = packed.shape[0] * packed.shape[1] * streamed
-        if quant or isinstance(matrix, CodedMatrix):
-            self.quantised_products += products
-        else:
-            self.float_products += products
+        self._count_matmul(packed, streamed)
         return packed
 
     def pack(self, name: str, matrix: Source, quant: str | None, streamed: float = 1) -> Weight:
@@ -216,7 +220,7 @@ class Loader:
                 break
         if (experts := self._all_at_once(names[0], located)) is None:
             return self._one_by_one(names, itertools.chain(located, rest), streamed)
-        self.count(experts.nbytes, streamed)
+        self._count_matmul(experts, streamed)
         return ExpertLinear(weight=experts, transform=PLAIN, activation_dtype=self.activation_dtype_for(experts))
 
     def _all_at_once(self, name: str, matrices: Sequence[Source]) -> PackedExperts | None:
