@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from tokenmill import LLM
 from tokenmill.checkpoints import Checkpoint, Config
-from tokenmill.checkpoints.gguf.transforms import Added, Columns, NegatedExp, Rows, Transposed, as_floats
+from tokenmill.checkpoints.gguf.transforms import Added, Columns, NegatedExp, Rows, as_floats
 from tokenmill.formats import CodedMatrix
 
 from ..engine.tiny import VOCABULARY, edit_json, random_ids, scores
@@ -51,7 +51,7 @@ def test_reordering_keeps_the_codes_and_values_of_any_type(kind):
 
 @pytest.mark.parametrize(
     "transform",
-    [Added(1), NegatedExp(), Transposed(), Rows(in_runs_of(2)), Columns(in_runs_of(2))],
+    [Added(1), NegatedExp(), Rows(in_runs_of(2)), Columns(in_runs_of(2))],
     ids=lambda transform: type(transform).__name__,
 )
 def test_each_transform_has_its_inverse(transform):

@@ -10,7 +10,7 @@ from ..checkpoints import Tensors
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
-from .recurrent import RecurrentSpec, carrying
+from .recurrent import RecurrentSpec, carrying, own_elements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +53,7 @@ def _own_parts(
 
 def _own_rows(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
     """Returns the rows of the `own` key heads, where one whole part follows another and a head has `sizes` of each."""
-    parts = torch.arange(num_k_heads * sum(sizes)).split_with_sizes([num_k_heads * size for size in sizes])
-    return torch.cat([part.view(num_k_heads, -1)[own].flatten() for part in parts])
+    return own_elements(*((num_k_heads, own, size) for size in sizes))
 
 
 class DeltaNet:

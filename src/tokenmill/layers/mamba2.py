@@ -13,7 +13,7 @@ from .linear import InputFormat, Rows
 from .loader import Loader, Part
 from .norm import RMSNorm
 from .parallel_norm import ParallelRMSNorm
-from .recurrent import RecurrentSpec, carrying
+from .recurrent import RecurrentSpec, carrying, own_elements
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -66,13 +66,6 @@ class GroupRMSNorm:
         return ops.mul(x, self.norm.weight, out=x)
 
 
-def _own_elements(*parts: tuple[int, range, int]) -> torch.Tensor:
-    """Returns indices into consecutive parts, each given as its number of units, those wanted, and a unit's size."""
-    everything = torch.arange(sum(units * size for units, _, size in parts))
-    pieces = everything.split_with_sizes([units * size for units, _, size in parts])
-    return torch.cat([at[own.start * size : own.stop * size] for at, (_, own, size) in zip(pieces, parts, strict=True)])
-
-
 class Mamba2:
     """Holds this rank's heads, and the groups that they read.
 
@@ -89,10 +82,10 @@ class Mamba2:
 
         x = (spec.num_heads, heads, spec.head_dim)
         b = (spec.num_groups, groups, spec.state_size)
-        convolved = _own_elements(x, b, b).to(loader.device)  # x, B and C
+        convolved = own_elements(x, b, b).to(loader.device)  # x, B and C
         self.conv_weight = conv_weight[convolved, 0]
         self.conv_bias = loader.vector(f"{prefix}.conv1d.bias", channels)[convolved] if spec.conv_bias else None
-        rows = _own_elements(x, x, b, b, (spec.num_heads, heads, 1))  # the gate, x, B, C and dt
+        rows = own_elements(x, x, b, b, (spec.num_heads, heads, 1))  # the gate, x, B, C and dt
         projected = Part(f"{prefix}.in_proj", inner_size + channels + spec.num_heads, rows)
         self.in_proj = loader.merged_column_parallel(spec.hidden_size, [projected], spec.bias)
         self.input_format = self.in_proj.input_format

@@ -73,16 +73,11 @@ class Llama4(Decoder):
                 self.context, period=config.count("floor_scale", 8192), strength=config.positive("attn_scale", 0.1)
             )
             self.tables["query scales"] = self.query_scales
-        interval = config.count("no_rope_layer_interval", 4)
-        # Despite its name, the list has a 1 for each layer with RoPE.
-        self.rotates = config.by_layer("no_rope_layers", int) or [
-            (index + 1) % interval for index in range(self.num_layers)
-        ]
-        if len(self.rotates) < self.num_layers:
-            raise ValueError(f"no_rope_layers in {config.origin} must have an entry for each layer")
 
     def mixer(self, index: int) -> MixerSpec:
-        rotates = bool(self.rotates[index])
+        # Despite its name, `no_rope_layers` has a 1 for each layer with RoPE.
+        usually = (index + 1) % self.config.count("no_rope_layer_interval", 4)
+        rotates = bool(self.of_layer("no_rope_layers", int, index, usually))
         chunk = (
             self.optional_count("attention_chunk_size")
             if self.is_of_type(index, "chunked_attention", rotates)

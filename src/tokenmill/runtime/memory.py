@@ -32,16 +32,14 @@ def round_up(size: int, multiple: int) -> int:
 
 
 _libc = ctypes.CDLL(None)
-_madvise = _libc.madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Returns `torch.empty` on the CPU. A large one asks for huge pages, or faults would cost more than its kernel."""
     x = torch.empty(size=shape, dtype=dtype, device=CPU)  # by keyword, torch parses it twice as fast
-    if x.nbytes >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -x.data_ptr() % HUGE_PAGE
-        _madvise(x.data_ptr() + skipped, (x.nbytes - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    if x.nbytes >= 2 * HUGE_PAGE:
+        start = x.data_ptr()
+        numa.advise(round_up(start, HUGE_PAGE), (start + x.nbytes) // HUGE_PAGE * HUGE_PAGE, "MADV_HUGEPAGE")
     return x
 
 

@@ -54,7 +54,8 @@ def set_affinity(thread: int, cpus: Set[int]) -> None:
         os.sched_setaffinity(thread, cpus)
 
 
-def _advise(start: int, stop: int, advice: str) -> None:
+def advise(start: int, stop: int, advice: str) -> None:
+    """Gives `madvise` the advice of this name for a range of addresses, if the system knows it."""
     if start < stop and hasattr(mmap, advice):
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), getattr(mmap, advice))
 
@@ -63,8 +64,8 @@ def _touch(start: int, stop: int, node: Node) -> None:
     """Faults a range in from `node`, to which it confines the calling thread."""
     set_affinity(0, node.cpus)
     # A huge page across either end would take a part of the neighbour to this node.
-    _advise(start, min(start + -start % HUGE_PAGE, stop), "MADV_NOHUGEPAGE")
-    _advise(max(stop - stop % HUGE_PAGE, start), stop, "MADV_NOHUGEPAGE")
+    advise(start, min(start + -start % HUGE_PAGE, stop), "MADV_NOHUGEPAGE")
+    advise(max(stop - stop % HUGE_PAGE, start), stop, "MADV_NOHUGEPAGE")
     ctypes.memset(start, 0, stop - start)
 
 
@@ -77,7 +78,7 @@ def _max_parts() -> int:
 def _merge(address: int, size: int) -> None:
     """Makes a freed block like the rest of its region, so that the system merges their mappings."""
     _system_call("mbind", address, size, _MPOL_DEFAULT, 0, 0, 0)
-    _advise(address, address + size, "MADV_HUGEPAGE")
+    advise(address, address + size, "MADV_HUGEPAGE")
     del _parts[address]
 
 

@@ -1,6 +1,6 @@
 """The base of every file in `architectures/`: what llama.cpp's converter does to a family's checkpoints."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -53,6 +53,11 @@ Table = Mapping[str, str | Rule | Fused | Joined | None]
 def mlp_tensors(owner: str, suffix: str = "") -> dict[str, str]:
     """Returns the table of a gated MLP. The file marks experts with the `suffix` "_exps", a shared one "_shexp"."""
     return {f"ffn_{part}{suffix}": f"{owner}.{part}_proj" for part in ("gate", "up", "down")}
+
+
+def layer_types(sliding: Iterable[bool]) -> list[str]:
+    """Returns the config's `layer_types`, given whether each layer has a sliding window."""
+    return ["sliding_attention" if slides else "full_attention" for slides in sliding]
 
 
 # Most families' names in a block. A family's `tensors` add to these, and replace some.

@@ -1,5 +1,6 @@
 """An architecture's tables, written out as links between whole names, for reading files and for writing them."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from ..config import Config
 from .architecture import Architecture, Fused, Joined, Rule, Table
 from .transforms import Transform
 
+EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")  # the index for which a link's name has {}
 _SUFFIXES = ("", ".weight", ".bias")
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,12 +14,11 @@ from ..tensors import RowReader, Tensors
 from .architecture import Architecture
 from .container import Entry
 from .keys import Keys
-from .names import Link, links
+from .names import EXPERT, Link, links
 from .transforms import Rows, as_floats
 
 # Of activations and caches that llama.cpp may round to fewer bits. Here the kernels and `kv_cache` decide that.
 _UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
-_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class _Source(NamedTuple):
@@ -107,7 +105,7 @@ class GgufTensors(Tensors):
 
     def _source(self, name: str) -> _Source:
         if name not in self._sources:
-            wanted = _EXPERT.sub("{}", name)
+            wanted = EXPERT.sub("{}", name)
             known = (link for link in links(self._architecture, self._config) if link.name == wanted)
             stored = next((link.stored[0] for link in known if link.parts == 1), name)
             raise ValueError(f"{self._config.origin} lacks the tensor {stored}")

@@ -56,19 +56,6 @@ class NegatedExp(Transform):
         return (-as_floats(tensor).float()).log()
 
 
-class Transposed(Transform):
-    """The last two axes are exchanged. No quantisation survives that, so the result is floats."""
-
-    def apply(self, tensor: Stored, config: Config) -> Stored:
-        return as_floats(tensor).mT.contiguous()
-
-    def undo(self, tensor: Stored, config: Config) -> Stored:
-        return self.apply(tensor, config)
-
-    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return *shape[:-2], shape[-1], shape[-2]
-
-
 @dataclass(frozen=True)
 class Rows(Transform):
     """The first axis is permuted: the rows of a matrix, or the values of a vector."""

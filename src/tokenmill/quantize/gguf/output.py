@@ -15,7 +15,7 @@ from ...checkpoints.gguf import part_names
 from ...checkpoints.gguf.architectures import describe
 from ...checkpoints.gguf.container import Entry, read_model
 from ...checkpoints.gguf.keys import Keys
-from ...checkpoints.gguf.names import Link, links
+from ...checkpoints.gguf.names import EXPERT, Link, links
 from ...checkpoints.gguf.rope import DIVISORS
 from ...checkpoints.gguf.transforms import Rows
 from ...checkpoints.safetensors import SafeTensors
@@ -30,7 +30,6 @@ from .container import Container, Metadata, read_metadata, typed
 from .settings import ADVICE, architecture_of, check_same, context_of, keys_of, rope_divisors
 from .vocabulary import sampling_keys, tokenizer_keys
 
-_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 # Spellings that checkpoints may have, and those of the links.
 _RESPELLINGS = {
     ".w1.": ".gate_proj.",
@@ -62,7 +61,7 @@ class _GgufOutput(Output):
         return self._container.total_bytes
 
     def _link(self, name: str) -> Link | None:
-        return self._links.get(_EXPERT.sub("{}", name))
+        return self._links.get(EXPERT.sub("{}", name))
 
     def _transformed(self, link: Link, tensor: Stored) -> Stored:
         for transform in link.transforms:
@@ -75,7 +74,7 @@ class _GgufOutput(Output):
         for name, matrix in coded.items():
             link = self._link(name)
             if link and link.join is None and all(isinstance(transform, Rows) for transform in link.transforms):
-                expert = _EXPERT.search(name)
+                expert = EXPERT.search(name)
                 stored[link.stored[0]][int(expert[0]) if expert else -1, link.part] = self._transformed(link, matrix)
         for name, pieces in stored.items():
             self._add_codes(name, [pieces[place] for place in sorted(pieces)], stacked=min(pieces)[0] >= 0)

@@ -50,10 +50,6 @@ def context_of(model: Decoder) -> int:
     return min([model.context, *windows])
 
 
-def _base(rotary: Rotary) -> float:
-    return float(rotary.settings.positive("rope_theta", 10000))
-
-
 def _original_context(model: Decoder) -> int:
     stated = model.config.count("max_position_embeddings", model.context)
     return model.rotary.settings.count("original_max_position_embeddings", stated)
@@ -65,14 +61,14 @@ def rope_divisors(model: Decoder) -> torch.Tensor | None:
     if model.rotary.kind != "llama3":
         return None
     options: dict[str, Any] = {key: rope.positive(key) for key in ("low_freq_factor", "high_freq_factor", "factor")}
-    frequencies = functools.partial(ops.rope_frequencies, model.kv.head_dim, _base(model.rotary))
+    frequencies = functools.partial(ops.rope_frequencies, model.kv.head_dim, model.rotary.base)
     scaled, _ = frequencies(scaling="llama3", original_length=_original_context(model), **options)
     return (frequencies()[0] / scaled).float()
 
 
 def _rope_keys(model: Decoder) -> dict[str, Any]:
     rotary = model.rotary
-    keys: dict[str, Any] = {"rope.freq_base": _base(rotary), "rope.dimension_count": model.kv.head_dim}
+    keys: dict[str, Any] = {"rope.freq_base": float(rotary.base), "rope.dimension_count": model.kv.head_dim}
     if rotary.kind in ("linear", "yarn"):
         keys["rope.scaling.type"] = rotary.kind
         keys["rope.scaling.factor"] = float(
@@ -105,7 +101,7 @@ def _gemma_keys(model: Decoder) -> dict[str, Any]:
         assert local.rotary
         keys["attention.sliding_window"] = local.window
         keys["attention.sliding_window_pattern"] = [spec.window is not None for spec in _attentions(model)]
-        keys["rope.freq_base_swa"] = _base(local.rotary)
+        keys["rope.freq_base_swa"] = float(local.rotary.base)
     return keys
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ..architecture import Architecture, Settings, Table
+from ..architecture import Architecture, Settings, Table, layer_types
 from ..keys import Keys
 
 _27B_LAYERS = 62
@@ -38,7 +38,7 @@ class Gemma3(Architecture):
             "hidden_act": None,
             "hidden_activation": "gelu_pytorch_tanh",
             "sliding_window": keys.get("attention.sliding_window"),
-            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in keys.sliding_layers(6)],
+            "layer_types": layer_types(keys.sliding_layers(6)),
             "rope_parameters": {"full_attention": usual["rope_parameters"], "sliding_attention": local},
             "query_pre_attn_scalar": query_size,
         }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ..architecture import Architecture, Settings, Table, mlp_tensors
+from ..architecture import Architecture, Settings, Table, layer_types, mlp_tensors
 from ..keys import Keys
 from .gemma3 import Gemma3
 
@@ -54,7 +54,7 @@ class Gemma4(Architecture):
         local_rope = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", 10000)}
         return {
             "sliding_window": keys.count("attention.sliding_window"),
-            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+            "layer_types": layer_types(sliding),
             "per_layer_config": {
                 str(layer): {"head_dim": local_dim if slides else usual["head_dim"], "num_key_value_heads": count}
                 for layer, (slides, count) in enumerate(zip(sliding, kv_heads, strict=True))

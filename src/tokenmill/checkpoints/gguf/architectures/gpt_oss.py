@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ..architecture import Architecture, Settings, Table
+from ..architecture import Architecture, Settings, Table, layer_types
 from ..keys import Keys
 
 
@@ -33,5 +33,4 @@ class GptOss(Architecture):
         # Its rows would alternate between gate and up, where other families' files have all of the gate's first.
         if merged := next((name for name in keys.entries if "ffn_gate_up_exps" in name), None):
             raise ValueError(f"{keys.origin} has {merged}, as only Ollama's first gpt-oss files do; pull it again")
-        layer_types = ["sliding_attention" if slides else "full_attention" for slides in keys.sliding_layers(2)]
-        return super().settings(keys) | {"layer_types": layer_types}
+        return super().settings(keys) | {"layer_types": layer_types(keys.sliding_layers(2))}

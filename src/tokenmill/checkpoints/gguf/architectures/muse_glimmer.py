@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from ..architecture import Architecture, Settings, Table
+from ..architecture import Architecture, Settings, Table, layer_types
 from ..keys import Keys
 from .gemma3 import Gemma3
 
@@ -38,7 +38,7 @@ class MuseGlimmer(Architecture):
         sliding = keys.sliding_layers(4)
         return usual | {
             "sliding_window": keys.count("attention.sliding_window"),
-            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+            "layer_types": layer_types(sliding),
             "rope_parameters": usual["rope_parameters"] | {"rope_theta": base},
             "layer_rope_theta": [base if slides else 0 for slides in sliding],
             "qk_scale_factor": self._qk_scale_factor(keys, usual["head_dim"]),

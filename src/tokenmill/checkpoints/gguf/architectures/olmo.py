@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ...config import Config
-from ..architecture import Architecture, Settings, Table
+from ..architecture import Architecture, Settings, Table, layer_types
 from ..keys import Keys
 
 
@@ -37,6 +37,6 @@ class Olmo3(Olmo2):
         local = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base_swa", rope["rope_theta"])}
         return usual | {
             "sliding_window": keys.get("attention.sliding_window"),
-            "layer_types": ["sliding_attention" if slides else "full_attention" for slides in keys.sliding_layers(4)],
+            "layer_types": layer_types(keys.sliding_layers(4)),
             "rope_parameters": {"full_attention": rope, "sliding_attention": local},
         }
