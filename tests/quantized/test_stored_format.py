@@ -1,7 +1,7 @@
-"""The stored format. The folders `version1` and `version2` must never change: users have such files.
+"""The stored format. The folders `version1` to `version3` must never change: users have such files.
 
 The first is a tiny random model whose three layers come from three runs of `tokenmill quantize`, so it has every
-format. The second is a smaller one, in shards.
+format. The second is a smaller one, in shards. The third has the three K-quants, and rows of two super-blocks.
 """
 
 import json
@@ -52,7 +52,7 @@ def test_it_means_what_the_docs_say_and_would_be_written_alike():
         torch.testing.assert_close(encoded(name, tensors.matrix(name, values.shape)), parts, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("version", ["version1", "version2"])
+@pytest.mark.parametrize("version", ["version1", "version2", "version3"])
 def test_it_gives_the_log_probabilities_that_it_always_gave(tmp_path, version):
     write_tokenizer(tmp_path)
     folder = shutil.copytree(FIXTURE.with_name(version), tmp_path, dirs_exist_ok=True)
