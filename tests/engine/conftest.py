@@ -33,6 +33,11 @@ def thinker(tmp_path_factory):
 
 
 @pytest.fixture
+def copy_of(checkpoints, tmp_path):
+    return lambda family: shutil.copytree(checkpoints(family), tmp_path / "copy")
+
+
+@pytest.fixture
 def folder(tiny, tmp_path):
     """A copy of the tiny checkpoint, to edit."""
     return shutil.copytree(tiny, tmp_path / "model")

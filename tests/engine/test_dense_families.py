@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 
 import pytest
 import torch
@@ -19,11 +18,6 @@ from .test_families import IDS, SAMPLED, TOLERANCE, distance, error_of, load
 from .tiny import SETTINGS, edit_json, edit_tensors, oracle, perturbed, random_ids, scores, write_model, write_tokenizer
 
 exhaustive = pytest.mark.exhaustive
-
-
-@pytest.fixture
-def copy_of(checkpoints, tmp_path):
-    return lambda family: shutil.copytree(checkpoints(family), tmp_path / "copy")
 
 
 def described(kind, /, **settings):

@@ -1,14 +1,13 @@
 """What Granite, LFM2 and Nemotron-H have beyond the tests of every family."""
 
 import math
-import shutil
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from tokenmill import LLM, SamplingParams, Speculation
+from tokenmill import LLM, Speculation
 from tokenmill.checkpoints import Config
 from tokenmill.layers.mamba2 import time_step_limits
 
@@ -19,14 +18,10 @@ from ..tiers import mostly_exhaustive
 from .families import FAMILIES, write_family
 from .published import edit_config, write_granite_4, write_nemotron
 from .test_families import IDS, TOLERANCE, distance, load
-from .tiny import SETTINGS, edit_json, edit_tensors, oracle, perturbed, random_ids, scores, write_model, write_tokenizer
+from .test_mtp import head_steps
+from .tiny import SETTINGS, edit_json, edit_tensors, oracle, perturbed, scores, write_model, write_tokenizer
 
 _MTP = {"kv_cache": "f32", "step_tokens": 23, "speculate": Speculation("mtp", adaptive=False)}
-
-
-@pytest.fixture
-def copy_of(checkpoints, tmp_path):
-    return lambda family: shutil.copytree(checkpoints(family), tmp_path / "copy")
 
 
 @pytest.mark.exhaustive
@@ -81,19 +76,7 @@ def write_with_head(folder):
 
 
 def drafts_of(model, monkeypatch):
-    """Returns, for each step of the MTP head, the tokens, the drafts so far, and its log-probabilities."""
-    llm = load(model, **_MTP)
-    [drafter], seen = llm._loaded.engine._speculator._drafters, []
-    predict = drafter._predict
-
-    def spy(drafts):
-        predict(drafts)
-        seen.append((list(drafts[0].request.tokens), list(drafts[0].tokens), drafter._runner.logits[0].log_softmax(-1)))
-
-    monkeypatch.setattr(drafter, "_predict", spy)
-    llm.generate([random_ids(60)], SamplingParams(max_tokens=6, seed=0, ignore_eos=True))
-    assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
-    return seen
+    return head_steps(load(model, **_MTP), 6, monkeypatch)
 
 
 def assert_same_drafts(ours, theirs):

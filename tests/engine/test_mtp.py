@@ -112,11 +112,8 @@ def _with_head(folder, family, trained, **changes):
     return folder, model, head
 
 
-@pytest.mark.parametrize("family", mostly_exhaustive(LAYOUTS, "deepseek_v3", "ernie4_5_moe", "qwen3_5_text"))
-@torch.no_grad()
-def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monkeypatch):
-    folder, model, head = _with_head(tmp_path, family, trained=False)
-    llm = LLM(folder, kv_cache="f32", step_tokens=23, speculate=Speculation("mtp", adaptive=False))
+def head_steps(llm, max_tokens, monkeypatch):
+    """Returns, for each step of the MTP head, the tokens, the drafts so far, and its log-probabilities."""
     [drafter], seen = llm._loaded.engine._speculator._drafters, []
     predict = drafter._predict
 
@@ -125,8 +122,17 @@ def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monk
         seen.append((list(drafts[0].request.tokens), list(drafts[0].tokens), drafter._runner.logits[0].log_softmax(-1)))
 
     monkeypatch.setattr(drafter, "_predict", spy)
-    llm.generate([random_ids(60)], SamplingParams(max_tokens=8, seed=0, ignore_eos=True))
+    llm.generate([random_ids(60)], SamplingParams(max_tokens=max_tokens, seed=0, ignore_eos=True))
     assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
+    return seen
+
+
+@pytest.mark.parametrize("family", mostly_exhaustive(LAYOUTS, "deepseek_v3", "ernie4_5_moe", "qwen3_5_text"))
+@torch.no_grad()
+def test_head_agrees_with_transformers_over_several_steps(tmp_path, family, monkeypatch):
+    folder, model, head = _with_head(tmp_path, family, trained=False)
+    llm = LLM(folder, kv_cache="f32", step_tokens=23, speculate=Speculation("mtp", adaptive=False))
+    seen = head_steps(llm, 8, monkeypatch)
 
     if family in ("deepseek_v3", "ernie4_5_moe", "glm4_moe"):  # whose tensors transformers can find by itself
         model = oracle(folder)
