@@ -132,6 +132,6 @@ def test_backups_of_recurrent_state_take_no_sequence_s_place():
     for sequence in sequences:
         cache.admit(sequence)
     assert [cache.reserve_lookahead(sequence, 3) for sequence in sequences] == [3, 3, 0, 0]
-    cache.commit(sequences[0], 1, 1)
+    cache.commit(sequences[0], 1)
     cache.free(sequences[1])
     assert [cache.reserve_lookahead(sequence, 3) for sequence in sequences[2:]] == [3, 3]

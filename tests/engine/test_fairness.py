@@ -41,7 +41,7 @@ class Simulation:
             assert sequence.computed == span.start < span.stop
             if span.stop == len(sequence.tokens):
                 sequence.tokens.append(next(_distinct))
-            self.scheduler.cache.commit(sequence, span.stop, span.stop)
+            self.scheduler.cache.commit(sequence, span.stop)
             if len(sequence.tokens) == sequence.max_length:
                 self.scheduler.remove(sequence)
                 self.ended += [sequence.group] * (not sequence.group.unfinished)

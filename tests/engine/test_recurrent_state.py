@@ -1,9 +1,11 @@
-"""Qwen3-Next's state through prefix hits, shared prompts and reused slots."""
+"""Recurrent state through prefix hits, shared prompts, reused slots and rejected drafts."""
 
 import pytest
 
 from tokenmill import LLM, SamplingParams
+from tokenmill.engine.runner import ModelRunner
 
+from .cheating import cheated
 from .tiny import random_ids
 
 PARAMS = SamplingParams(max_tokens=6, seed=0, logprobs=True, ignore_eos=True)
@@ -59,3 +61,20 @@ def test_snapshots_are_evicted_and_every_slot_comes_back(checkpoints, alone):
     assert [out.cached_tokens for out in outputs] == [16, 0]
     slots = llm._loaded.engine.cache._recurrent
     assert sorted([*slots._free, *slots._snapshots.values()]) == list(range(2 + 4))
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2"])
+def test_a_rejected_draft_sends_no_accepted_token_through_the_model_again(checkpoints, monkeypatch, family):
+    steps = []
+    run = ModelRunner.run
+
+    def spy(self, inputs, *arguments, **options):
+        steps.extend((given.start, len(given.sequence.tokens), given.sequence.prompt_length) for given in inputs)
+        return run(self, inputs, *arguments, **options)
+
+    monkeypatch.setattr(ModelRunner, "run", spy)
+    params = SamplingParams(max_tokens=30, seed=0, logprobs=True, ignore_eos=True)
+    expected, outputs = cheated(checkpoints(family), [SYSTEM, [5], SYSTEM[:9]], params, 0.3)
+    assert outputs == expected
+    assert all(out.drafted_tokens > out.accepted_tokens > 5 for out in outputs)
+    assert all(start == length - 1 for start, length, prompt in steps if length > prompt)

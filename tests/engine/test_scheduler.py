@@ -49,7 +49,7 @@ def run(scheduler, goals, after_each=lambda spans: None, memory=None):
         for sequence, _, stop in spans:
             if stop == len(sequence.tokens):
                 sequence.tokens.append(0)
-            cache.commit(sequence, stop, stop)
+            cache.commit(sequence, stop)
             if len(sequence.tokens) == goals[sequence]:
                 scheduler.remove(sequence)
     assert all(len(sequence.tokens) == goal for sequence, goal in goals.items())
@@ -140,6 +140,6 @@ def test_the_youngest_sequence_is_preempted():
         scheduler.add(sequence)
     for sequence, _, stop in scheduler.schedule():
         sequence.tokens.append(0)
-        scheduler.cache.commit(sequence, stop, stop)
+        scheduler.cache.commit(sequence, stop)
     assert scheduler.schedule() == [(old, PAGE_SIZE, PAGE_SIZE + 1)]
     assert (list(young.group.waiting), young.computed) == ([young], 0)

@@ -12,6 +12,7 @@ from tokenmill import LLM, SamplingParams, Speculation
 from tokenmill.parallel import balance
 from tokenmill.parallel.communicator import even_cuts
 
+from ..engine.cheating import Cheat
 from ..engine.families import FAMILIES, has_experts, write_family
 from ..engine.test_mtp import write_with_head
 from ..engine.tiny import edit_tensors, random_ids, write_model
@@ -95,6 +96,16 @@ def test_recurrent_snapshots_and_a_mixed_cache(tmp_path):
             [out] = llm.generate([prompt], params)
             assert out.logprobs == whole.generate([prompt], params)[0].logprobs
     assert out.cached_tokens > 0
+
+
+def test_every_rank_takes_its_recurrent_state_through_the_accepted_tokens(tmp_path):
+    folder, params = write_family(tmp_path, "qwen3_next"), replace(PARAMS, max_tokens=20)
+    expected = LLM(folder, kv_cache="f32").generate(PROMPTS, params)
+    with split_llm(folder, kv_cache="f32", tensor_parallel=2, speculate=Speculation("ngram", adaptive=False)) as llm:
+        llm._loaded.engine._speculator._drafters = [Cheat(expected, 0.3)]
+        outputs = llm.generate(PROMPTS, params)
+    assert_like_one_process(outputs, expected)
+    assert all(out.drafted_tokens > out.accepted_tokens > 0 for out in outputs)
 
 
 def test_rebalancing_evens_out_a_skewed_load(tmp_path):

@@ -1,6 +1,6 @@
 """The KV cache: what each layer keeps, who holds which page, and the batch that tells a model where to find them."""
 
-from .batch import INPUTS, BatchDescriptor, BatchEntry, ForwardBatch, Step, write_ragged
+from .batch import INPUTS, BatchDescriptor, BatchEntry, ForwardBatch, ForwardMode, Step, write_ragged
 from .config import KVCacheConfig, plan_cache
 from .group import CachedSequence, unique_salt
 from .manager import Admission, KVCacheManager
@@ -32,6 +32,7 @@ __all__ = [
     "CacheSpec",
     "CachedSequence",
     "ForwardBatch",
+    "ForwardMode",
     "KVCacheConfig",
     "KVCacheManager",
     "KVCacheSpec",

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  # `_input` returns a dataclass field
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -34,6 +35,12 @@ class BatchEntry(NamedTuple):
         return self.start + len(self.token_ids)
 
 
+class ForwardMode(enum.IntEnum):
+    PLAIN = 0
+    VERIFY = 1  # some tokens are drafts, so recurrent layers write their journals
+    ACCEPT = 2  # only recurrent layers run, on rows of their journals
+
+
 class BatchDescriptor(NamedTuple):
     """The sizes of a step. Steps that agree in these share one recording."""
 
@@ -41,11 +48,12 @@ class BatchDescriptor(NamedTuple):
     sequences: int
     sampled: int  # the first outputs, which also go through the head
     outputs: int
+    mode: ForwardMode = ForwardMode.PLAIN
 
     def axes(self, *, groups: int, pages: int, recent_pages: int) -> dict[str, int]:
         """Returns the length of every axis that an input can have."""
         others = {"boundaries": self.sequences + 1, "groups": groups, "pages": pages, "recent_pages": recent_pages}
-        return self._asdict() | others
+        return self._asdict() | others | {"journaled": 0 if self.mode == ForwardMode.PLAIN else self.tokens}
 
 
 class Step(NamedTuple):
@@ -54,6 +62,8 @@ class Step(NamedTuple):
     entries: Sequence[BatchEntry]
     sampled_rows: Sequence[int] = ()
     hidden_rows: Sequence[int] = ()  # of which only the final hidden states are wanted
+    mode: ForwardMode = ForwardMode.PLAIN
+    journal_rows: Sequence[int] = ()  # for each token, unless the mode is plain
 
     @property
     def descriptor(self) -> BatchDescriptor:
@@ -62,6 +72,7 @@ class Step(NamedTuple):
             sequences=len(self.entries),
             sampled=len(self.sampled_rows),
             outputs=len(self.sampled_rows) + len(self.hidden_rows),
+            mode=self.mode,
         )
 
     @property
@@ -132,6 +143,7 @@ class ForwardBatch:
     # Where recurrent layers keep each sequence's state, and whether that starts from zero in this step.
     state_slots: torch.Tensor = _input(_I32, "sequences", lambda step: [entry.state_slot for entry in step.entries])
     fresh: torch.Tensor = _input(_I32, "sequences", lambda step: [entry.start == 0 for entry in step.entries])
+    journal_rows: torch.Tensor = _input(_I32, "journaled", lambda step: step.journal_rows)
 
     @classmethod
     def build(cls, step: Step) -> Self:

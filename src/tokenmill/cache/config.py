@@ -57,15 +57,15 @@ class KVCacheConfig:
     def recent_pages_each(self) -> int:
         return most_recent_pages(self.precision.recent, self.step_tokens, 1)
 
-    def allocate(self, specs: Sequence[CacheSpec], device: torch.device) -> list[LayerCache]:
-        """Returns the tensors of each layer of a network."""
+    def allocate(self, specs: Sequence[CacheSpec], device: torch.device, journal_rows: int = 0) -> list[LayerCache]:
+        """Returns the tensors of each layer of a network. A step with drafts has at most `journal_rows` tokens."""
         caches: list[LayerCache] = []
         for spec in specs:
             if isinstance(spec, PagedCacheSpec):
                 group = [group.visibility for group in self.groups].index(spec.visibility)
                 caches.append(spec.allocate(self.groups[group].pages, self.precision, self.recent_pages, device, group))
             elif isinstance(spec, RecurrentCacheSpec):
-                caches.append(spec.allocate(self.working_slots + self.snapshots, device))
+                caches.append(spec.allocate(self.working_slots + self.snapshots, device, journal_rows))
             else:
                 caches.append(caches[spec.layer] if isinstance(spec, SharedCacheSpec) else None)
         return caches

@@ -96,9 +96,15 @@ class KVCacheManager:
         if self._recurrent:
             self._recurrent.back_up(sequence)
 
-    def commit(self, sequence: CachedSequence, valid: int, stop: int) -> None:
-        """Sets `computed` after a step that ran to position `stop`, on tokens that were right up to `valid`."""
-        sequence.computed = self._recurrent.roll_back(sequence, valid, stop) if self._recurrent else valid
+    def settle_drafts(self, sequence: CachedSequence, rejected: bool) -> bool:
+        """Ends what `add_drafts` began. Returns whether recurrent state is back where it was before the step."""
+        if self._recurrent:
+            self._recurrent.settle_drafts(sequence, rejected)
+        return rejected and self._recurrent is not None
+
+    def commit(self, sequence: CachedSequence, computed: int) -> None:
+        """Notes that a step has left the sequence's first `computed` tokens in the cache."""
+        sequence.computed = computed
         for group in self._groups:
             group.commit(sequence)
 

@@ -72,20 +72,18 @@ class RecurrentGroup(CacheGroup):
         state = self._states[sequence]
         state.backup = self._duplicate(state.slot)
 
-    def roll_back(self, sequence: CachedSequence, valid: int, stop: int) -> int:
-        """Returns up to where a step is kept. State that has seen a wrong token gives way to its backup."""
+    def settle_drafts(self, sequence: CachedSequence, rejected: bool) -> None:
+        """Ends a step's drafts. State that has seen a rejected token gives way to its backup."""
         state = self._states[sequence]
-        self._drafting.discard(sequence)
-        if state.backup is None:
-            return valid
-        if valid < stop:
+        assert state.backup is not None
+        if rejected:
             state.slot, state.backup = state.backup, state.slot
         self._free.append(state.backup)
         state.backup = None
-        return valid if valid == stop else sequence.computed
 
     def commit(self, sequence: CachedSequence) -> None:
         state = self._states[sequence]
+        self._drafting.discard(sequence)
         if sequence.computed not in state.pauses:
             return
         prefix = _prefix(sequence, sequence.computed)

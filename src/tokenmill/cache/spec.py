@@ -66,10 +66,15 @@ class KVPages(NamedTuple):
 
 
 class StateSlots(NamedTuple):
-    """One recurrent layer's state, in a slot for each sequence or snapshot."""
+    """One recurrent layer's state, in a slot for each sequence or snapshot.
+
+    A step with draft tokens also writes what updates the state to the `journal`. If a draft is rejected, the accepted
+    tokens are applied to a backup from there, without a second pass through the model.
+    """
 
     conv_state: torch.Tensor  # [slots, taps - 1, channels]: what the convolution saw last
     ssm_state: torch.Tensor  # [slots, heads, key_dim, value_dim]
+    journal: tuple[torch.Tensor, ...] = ()  # [tokens, width] for each of the update's inputs
 
 
 def _scales_per_head(head_dim: int, bits: int) -> int:
@@ -172,15 +177,17 @@ class RecurrentCacheSpec:
 
     conv_shape: tuple[int, int]
     ssm_shape: tuple[int, int, int] = (0, 0, 0)  # empty in a layer that has only a convolution
+    journal_widths: tuple[int, ...] = ()
 
     @property
     def bytes_per_slot(self) -> int:
         return 4 * (math.prod(self.conv_shape) + math.prod(self.ssm_shape))
 
-    def allocate(self, slots: int, device: torch.device = CPU) -> StateSlots:
+    def allocate(self, slots: int, device: torch.device = CPU, journal_rows: int = 0) -> StateSlots:
         return StateSlots(
             conv_state=large_zeros((slots, *self.conv_shape), torch.float32, device),
             ssm_state=large_zeros((slots, *self.ssm_shape), torch.float32, device),
+            journal=tuple(large_zeros((journal_rows, width), torch.float32, device) for width in self.journal_widths),
         )
 
 

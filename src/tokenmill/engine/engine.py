@@ -217,8 +217,13 @@ class Engine:
         ]
         if self._speculator:
             self._speculator.follow(drafts, committed, hidden)
-        for (request, _, stop), (_, _, valid) in zip(scheduled, committed, strict=True):
-            self.cache.commit(request, valid, stop + len(draft_tokens.get(request, _NO_DRAFT)))
+        row = 0
+        for (request, start, stop), (_, _, valid) in zip(scheduled, committed, strict=True):
+            end = stop + len(draft_tokens.get(request, _NO_DRAFT))
+            if request in draft_tokens and self.cache.settle_drafts(request, valid < end) and not request.finished:
+                self._runner.accept(ModelInput(request, start, request.tokens[start:valid]), row)
+            row += end - start
+            self.cache.commit(request, valid)
             if valid == len(request.tokens) and not request.finished:
                 request.end_without_output()
             if request.finished:
@@ -251,7 +256,11 @@ class Engine:
         copies = self.cache.take_state_copies()
         with signals.interruptible():
             hidden = self._runner.run(
-                inputs, [*ready.values(), *draft_rows], range(row) if keeps_all_rows else wanted, copies
+                inputs,
+                [*ready.values(), *draft_rows],
+                range(row) if keeps_all_rows else wanted,
+                copies,
+                has_drafts=bool(draft_rows),
             )
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]

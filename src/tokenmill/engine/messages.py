@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias, get_args
 
 import torch
 
-from ..cache import BatchDescriptor
+from ..cache import BatchDescriptor, ForwardMode
 
 
 class ExecuteModel(NamedTuple):
@@ -14,12 +14,19 @@ class ExecuteModel(NamedTuple):
     sequences: int
     sampled: int
     outputs: int
+    mode: int
     longest: int  # sequence, in tokens
     state_copies: int
 
     @property
     def descriptor(self) -> BatchDescriptor:
-        return BatchDescriptor(tokens=self.tokens, sequences=self.sequences, sampled=self.sampled, outputs=self.outputs)
+        return BatchDescriptor(
+            tokens=self.tokens,
+            sequences=self.sequences,
+            sampled=self.sampled,
+            outputs=self.outputs,
+            mode=ForwardMode(self.mode),
+        )
 
 
 class ComputeLogits(NamedTuple):

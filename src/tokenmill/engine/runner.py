@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, BatchEntry, CachedSequence, CacheSpec, KVCacheConfig, KVCacheManager, Step
+from ..cache import PAGE_SIZE, BatchEntry, CachedSequence, CacheSpec, ForwardMode, KVCacheConfig, KVCacheManager, Step
 from ..decoding import Score, best_tokens
 from ..models import Model
 from ..runtime.memory import large_zeros
@@ -63,13 +63,22 @@ class ModelRunner:
         sampled: Sequence[int],
         kept: Sequence[int] = (),
         state_copies: Sequence[tuple[int, int]] = (),
+        *,
+        has_drafts: bool = False,
     ) -> torch.Tensor:
         """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
 
         Rows count the tokens of all inputs, end to end.
         """
         step = Step([self._entry(one) for one in inputs], sampled_rows=sampled, hidden_rows=kept)
+        if has_drafts and self.config.working_slots:
+            step = step._replace(mode=ForwardMode.VERIFY, journal_rows=range(step.descriptor.tokens))
         return self.executor.execute_model(step, state_copies)
+
+    def accept(self, given: ModelInput, row: int) -> None:
+        """Takes a sequence's recurrent state through tokens that the last step, which had drafts, ran from `row` on."""
+        rows = range(row, row + len(given.tokens))
+        self.executor.execute_model(Step([self._entry(given)], mode=ForwardMode.ACCEPT, journal_rows=rows), ())
 
     def _entry(self, given: ModelInput) -> BatchEntry:
         """A replay checks nothing. Token ids were checked on arrival, and pages come from the pools."""

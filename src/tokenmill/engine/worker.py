@@ -12,13 +12,14 @@ from ..cache import (
     BatchDescriptor,
     CacheSpec,
     ForwardBatch,
+    ForwardMode,
     KVCacheConfig,
     StateSlots,
     Step,
     pages_for,
     write_ragged,
 )
-from ..models import Model
+from ..models import Decoder, Model
 from ..runtime.buffers import StaticBuffer
 from ..runtime.memory import large_zeros
 from ..runtime.replay import Replayer
@@ -42,14 +43,15 @@ class Worker:
         """`max_sampled` is the most rows of logits in a step."""
         self.model = model
         self.config = config
-        self._caches = config.allocate(specs, device)
+        self._caches = config.allocate(specs, device, journal_rows=max_sampled)
         states = (cache for cache in self._caches if isinstance(cache, StateSlots))
-        self._recurrent = [part for state in states for part in state if part.numel()]
+        self._recurrent = [part for state in states for part in (state.conv_state, state.ssm_state) if part.numel()]
         largest = BatchDescriptor(
             tokens=config.step_tokens,
             sequences=config.max_sequences,
             sampled=max_sampled,
             outputs=max_sampled + config.step_tokens,
+            mode=ForwardMode.VERIFY,
         )
         shapes = self._shapes(largest, config.context)
         self._buffers = {name: StaticBuffer(shapes[name], INPUTS[name].dtype, device) for name in INPUTS}
@@ -57,6 +59,7 @@ class Worker:
         self._is_on_host = all(buffer.tensor is buffer.host for buffer in self._buffers.values())
         self.logits = large_zeros((max_sampled, model.vocab_size), torch.float32, device)
         self.replayer: Replayer[BatchDescriptor, torch.Tensor] = Replayer(device)
+        self._accepting: Replayer[BatchDescriptor, torch.Tensor] = Replayer(device)  # apart, so that it evicts no step
         self._records = model.recordable and can_record
 
     def _shapes(self, descriptor: BatchDescriptor, longest: int) -> dict[str, list[int]]:
@@ -85,6 +88,10 @@ class Worker:
         """Runs the model on the buffers. A recording must serve any context, so page tables have their full width."""
         shapes = self._shapes(descriptor, self.config.context)
         views = {name: buffer.tensor[tuple(map(slice, shapes[name]))] for name, buffer in self._buffers.items()}
+        if descriptor.mode == ForwardMode.ACCEPT:
+            assert isinstance(self.model, Decoder)
+            self.model.accept(ForwardBatch(**views), self._caches)
+            return self.logits[:0]
         hidden = self.model.hidden(ForwardBatch(**views), self._caches)
         self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
         return hidden[descriptor.sampled :]
@@ -99,5 +106,7 @@ class Worker:
         self.model.prepare(longest)
         if not self._records or descriptor.tokens > max(descriptor.sampled, _FEW_TOKENS):
             return self.replayer.run_once(self.forward, descriptor)
+        if descriptor.mode == ForwardMode.ACCEPT:
+            return self._accepting.run(self.forward, descriptor)
         only_decodes = descriptor.tokens == descriptor.sampled == descriptor.sequences
         return self.replayer.run(self.forward, descriptor, will_recur=only_decodes)

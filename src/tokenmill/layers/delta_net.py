@@ -1,5 +1,6 @@
 """Gated DeltaNet, a linear attention: a short causal convolution, and then a recurrent state of fixed size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +11,7 @@ from ..checkpoints import Tensors
 from .linear import Linear, Rows
 from .loader import Loader, Part
 from .norm import NormSpec
-from .recurrent import RecurrentSpec, carrying, own_elements
+from .recurrent import RecurrentMixer, RecurrentSpec, carrying, own_elements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ def _own_rows(num_k_heads: int, own: slice, sizes: list[int]) -> torch.Tensor:
     return own_elements(*((num_k_heads, own, size) for size in sizes))
 
 
-class DeltaNet:
+class DeltaNet(RecurrentMixer):
     """Holds this rank's key heads, with the value heads that read them."""
 
     input_format = None  # the gates take floats, since their errors would build up from token to token
@@ -72,7 +73,11 @@ class DeltaNet:
         self._widths = [self._spec.num_k_heads * size for size in sizes]
         channels = num_k_heads * sum(sizes)
         ssm_shape = self._spec.num_v_heads, spec.head_k_dim, spec.head_v_dim
-        self.cache_spec = RecurrentCacheSpec((spec.conv_kernel_size - 1, sum(self._widths)), ssm_shape)
+        self.cache_spec = RecurrentCacheSpec(
+            conv_shape=(spec.conv_kernel_size - 1, sum(self._widths)),
+            ssm_shape=ssm_shape,
+            journal_widths=(sum(self._widths), 2 * self._spec.num_v_heads),
+        )
 
         tensors = loader.tensors
         apart = {"in_proj_qkv": sizes, "in_proj_z": sizes[2:]}
@@ -92,13 +97,18 @@ class DeltaNet:
         self.out = loader.row_parallel(f"{prefix}.out_proj", shape, columns, False)
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
-        spec = self._spec
-        tokens = x.shape[0]
         qkv, z = self.qkvz(x).split_with_sizes([sum(self._widths), self._widths[2]], 1)
+        mixed = self.advance([qkv, self.gates(x)], batch, cache)
+        return self.out(ops.activate(z, "silu", times=self.norm(mixed).flatten(1)), residual=residual)
+
+    def recur(self, inputs: Sequence[torch.Tensor], batch: ForwardBatch, cache: StateSlots) -> torch.Tensor:
+        spec = self._spec
+        qkv, gates = inputs
+        tokens = len(qkv)
         qkv = ops.causal_conv(qkv, self.conv_weight, activation=spec.activation, **carrying(cache.conv_state, batch))
         q, k, v = qkv.split_with_sizes(self._widths, 1)
-        beta, dt = self.gates(x).split_with_sizes([spec.num_v_heads] * 2, 1)
-        mixed = ops.gated_delta_rule(
+        beta, dt = gates.split_with_sizes([spec.num_v_heads] * 2, 1)
+        return ops.gated_delta_rule(
             q.view(tokens, spec.num_k_heads, -1),
             k.view(tokens, spec.num_k_heads, -1),
             v.view(tokens, spec.num_v_heads, -1),
@@ -108,4 +118,3 @@ class DeltaNet:
             stepwise=True,  # so that no result depends on how a prompt is cut into steps
             **carrying(cache.ssm_state, batch),
         )
-        return self.out(ops.activate(z, "silu", times=self.norm(mixed).flatten(1)), residual=residual)

@@ -1,6 +1,7 @@
 """Mamba2 (Dao and Gu, 2024): a short causal convolution, a selective state space scan, and a gated norm."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ from .linear import InputFormat, Rows
 from .loader import Loader, Part
 from .norm import RMSNorm
 from .parallel_norm import ParallelRMSNorm
-from .recurrent import RecurrentSpec, carrying, own_elements
+from .recurrent import RecurrentMixer, RecurrentSpec, carrying, own_elements
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -66,7 +67,7 @@ class GroupRMSNorm:
         return ops.mul(x, self.norm.weight, out=x)
 
 
-class Mamba2:
+class Mamba2(RecurrentMixer):
     """Holds this rank's heads, and the groups that they read.
 
     Groups are divided as attention's KV heads are: with more ranks than groups, several ranks replicate a group's B
@@ -108,13 +109,20 @@ class Mamba2:
         self.cache_spec = RecurrentCacheSpec(
             conv_shape=(spec.conv_kernel_size - 1, len(convolved)),
             ssm_shape=(len(heads), spec.state_size, spec.head_dim),
+            journal_widths=(len(rows),),
         )
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
+        gated = self.advance([self.in_proj(x)], batch, cache)
+        normed = self.norm.to_format(gated.flatten(1), self.out.input_format)
+        return self.out(normed, residual=residual, scale=self._spec.out_scale)
+
+    def recur(self, inputs: Sequence[torch.Tensor], batch: ForwardBatch, cache: StateSlots) -> torch.Tensor:
         spec = self._spec
-        heads = (x.shape[0], len(self.skip), spec.head_dim)
-        groups = (x.shape[0], -1, spec.state_size)
-        gate, xbc, dt = self.in_proj(x).split_with_sizes([self._widths[0], sum(self._widths), len(self.skip)], 1)
+        [projected] = inputs
+        heads = (len(projected), len(self.skip), spec.head_dim)
+        groups = (len(projected), -1, spec.state_size)
+        gate, xbc, dt = projected.split_with_sizes([self._widths[0], sum(self._widths), len(self.skip)], 1)
         ops.causal_conv(
             xbc,
             self.conv_weight,
@@ -124,7 +132,7 @@ class Mamba2:
             **carrying(cache.conv_state, batch),
         )
         values, b, c = xbc.split_with_sizes(self._widths, 1)
-        gated = ops.selective_scan(
+        return ops.selective_scan(
             values.view(heads),
             dt,
             self.decay_rates,
@@ -138,5 +146,3 @@ class Mamba2:
             out=allocator(gate.device)(heads, torch.float32),  # before its norm, it may pass the range of float16
             **carrying(cache.ssm_state, batch),
         )
-        normed = self.norm.to_format(gated.flatten(1), self.out.input_format)
-        return self.out(normed, residual=residual, scale=spec.out_scale)

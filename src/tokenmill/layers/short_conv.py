@@ -1,5 +1,6 @@
 """The gated short convolution of LFM2, which stands in the place of attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from .. import ops
 from ..cache import ForwardBatch, RecurrentCacheSpec, StateSlots
 from .linear import Rows
 from .loader import Loader, Part
-from .recurrent import RecurrentSpec, carrying
+from .recurrent import RecurrentMixer, RecurrentSpec, carrying
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class ShortConvSpec(RecurrentSpec):
         return ShortConv(loader, f"{block}.conv", self)
 
 
-class ShortConv:
+class ShortConv(RecurrentMixer):
     """Computes out(C * conv(B * x)), where one projection gives B, C and x. It holds this rank's channels."""
 
     def __init__(self, loader: Loader, prefix: str, spec: ShortConvSpec) -> None:
@@ -37,10 +38,14 @@ class ShortConv:
         self.in_proj = loader.merged_column_parallel(size, [Part(f"{prefix}.in_proj", 3 * size, rows)], spec.bias)
         self.out = loader.row_parallel(f"{prefix}.out_proj", (size, size), channels, spec.bias)
         self.input_format = self.in_proj.input_format
-        self.cache_spec = RecurrentCacheSpec(conv_shape=(spec.conv_kernel_size - 1, len(self.conv_weight)))
+        width = len(self.conv_weight)
+        self.cache_spec = RecurrentCacheSpec(conv_shape=(spec.conv_kernel_size - 1, width), journal_widths=(width,))
 
     def __call__(self, x: Rows, batch: ForwardBatch, cache: StateSlots, residual: torch.Tensor | None) -> torch.Tensor:
         b, c, values = self.in_proj(x).chunk(3, 1)
-        y = ops.mul(b, values)
-        ops.causal_conv(y, self.conv_weight, bias=self.conv_bias, out=y, **carrying(cache.conv_state, batch))
+        y = self.advance([ops.mul(b, values)], batch, cache)
         return self.out(ops.mul(y, c, out=y), residual=residual)
+
+    def recur(self, inputs: Sequence[torch.Tensor], batch: ForwardBatch, cache: StateSlots) -> torch.Tensor:
+        [y] = inputs
+        return ops.causal_conv(y, self.conv_weight, bias=self.conv_bias, out=y, **carrying(cache.conv_state, batch))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from .. import ops
-from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, LayerCache, PagedCacheSpec, RecurrentCacheSpec
+from ..cache import CacheSpec, ForwardBatch, KVCacheSpec, LayerCache, PagedCacheSpec, RecurrentCacheSpec, StateSlots
 from ..checkpoints import Config, TensorInfo, Tensors
 from ..layers import (
     AttentionSpec,
@@ -29,6 +29,7 @@ from ..layers import (
 )
 from ..layers.block import FeedForwardBlock, MixerBlock
 from ..layers.embedding import look_up
+from ..layers.recurrent import RecurrentMixer
 from .mtp import MTPLayout
 
 # (body, head). Multimodal checkpoints keep their text model under `language_model`, in several ways.
@@ -295,6 +296,14 @@ class Decoder(abc.ABC):
         for block, cache in zip(blocks, caches, strict=False):
             x = block(x, batch, cache, batch.output_rows if block is blocks[-1] else None)
         return x
+
+    def accept(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> None:
+        """Takes the state of every recurrent layer through the batch's rows of its journal."""
+        for block, cache in zip(self.blocks, caches, strict=True):
+            if isinstance(cache, StateSlots):
+                assert isinstance(block, MixerBlock)
+                assert isinstance(block.mixer, RecurrentMixer)
+                block.mixer.accept(batch, cache)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         normed = self.norm.to_format(hidden, self.head.input_format)

@@ -46,10 +46,8 @@ class DraftBudget:
             return 0
         rows = self._sequences + len(self.taken)
         price = model.of_weights(rows + 1) - model.of_weights(rows) + model.of_attending(len(draft.request.tokens))
-        if not model.state:
-            return price
-        # Recurrent state is copied before a draft, and a miss computes the rows before it again.
-        return 2 * price + (price + 2 * model.state) * (not draft.tokens)
+        # Recurrent state is copied before a draft, and after a rejection it is updated once more.
+        return price + 3 * model.state * (not draft.tokens)
 
     def pays(self, draft: "Draft", chance: float) -> bool:
         """Whether to add a token to the draft, after which all of it is right with this `chance`."""

@@ -13,7 +13,6 @@ from ..scheduler import ScheduledTokens
 from .budget import DraftBudget, StepSizes
 from .draft import AcceptanceRate, Draft, Drafter
 
-_LONGEST_BACKLOG = 4  # a sequence with more tokens to compute catches up before it drafts again
 _OWN_MEMORY = 0.97
 _COMMON_MEMORY = 0.995
 _LONGEST_PAUSE = 16  # steps
@@ -21,8 +20,8 @@ _DRAFT_ROWS = 64  # beyond the largest batch. So many already share the cost of 
 
 
 def _is_decoding(part: ScheduledTokens[Request]) -> bool:
-    request, start, stop = part
-    return stop == len(request.tokens) and start >= max(request.prompt_length, stop - _LONGEST_BACKLOG)
+    request, start, _ = part
+    return request.prompt_length <= start == len(request.tokens) - 1
 
 
 def rows_of_logits(settings: Speculation | None, step_tokens: int, sequences: int) -> int:
