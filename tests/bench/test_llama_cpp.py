@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenmill.bench.llama_cpp import LlamaCpp
+from tokenmill.bench.llama_cpp import LlamaCpp, Switches
 from tokenmill.bench.model import Peers, measure
 from tokenmill.bench.workloads import WORKLOADS
 from tokenmill.engine.config import EngineConfig
@@ -26,8 +26,14 @@ FORK = """*--help*) echo --run-time-repack ;; *"-gp 16,64 -fa 0 -rtr 1"*) speed=
 def test_one_slow_run_does_not_hold_llama_cpp_to_its_slower_setting(tmp_path):
     seen = tmp_path / "seen"
     cases = f"""*--help*) ;; *"-fa 1"*) speed=15 ;; *) [ -e "{seen}" ] && speed=20 || speed=10; touch "{seen}" ;;"""
-    peer = LlamaCpp(peer_in(tmp_path, cases), tmp_path / "tiny-Q8_0.gguf", 1, 1.0)
+    peer = LlamaCpp(peer_in(tmp_path, cases), tmp_path / "tiny-Q8_0.gguf", 1, 1.0, Switches())
     assert [peer.speed(WORKLOADS["deep"]) for _ in range(3)] == [15, 20, 20]
+
+
+def test_a_setting_that_is_given_is_the_only_one_tried(tmp_path):
+    folder = peer_in(tmp_path, FORK)
+    for switches, speed in [(Switches(repack=True), 40), (Switches(flash_attention=True), 5)]:
+        assert LlamaCpp(folder, folder / "tiny-Q8_0.gguf", 1, 1.0, switches).speed(WORKLOADS["decode"]) == speed
 
 
 def test_each_cell_is_compared_with_its_best_peer(tmp_path):

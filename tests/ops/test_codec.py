@@ -1,5 +1,6 @@
 """What the weight codec must keep exact: extreme codes and scales, and the same bits in any batch."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -8,15 +9,17 @@ import torch
 
 from tokenmill import ops, runtime
 from tokenmill.formats import MXFP4, NVFP4, CodedMatrix, WeightFormat
+from tokenmill.kernels.cpu.matmul import block_inputs
 from tokenmill.runtime.isa import runnable_targets
 
 from ..gpu.test_kernels import run_on_gpu
-from ..kernels.lowerings import NATIVE
+from ..kernels.lowerings import NATIVE, WIDE_TILES
 from ..tiers import mostly_exhaustive
 from .cases import F16, F32, Draw
 from .cases.products import FORMATS, coded_weight
 
 FOLDED = ["2bit-16-min-nibbles", "3bit-16-blocks"]
+SUMMED = ["6bit-16-summed-blocks", "4bit-32-min-blocks", "3bit-table-blocks"]
 NARROW = [*FOLDED, "1bit-table", "3bit-table-blocks", "4bit-wide-table", "mxfp4", "nvfp4"]
 
 
@@ -31,7 +34,7 @@ def target(request):
         yield
 
 
-@pytest.mark.parametrize("name", [*FOLDED, "4bit-wide-table"])
+@pytest.mark.parametrize("name", [*FOLDED, "4bit-wide-table", *SUMMED])
 def test_extreme_levels_and_sub_scales_multiply_exactly(target, name):
     """No byte overflows into its neighbour, and no 16-bit sum saturates."""
     format = FORMATS[name]
@@ -47,17 +50,40 @@ def test_extreme_levels_and_sub_scales_multiply_exactly(target, name):
     matrix = CodedMatrix(format, codes, scales, scales.flip(0) if format.minimum else None)
     x = torch.randint(2, (11, width)) * 254.0 - 127
     x[:2] = torch.tensor([[127], [-127]])
-    assert torch.equal(ops.linear(x, matrix.packed()), (x.double() @ matrix.dequantize(torch.float64).T).float())
+    expected = (x.double() @ matrix.dequantize(torch.float64).T).float()
+    rounding = 4 * (name in SUMMED)  # their sums pass 2^24, and an overflow would be off by 2^16 or more
+    torch.testing.assert_close(ops.linear(x, matrix.packed()), expected, atol=rounding, rtol=0)
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(NARROW, *FOLDED))
-def test_a_row_has_the_same_bits_in_any_batch(name):
+def test_codes_of_minus_128_overflow_no_run():
+    matrix = CodedMatrix(FORMATS[SUMMED[0]], torch.zeros(16, 256, dtype=torch.uint8), torch.ones(16, 16, 2))
+    x = ops.QuantizedTensor(torch.full((9, 256), -128, dtype=torch.int8), torch.ones(9, 1))
+    assert (ops.linear(x, matrix.packed()) == 256 * 32 * 128).all()
+
+
+@pytest.mark.parametrize("name", mostly_exhaustive([*FOLDED, *SUMMED], FOLDED[0], SUMMED[0]))
+def test_sub_scales_as_targets_with_32_bit_dot_products_apply_them(monkeypatch, name):
+    """In portable instructions, with the tiles of AVX-512."""
+    monkeypatch.setattr(block_inputs, "sums_in_pairs", lambda target: False)
+    weight, _ = coded_weight(Draw(0), FORMATS[name], 40, 600)
+    x = torch.randn(19, 600)
+    with runtime.configured(target=replace(WIDE_TILES, name="wide-dots")):
+        together = ops.linear(x, weight)
+        assert torch.equal(torch.cat([ops.linear(row, weight) for row in x.split(1)]), together)
+    monkeypatch.undo()
+    torch.testing.assert_close(together, ops.linear(x, weight), atol=1e-5 * together.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize("weight_only", [False, True])
+@pytest.mark.parametrize("name", mostly_exhaustive([*NARROW, *SUMMED], *FOLDED, SUMMED[0]))
+def test_a_row_has_the_same_bits_in_any_batch(name, weight_only):
     weight, _ = coded_weight(Draw(0), FORMATS[name], 83, 600)
-    x = torch.randn(23, 600)
-    alone = torch.cat([ops.linear(row, weight) for row in x.split(1)])
-    for threads, rows in itertools.product([1, 2], [2, 7, 23]):
+    x = torch.randn(71, 600)
+    linear = functools.partial(ops.linear, weight=weight, weight_only=weight_only)
+    alone = torch.cat([linear(row) for row in x.split(1)])
+    for threads, rows in itertools.product([1, 2], [2, 7, 23, 71]):
         with runtime.configured(fixed_threads=threads):
-            assert torch.equal(torch.cat([ops.linear(part, weight) for part in x.split(rows)]), alone)
+            assert torch.equal(torch.cat([linear(part) for part in x.split(rows)]), alone)
 
 
 @pytest.mark.parametrize("name", FOLDED)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from ..checkpoints.gguf import Gguf, part_names
 from .workloads import Workload
@@ -13,6 +14,14 @@ from .workloads import Workload
 _BATCHED_ROW = re.compile(r"^\|(?: *[\d.]+ \|){7} *([\d.]+) \|", re.MULTILINE)
 _SPEED = re.compile(r'"avg_ts": ([\d.]+)')
 _PERPLEXITY = re.compile(r"Final estimate: PPL.* = ([\d.]+)")
+_LONG_PROMPT = 2048  # tokens. A run to warm up would double the time of so many, and gain the peer nothing
+
+
+class Switches(NamedTuple):
+    """The peers' settings. None tries both."""
+
+    flash_attention: bool | None = None
+    repack: bool | None = None  # only ik_llama.cpp has it
 
 
 def _existing(file: Path) -> Path:
@@ -41,17 +50,19 @@ class LlamaCpp:
     """Runs the peer's own benchmark programs.
 
     Flash attention is the default, but on a CPU it can halve the speed of deep decoding, and ik_llama.cpp's run-time
-    repacking trades prefill for decoding. So every round tries all settings and counts the fastest. Choosing once would
-    let one disturbed run hold the peer to a slower one in all rounds.
+    repacking trades prefill for decoding. So every round tries all settings that are left open, and counts the fastest.
+    Choosing once would let one disturbed run hold the peer to a slower one in all rounds.
     """
 
-    def __init__(self, folder: Path, file: Path, threads: int, streamed: float) -> None:
+    def __init__(self, folder: Path, file: Path, threads: int, streamed: float, switches: Switches) -> None:
         """Takes the peer's folder, the model's file, and the share of the weights that a token reads."""
         self.precision = precision_in_name(file)
         self._folder = folder
         self._file = file
         self._common = ["-m", str(file), "-t", str(threads)]
         self._is_ik = "--run-time-repack" in self._run("llama-bench", "--help")
+        flash, repack = ((True, False) if one is None else (one,) for one in switches)
+        self._settings = list(itertools.product(map(int, flash), repack if self._is_ik else (False,)))
         self.name = "ik_llama.cpp" if self._is_ik else "llama.cpp"
         self.weight_bytes = int(streamed * sum(file.with_name(name).stat().st_size for name in part_names(file.name)))
 
@@ -69,8 +80,7 @@ class LlamaCpp:
 
     def speed(self, workload: Workload) -> float:
         run = self._batched_speed if workload.sequences > 1 else self._single_speed
-        settings = itertools.product((1, 0), (False, True) if self._is_ik else (False,))
-        return max(run(workload, flash, repack) for flash, repack in settings)
+        return max(run(workload, flash, repack) for flash, repack in self._settings)
 
     def _batched_speed(self, workload: Workload, flash: int, repack: bool) -> float:
         context = workload.sequences * max(workload.prompt + workload.steps, 256)
@@ -85,6 +95,8 @@ class LlamaCpp:
         sizes: list[object]
         if not workload.steps:
             sizes = ["-p", workload.prompt, "-n", 0]
+            if workload.prompt >= _LONG_PROMPT:
+                sizes += ["-w", 0] if self._is_ik else ["--no-warmup"]
         elif self._is_ik:
             sizes = ["-p", 0, "-n", 0, "-gp", f"{workload.prompt},{workload.steps}"]
         else:

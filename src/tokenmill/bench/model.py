@@ -12,7 +12,7 @@ from ..engine.config import EngineConfig
 from ..engine.setup import Loaded, start
 from ..progress import stage
 from .contenders import CTranslate2, Tokenmill, Transformers
-from .llama_cpp import LlamaCpp, llama_cpp_file, precision_in_name, program_in
+from .llama_cpp import LlamaCpp, Switches, llama_cpp_file, precision_in_name, program_in
 from .machine import copy_bandwidth, describe_device, int8_rate, read_bandwidth, reset_peak, resident_bytes
 from .workloads import USUAL_WORKLOADS, Contender, Workload, workload_named
 
@@ -33,6 +33,7 @@ class Peers(NamedTuple):
     transformers: bool | None = None  # None includes it if it is installed and the model is float safetensors
     ctranslate2: bool = False
     llama_cpp: Sequence[Path] = ()  # the folders of llama.cpp and its forks. The first holds the converted files
+    switches: Switches = Switches()
 
 
 class _Limits(NamedTuple):
@@ -47,7 +48,9 @@ def _is_installed(package: str) -> bool:
 
 
 def _check_peers(peers: Peers, checkpoint: Checkpoint, config: EngineConfig) -> None:
-    if any(peers) and config.kv_cache != "auto":
+    if not peers.llama_cpp and peers.switches != Switches():
+        raise ValueError("--flash-attention and --repack are settings of the peers that --llama-cpp names")
+    if (peers.transformers or peers.ctranslate2 or peers.llama_cpp) and config.kv_cache != "auto":
         raise ValueError("--kv-cache is timed without peers, since they keep their own type of cache")
     for package, wanted in (("transformers", peers.transformers), ("ctranslate2", peers.ctranslate2)):
         if wanted and not (_is_installed(package) and _is_installed("transformers")):
@@ -126,7 +129,7 @@ def measure(
     ]
     if peer_file:
         streamed = loaded.streamed_bytes / loaded.weight_bytes
-        contenders += [LlamaCpp(folder, peer_file, threads, streamed) for folder in peers.llama_cpp]
+        contenders += [LlamaCpp(folder, peer_file, threads, streamed, peers.switches) for folder in peers.llama_cpp]
     comparable = not (gguf or checkpoint.quantization) and config.kv_cache == "auto"
     if peers.transformers is not False and _is_installed("transformers") and comparable:
         contenders.append(Transformers(checkpoint.local_name, threads, device))

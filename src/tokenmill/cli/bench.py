@@ -47,6 +47,11 @@ def model_command(
             "Unless --model is a GGUF file, the first also holds those."
         ),
     ] = None,
+    flash_attention: Annotated[
+        bool | None,
+        Option(help="That setting of those peers. By default each round tries both, and counts the faster."),
+    ] = None,
+    repack: Annotated[bool | None, Option(help="Likewise for ik_llama.cpp's run-time repacking.")] = None,
     perplexity: Annotated[bool, Option("--perplexity", help="Also measure each engine's perplexity.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -56,14 +61,18 @@ def model_command(
     """
     from ..bench import model as whole_model
     from ..bench import speculation
+    from ..bench.llama_cpp import Switches
 
     config = engine_config(engine)
+    switches = Switches(flash_attention=flash_attention, repack=repack)
     if config.speculate and any(engine[name] is not None for name in ("speculate", "draft_model", "draft_tokens")):
-        if workload or transformers or ctranslate2 or llama_cpp or perplexity:
+        if workload or transformers or ctranslate2 or llama_cpp or perplexity or switches != Switches():
             raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
         _show(speculation.measure(model, config, rounds), as_json, tables.print_speculation)
     else:
-        peers = whole_model.Peers(transformers=transformers, ctranslate2=ctranslate2, llama_cpp=llama_cpp or ())
+        peers = whole_model.Peers(
+            transformers=transformers, ctranslate2=ctranslate2, llama_cpp=llama_cpp or (), switches=switches
+        )
         report = whole_model.measure(model, config, workload or [], rounds, peers, perplexity)
         _show(report, as_json, tables.print_model)
 

@@ -104,7 +104,11 @@ class Worker:
         for source, target in copies:
             ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
         self.model.prepare(longest)
-        if not self._records or descriptor.tokens > max(descriptor.sampled, _FEW_TOKENS):
+        is_whole_chunk = (
+            descriptor.tokens == self.config.step_tokens and descriptor.outputs <= descriptor.sequences == 1
+        )
+        may_recur = is_whole_chunk or descriptor.tokens <= max(descriptor.sampled, _FEW_TOKENS)
+        if not (self._records and may_recur):
             return self.replayer.run_once(self.forward, descriptor)
         if descriptor.mode == ForwardMode.ACCEPT:
             return self._accepting.run(self.forward, descriptor)

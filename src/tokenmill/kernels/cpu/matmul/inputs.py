@@ -49,7 +49,7 @@ def _integer_inputs(x: QuantizedRows, format: WeightFormat, target: Target) -> I
     record = record_for(format, target)
     return Inputs(
         data=None,
-        stride=x.statistics.shape[1] * record.size,
+        stride=record.size,
         statistics=statistics,
         offset=0,
         codes=rows_of(x.data),
@@ -61,7 +61,11 @@ def _integer_inputs(x: QuantizedRows, format: WeightFormat, target: Target) -> I
 def _takes_codes(x: QuantizedTensor, format: WeightFormat, target: Target) -> bool:
     """Whether the integer microkernel can multiply these codes as they are, without dequantising them."""
     by_row = x.codes.dtype == torch.int8 and not x.nibbles and x.scales.shape[1] == 1
-    return by_row and format.bits > 0 and not format.floating and dots_any_byte(target, dot_form(format, target).signed)
+    if not by_row or not format.bits or format.floating:
+        return False
+    # They may hold -128, and a run that starts from the weights' excess has no room for that.
+    fills_16_bits = format.sums_blocks and (record := record_for(format, target)).run and record.excess
+    return dots_any_byte(target, dot_form(format, target).signed) and not fills_16_bits
 
 
 def prepare_inputs(

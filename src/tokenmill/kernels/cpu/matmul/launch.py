@@ -15,6 +15,7 @@ from .unpacked import describe_unpacked, stage_floats
 from .weights import Weight
 
 _INPUT_BYTES_PER_LANE = 24 << 10  # a block of rows stays in the second-level cache, which is larger where vectors are
+_ROWS_PER_STAGE = 64  # repay the unpacking of a panel, even if they then come from the third-level cache
 _ROUNDS = 2
 _FEW_PANELS = 8  # cutting up fewer would spend more on converting the inputs again than it evens out
 
@@ -42,15 +43,19 @@ def linear(
     panels = -(-columns // PANEL)
     threads = threads if rows * columns * w.padded_k >= MIN_PARALLEL_WORK else 1
     inputs = prepare_inputs(x, w, weight_only, Routing(offsets), target)
-    unpacks_codes = inputs.statistics or (w.format.bits and target.lanes < PANEL)
+    unpacks_codes = inputs.statistics or (w.format.bits and target.lanes < PANEL and rows < _ROWS_PER_STAGE)
     tile_rows, tile_panels = byte_tile(target) if unpacks_codes else float_tile(target)
-    if inputs.staged_type:
+    if inputs.record:
+        row_bytes = inputs.stride * -(-w.padded_k // inputs.record.block)
+    elif inputs.staged_type:
         row_bytes = inputs.stride * inputs.staged_type.size
     else:
         row_bytes = w.padded_k * inputs.data.element_size()  # type: ignore[union-attr]
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // row_bytes
     min_tiles = 4 if operand.unpacked is None or panels <= _FEW_PANELS else 16  # staging a panel needs more to repay it
-    max_rows = min(max(fitting_rows, min_tiles * tile_rows), 256)
+    stages_weights = inputs.record or (w.format.bits and not inputs.statistics)
+    min_rows = max(min_tiles * tile_rows, _ROWS_PER_STAGE if stages_weights else 0)
+    max_rows = min(max(fitting_rows, min_rows), 256)
     panels_together = 2 if gate is None else 1
     experts = 1 if offsets is None else offsets.shape[0] - 1
     is_spread = threads > 1 and operand.unpacked is None and (experts > 1 or panels > _FEW_PANELS)
@@ -78,7 +83,7 @@ def linear(
         rows=rows,
         block_rows=block_rows,
         runs=runs,
-        x=inputs,
+        x=inputs._replace(block_stride=block_rows * inputs.stride),
         weight=operand,
         gate=None if gate is None else _operand(gate),
         output=Output.of(epilogue, out),

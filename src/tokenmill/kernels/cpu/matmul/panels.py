@@ -48,6 +48,7 @@ class Inputs(NamedTuple):
     source: Pages | None = None  # instead of `data`: what a task converts to `staged_type`, a block at a time
     codes: Any = None  # instead of `data`: `Rows` of codes, which a task stages in the form of `record`
     record: Any = None  # a `BlockRecord`
+    block_stride: int = 0  # from the records of one super-block to those of the next
     staged_type: DType | None = None
 
 
@@ -70,6 +71,11 @@ def offset_sums(panels: Panels, rows: int) -> Panels:
 @primitive
 def filled(element: Any, dtype: DType, panels: Panels, rows: int) -> Vec:
     return full(element, dtype, PANEL * len(panels), rows)
+
+
+@primitive
+def load_sums(panels: Panels, rows: int) -> Vec:
+    return join_lanes([load(sums, PANEL, rows, PANEL) for *_, sums in panels])
 
 
 @primitive

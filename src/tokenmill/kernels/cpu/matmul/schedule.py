@@ -15,11 +15,13 @@ from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
 from .block_inputs import stage_row
 from .epilogue import Output, apply_epilogue
 from .panels import Inputs, Panel, Panels, offset_sums, panel_of
-from .tiles import microkernel
+from .super_blocks import super_block_tiles
+from .tiles import microkernel, weight_only_tiles
 from .unpacked import Unpacked, staged_panel
 from .weights import Weight
 
 _PREFETCH_BYTES = 1024  # how far ahead a single pass over the weights prefetches
+_TILES_TO_STAGE = 2  # a single one unpacks the weights straight into its registers
 
 
 class Runs(NamedTuple):
@@ -99,6 +101,14 @@ def _multiply_rows(x: Inputs, block: Ptr, w: Weight, panels: Panels, first: int,
     ahead = size if count > 1 else _PREFETCH_BYTES
     prefetch_step = (w.step_bytes + passes - 1) // passes
     row = 0
+    if count >= _TILES_TO_STAGE * tile_rows:
+        if x.record is not None:
+            row = count - rest
+            super_block_tiles(x, block, w, panels, row, tile_rows, ahead, prefetch_step)
+        elif w.format.bits != 0 and x.statistics is None and block.dtype == F32:
+            row = count - rest
+            weight_only_tiles(x, block, w, panels, row, tile_rows, ahead, prefetch_step)
+        ahead += row // tile_rows * (size // passes)
     while row < count:
         below = offset_sums(panels, row)
         values = block + row * x.stride
@@ -137,7 +147,8 @@ def _input_block(a: MatmulArgs, first: int, count: int, stage: Ptr) -> Ptr:
     for row in range(count):
         to = block + row * a.x.stride
         if a.x.source is None:
-            stage_row(to, row_at(a.x.codes, first + row), row_at(a.x.statistics, first + row), width, a.x.record)
+            codes = row_at(a.x.codes, first + row)
+            stage_row(to, a.x.block_stride, codes, row_at(a.x.statistics, first + row), width, a.x.record)
         else:
             prefetch_head(a.x.source, 0, 0, first + row + 1)
             read_head(to, PANEL, a.x.source, 0, 0, first + row, width)

@@ -1,24 +1,26 @@
 """The microkernel for weights in super-blocks, as K-quants are, and activations with one scale for each of those.
 
-Within a super-block only the integer sub-scales apply, at one multiply-add for each group. The scales of both sides,
-and the minimums, come once at its end. In Q2_K and Q3_K, level * sub-scale fits in a byte, so the sub-scales are
-*folded* into the weights and the whole super-block is summed in integers.
+Within a super-block only the integer sub-scales apply. The scales of both sides, and the minimums, come once at its
+end. How the sub-scales apply depends on the target's dot product:
+
+- One that widens 16-bit sums multiplies by them as it does so, and the whole super-block is summed in integers.
+- Otherwise, in Q2_K and Q3_K, level * sub-scale fits in a byte, so they are *folded* into the weights.
+- Otherwise each group takes a multiply-add of floats.
 """
 
+import functools
 from typing import Any
 
 from ....formats import PANEL, SPAN, WeightFormat
 from ....formats.codec import STEP
 from ..simd import (
     F32,
-    I16,
     I32,
-    U8,
     Const,
     Ptr,
     Vec,
+    Widening,
     add_outer,
-    bitcast,
     cast,
     current_target,
     dot_bytes,
@@ -31,56 +33,26 @@ from ..simd import (
     pinned,
     primitive,
     register_lanes,
+    routine,
     split_lanes,
     split_rows,
     store,
     view,
 )
 from .block_inputs import BlockRecord
-from .decoding import dot_form, integer_sub_scales, load_codes, load_dot_bytes, load_super_scales, span_at
-from .panels import Inputs, Panels, filled, prefetch_codes, prefetch_scales, store_sums
+from .block_weights import new_stage, spans_of, stage_span
+from .decoding import dot_form, load_super_scales
+from .panels import Inputs, Panels, filled, offset_sums, prefetch_codes, store_sums
 from .weights import Weight
-
-_BOTH_BYTES = 0x0101
-
-
-def _sub_scales_of_span(scales: Ptr, block: Any, span: Any, format: WeightFormat) -> list[Vec]:
-    """Loads int32 [PANEL] for each of the one or two groups in a super-block's span."""
-    count = SPAN * format.groups_per_block // format.block
-    groups = [span * count + index for index in range(count)]
-    first = scales + (block * format.lines_per_block + format.super_scale_lines) * PANEL
-    lines = [first + (group >> format.groups_per_line - 1) * PANEL for group in groups]
-    prefetch_scales(lines[0])
-    return [integer_sub_scales(load(line, PANEL), group, format) for line, group in zip(lines, groups, strict=True)]
 
 
 @primitive
 def _starting_dots(panels: Panels, x: Ptr, stride: int, rows: int, index: Any, record: BlockRecord) -> Vec:
-    """Returns the integer sums that cancel the weights' excess, from the start `index` of each row's record."""
-    if not record.excess:
+    """Returns the int32 sums that cancel the weights' excess, from the start `index` of each row's record."""
+    if not record.excess or record.run:
         return filled(0, I32, panels, rows)
     starts = (load(view(x + row * stride + record.starts_at, I32) + index, 1) for row in range(rows))
     return join_rows([full(start, I32, PANEL * len(panels)) for start in starts])
-
-
-@primitive
-def _multiply_groups(
-    total: Vec, panels: Panels, x: Ptr, stride: int, block: Any, span: Any, format: WeightFormat, record: BlockRecord
-) -> Vec:
-    """Adds the integer sums of a span's groups to the float32 `total`, each times its sub-scale."""
-    spans = [span_at(lines, block * format.block + span * SPAN, format) for lines, *_ in panels]
-    by_panel = [_sub_scales_of_span(scales, block, span, format) for _, scales, *_ in panels]
-    steps = record.group // STEP
-    for index, sub_scales in enumerate(zip(*by_panel, strict=True)):
-
-        def weights(step: int, first: int = index * steps) -> Vec:
-            return join_lanes([load_dot_bytes(at, first + step, format) for at in spans])
-
-        rows = [x + row * stride + span * SPAN + index * record.group for row in range(total.rows)]
-        dots = _starting_dots(panels, x, stride, total.rows, span * (SPAN // record.group) + index, record)
-        dots = dot_bytes(dots, weights, rows, steps, dot_form(format, current_target()).bits)
-        total = _add_scaled(total, dots, cast(join_lanes(sub_scales), F32))
-    return total
 
 
 def _add_scaled(total: Vec, dots: Vec, factors: Vec) -> Vec:
@@ -92,47 +64,61 @@ def _add_scaled(total: Vec, dots: Vec, factors: Vec) -> Vec:
     return join_rows(rows)
 
 
-def _folded(codes: Vec, sub_scales: Vec, format: WeightFormat) -> Vec:
-    """Returns the bytes level * sub-scale, shifted to start at zero.
-
-    One 16-bit product serves two codes: each result fits its byte, so whatever one carries into the other cancels.
-    """
-    assert format.folded_range
-    factors = bitcast(sub_scales & 0xFFFF | sub_scales << 16, I16)
-    shifts = (factors * -format.zero - format.folded_range.start) * _BOTH_BYTES
-    return bitcast(bitcast(codes, I16) * factors + shifts, U8)
-
-
 @primitive
-def _multiply_folded(
-    dots: Vec, panels: Panels, x: Ptr, stride: int, block: Any, span: Any, format: WeightFormat, record: BlockRecord
+def _multiply_span(
+    total: Vec,
+    panels: Panels,
+    stage: Ptr | None,
+    x: Ptr,
+    stride: int,
+    block: Any,
+    span: Any,
+    format: WeightFormat,
+    record: BlockRecord,
 ) -> Vec:
-    """Adds a span's products, with their sub-scales, to the int32 `dots`."""
-    k = block * format.block + span * SPAN
-    steps = SPAN // STEP
-    sources = [
-        (span_at(lines, k, format), _sub_scales_of_span(scales, block, span, format)) for lines, scales, *_ in panels
-    ]
+    """Adds a span's products, with their sub-scales, to `total`."""
+    sources = spans_of(panels, stage, block, span, format, record)
+    records = [x + row * stride for row in range(total.rows)]
+    size = SPAN if record.folded_bits else record.group
+    bits = record.folded_bits or dot_form(format, current_target()).bits
+    for index in range(SPAN // size):
 
-    def weights(step: int) -> Vec:
-        half = 2 * step // steps
-        return join_lanes([_folded(load_codes(at, step, format, PANEL), subs[half], format) for at, subs in sources])
+        def weights(step: int, first: int = index * size // STEP) -> Vec:
+            return join_lanes([source.step(first + step) for source in sources])
 
-    rows = [x + row * stride + span * SPAN for row in range(dots.rows)]
-    if dots.rows > 1:
-        return dot_bytes(dots, weights, rows, steps, record.folded_bits)
-    # A single row has too few sums to hide the latency of a dot product, unless its spans overlap.
-    return dots + dot_bytes(full(0, I32, dots.lanes), weights, rows, steps, record.folded_bits)
+        group = span * (SPAN // size) + index
+        multiply = functools.partial(
+            dot_bytes, weights=weights, inputs=[at + group * size for at in records], steps=size // STEP, bits=bits
+        )
+        if record.folded_bits:
+            # A single row has too few sums to hide the latency of a dot product, unless its spans overlap.
+            return multiply(total) if total.rows > 1 else total + multiply(full(0, I32, total.lanes))
+        factors = join_lanes([source.factors(index) for source in sources])
+        if record.run:
+            first_start = group * (size // record.inputs_per_start)
+            starts = [view(at + record.starts_at, I32) + first_start for at in records] if record.excess else []
+            total = multiply(total, widening=Widening(run=record.run, factors=factors, starts=starts))
+        else:
+            total = _add_scaled(total, multiply(_starting_dots(panels, x, stride, total.rows, group, record)), factors)
+    return total
 
 
 @primitive
 def _multiply_minimums(
-    total: Vec, panels: Panels, x: Ptr, stride: int, block: Any, span: Any, format: WeightFormat, record: BlockRecord
+    total: Vec,
+    panels: Panels,
+    stage: Ptr | None,
+    x: Ptr,
+    stride: int,
+    block: Any,
+    span: Any,
+    format: WeightFormat,
+    record: BlockRecord,
 ) -> Vec:
     """Adds the sub-scales of a span's minimums, each times the sum of its group's activations."""
-    by_panel = [_sub_scales_of_span(minimums, block, span, format) for _, _, minimums, _ in panels]
-    for index, sub_scales in enumerate(zip(*by_panel, strict=True)):
-        columns = split_lanes(cast(join_lanes(sub_scales), F32), register_lanes())
+    sources = spans_of(panels, stage, block, span, format, record)
+    for index in range(SPAN // record.group):
+        columns = split_lanes(join_lanes([source.minimum_factors(index) for source in sources]), register_lanes())
 
         def sum_of(row: int, group: Any = span * (SPAN // record.group) + index) -> Vec:
             return load(view(x + row * stride + record.sums_at, F32) + group, 1)
@@ -154,29 +140,67 @@ def _add_block(
 
 
 @inline
+def _blocks_in(w: Weight) -> int:
+    return (w.padded_k + w.format.block - 1) // w.format.block
+
+
+@inline
+def _spans_in(w: Weight, block: int) -> int:
+    return min(w.format.block, w.padded_k - block * w.format.block) // SPAN
+
+
+@inline
+def _multiply_block(
+    x: Inputs,
+    records: Ptr,
+    w: Weight,
+    panels: Panels,
+    stage: Ptr | None,
+    block: int,
+    rows: Const,
+    ahead: int,
+    step: int,
+) -> int:
+    """Adds one super-block's products to the sums. Returns how far the prefetching has come, by `step` for each."""
+    share = SPAN // w.step * step
+    if x.record.sums_integers:
+        total = _starting_dots(panels, records, x.stride, rows, 0, x.record)
+    else:
+        total = filled(0, F32, panels, rows)
+    for span in range(_spans_in(w, block)):
+        prefetch_codes(panels, rows, ahead, SPAN // w.step * w.step_bytes, share)
+        total = _multiply_span(total, panels, stage, records, x.stride, block, span, w.format, x.record)
+        ahead += share
+    _add_block(panels, total, records + x.record.scale_at, x.stride, block, w.format, False)
+    if w.format.minimum:
+        offsets = filled(0, F32, panels, rows)
+        for span in range(_spans_in(w, block)):
+            offsets = _multiply_minimums(offsets, panels, stage, records, x.stride, block, span, w.format, x.record)
+        _add_block(panels, offsets, records + x.record.scale_at, x.stride, block, w.format, True)
+    return ahead
+
+
+@inline
 def super_block_tile(
     x: Inputs, records: Ptr, w: Weight, panels: Panels, rows: Const, ahead: int, prefetch_step: int
 ) -> None:
     """Multiplies staged rows of `BlockRecord`s by the panels."""
-    steps = SPAN // w.step
     store_sums(panels, filled(0, F32, panels, rows))
-    for block in range((w.padded_k + w.format.block - 1) // w.format.block):
-        spans = min(w.format.block, w.padded_k - block * w.format.block) // SPAN
-        if x.record.folded_bits:
-            total = _starting_dots(panels, records, x.stride, rows, 0, x.record)
-        else:
-            total = filled(0, F32, panels, rows)
-        for span in range(spans):
-            prefetch_codes(panels, rows, ahead, SPAN // w.step * w.step_bytes, steps * prefetch_step)
-            if x.record.folded_bits:
-                total = _multiply_folded(total, panels, records, x.stride, block, span, w.format, x.record)
-            else:
-                total = _multiply_groups(total, panels, records, x.stride, block, span, w.format, x.record)
-            ahead += steps * prefetch_step
-        _add_block(panels, total, records + x.record.scale_at, x.stride, block, w.format, False)
-        if w.format.minimum:
-            offsets = filled(0, F32, panels, rows)
-            for span in range(spans):
-                offsets = _multiply_minimums(offsets, panels, records, x.stride, block, span, w.format, x.record)
-            _add_block(panels, offsets, records + x.record.scale_at, x.stride, block, w.format, True)
-        records += x.record.size
+    for block in range(_blocks_in(w)):
+        ahead = _multiply_block(x, records + block * x.block_stride, w, panels, None, block, rows, ahead, prefetch_step)
+
+
+@routine
+def super_block_tiles(
+    x: Inputs, records: Ptr, w: Weight, panels: Panels, count: int, rows: Const, ahead: int, prefetch_step: int
+) -> None:
+    """Multiplies `count` rows, in whole tiles of `rows`, and unpacks each super-block only once for all of them."""
+    stage = new_stage(panels, w.format)
+    for row in range(0, count, rows):
+        store_sums(offset_sums(panels, row), filled(0, F32, panels, rows))
+    for block in range(_blocks_in(w)):
+        for span in range(_spans_in(w, block)):
+            stage_span(stage, panels, block, span, w.format, x.record)
+        for row in range(0, count, rows):
+            at = records + row * x.stride + block * x.block_stride
+            ahead = _multiply_block(x, at, w, offset_sums(panels, row), stage, block, rows, ahead, prefetch_step)

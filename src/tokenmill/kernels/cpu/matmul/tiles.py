@@ -3,6 +3,7 @@
 Every output is summed in order of input by a single lane, so it depends on no other row and on no tile's shape.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from ....formats import PANEL, SPAN, WeightFormat
@@ -20,12 +21,14 @@ from ..simd import (
     bitcast,
     cast,
     current_target,
+    divide,
     dot_bytes,
     dot_pairs,
     fma,
     inline,
     join_lanes,
     load,
+    local,
     primitive,
     register_lanes,
     routine,
@@ -40,6 +43,8 @@ from .panels import (
     Panels,
     broadcast,
     filled,
+    load_sums,
+    offset_sums,
     prefetch_codes,
     prefetch_panels,
     prefetch_scales,
@@ -48,6 +53,8 @@ from .panels import (
 )
 from .super_blocks import super_block_tile
 from .weights import Weight, group_size
+
+_STAGED_INPUTS = 128  # of dequantised weights, which stay in the first-level cache
 
 
 def float_tile(target: Target) -> tuple[int, int]:
@@ -96,6 +103,19 @@ def _float_tile(x: Inputs, values: Ptr, w: Weight, panels: Panels, rows: Const, 
     store_sums(panels, total)
 
 
+def _levels(panels: Panels, k: Any, format: WeightFormat) -> Vec:
+    return join_lanes([load_levels(span_at(lines, k, format), (k & 31) >> 2, format, PANEL) for lines, *_ in panels])
+
+
+def _dequantized(panels: Panels, k: Any, group: Any, format: WeightFormat) -> Iterator[Vec]:
+    """Yields the float32 weights of each input in one step of codes."""
+    words = _levels(panels, k, format)
+    scales = join_lanes([load_scales(panel[1], group, format) for panel in panels])
+    for byte in range(STEP):
+        w = dequantize_byte(words, byte, format) * scales
+        yield w + join_lanes([load_scales(panel[2], group, format) for panel in panels]) if format.minimum else w
+
+
 @primitive
 def _multiply_dequantized(
     total: Vec, panels: Panels, x: Ptr, stride: int, k: Any, group: int, format: WeightFormat
@@ -104,18 +124,13 @@ def _multiply_dequantized(
 
     Every level is exact in bfloat16, so inputs of that type take them in pairs, and leave the scales for later.
     """
-    spans = [span_at(lines, k, format) for lines, *_ in panels]
-    words = join_lanes([load_levels(span, (k & 31) >> 2, format, PANEL) for span in spans])
     if x.dtype == BF16:
+        words = _levels(panels, k, format)
         for byte in range(0, STEP, 2):
             low, high = (bitcast(dequantize_byte(words, byte + i, format), U32) for i in (0, 1))
             total = _multiply_floats(total, low >> 16 | high, x + k + byte, stride)
         return total
-    scales = join_lanes([load_scales(panel[1], group, format) for panel in panels])
-    for byte in range(STEP):
-        w = dequantize_byte(words, byte, format) * scales
-        if format.minimum:
-            w += join_lanes([load_scales(panel[2], group, format) for panel in panels])
+    for byte, w in enumerate(_dequantized(panels, k, group, format)):
         total = _multiply_floats(total, w, x + k + byte, stride)
     return total
 
@@ -144,6 +159,44 @@ def _weight_only_tile(
             total = filled(0, F32, panels, rows)
     if values.dtype != BF16:
         store_sums(panels, total)
+
+
+@primitive
+def _new_stage(panels: Panels) -> Ptr:
+    return local(F32, _STAGED_INPUTS * PANEL * len(panels))
+
+
+@primitive
+def _stage_step(stage: Ptr, index: Any, panels: Panels, k: Any, group: Any, format: WeightFormat) -> None:
+    for byte, w in enumerate(_dequantized(panels, k, group, format)):
+        store(stage + (index + byte) * w.lanes, w)
+
+
+@primitive
+def _multiply_staged(total: Vec, stage: Ptr, x: Ptr, stride: int, index: Any) -> Vec:
+    return _multiply_floats(total, load(stage + index * total.lanes, total.lanes), x + index, stride)
+
+
+@routine
+def weight_only_tiles(
+    x: Inputs, values: Ptr, w: Weight, panels: Panels, count: int, rows: Const, ahead: int, prefetch_step: int
+) -> None:
+    """Does `_weight_only_tile` for `count` rows of float32, in whole tiles, and dequantises each weight only once."""
+    stage = _new_stage(panels)
+    for row in range(0, count, rows):
+        store_sums(offset_sums(panels, row), filled(0, F32, panels, rows))
+    for first in range(0, w.padded_k, _STAGED_INPUTS):
+        inputs = min(_STAGED_INPUTS, w.padded_k - first)
+        for i in range(0, inputs, STEP):
+            _stage_step(stage, i, panels, first + i, divide(first + i, group_size(w))[0], w.format)
+        for row in range(0, count, rows):
+            share = inputs // w.step * prefetch_step
+            prefetch_codes(panels, rows, ahead, w.step_bytes, share)
+            ahead += share
+            total = load_sums(offset_sums(panels, row), rows)
+            for i in range(inputs):
+                total = _multiply_staged(total, stage, values + row * x.stride + first, x.stride, i)
+            store_sums(offset_sums(panels, row), total)
 
 
 @primitive

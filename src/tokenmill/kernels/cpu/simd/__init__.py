@@ -24,7 +24,7 @@ from .arithmetic import (
     where,
 )
 from .convert import cast
-from .dot import add_outer, dot_bytes, dot_offset, dot_pairs, dots_any_byte, unsigned_dot_bits
+from .dot import Widening, add_outer, dot_bytes, dot_offset, dot_pairs, dots_any_byte, sums_in_pairs, unsigned_dot_bits
 from .dtypes import BF16, F8, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from .lanes import (
     bitcast,
@@ -90,6 +90,7 @@ __all__ = [
     "Ptr",
     "Target",
     "Vec",
+    "Widening",
     "absolute",
     "add_outer",
     "any_lane",
@@ -148,6 +149,7 @@ __all__ = [
     "store_around_cache",
     "store_part",
     "sum_lanes",
+    "sums_in_pairs",
     "swap_pairs",
     "take_lanes",
     "tanh",

@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from ....runtime.isa import Target
 from .arithmetic import absolute, where
 from .dtypes import F32, I8, I16, I32, U8, DType
-from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows
+from .lanes import bitcast, full, join_lanes, join_rows, pinned, split_lanes, split_rows, take_lanes
 from .memory import load, view
 from .neon import dot_bytes_neon
 from .vector import Ptr, Vec, builder, call, current_target, elementwise, row_type
@@ -23,6 +24,11 @@ def dot_offset(target: Target, signed: bool) -> int:
 def unsigned_dot_bits(target: Target) -> int:
     """Returns how many bits the unsigned weights of `dot_bytes` may have."""
     return 8 if target.byte_dot == "vnni" else 7
+
+
+def sums_in_pairs(target: Target) -> bool:
+    """Whether `dot_bytes` goes through 16-bit sums of two products, so that it takes a `Widening`."""
+    return target.byte_dot in ("maddubs", "plain")
 
 
 def dots_any_byte(target: Target, signed: bool) -> bool:
@@ -60,7 +66,22 @@ def add_outer(
     return join_rows([join_lanes(part) for part in sums])
 
 
-def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:
+class Widening(NamedTuple):
+    """How 16-bit sums become 32-bit ones. That step is a multiplication anyway, so it applies factors for nothing."""
+
+    run: int  # steps between two widenings. Their sums may wrap around on the way, but must end in 16 bits
+    factors: Vec | None = None  # int32 lanes, each with its int16 factor in both halves
+    starts: Sequence[Ptr] = ()  # for each row, the two int16 at which each run's sums start, as one int32
+
+
+def dot_bytes(
+    total: Vec,
+    weights: Callable[[int], Vec],
+    inputs: Sequence[Ptr],
+    steps: int,
+    bits: int,
+    widening: Widening | None = None,
+) -> Vec:
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
     `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits.
@@ -71,8 +92,8 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
         return dot_bytes_neon(total, weights, inputs, steps, bits)
     lanes = min(total.lanes, target.lanes)
     lowering = _LOWERINGS[target.byte_dot]
-    # Sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.
-    run = min(steps, 1 << max(7 - bits, 0)) if target.byte_dot in ("maddubs", "plain") else 1
+    # By default, sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.
+    run, factors, starts = widening or Widening(run=min(steps, 1 << max(7 - bits, 0)))
     totals = [split_lanes(row, lanes) for row in split_rows(total)]
     waiting: dict[tuple[int, int], Vec] = {}
     for step in range(steps):
@@ -83,10 +104,13 @@ def dot_bytes(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], 
                 result = lowering(totals[row][column], w, x)
                 if result.dtype == I16:
                     pairs = result + waiting[row, column] if step % run else result
+                    if starts and not step % run:
+                        pairs += bitcast(full(load(starts[row] + step // run, 1), I32, lanes), I16)
                     if (step + 1) % run:
                         waiting[row, column] = pinned(pairs)
                         continue
-                    result = totals[row][column] + _add_pairs(pairs)
+                    factor = None if factors is None else take_lanes(factors, column * lanes, lanes)
+                    result = totals[row][column] + _add_pairs(pairs, factor)
                 totals[row][column] = pinned(result)
     return join_rows([join_lanes(row) for row in totals])
 
@@ -105,13 +129,15 @@ def _maddubs(total: Vec, w: Vec, x: Vec) -> Vec:
     return _instruction(name, I16, 2 * total.lanes, w, x)
 
 
-def _add_pairs(pairs: Vec) -> Vec:
+def _add_pairs(pairs: Vec, factors: Vec | None) -> Vec:
     lanes = pairs.lanes // 2
     if current_target().byte_dot == "maddubs":
         name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return _instruction(name, I32, lanes, pairs, full(1, I16, pairs.lanes))
+        by = full(1, I16, pairs.lanes) if factors is None else bitcast(factors, I16)
+        return _instruction(name, I32, lanes, pairs, by)
     both = bitcast(pairs, I32)
-    return (both << 16 >> 16) + (both >> 16)
+    sums = (both << 16 >> 16) + (both >> 16)
+    return sums if factors is None else sums * (factors >> 16)
 
 
 def _vnni(total: Vec, w: Vec, x: Vec) -> Vec:
