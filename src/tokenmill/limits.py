@@ -17,6 +17,7 @@ MESSAGES = 16_384  # in a conversation
 TEMPLATE_SECONDS = 5  # to render one conversation
 TEMPLATE_CHARACTERS = 1 << 25  # that it renders to
 TOOLS = 1024
+POOLED_TEXTS = 2048  # to embed or to rerank in one request
 SAMPLES = 128
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 65_536
@@ -38,15 +39,17 @@ CONSTRAINT_MEMORY_BYTES = 1 << 30
 REPLY_VALUES = 1 << 22  # tokens and alternatives, in all choices
 UNREAD_CHUNKS = 1024  # then generation pauses until the reader catches up
 UNREAD_SECONDS = 300
+STORED_BYTES = 256 << 20  # of all responses that `previous_response_id` can name
+STORED_RESPONSE_BYTES = 32 << 20  # of one, with its conversation
 
 
 class PromptTooLong(ValueError):
     """Client libraries recognise this error by the two phrases in its message, and then shorten or reroute."""
 
-    def __init__(self, tokens: int, limit: int, *, exact: bool = True) -> None:
-        """Unless it is `exact`, counting stopped at `tokens`."""
+    def __init__(self, tokens: int, limit: int, *, exact: bool = True, text: str | None = None) -> None:
+        """Unless it is `exact`, counting stopped at `tokens`. `text` names one that was to be embedded or reranked."""
         count = f"{tokens}" if exact else f"at least {tokens}"
         super().__init__(
-            f"prompt is too long: it has {count} tokens, "
-            f"and this model's maximum context length is {limit} tokens, output included"
+            f"prompt is too long: {text or 'it'} has {count} tokens, and this model's maximum context length is "
+            f"{limit} tokens{'; shorten it, or set truncate' if text else ', output included'}"
         )

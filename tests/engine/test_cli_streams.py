@@ -104,7 +104,7 @@ def heard(llm, monkeypatch):
     prompts = []
     monkeypatch.setattr(text, "load_model", lambda model, engine: llm._loaded)
     reply = {"role": "assistant", "content": "answer"}
-    monkeypatch.setattr(text, "_answer", lambda llm, prompt, params: prompts.append(prompt) or reply)
+    monkeypatch.setattr(text, "answer", lambda session, prompt: prompts.append(prompt) or reply)
     return prompts
 
 
@@ -194,22 +194,27 @@ def test_standard_input_can_be_left_unread_closed_or_unreadable(heard, pipe, mon
 _PARROT = f"""
 import fcntl, sys, termios, time, types
 from tokenmill import cli
-from tokenmill.cli import text
+from tokenmill.cli import chat, text
 
-def answer(llm, messages, params):
+def answer(session, messages):
     told = messages[-1]["content"]
     print({HOSTILE!r}, f"<{{len(messages)}} {{len(told)}} {{told[-20:]!r}}>", flush=True)
-    time.sleep(600 * (told == "slowly"))
+    try:
+        time.sleep(600 * (told == "slowly"))
+    except KeyboardInterrupt:
+        raise text.Interrupted("so far") from None
     return {{"role": "assistant", "content": ""}}
 
 def start(*options):
     print("loading", flush=True)
-    return None, None, types.SimpleNamespace(has_template=True)
+    return types.SimpleNamespace(encoder=types.SimpleNamespace(has_template=True))
 
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-text._start, text._answer = start, answer
+text.start_session, text.answer = start, answer
+chat.Conversation._first_turn = lambda self, question: 0
+chat.Conversation._as_reply = lambda self, messages, begun: {{"role": "assistant", "content": begun}}
 cli.main()
 """
 
@@ -241,7 +246,8 @@ class Session:
         os.close(self.master)
 
 
-def test_chat_on_a_terminal():
+def test_chat_on_a_terminal(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     prompt = "\x1b[?2004h"
     with contextlib.closing(Session("-c", _PARROT, "chat")) as session:
         session.expect("loading")
@@ -254,10 +260,13 @@ def test_chat_on_a_terminal():
         session.type("slowly\r")
         session.expect("<5 6 ")
         session.type("\x03")
-        session.expect("this turn is dropped")
+        session.expect("[stopped]")
+        session.expect(prompt)
+        session.type("never mind\x03/halp\r")
+        session.expect("[/halp is no command")
         session.expect(prompt)
         session.type("one\r\ttwo\rthree\r")  # from a terminal that does not mark pastes
-        session.expect("<5 14 'one\\n\\ttwo\\nthree'>")
+        session.expect("<7 14 'one\\n\\ttwo\\nthree'>")
         session.expect(prompt)
         session.type("/clear\rone\x1b\rtwo\r")
         session.expect("<1 7 'one\\ntwo'>")
@@ -267,6 +276,11 @@ def test_chat_on_a_terminal():
         assert termios.tcgetattr(session.master)[3] & termios.ICANON
     assert session.seen.count(SHOWN.replace("\n", "\r\n").encode()) == 5
     assert b"\x1b]52" not in session.seen
+    assert (tmp_path / "tokenmill" / "history").stat().st_mode & 0o077 == 0
+    with contextlib.closing(Session("-c", _PARROT, "chat")) as session:
+        session.expect(prompt)
+        session.type("\x12slow")  # Ctrl-R searches what earlier chats were told
+        session.expect("ly")
 
 
 def test_an_error_is_harmless_on_a_terminal(tmp_path):

@@ -62,7 +62,7 @@ def test_a_config_survives_json():
 
 @pytest.mark.parametrize("command", [["generate", "hi", "--no-stdin"], ["chat"], ["serve", "--port", "0"], ["info"]])
 def test_a_command_hands_its_options_to_the_engine(command, monkeypatch):
-    def start(model, config, progress):
+    def start(model, config, progress, sharing=None):
         raise LookupError(model, config)
 
     monkeypatch.setattr(setup, "start", start)

@@ -227,6 +227,5 @@ def test_a_port_in_use_is_a_clear_error():
     [({"api_keys": [""]}, "API key is empty"), ({"drain_seconds": float("inf")}, "--drain-seconds")],
 )
 def test_bad_settings_are_refused(fault, message):
-    usual = {"model_name": "m", "any_model_name": True, "max_body_bytes": 1, "drain_seconds": 0}
     with pytest.raises(ValueError, match=message):
-        Settings(max_sequences=1, max_queue=0, **usual | fault)
+        Settings(max_sequences=1, max_queue=0, **fault)

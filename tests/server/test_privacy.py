@@ -6,15 +6,13 @@ from starlette.datastructures import Headers
 
 from tokenmill.server import Settings
 from tokenmill.server.guards import Guard
-from tokenmill.server.openai import WIRE
 
 from ..engine.tiny import random_ids
 from .process import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.xdist_group("server")
 
-USUAL = {"model_name": "m", "any_model_name": True, "max_body_bytes": 1, "drain_seconds": 0}
-USUAL |= {"max_sequences": 1, "max_queue": 0}
+USUAL = {"max_sequences": 1, "max_queue": 0}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +55,7 @@ def test_a_page_of_another_site_is_refused_by_naming_the_option(server, route, h
     ],
 )
 def test_who_passes(settings, loopback, headers, status):
-    refusal = Guard(None, Settings(**USUAL | settings), loopback, WIRE)._refusal(CHAT, Headers(headers))
+    refusal = Guard(None, Settings(**USUAL | settings), loopback, None)._refusal(CHAT, Headers(headers))
     assert (refusal and refusal.status) == status
 
 

@@ -10,10 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..engine.adapters import write_adapter
+from ..engine.encoders import write_body, write_embedder
 from ..engine.tiny import write_model
 from ..server.process import CHAT, COMPLETIONS, serving, wait_until
 from . import traffic
 
+_VARYING = re.compile(r'[0-9a-f]{24}|"(created(_at)?|\w+_duration|(cached|input|cache_read_input)_tokens)":[^,}]+')
 _CLIENTS = 16
 _KINDS = {
     "ordinary": 680,
@@ -30,17 +33,19 @@ _KINDS = {
 
 @contextlib.contextmanager
 def soaked_server(folder, cache_tokens):
-    write_model(folder, max_position_embeddings=traffic.CONTEXT)
-    with serving(folder, "--cache-tokens", cache_tokens) as server:
+    chat = write_model(folder / "chat", max_position_embeddings=traffic.CONTEXT)
+    others = [write_embedder(folder / "embedder", "bert"), write_body(folder / "reranker", "bert", classifies=True)]
+    options = ["--cache-tokens", cache_tokens, "--lora", write_adapter(chat, folder / "tuned")]
+    with serving(chat, *options, *(word for other in others for word in ("-m", other))) as server:
         yield server
 
 
 def essence(response):
     """Returns a reply without what may differ between runs: ids, times, cached tokens, and the order among choices."""
     assert response.status_code == 200, response.text
-    text = re.sub(r'"id":"\w+[-_][0-9a-f]{24}"|"created":\d+|"cached_tokens":\d+', "", response.text)
-    assert '{"error":' not in text, text
-    assert text.endswith(("data: [DONE]\n\n", "}"))
+    text = _VARYING.sub("", response.text)
+    assert not re.search('"error":[^n]', text), text
+    assert text.rstrip().endswith(("data: [DONE]", "}"))
     return sorted(text.split("\n\n"), key=lambda event: re.findall(r'"choices":\[\{"index":(\d+)', event))
 
 
@@ -80,7 +85,7 @@ class Clients:
                 assert post(path, content=raw).status_code == 400, raw[:200]
             case "foreign page":
                 headers = rng.choice([{"Origin": "https://example.com"}, {"Host": "example.com"}])
-                assert post(CHAT, json={}, headers=headers).status_code == 403
+                assert post(rng.choice([CHAT, *traffic.ROUTES]), json={}, headers=headers).status_code == 403
             case "never read":
                 body = {"prompt": "a", "n": 8, "logprobs": 20, "max_tokens": 4000, "ignore_eos": True, "stream": True}
                 self._hang_up(COMPLETIONS, json.dumps(body).encode(), 1, after=2 * self._heavy_scale)
@@ -118,4 +123,7 @@ class Clients:
         assert [server.metric("tokenmill_errors_total", status=status) for status in ("500", "503")] == [0, 0]
         assert server.metric("tokenmill_pages_used") == 0
         assert server.http.get("/health").status_code == 200
-        assert server.log.count("\n") <= 3, server.log  # what it says as it starts
+        others = [
+            line for line in server.log.splitlines() if not re.match(r"(Loading|Compiling|Serving|\S+ POST) ", line)
+        ]
+        assert not others, others

@@ -6,6 +6,8 @@ from tokenmill import limits
 
 from ..engine.tiny import EOS, VOCABULARY
 from ..server.process import CHAT, COMPLETIONS, HELLO
+from ..server.test_api_refusals import BAD as BAD_ELSEWHERE
+from ..server.test_api_refusals import ROUTES
 from ..server.test_limits import PAST_A_LIMIT
 from ..server.test_refusals import BAD, MALFORMED, TOOL
 from ..structured_output.test_isolation import chain
@@ -13,6 +15,7 @@ from ..structured_output.test_isolation import chain
 CONTEXT = 32_768
 SMALL = {"prompt": "a small one", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
 
+_NEEDING_A_FIELD = [path for path in ROUTES if path.startswith("/v1")]  # Ollama takes an empty request
 _EXTRAS = [
     {},
     {"n": 3},
@@ -26,9 +29,31 @@ _EXTRAS = [
 ]
 
 
+def _draw_of_another_api(rng, body):
+    texts = ["word " * rng.randrange(1, 7) for _ in range(rng.randrange(1, 9))]
+    messages = [{"role": "user", "content": texts[0]}]
+    options = {"options": {"num_predict": body["max_tokens"], "seed": body["seed"]}}
+    path, own = rng.choice(
+        [
+            ("/v1/responses", {"input": texts[0], "max_output_tokens": body["max_tokens"]}),
+            ("/v1/messages", {"messages": messages}),
+            ("/v1/messages/count_tokens", {"messages": messages}),
+            ("/api/chat", {"messages": messages} | options),
+            ("/api/generate", {"prompt": texts[0]} | options),
+            ("/api/embed", {"input": texts}),
+            ("/v1/embeddings", {"input": texts}),
+            ("/v1/rerank", {"query": "word", "documents": texts}),
+            (CHAT, {"messages": messages, "model": "tuned"}),
+        ]
+    )
+    return path, body | own
+
+
 def draw_ordinary(rng):
     """Returns a route and a body. The seed is the request's own, so that its reply is always the same."""
     body = {"max_tokens": rng.randint(1, 60), "seed": rng.getrandbits(32), "stream": rng.random() < 0.5}
+    if rng.random() < 0.4:
+        return _draw_of_another_api(rng, body)
     if rng.random() < 0.5:
         shared = [rng.randrange(3, 6)] * rng.choice([1, 70])
         prompt = shared + rng.choices(range(VOCABULARY), k=rng.randrange(80))
@@ -75,6 +100,8 @@ def costly_to_admit():
         (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_json": chain(20_000)}),
         (COMPLETIONS, {"prompt": "a", "max_tokens": 4, "guided_json": patterns}),
         (CHAT, {"messages": HELLO * limits.MESSAGES}),
+        ("/v1/embeddings", {"input": ["word " * 300] * 200, "truncate": True}),
+        ("/v1/messages/count_tokens", {"messages": HELLO * limits.MESSAGES}),
         ("/tokenize", {"prompt": "a b " * 20_000, "with_pieces": True}),
     ]
     return [(path, json.dumps(body).encode()) for path, body in bodies]
@@ -82,6 +109,6 @@ def costly_to_admit():
 
 def refused():
     """Returns (route, bytes) of small requests that must get 400, and of large ones."""
-    bad = [(path, json.dumps(body).encode()) for path, body, word in BAD if word != "context length"]
-    small = bad + [(path, raw) for raw in MALFORMED for path in (CHAT, COMPLETIONS, "/tokenize")]
+    bad = [(path, json.dumps(body).encode()) for path, body, word in BAD + BAD_ELSEWHERE if word != "context length"]
+    small = bad + [(path, raw) for raw in MALFORMED for path in (CHAT, COMPLETIONS, "/tokenize", *_NEEDING_A_FIELD)]
     return small, [(path, json.dumps(make()).encode()) for path, make, _ in PAST_A_LIMIT.values()]

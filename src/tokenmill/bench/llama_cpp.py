@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..checkpoints.gguf import Gguf, part_names
+from ..checkpoints.names import precision_in
 from .workloads import Workload
 
 # The row of figures in the table of llama-batched-bench, up to its eighth column: the speed of decoding.
@@ -42,8 +43,7 @@ def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | Non
 
 
 def precision_in_name(file: Path) -> str:
-    named = re.findall(r"(?<![^-._])(?:BF16|F16|F32|[IT]?Q\d(?:_[0-9A-Z]+)+|[MN][XV]FP4)(?![^-.])", file.name.upper())
-    return named[-1] if named else "GGUF"
+    return precision_in(file.name) or "GGUF"
 
 
 class LlamaCpp:

@@ -29,6 +29,8 @@ class BatchEntry(NamedTuple):
     page_tables: Sequence[Sequence[int]]  # one for each group of layers
     recent: RecentPages | None = None
     state_slot: int = 0
+    token_types: Sequence[int] = ()  # by default all 0
+    adapter: int = 0  # counts from 1. A step's entries are in the order of this
 
     @property
     def stop(self) -> int:
@@ -116,6 +118,10 @@ def _recent_slots(step: Step) -> list[int]:
     return [slot for e, (first, pages) in step.recent for slot in _slots(pages, e.start - first, e.stop - first)]
 
 
+def _token_types(step: Step) -> list[int]:
+    return [kind for entry in step.entries for kind in entry.token_types or [0] * len(entry.token_ids)]
+
+
 _I32 = torch.int32
 
 
@@ -127,6 +133,9 @@ class ForwardBatch:
     positions: torch.Tensor = _input(_I32, "tokens", lambda s: [p for e in s.entries for p in range(e.start, e.stop)])
     query_starts: torch.Tensor = _input(_I32, "boundaries", _query_starts)
     kv_lengths: torch.Tensor = _input(_I32, "sequences", lambda step: [entry.stop for entry in step.entries])
+    # Which of a pair of texts a token belongs to, and which LoRA adapter applies to it.
+    token_types: torch.Tensor = _input(_I32, "tokens", _token_types)
+    adapters: torch.Tensor = _input(_I32, "tokens", lambda step: [e.adapter for e in step.entries for _ in e.token_ids])
     # The tokens whose final hidden states are wanted.
     output_rows: torch.Tensor = _input(_I32, "outputs", lambda step: [*step.sampled_rows, *step.hidden_rows])
 

@@ -4,7 +4,7 @@ import abc
 import hashlib
 import itertools
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from .spec import PAGE_SIZE
 
@@ -18,6 +18,9 @@ def unique_salt() -> int:
 
 class CachedSequence:
     """A list of tokens, of which the first `computed` are in the cache."""
+
+    adapter = 0  # as in `BatchEntry`
+    token_types: Sequence[int] = ()  # of the prompt, unless all are 0
 
     def __init__(self, tokens: Iterable[int], cache_salt: Hashable = 0) -> None:
         """Only sequences with the same `cache_salt`, which its `repr` must identify, share anything."""

@@ -126,6 +126,8 @@ class KVCacheManager:
             page_tables=[group.page_table(sequence) for group in self.paged],
             recent=self._recent.recent_pages(sequence) if self._recent else None,
             state_slot=self._recurrent.slot(sequence) if self._recurrent else 0,
+            token_types=sequence.token_types[start : start + len(token_ids)],
+            adapter=sequence.adapter,
         )
 
     def take_state_copies(self) -> list[tuple[int, int]]:

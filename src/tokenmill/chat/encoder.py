@@ -7,6 +7,7 @@ from ..checkpoints import Tokenizer
 from ..decoding import Markers, MessageMarkers
 from .formats import THINK, Generic, SeriesFormat, format_for
 from .formats.series import ASSISTANT
+from .infill import Infill
 from .messages import Message, normalize_messages
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class ChatEncoder:
         markers = *self.format.call_markers, *self.format.reasoning, *(self.format.answer or ())
         self.tokenizer = tokenizer.with_markers({*markers, *Generic.call_markers, *THINK})
         self.reasoning = self._find_reasoning(source)  # the markers of reasoning, if the model has any
+        self.infill = Infill.of(self.tokenizer)
         self._templates: dict[str, ChatTemplate] = {}
 
     def _find_reasoning(self, source: str) -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ _REQUIRED: Any = object()
 _FLOAT32_RANGE = 1e-37, 1e37  # a setting and its reciprocal must both be float32
 
 
-def _nests_too_deeply(values: dict[str, Any]) -> bool:
+def _nests_too_deeply(values: dict[str, Any] | list[Any]) -> bool:
     level: list[Any] = [values]
     for _ in range(limits.JSON_DEPTH):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
@@ -21,8 +21,7 @@ def _nests_too_deeply(values: dict[str, Any]) -> bool:
     return bool(level)
 
 
-def parse_object(content: bytes, origin: str) -> dict[str, Any]:
-    """Returns the JSON object in `content`, which may have a byte order mark or be UTF-16."""
+def _parse(content: bytes, origin: str) -> Any:
     too_deep = ValueError(f"{origin} is nested more than {limits.JSON_DEPTH} levels deep")
     try:
         values = json.loads(content)
@@ -30,11 +29,30 @@ def parse_object(content: bytes, origin: str) -> dict[str, Any]:
         raise ValueError(f"{origin} is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
-    if not isinstance(values, dict):
-        raise ValueError(f"{origin} must hold a JSON object")
-    if _nests_too_deeply(values):
+    if isinstance(values, dict | list) and _nests_too_deeply(values):
         raise too_deep
     return values
+
+
+def parse_object(content: bytes, origin: str) -> dict[str, Any]:
+    """Returns the JSON object in `content`, which may have a byte order mark or be UTF-16."""
+    if not isinstance(values := _parse(content, origin), dict):
+        raise ValueError(f"{origin} must hold a JSON object")
+    return values
+
+
+def _contents(file: Path) -> bytes:
+    if file.stat().st_size > limits.HEADER_BYTES:
+        raise ValueError(f"{file} is larger than {limits.HEADER_BYTES} bytes")
+    return file.read_bytes()
+
+
+def read_list(file: Path) -> list["Config"]:
+    """Returns the objects in a file that holds a JSON array of them. There are none if it is missing."""
+    values = _parse(_contents(file), str(file)) if file.is_file() else []
+    if not isinstance(values, list) or not all(isinstance(entry, dict) for entry in values):
+        raise ValueError(f"{file} must hold a JSON array of objects")
+    return [Config(entry, str(file)) for entry in values]
 
 
 class Config:
@@ -51,9 +69,7 @@ class Config:
             if optional:
                 return cls({}, str(file))
             raise FileNotFoundError(f"{file} is missing")
-        if file.stat().st_size > limits.HEADER_BYTES:
-            raise ValueError(f"{file} is larger than {limits.HEADER_BYTES} bytes")
-        return cls(parse_object(file.read_bytes(), str(file)), str(file))
+        return cls(parse_object(_contents(file), str(file)), str(file))
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":
         """Returns a copy with defaults. They leave a null alone, which says that the model lacks the feature."""

@@ -3,14 +3,14 @@
 import concurrent.futures
 import functools
 import os
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import layout
 from .config import Config
 from .gguf import Gguf, Preview, part_names, preview
+from .names import HubName, choose_gguf, gguf_models, parse_name
 from .quantized import reader_for, settings_of
 from .safetensors import Entry, SafeTensors, by_name, inventory_of, read_header, refuse_types
 from .storage import RemoteFile, TensorInfo, WeightFile
@@ -20,14 +20,24 @@ from .tokenizer import Tokenizer
 if TYPE_CHECKING:
     from .hub import Repository
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*\w[^/]*\.gguf)")
 _HEADERS_AT_ONCE = 8
 
 
-def _is_runnable(folder: Path) -> bool:
-    names = layout.names_in(folder)
+def _files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+
+def _gguf_among(named: HubName, names: Collection[str]) -> str | None:
+    """Returns the GGUF file that is meant, or None if the model is in safetensors."""
+    has_only_gguf = gguf_models(names) and not any(name.endswith(layout.SUFFIX) for name in names)
+    return named.file or (choose_gguf(named.repository, names, named.tag) if named.tag or has_only_gguf else None)
+
+
+def _is_runnable(named: HubName, folder: Path) -> bool:
+    names = _files_in(folder)
     try:
+        if file := _gguf_among(named, names):
+            return {*part_names(file)} <= {*names}
         config = Config.read(folder / "config.json")
         layout.weight_sets(folder, names, config, settings_of(config, folder))
     except (OSError, ValueError):
@@ -35,29 +45,23 @@ def _is_runnable(folder: Path) -> bool:
     return layout.has_tokenizer(names)
 
 
-def _model_repository(name: str, progress: bool) -> "Repository":
+def hub_repository(
+    named: HubName, small_files: Callable[[Collection[str]], list[str]], needed: list[str] | None, progress: bool
+) -> "Repository":
+    """Opens a repository. A cached snapshot will do if it has the `needed` files or, by default, a model that runs."""
     from .hub import Repository  # the Hub's client takes a while to import
 
+    def is_runnable(folder: Path) -> bool:
+        return _is_runnable(named, folder) if needed is None else all((folder / name).is_file() for name in needed)
+
     return Repository(
-        name, small_files=layout.small_files, is_runnable=_is_runnable, essential=layout.ESSENTIAL, progress=progress
-    )
-
-
-def _gguf_repository(name: str, parts: list[str], progress: bool) -> "Repository":
-    from .hub import Repository
-
-    repository = Repository(
-        name,
-        small_files=lambda names: [],
-        is_runnable=lambda folder: all((folder / part).is_file() for part in parts),
-        essential=[],
+        named.repository,
+        revision=named.revision or "main",
+        small_files=small_files,
+        is_runnable=is_runnable,
+        essential=[] if needed or named.is_gguf else layout.ESSENTIAL,
         progress=progress,
     )
-    if missing := [part for part in parts if part not in repository.sizes]:
-        raise FileNotFoundError(
-            f"there is no file '{name}/{missing[0]}', and {name} on the Hugging Face Hub has no {missing[0]}"
-        )
-    return repository
 
 
 class Checkpoint:
@@ -66,7 +70,7 @@ class Checkpoint:
     That happens in `tensors` or, for a GGUF file, as soon as its settings or its tokenizer are asked for.
     """
 
-    def __init__(self, model: str | os.PathLike[str], progress: bool = False) -> None:
+    def __init__(self, model: str | os.PathLike[str], progress: bool = False, revision: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike):
             raise TypeError(f"model must be a hub name, a folder or a GGUF file, not {type(model).__name__}")
         self.name = os.fspath(model)
@@ -81,22 +85,34 @@ class Checkpoint:
             self._gguf_parts = part_names(path.name)
         elif self.name and path.is_dir():
             self.folder = path
-        elif isinstance(model, str) and (named := _HUB_FILE.fullmatch(model)):
-            self._gguf_parts = part_names(named[2])
-            self._repository = _gguf_repository(named[1], self._gguf_parts, progress)
-            self.folder = self._repository.folder
-            self.gguf_file = self.folder / named[2]
-        elif isinstance(model, str) and path.suffix != ".gguf" and _HUB_NAME.fullmatch(model):
-            self._repository = _model_repository(model, progress)
-            self.folder = self._repository.folder
+        elif isinstance(model, str) and (named := parse_name(model)):
+            if revision and named.revision not in (None, revision):
+                raise ValueError(f"revision is {revision}, but {model} names the revision {named.revision}")
+            self._open_repository(named._replace(revision=revision or named.revision))
         else:
             raise FileNotFoundError(f"there is no {'file' if path.suffix == '.gguf' else 'folder'} {self.name!r}")
+        if revision and not self._repository:
+            raise ValueError(f"revision is for a model on the Hugging Face Hub, but {self.name} is on this machine")
         if not self.gguf_file:
             layout.refuse_adapter(self.name, self._names)
             if "config.json" not in self._names and any(name.endswith(".gguf") for name in self._names):
                 raise FileNotFoundError(
                     f"{self.folder / 'config.json'} is missing; a GGUF file is named in full, as {self.name}/FILE.gguf"
                 )
+
+    def _open_repository(self, named: HubName) -> None:
+        small_files = (lambda names: []) if named.is_gguf else layout.small_files
+        self._repository = hub_repository(named, small_files, None, self._progress)
+        self.folder = self._repository.folder
+        if (file := _gguf_among(named, self._repository.sizes)) is None:
+            return
+        self.gguf_file = self.folder / file
+        self._gguf_parts = part_names(file)
+        if missing := [part for part in self._gguf_parts if part not in self._repository.sizes]:
+            name = named.repository
+            raise FileNotFoundError(
+                f"there is no file '{name}/{missing[0]}', and {name} on the Hugging Face Hub has no {missing[0]}"
+            )
 
     @property
     def local_name(self) -> str:
@@ -112,7 +128,7 @@ class Checkpoint:
         assert self.gguf_file
         if not self.is_downloaded:
             self.inventory()  # which refuses what the header alone shows
-        self._download()
+        self.download()
         return Gguf(self.gguf_file)
 
     @functools.cached_property
@@ -157,7 +173,7 @@ class Checkpoint:
     def _files(self) -> SafeTensors:
         if not self.is_downloaded:
             refuse_types(self._remote_entries, quantized=self.quantization is not None)
-        self._download()
+        self.download()
         return self._open(self._shards)
 
     def _has(self, names: list[str]) -> bool:
@@ -178,7 +194,8 @@ class Checkpoint:
             return sum(self._repository.sizes[name] for name in self._weight_names)
         return sum(WeightFile.at(self.folder / name).size for name in self._weight_names)
 
-    def _download(self) -> None:
+    def download(self) -> None:
+        """Fetches the weights, unless they are on this machine."""
         if self._repository:
             self._repository.download(self._weight_names, progress=self._progress)
             self._repository.adopt()

@@ -4,41 +4,23 @@ import concurrent.futures
 import contextlib
 import glob
 import io
+import re
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from ..background import in_background
 from ..files import write_atomically
 
 CACHED_WAIT_SECONDS = 2  # for the Hub to say whether a cached model is still the latest
 _LEAST_WAIT_SECONDS = 60  # for its answer about a model that is not cached
 _FIRST_RANGE_BYTES = 1 << 18
-
-T = TypeVar("T")
-
-
-def _in_background(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Runs `work` on a daemon thread, so that the caller can give up on it.
-
-    The client sets no timeout on some calls, and none on looking up a host.
-    """
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="tokenmill-hub", daemon=True).start()
-    return future
 
 
 def _wait_seconds() -> int:
@@ -82,7 +64,7 @@ class _Download(io.RawIOBase):
 
 
 class Repository:
-    """The main branch of a model's repository or, if the Hub does not answer, the cached snapshot of it.
+    """One revision of a model's repository or, if the Hub does not answer, the cached snapshot of it.
 
     sizes: the bytes of each file that it has, cached or not.
     folder: the snapshot, into which `download` puts files.
@@ -92,6 +74,7 @@ class Repository:
         self,
         name: str,
         *,
+        revision: str,
         small_files: Callable[[Collection[str]], list[str]],
         is_runnable: Callable[[Path], bool],
         essential: list[str],
@@ -102,7 +85,10 @@ class Repository:
         is_runnable: whether a snapshot has the files that no model does without.
         essential: patterns of other files that change a model's output, if its repository has them.
         """
+        if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
+            raise ValueError(f"revision must be a branch, a tag or a commit, not {revision!r}")
         self.name = name
+        self._revision = revision
         self._progress = progress
         self._small_files = small_files
         self._root = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
@@ -134,13 +120,17 @@ class Repository:
     def _cached_snapshot(self, essential: list[str]) -> Path | None:
         """Returns the cached snapshot, unless the client's cached listing shows that it lacks an essential file."""
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=essential, local_files_only=True))
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=self._revision, allow_patterns=essential, local_files_only=True
+                )
+            )
         except (OSError, ValueError) as error:
             self._cache_lacks = f" {error}" if hasattr(error, "snapshot_path") else ""
             return None
 
     def _latest_commit(self) -> str:
-        commit = huggingface_hub.HfApi().model_info(self.name, timeout=_wait_seconds()).sha
+        commit = huggingface_hub.HfApi().model_info(self.name, revision=self._revision, timeout=_wait_seconds()).sha
         if not (commit and commit.isalnum()):
             raise ValueError(f"its latest commit is given as {commit!r}")
         return commit
@@ -151,7 +141,8 @@ class Repository:
         return self._root.resolve() / "snapshots" / commit, sizes
 
     def _wait_for_listing(self) -> tuple[Path, dict[str, int]]:
-        listing = _in_background(lambda: self._listing(self._latest_commit()))
+        # The client sets no timeout on some calls, and none on looking up a host.
+        listing = in_background(lambda: self._listing(self._latest_commit()))
         if not concurrent.futures.wait([listing], CACHED_WAIT_SECONDS).done:
             self._say(f"Waiting for the Hugging Face Hub, since {self.name} is not in the cache")
         if not concurrent.futures.wait([listing], _wait_seconds()).done:
@@ -170,7 +161,7 @@ class Repository:
             return cached, sizes
 
         try:
-            return _in_background(refresh).result(CACHED_WAIT_SECONDS)
+            return in_background(refresh).result(CACHED_WAIT_SECONDS)
         except Exception as error:
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 self._say(f"Using the cached {self.name}: the Hugging Face Hub did not say if it is the latest")
@@ -190,7 +181,9 @@ class Repository:
 
     def adopt(self) -> None:
         """Makes this snapshot the one that is used offline. An older one that runs keeps that place until then."""
-        reference = self._root / "refs" / "main"
+        if self._revision == self.folder.name:
+            return
+        reference = self._root / "refs" / self._revision
         with contextlib.suppress(OSError):  # the cache may be read-only
             if not reference.is_file() or reference.read_text() != self.folder.name:
                 reference.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .config import Config
+from .pooling import POOLING_FILES
 from .quantized import SETTINGS_FILES, weight_stems
 
 SUFFIX = ".safetensors"
@@ -35,11 +36,13 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*",
+    *POOLING_FILES,
     "LICENSE*",
     "NOTICE*",
 ]
 # Without one of these, a model would run and give other answers. transformers fetches them all.
 ESSENTIAL = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "adapter_config.json"]
+ESSENTIAL += POOLING_FILES
 
 
 class Shards(NamedTuple):
@@ -67,9 +70,8 @@ def has_tokenizer(names: Collection[str]) -> bool:
 def refuse_adapter(model: str, names: Collection[str]) -> None:
     if found := [name for name in _ADAPTER if name in names]:
         raise ValueError(
-            f"{model} holds a LoRA or other adapter ({', '.join(found)}), which tokenmill does not apply. Merge it "
-            "into the weights with PEFT's merge_and_unload(), or use a folder without those files to run the weights "
-            "as they are"
+            f"{model} holds a LoRA or other adapter ({', '.join(found)}). Name its base model as the model, and the "
+            "adapter in `lora` (--lora), or move those files away to run the weights as they are"
         )
 
 

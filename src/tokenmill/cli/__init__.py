@@ -9,13 +9,23 @@ import typer
 
 from .. import __version__
 from ..terminal import protect_terminal
-from . import bench, info, quantize, serve, text
+from . import batch, bench, chat, hub, info, quantize, serve, text
 from .command import make_strict
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(text.generate)
-app.command()(text.chat)
+app.command()(chat.chat)
 app.command()(serve.serve)
+app.command()(batch.batch)
+app.command()(hub.pull)
+app.command("list")(hub.list_models)
+app.command("rm")(hub.remove)
 app.command()(quantize.quantize)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")

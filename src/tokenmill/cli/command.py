@@ -34,7 +34,9 @@ class _StrictCommand(TyperCommand):
     def _may_be_a_path(self, name: Any) -> bool:
         """Whether a parameter may name a file, in which case it may hold any bytes."""
         function: Any = self.callback
-        return name in ("model", "draft_model") or _mentions_path(get_type_hints(inspect.unwrap(function)).get(name))
+        return name in ("model", "named_model", "draft_model", "lora", "chat_template") or _mentions_path(
+            get_type_hints(inspect.unwrap(function)).get(name)
+        )
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, order = self.make_parser(ctx).parse_args(list(args))

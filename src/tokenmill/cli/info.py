@@ -16,7 +16,9 @@ _ENGINE_OPTIONS = engine_options()
 @with_option_groups(engine=_ENGINE_OPTIONS)
 def info(
     *,
-    model: Annotated[str | None, Option(help="Also load this model, and list the kernels of its decode step.")] = None,
+    model: Annotated[
+        str | None, Option("--model", "-m", help="Also load this model, and list the kernels of its decode step.")
+    ] = None,
     engine: OptionValues,
     as_json: Json = False,
 ) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -15,7 +17,11 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Model = Annotated[str, Option(help="A Hugging Face Hub name, a folder, or a GGUF file.")]
+MODEL_HELP = (
+    "A name on the Hugging Face Hub, such as OWNER/REPO or OWNER/REPO:Q4_K_M, its URL, a folder or a GGUF file."
+)
+
+Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 OptionGroup = list[inspect.Parameter]
@@ -44,6 +50,13 @@ def engine_options(*names: str) -> OptionGroup:
                 _parameter("draft_model", str | None, "Speculate with this smaller model as the drafter."),
                 _parameter("draft_tokens", int | None, "The most draft tokens for a sequence in one step."),
             ]
+        elif name == "lora":
+            help = (
+                "A LoRA adapter in PEFT's format, as NAME=PATH or PATH. A Hub name will do for a path. May be repeated."
+            )
+            group.append(_parameter(name, list[str] | None, help))
+        elif name == "chat_template":
+            group.append(_parameter(name, str | None, option.help))
         else:
             group.append(_parameter(name, option.annotation, option.help, option.default))
     return group
@@ -83,6 +96,23 @@ def with_option_groups(**groups: OptionGroup) -> Callable[[_Command], _Command]:
     return decorate
 
 
+def _adapters(given: Sequence[str]) -> dict[str, str]:
+    """An adapter without a name gets the last part of its path."""
+    pairs = [
+        one.split("=", 1) if "=" in one and not os.path.isdir(one) else [Path(one).resolve().name, one] for one in given
+    ]
+    if len(adapters := dict(pairs)) < len(pairs):
+        raise ValueError("two adapters have the same name; give each as --lora NAME=PATH")
+    return adapters
+
+
+def only_adapter(engine: OptionValues) -> str | None:
+    """Returns the name of the adapter, for a command that has one conversation."""
+    if len(names := list(_adapters(engine["lora"] or ()))) > 1:
+        raise ValueError("this command takes one --lora")
+    return names[0] if names else None
+
+
 def engine_config(engine: OptionValues) -> EngineConfig:
     """Checks the values of `engine_options`. This imports torch, which takes seconds."""
     from .. import Speculation
@@ -102,6 +132,7 @@ def engine_config(engine: OptionValues) -> EngineConfig:
         raise ValueError("--draft-model and --draft-tokens do not combine with --speculate none")
     if values.get("rebalance_tokens") == 0:
         values["rebalance_tokens"] = None
+    values["lora"] = _adapters(values.get("lora") or ())
     return EngineConfig(**values)
 
 

@@ -10,6 +10,7 @@ import termios
 import time
 import tty
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any, cast
 
 from .. import limits
@@ -82,9 +83,10 @@ def keeping_typeahead() -> Iterator[None]:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
-def typed_messages(commands: tuple[str, ...]) -> Generator[str, None, None]:
+def typed_messages(commands: tuple[str, ...], history: Path | None) -> Generator[str, None, None]:
     """Yields each message from a line editor. Pasted lines are one message, and Alt-Enter starts a new line."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
@@ -94,17 +96,20 @@ def typed_messages(commands: tuple[str, ...]) -> Generator[str, None, None]:
     def send(event: Any) -> None:
         # Not every terminal marks a paste, and none does between prompts. A paste has more text behind its line ends.
         pasted = event.key_processor.input_queue or is_ready()
-        if pasted and event.current_buffer.text.strip() not in commands:
+        if pasted and event.current_buffer.text.strip().partition(" ")[0] not in commands:
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()
 
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    keys.add("c-c")(lambda event: event.current_buffer.reset())  # a press too many must not end the conversation
     keys.add("tab")(lambda event: event.current_buffer.insert_text("\t"))
 
     output: Any = create_output(unfiltered(sys.stderr if sys.stderr.isatty() else sys.stdout))
     output.enable_cpr = False  # the terminal's report of its cursor would look like more of a paste
-    session = PromptSession[str]("> ", key_bindings=keys, output=output)
+    session = PromptSession[str](
+        "> ", key_bindings=keys, output=output, history=FileHistory(history) if history else None
+    )
     with contextlib.suppress(EOFError):
         while True:
             yield session.prompt().lstrip("\n").rstrip()

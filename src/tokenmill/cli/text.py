@@ -1,10 +1,10 @@
-"""The commands `generate` and `chat`. Text goes to stdout; progress and speed go to stderr."""
+"""The command `generate`, and what `chat` shares with it. Text goes to stdout; progress and speed go to stderr."""
 
 import contextlib
 import sys
 import time
 import warnings
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
@@ -17,6 +17,7 @@ from .options import (
     engine_options,
     is_follower_rank,
     load_model,
+    only_adapter,
     with_option_groups,
 )
 
@@ -36,23 +37,44 @@ ReadStdin = Annotated[
 _STDIN_ADVICE = "--stdin waits for it, and --no-stdin leaves it unread"
 
 
-def _start(model: str, engine: OptionValues, sampling: OptionValues) -> "tuple[LLM, SamplingParams, ChatEncoder]":
-    """Returns the model, the sampling parameters, and the model's chat templates."""
+class Session(NamedTuple):
+    llm: "LLM"
+    params: "SamplingParams"
+    encoder: "ChatEncoder"
+    lora: str | None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C has stopped an answer, which had come as far as `text`."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.text = text
+
+
+def start_session(model: str, engine: OptionValues, sampling: OptionValues) -> Session:
     from .. import LLM, SamplingParams
 
     params = SamplingParams(**sampling)  # checked before the long load
+    lora = only_adapter(engine)
     loaded = load_model(model, engine)
-    return LLM(loaded), params, loaded.chat
+    loaded.card.check_task("generate")
+    return Session(llm=LLM(loaded), params=params, encoder=loaded.chat, lora=lora)
 
 
-def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> dict[str, Any]:
+def answer(session: Session, prompt: Any) -> dict[str, Any]:
     """Streams the answer to stdout and its speed to stderr, and returns it as a message of the assistant's."""
     start = time.perf_counter()
     first_token_time = 0.0
-    with contextlib.closing(llm.stream(prompt, params)) as chunks:
-        for chunk in chunks:
-            first_token_time = first_token_time or time.perf_counter()
-            print(chunk, end="", flush=True)
+    shown = []
+    try:
+        with contextlib.closing(session.llm.stream(prompt, session.params, lora=session.lora)) as chunks:
+            for chunk in chunks:
+                first_token_time = first_token_time or time.perf_counter()
+                print(chunk, end="", flush=True)
+                shown.append(chunk)
+    except KeyboardInterrupt:
+        raise Interrupted("".join(shown)) from None
     print(flush=True)
     assert chunk.completion is not None
     prompt_tokens = len(chunk.completion.prompt_token_ids)
@@ -69,7 +91,7 @@ def _answer(llm: "LLM", prompt: Any, params: "SamplingParams") -> dict[str, Any]
     return {"role": "assistant", "content": chunk.completion.content, "reasoning_content": chunk.completion.reasoning}
 
 
-def _system_messages(system: str | None) -> list[dict[str, str]]:
+def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -94,7 +116,7 @@ def generate(
     Text on standard input follows the prompt, after a blank line.
     """
     if is_follower_rank(engine):
-        _start(model, engine, sampling)
+        start_session(model, engine, sampling)
     if raw and system is not None:
         raise ValueError("--system needs the chat template, so it cannot be combined with --raw")
     deadline = time.monotonic() + stdin.WAIT_SECONDS
@@ -105,54 +127,13 @@ def generate(
         prompt = _joined(prompt, stdin.read_all())
     if not prompt:
         raise ValueError("give a prompt, as an argument or on standard input")
-    llm, params, encoder = _start(model, engine, {**sampling, "ignore_eos": ignore_eos})
+    session = start_session(model, engine, {**sampling, "ignore_eos": ignore_eos})
     given_up = may_be_silent and not stdin.is_ready(deadline)
     if given_up:
         warnings.warn(f"standard input is silent, so the prompt is the argument alone; {_STDIN_ADVICE}", stacklevel=1)
     elif may_be_silent:
         prompt = _joined(prompt, stdin.read_all())
-    as_chat = system is not None or (not raw and encoder.has_template)
-    _answer(llm, [*_system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+    as_chat = system is not None or (not raw and session.encoder.has_template)
+    answer(session, [*system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt)
     if given_up and stdin.has_data():
         raise ValueError(f"text came on standard input too late for the model to see it; {_STDIN_ADVICE}")
-
-
-@with_option_groups(engine=engine_options(), sampling=SAMPLING_OPTIONS)
-def chat(
-    *,
-    model: Model = DEFAULT_MODEL,
-    system: System = None,
-    engine: OptionValues,
-    sampling: OptionValues,
-) -> None:
-    """Talk to a model. /clear starts over, Ctrl-C drops an answer, and /exit or Ctrl-D ends.
-
-    On a terminal, pasted lines are one message, and Alt-Enter starts a new line. From a pipe, each line is a message.
-    """
-    if is_follower_rank(engine):
-        _start(model, engine, sampling)
-    with stdin.keeping_typeahead():
-        llm, params, encoder = _start(model, engine, sampling)
-        if not encoder.has_template:
-            raise ValueError(
-                f"{model} has no chat template; use `tokenmill generate`{encoder.tokenizer.template_advice}"
-            )
-        _converse(llm, params, system)
-
-
-def _converse(llm: "LLM", params: "SamplingParams", system: str | None) -> None:
-    messages = _system_messages(system)
-    interactive = stdin.is_terminal()
-    for text in stdin.typed_messages(("/clear", "/exit")) if interactive else stdin.piped_messages():
-        if text.strip() == "/exit":
-            return
-        if text.strip() == "/clear":
-            messages = _system_messages(system)
-        elif text:
-            asked = [*messages, {"role": "user", "content": text}]
-            try:
-                messages = [*asked, _answer(llm, asked, params)]
-            except (KeyboardInterrupt, ValueError) as error:
-                if not interactive:
-                    raise
-                print(f"\n[{str(error) or 'interrupted'}; this turn is dropped]", file=sys.stderr)

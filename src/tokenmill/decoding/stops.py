@@ -12,6 +12,11 @@ class StopSearch:
         self.tail = tail  # the end of the text, from where a stop string starts or may start
         self.found = False
 
+    @property
+    def match(self) -> str:
+        """The stop string that has been `found`."""
+        return min(filter(self.tail.startswith, self.stops), key=len)
+
     def add(self, new: str, may_stop: bool) -> None:
         """Searches further text. Unless it `may_stop`, a stop string that ends in `new` is only text."""
         text = self.tail + new

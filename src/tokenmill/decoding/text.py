@@ -74,6 +74,18 @@ class TextStream:
         self._held = text[end:]
         return text[:end]
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did."""
+        if not self.stopped:
+            return None
+        if self._search.found or self._special_search is None:
+            return self._search.match
+        spellings = {
+            ord(c): self._tokenizer.token_bytes(t).decode(errors="replace") for t, c in self._stand_ins.items() if c
+        }
+        return self._special_search.match.translate(spellings)
+
     def _stand_in(self, token: int) -> str:
         if token not in self._stand_ins:
             spelling = self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -1,10 +1,11 @@
 """Checks prompts and settings, and makes requests of them."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from ..cache import unique_salt
-from ..chat import ChatPrompt
+from ..chat import ChatPrompt, InvalidChat
 from ..decoding import LogitBias, SamplingParams, TextStream, grammar_of
 from ..decoding.params import with_defaults
 from ..limits import PromptTooLong
@@ -21,12 +22,30 @@ class Prompt(NamedTuple):
     params: SamplingParams
     grammar: Grammar | None = None  # in the place of a constraint in `params`
     asks_for_reply: bool = False  # whether the output is a text of its own, as in chat, and does not continue this one
+    lora: str | None = None  # the adapter's name
+    token_types: Sequence[int] = ()
+    pooled: range = range(0)  # for a model that pools: the positions whose hidden states it needs
 
     @classmethod
     def from_chat(cls, chat: ChatPrompt) -> Self:
         return cls(
             token_ids=chat.token_ids, params=chat.params, grammar=chat.grammar, asks_for_reply=chat.asks_for_reply
         )
+
+    @classmethod
+    def filling_in(
+        cls, loaded: Loaded, prefix: str, suffix: str, params: SamplingParams, grammar: Grammar | None
+    ) -> Self:
+        """Returns the prompt for the text between `prefix` and `suffix`."""
+        if (infill := loaded.chat.infill) is None:
+            raise InvalidChat("suffix", "suffix needs a model with the tokens of fill-in-the-middle, and this has none")
+        params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.stop_ids])
+        return cls(token_ids=infill.encode(prefix, suffix, loaded.context), params=params, grammar=grammar)
+
+    def after(self, earlier: Sequence[int], loaded: Loaded) -> Self:
+        """Returns the prompt behind earlier tokens, without a BOS of its own."""
+        has_bos = self.token_ids[:1] == [loaded.tokenizer.frame(1)[0][0]]
+        return self._replace(token_ids=[*earlier, *self.token_ids[has_bos:]])
 
 
 class _Settings(NamedTuple):
@@ -45,6 +64,8 @@ def check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
 
 
 def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
+    if prompt.lora is not None and prompt.lora not in loaded.adapters:
+        raise ValueError(f"lora is {prompt.lora!r}, but the adapters are: {', '.join(loaded.adapters) or 'none'}")
     if not prompt.token_ids:
         raise ValueError(f"prompt {index} is empty")
     room = loaded.context - len(prompt.token_ids)
@@ -99,8 +120,10 @@ def make_requests(
     distinct = {(id(prompt.params), id(prompt.grammar)): prompt for prompt in prompts}
     settings = {key: _settings(loaded, prompt, compile_once) for key, prompt in distinct.items()}
     requests = []
-    for index, (token_ids, given, grammar, asks_for_reply) in enumerate(prompts):
-        params, stop_ids, logit_bias, constraint = settings[id(given), id(grammar)]
+    for index, prompt in enumerate(prompts):
+        params, stop_ids, logit_bias, constraint = settings[id(prompt.params), id(prompt.grammar)]
+        token_ids = prompt.token_ids
+        adapter = 0 if prompt.lora is None else loaded.adapters.index(prompt.lora) + 1
         room = loaded.context - len(token_ids)
         parent = ParentRequest(
             index=index,
@@ -109,12 +132,16 @@ def make_requests(
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             stop_ids=stop_ids,
             logit_bias=logit_bias,
-            cache_salt=cache_salt if loaded.prefix_cache else unique_salt(),
+            cache_salt=(cache_salt, adapter) if loaded.prefix_cache else unique_salt(),
             group=group,
+            adapter=adapter,
+            token_types=prompt.token_types,
+            indivisible=[range(len(token_ids))] if loaded.card.is_encoder else (),
+            pooled=prompt.pooled,
         )
         tail = loaded.markers.tail_of(token_ids) if loaded.markers else b""
         # A text of its own loses the space that SentencePiece puts first, unless a constraint has counted that.
-        before = [] if asks_for_reply and not constraint else token_ids
+        before = [] if prompt.asks_for_reply and not constraint else token_ids
         for sample in range(params.n):
             thinking = loaded.markers.start(tail, params, bool(constraint)) if loaded.markers else None
             text = TextStream(loaded.tokenizer, before, params.stop)

@@ -79,6 +79,23 @@ def _check_cache_tokens(name: str, value: Any) -> None:
     _integer(1, 2**31 - PAGE_SIZE, optional=True)(name, value)
 
 
+def _check_text(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise TypeError(f"{name} must be a string that is not empty, not {value!r}")
+
+
+def _check_path(name: str, value: Any) -> None:
+    _check_text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _check_lora(name: str, value: Any) -> None:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{name} must be a dict from names to the adapters' folders or Hub names, not {value!r}")
+    for key, source in (value or {}).items():
+        _check_text(f"a name in {name}", key or "")
+        _check_path(f"{name}[{key!r}]", source or "")
+
+
 def _option(default: Any, check: _Check, help: str, *, accepts: str | None = None) -> Any:
     """Declares a field of `EngineConfig`. `accepts` is the type that users may pass, where that is wider."""
     return field(default=default, metadata={"check": check, "help": help, "accepts": accepts})
@@ -129,6 +146,15 @@ class EngineConfig:
     prefix_cache: bool = _option(
         True, _check_flag, "Reuse the KV cache of earlier prompts that began alike. It changes no output."
     )
+    lora: Mapping[str, str | os.PathLike[str]] | None = _option(
+        None, _check_lora, "LoRA adapters in PEFT's format, by the names that requests choose them by."
+    )
+    chat_template: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, _check_path, "A Jinja file to use in the place of the model's chat template."
+    )
+    revision: str | None = _option(
+        None, _check_text, "A branch, tag or commit on the Hugging Face Hub. By default, main."
+    )
     trust_remote_code: bool = _option(
         False, _check_flag, "Let a checkpoint of an unknown architecture run the Python code that comes with it."
     )
@@ -157,6 +183,7 @@ class EngineConfig:
             object.__setattr__(self, "speculate", Speculation(cast(Any, given)))
         for option in fields(self):
             option.metadata["check"](option.name, getattr(self, option.name))
+        object.__setattr__(self, "lora", dict(self.lora) if self.lora else None)
         if self.threads is not None and self.device.startswith("cuda"):
             raise ValueError("threads is for the CPU, so it does not combine with a GPU")
         if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:

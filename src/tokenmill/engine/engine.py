@@ -1,22 +1,20 @@
-"""The engine core. A step of continuous batching schedules, runs the model, samples and delivers."""
+"""The engine that generates. A step of continuous batching schedules, runs the model, samples and delivers."""
 
 import collections
 import itertools
-import os
-import threading
 import time
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from .. import runtime
 from ..decoding import Sampler
 from ..decoding.sampler import SamplingDescriptor
-from ..runtime.devices import is_gpu
 from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
+from .core import EngineCore
 from .drafting import Speculator
 from .request import Request
 from .runner import ModelInput, ModelRunner
@@ -30,21 +28,7 @@ _MASK_GRACE = 0.5
 _LONE_MASK_SECONDS = 0.002  # the wait when no other request is there to be kept waiting
 
 
-class Status(NamedTuple):
-    running: int
-    waiting: int
-    pages_used: int
-    pages_total: int
-    preemptions: int
-    drafted_tokens: int
-    accepted_tokens: int
-    expert_moves: int
-    expert_imbalance: float  # the busiest rank's load over the mean, in the worst layer
-
-
-class Engine:
-    """Any thread may call `step`, which advances every request and not only that thread's own. Nothing else waits."""
-
+class Engine(EngineCore):
     def __init__(
         self,
         scheduler: Scheduler[Request],
@@ -53,26 +37,13 @@ class Engine:
         speculator: Speculator | None,
         threads: int,
     ) -> None:
-        self._speculator = speculator
-        self._drafted_tokens = 0
-        self._accepted_tokens = 0
-        self.scheduler = scheduler
-        self._runner = runner
+        super().__init__(scheduler, runner, threads)
         self._sampler = sampler
-        self.ranks = runner.ranks
-        self.cache = scheduler.cache
-        self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
-        self._pid = os.getpid()
-        self._lock = threading.Lock()  # held through a step, and never waited for
-        self._unlocked = threading.Condition()
-        self._awaiting_masks: list[Request] = []
-        self._arrived: collections.deque[Request] = collections.deque()
-        self._abandoned: collections.deque[Request] = collections.deque()
+        self._speculator = speculator
 
     def compile(self) -> collections.Counter[str]:
-        """Makes the kernels ready by recording the step that decodes one token. Returns that step's launches."""
         with runtime.configured(**self._settings):
-            return self._runner.compile() + self._record_sampling(False).kernels
+            return super().compile() + self._record_sampling(False).kernels
 
     def compile_all(self) -> None:
         """Also compiles the kernels that only penalties and log-probabilities need."""
@@ -84,109 +55,12 @@ class Engine:
             self._sampler.step, SamplingDescriptor(rows=1, penalties=extras, logprobs=extras, steered=False)
         )
 
-    @property
-    def idle(self) -> bool:
-        """Whether a step would do nothing: there is no request, or each waits for its reader."""
-        if self._arrived or self._abandoned or self._awaiting_masks:
-            return False
-        return all(group.paused for group in list(self.scheduler.groups))
-
-    def status(self) -> Status:
-        scheduler = self.scheduler
-        expert_parallelism = self.ranks.expert_parallelism if self.ranks else None
-        return Status(
-            running=len(scheduler.running),
-            waiting=scheduler.waiting + len(self._arrived),
-            pages_used=self.cache.pages_used,
-            pages_total=self.cache.pages_total,
-            preemptions=scheduler.preemptions,
-            drafted_tokens=self._drafted_tokens,
-            accepted_tokens=self._accepted_tokens,
-            expert_moves=expert_parallelism.moves if expert_parallelism else 0,
-            expert_imbalance=expert_parallelism.worst_imbalance() if expert_parallelism else 1.0,
-        )
-
-    def check_ranks(self) -> None:
-        """Raises `RanksLost` if one has died, even while the engine is idle."""
-        if self.ranks:
-            self.ranks.coordinator.check()
-
-    def add(self, requests: Sequence[Request]) -> None:
-        self._check_process()
-        self._arrived += requests
-
-    def abandon(self, requests: Sequence[Request]) -> None:
-        """The garbage collector may call this, by closing a stream, in the middle of a step."""
-        unfinished = [request for request in requests if not request.finished]
-        if not unfinished or os.getpid() != self._pid:
-            return
-        with DeferredSignals():
-            self._abandoned += unfinished
-            if self._lock.acquire(blocking=False):
-                self._unlock()
-
-    def _check_process(self) -> None:
-        """A forked child has its own copy of the cache, so it may go on with an engine that was at rest."""
-        if os.getpid() == self._pid:
-            return
-        if self.ranks or is_gpu(self._runner.device):
-            raise RuntimeError("an LLM on a GPU or on several ranks cannot be used in a forked process")
-        if self._lock.locked() or self._arrived or self.scheduler.groups:
-            raise RuntimeError("this LLM was generating when the process was forked; make a new one in the child")
-        self._pid = os.getpid()
-        self._unlocked = threading.Condition()
-
-    def _take_news(self) -> None:
-        abandoned = len(self._abandoned)  # these have surely arrived, if they ever will
-        while self._arrived:
-            self.scheduler.add(self._arrived[0])
-            self._arrived.popleft()
-        for _ in range(abandoned):
-            request = self._abandoned.popleft()
-            request.close()
-            self.scheduler.remove(request)
-
-    def _unlock(self) -> None:
-        try:
-            self._take_news()
-        finally:
-            with self._unlocked:
-                self._lock.release()
-                self._unlocked.notify_all()
-
-    def step(self) -> None:
-        """Runs a step or, if another thread is running one, waits for that to end.
-
-        Ctrl-C takes effect when the step has ended. A second one also interrupts the model's forward pass.
-        """
-        self._check_process()
-        with DeferredSignals() as signals:
-            with self._unlocked:
-                if not self._lock.acquire(blocking=False):
-                    self._unlocked.wait()
-                    return
-            try:
-                with runtime.configured(**self._settings):
-                    self._step(signals)
-            except BaseException:
-                self._remove_finished(self.scheduler.running)
-                self.scheduler.preempt_all()
-                self.cache.reset()
-                raise
-            finally:
-                self._unlock()
-
     def _step(self, signals: DeferredSignals) -> None:
-        self._take_news()
         self._remove_finished(self._take_masks(self._awaiting_masks, 0))
         if scheduled := self.scheduler.schedule():
             self._advance(scheduled, signals)
         else:
             self._remove_finished(self._take_masks(self._awaiting_masks, _LONE_MASK_SECONDS))
-
-    def _remove_finished(self, requests: Sequence[Request]) -> None:
-        for request in [request for request in requests if request.finished]:
-            self.scheduler.remove(request)
 
     def _take_masks(self, requests: Sequence[Request], seconds: float) -> list[Request]:
         """Waits up to `seconds` for the masks that these requests have asked for. Returns those that got theirs."""

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Hashable
 from typing import TypeAlias
 
-from .engine import Engine
+from .core import EngineCore
 from .outputs import Chunk
 from .parent_request import RequestGroup
 from .request import Request
@@ -26,7 +26,7 @@ def _post(outbox: _Outbox, generation: "weakref.ref[Generation]", chunk: Chunk) 
 class EngineThread:
     """The thread starts with the first generation. Other threads may step the same engine meanwhile."""
 
-    def __init__(self, engine: Engine, on_failure: Callable[[BaseException], None] = lambda error: None) -> None:
+    def __init__(self, engine: EngineCore, on_failure: Callable[[BaseException], None] = lambda error: None) -> None:
         self.engine = engine
         self.step_began: float | None = None  # on the monotonic clock, while a step runs
         self.failure: BaseException | None = None  # what a step raised, which ended the thread

@@ -9,13 +9,17 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from typing import Any, Self, Unpack
 
+import torch
+
 from ..chat import Message
+from . import admission
 from .admission import check_token_ids, make_requests
 from .config import EngineConfig, takes_engine_options
 from .engine_thread import EngineThread, Generation
-from .inputs import ChatOptions, Inputs, Params, as_token_ids
+from .inputs import ChatOptions, Inputs, Lora, Params, as_token_ids
 from .outputs import Chunk, Completion
 from .parent_request import RequestGroup
+from .pooling_inputs import embedding_prompts, gather_vectors, reranking_prompts
 from .request import Request
 from .setup import Loaded, start
 
@@ -38,7 +42,7 @@ async def _acollect(chunks: AsyncGenerator[Chunk, None]) -> list[Completion]:
 
 
 class LLM:
-    """A model, loaded and ready to generate. Threads may share one; their requests are batched together.
+    """A model, loaded and ready to generate, embed or rerank. Threads may share one; their calls are batched together.
 
     On the CPU, with any `kv_cache` but "mixed", a request's results are the same however the work is arranged.
     Ranks that this object starts end with it. Under `torchrun`, on all ranks but the first, the call never returns.
@@ -100,59 +104,110 @@ class LLM:
         check_token_ids("the list", ids, max(self._loaded.vocab_size, self._loaded.tokenizer.vocab_size))
         return self._loaded.tokenizer.decode(ids, keep_special=not skip_special_tokens)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, lora: Lora = None
+    ) -> list[Completion]:
         """Continues each prompt: raw text, or token ids. `params` is one for all, or a list with one for each.
 
+        `lora` likewise names one of the adapters, or is None for the model as it is.
         Returns the `n` samples of the first prompt, then those of the second, and so on.
         """
-        return _collect(self._run(Inputs(self._loaded, prompts, params, "raw", {})))
+        return _collect(self._run(Inputs(self._loaded, prompts, params, "raw", {}, lora)))
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        lora: Lora = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Returns the assistant's reply to a conversation, a list of {"role": ..., "content": ...}, or to several.
 
         The `options` are tools, tool_choice, parallel_tool_calls, continue_final_message and chat_template_kwargs.
         A completion's `content`, `reasoning` and `tool_calls` are its `text`, parsed in the model's own syntax.
         """
-        return _collect(self._run(Inputs(self._loaded, messages, params, "chat", options)))
+        return _collect(self._run(Inputs(self._loaded, messages, params, "chat", options, lora)))
 
     def stream(
         self,
         prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
         params: Params = None,
+        *,
+        lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Chunk, None, None]:
         """Yields a `Chunk` for each token of each prompt or conversation. Closing the generator cancels the rest."""
-        return self._run(Inputs(self._loaded, prompts, params, "either", options))
+        return self._run(Inputs(self._loaded, prompts, params, "either", options, lora))
 
-    async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+    async def agenerate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, lora: Lora = None
+    ) -> list[Completion]:
         """Does what `generate` does, without blocking the event loop. Cancelling the task frees its pages."""
-        return await _acollect(self._arun(lambda: Inputs(self._loaded, prompts, params, "raw", {})))
+        return await _acollect(self._arun(lambda: Inputs(self._loaded, prompts, params, "raw", {}, lora)))
 
     async def achat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        lora: Lora = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Does what `chat` does, without blocking the event loop. Cancelling the task frees its pages."""
-        return await _acollect(self._arun(lambda: Inputs(self._loaded, messages, params, "chat", options)))
+        return await _acollect(self._arun(lambda: Inputs(self._loaded, messages, params, "chat", options, lora)))
 
     def astream(
         self,
         prompts: Prompt | Conversation | Sequence[Prompt | Conversation],
         params: Params = None,
+        *,
+        lora: Lora = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Chunk, None]:
         """Does what `stream` does, for `async for`. Bad input is refused when the first chunk is awaited."""
-        return self._arun(lambda: Inputs(self._loaded, prompts, params, "either", options))
+        return self._arun(lambda: Inputs(self._loaded, prompts, params, "either", options, lora))
+
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> torch.Tensor:
+        """Returns float32 [texts, size], pooled and normalised as the checkpoint says.
+
+        prompt_name, prompt: one of the checkpoint's prompts, such as "query", or another to put before each text.
+        dimensions: keeps only so many of the first values. A unit vector is then normalised again.
+        truncate: cuts a text that is longer than `max_context`. Otherwise that is an error.
+        """
+        loaded = self._loaded
+        prompts = embedding_prompts(
+            loaded, texts, prompt_name=prompt_name, prompt=prompt, dimensions=dimensions, truncate=truncate
+        )
+        return self._pool(prompts, dimensions)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> torch.Tensor:
+        """Returns float32 [documents]: a score for each, in their order. The more relevant have the higher."""
+        return self._pool(reranking_prompts(self._loaded, query, documents, truncate=truncate), None)[:, 0]
+
+    def _pool(self, prompts: Sequence[admission.Prompt], dimensions: int | None) -> torch.Tensor:
+        with contextlib.closing(self._start(prompts, None)) as chunks:
+            return torch.from_numpy(gather_vectors(self._loaded, chunks, len(prompts), dimensions))
 
     def _run(self, inputs: Inputs) -> Generator[Chunk, None, None]:
+        return self._start(inputs.prompts, inputs)
+
+    def _start(self, prompts: Sequence[admission.Prompt], inputs: Inputs | None) -> Generator[Chunk, None, None]:
         """This is not itself a generator, so that bad input is refused at the call, and before any prompt starts."""
         outbox: collections.deque[Chunk] = collections.deque()
         group = RequestGroup(outbox.append)
-        return self._step_until_done(inputs, make_requests(self._loaded, inputs.prompts, group), group, outbox)
+        return self._step_until_done(inputs, make_requests(self._loaded, prompts, group), group, outbox)
 
     def _step_until_done(
-        self, inputs: Inputs, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
+        self, inputs: Inputs | None, requests: list[Request], group: RequestGroup, outbox: collections.deque[Chunk]
     ) -> Generator[Chunk, None, None]:
         """Steps the engine on the caller's own thread, which spares each token a change of threads."""
         num_unfinished = len(requests)
@@ -166,7 +221,7 @@ class LLM:
                 if chunk._error:
                     raise chunk._error
                 num_unfinished -= chunk.completion is not None
-                if inputs.ends_reply(chunk):
+                if inputs and inputs.ends_reply(chunk):
                     inputs.parse_reply(chunk)
                 yield chunk
         finally:

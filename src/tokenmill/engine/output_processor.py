@@ -62,6 +62,7 @@ class OutputProcessor:
             text="".join(self._pieces),
             token_ids=self._token_ids,
             finish_reason=reason,
+            stop_reason=self._text.stop_string,
             prompt_token_ids=list(self._parent.prompt),
             logprobs=logprobs,
             top_logprobs=top_logprobs,

@@ -19,6 +19,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None  # as `logprobs`: the best tokens at each place, best first
     prompt_top_logprobs: list[dict[int, float] | None] | None
     reasoning_tokens: int  # of `token_ids`, that lie in a reasoning block
+    stop_reason: str | None = None  # the stop string that ended it
     # How the work was arranged, which does not make two completions differ.
     prompt_index: int = field(compare=False)
     sample_index: int = field(compare=False)
@@ -43,6 +44,7 @@ class Chunk(str):
     prompt_top_logprobs: list[dict[int, float] | None] | None
     completion: Completion | None  # on its last
     _error: Exception | None  # instead of a completion. `LLM` raises it
+    _pooled: Any = None  # the float32 embedding or score, from a model that pools
 
     @property
     def text(self) -> str:

@@ -1,6 +1,6 @@
 """What the samples of one prompt, and all those of one call, have in common."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from .. import limits
@@ -39,4 +39,8 @@ class ParentRequest:
     logit_bias: LogitBias | None
     cache_salt: Hashable
     group: RequestGroup
+    adapter: int = 0  # this and the next two as in `SequenceState`
+    token_types: Sequence[int] = ()
+    indivisible: Sequence[range] = ()
+    pooled: range = range(0)  # the positions whose hidden states a pooler needs
     prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them

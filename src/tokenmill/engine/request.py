@@ -3,6 +3,8 @@
 import secrets
 import time
 
+import numpy as np
+
 from ..decoding import Score, TextStream, Thinking
 from ..structured_output import Matcher
 from .output_processor import OutputProcessor, Usage
@@ -29,6 +31,9 @@ class Request(SequenceState):
         super().__init__(parent.prompt, parent.cache_salt, parent.group, parent.max_tokens)
         self.parent = parent
         self.params = parent.params
+        self.adapter = parent.adapter
+        self.token_types = parent.token_types
+        self.indivisible = parent.indivisible
         self.stop_ids = parent.stop_ids
         self.matcher = matcher
         self.thinking = thinking
@@ -74,7 +79,8 @@ class Request(SequenceState):
 
     def reusable(self) -> int:
         unscored = self.unscored(0, self.prompt_length)
-        return unscored.start if unscored else super().reusable()
+        needed = unscored or self.parent.pooled
+        return needed.start if needed else super().reusable()
 
     @property
     def remaining(self) -> int:
@@ -106,8 +112,10 @@ class Request(SequenceState):
         else:
             self._deliver_last_token(ends_grammar=ends_grammar)
 
-    def end_without_output(self) -> None:
-        self._deliver(self._output.chunk(), "length")
+    def end_without_output(self, pooled: np.ndarray | None = None) -> None:
+        chunk = self._output.chunk()
+        chunk._pooled = pooled
+        self._deliver(chunk, "length")
 
     def close(self) -> None:
         """Marks it as finished. A constraint's process ends with the last of its matchers."""

@@ -93,7 +93,8 @@ class ModelRunner:
         if not self.model.recordable:
             trial = CachedSequence([0])
             self.cache.admit(trial)
-            self.run([ModelInput(trial, 0, trial.tokens[: self.cache.schedule(trial, 1)])], sampled=[0])
+            inputs = [ModelInput(trial, 0, trial.tokens[: self.cache.schedule(trial, 1)])]
+            self.run(inputs, sampled=[0][: len(self.logits)], kept=[0])
             self.cache.free(trial)
         return self.worker.compile()
 

@@ -34,13 +34,14 @@ SchedulerOutput: TypeAlias = list[ScheduledTokens[S]]
 class Scheduler(Generic[S]):
     """No sequence may be longer than the cache's context. Then one can always run, and all finish."""
 
-    def __init__(self, cache: KVCacheManager) -> None:
+    def __init__(self, cache: KVCacheManager, step_tokens: int | None = None) -> None:
+        """`step_tokens` is the budget. The cache may have room for more, so that an indivisible span fits."""
         self.cache = cache
         self.groups: dict[SequenceGroup, None] = {}  # that have unfinished sequences, oldest first
         self.running: list[S] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
-        self._step_tokens = cache.config.step_tokens
+        self._step_tokens = step_tokens or cache.config.step_tokens
         self._places = min(cache.config.max_sequences, self._step_tokens)
         self._clients: dict[Hashable, Share] = {}
         self._step = 0
@@ -85,7 +86,7 @@ class Scheduler(Generic[S]):
             self._starved = None
 
     def schedule(self) -> SchedulerOutput[S]:
-        """Returns the next step's work. There is none if all that is unfinished is blocked."""
+        """Returns the next step's work, in the order of its adapters. There is none if all is blocked."""
         self._step += 1
         for sequence in list(self.running):
             if sequence.is_running and not sequence.blocked:
@@ -102,7 +103,7 @@ class Scheduler(Generic[S]):
             if behind or self.waiting:
                 self._schedule_prefills(behind)
             decodes = [self._schedule_tokens(sequence, len(sequence.tokens)) for sequence in self._decoding]
-            return [*decodes, *self._prefills.values()]
+            return sorted([*decodes, *self._prefills.values()], key=lambda part: part.sequence.adapter)
         finally:
             self._decoding = {}
             self._prefills = {}
@@ -132,7 +133,10 @@ class Scheduler(Generic[S]):
             for sequence in self._candidates(group, behind.get(group, []), is_oldest=group is oldest):
                 budget = min(self._step_tokens - len(self._decoding) - spent, allowance)
                 affordable = -(-budget // sequence.token_cost)
-                span = self._schedule_tokens(sequence, min(len(sequence.tokens), sequence.computed + affordable))
+                stop = min(len(sequence.tokens), sequence.computed + affordable)
+                if (stop := sequence.chunk_end(stop, may_overrun=not self._prefills)) == sequence.computed:
+                    return
+                span = self._schedule_tokens(sequence, stop)
                 cost = min((span.stop - span.start) * sequence.token_cost, budget)
                 self._prefills[sequence] = span
                 group.last_prefill = self._step

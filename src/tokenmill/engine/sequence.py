@@ -1,7 +1,7 @@
 """What the scheduler knows of a sequence, of the request that it belongs to, and of the client that sent that."""
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from ..cache import CachedSequence
 
@@ -46,6 +46,8 @@ class SequenceGroup(Share):
 class SequenceState(CachedSequence):
     """One output in the making, from the scheduler's side."""
 
+    indivisible: Sequence[range] = ()  # spans of tokens that attend both ways, so that no step may end inside one
+
     def __init__(
         self, tokens: Iterable[int], cache_salt: Hashable = 0, group: SequenceGroup | None = None, max_tokens: int = 0
     ) -> None:
@@ -77,6 +79,13 @@ class SequenceState(CachedSequence):
     def token_cost(self) -> int:
         """How much of a step's budget each of its prompt tokens takes."""
         return 1
+
+    def chunk_end(self, stop: int, *, may_overrun: bool) -> int:
+        """Returns where a step that has room up to `stop` ends, which may leave it no token unless it `may_overrun`."""
+        span = next((span for span in self.indivisible if span.start < stop < span.stop), None)
+        if span is None:
+            return stop
+        return span.stop if may_overrun and span.start <= self.computed else max(span.start, self.computed)
 
     def must_wait(self) -> bool:
         """Whether admission must wait, for example until an earlier sample has scored the prompt."""

@@ -14,18 +14,24 @@ from .. import runtime
 from ..cache import KVCacheManager
 from ..chat import ChatEncoder
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
+from ..checkpoints.adapter import Adapter
+from ..checkpoints.pooling import PoolingSpec
 from ..decoding import Grammars, Markers, Sampler, SamplingParams
 from ..decoding.params import defaults_from
 from ..host import spare_address_space, usable_cores
 from ..layers import Loader, Placement
-from ..models import Decoder, Model, model_for
+from ..layers.lora import Adapters
+from ..layers.pooler import Pooler
+from ..models import Bert, Decoder, Model, model_for
 from ..models.footprint import Split, check_fit
 from ..models.unused import check_unused
 from ..parallel import Launch
 from ..progress import on_demand, stage
 from ..runtime.devices import is_gpu
 from ..runtime.memory import release_freed
+from .card import ModelCard, card_of, chat_encoder_of, context_of, pooling_of
 from .config import EngineConfig
+from .core import EngineCore
 from .cost import step_cost
 from .drafting import (
     Speculator,
@@ -39,17 +45,23 @@ from .drafting import (
 )
 from .engine import Engine
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
+from .pooling import PoolingEngine
 from .ranks import Ranks, check_split
+from .request import Request
 from .runner import ModelRunner
 from .scheduler import Scheduler
-from .sizing import bytes_per_token, size_cache
+from .sizing import Sharing, bytes_per_token, cache_bytes, size_cache
 
 _ROOM_WITH_HEAD = 0.8  # of the memory. A head that nobody asked for must leave the rest to the cache
 
 
 @dataclass(frozen=True)
 class Loaded:
-    engine: Engine
+    engine: EngineCore
+    card: ModelCard
+    pooler: Pooler | None
+    token_types: int  # that the model tells apart
+    adapters: list[str]  # their names, in the order of their numbers
     tokenizer: Tokenizer
     chat: ChatEncoder
     grammars: Grammars
@@ -65,6 +77,7 @@ class Loaded:
     streamed_bytes: int  # weights that each step reads
     int8_products: float  # that a prompt's token takes with quantised weights, so without the head's
     cache_bytes_per_token: int
+    cache_bytes: int  # if all of it were in use
     kernels: collections.Counter[str]  # launches in a decode step
     speculation: str | None  # the method in use, which "auto" has chosen if it was asked to
 
@@ -90,9 +103,17 @@ class _Network(NamedTuple):
     checkpoint: Checkpoint
 
 
-def _load(model: Model, name: str, tensors: Tensors, quant: str | None, placement: Placement, progress: bool) -> Loader:
+def _load(
+    model: Model,
+    name: str,
+    tensors: Tensors,
+    quant: str | None,
+    placement: Placement,
+    progress: bool,
+    adapters: Adapters | None = None,
+) -> Loader:
     with stage(f"Loading {name}", progress) as report:
-        loader = Loader(tensors, quant, report, placement)
+        loader = Loader(tensors, quant, report, placement, adapters)
         model.load(loader)
     return loader
 
@@ -105,21 +126,35 @@ def _check_unread(model: Model, name: str, tensors: Tensors, ranks: Ranks | None
 
 
 def _check_fit(
-    networks: Sequence[tuple[Checkpoint, Model | None]], options: EngineConfig, device: torch.device, launch: Launch
+    networks: Sequence[tuple[Checkpoint, Model | None]],
+    options: EngineConfig,
+    device: torch.device,
+    launch: Launch,
+    reserved: int = 0,
 ) -> None:
     split = Split(dense=options.tensor_parallel, experts=options.ranks)
-    check_fit(networks, room_for_weights(device, launch.local_ranks), options.quant, split)
+    check_fit(networks, max(room_for_weights(device, launch.local_ranks) - reserved, 0), options.quant, split)
 
 
 def _open(
-    name: str | os.PathLike[str], options: EngineConfig, device: torch.device, launch: Launch, progress: bool
+    name: str | os.PathLike[str],
+    options: EngineConfig,
+    device: torch.device,
+    launch: Launch,
+    progress: bool,
+    revision: str | None = None,
 ) -> _Network:
-    checkpoint = Checkpoint(name, progress)
+    checkpoint = Checkpoint(name, progress, revision)
     if checkpoint.gguf_file:  # asking for its settings downloads it
         _check_fit([(checkpoint, None)], options, device, launch)
     model = model_for(checkpoint, options.trust_remote_code)
     if is_gpu(device) and not model.recordable:
-        raise ValueError(f"{checkpoint.name} runs through transformers, which the engine does only on the CPU")
+        kind = (
+            "is an encoder, which the engine runs"
+            if isinstance(model, Bert)
+            else "runs through transformers, which the engine does"
+        )
+        raise ValueError(f"{checkpoint.name} {kind} only on the CPU")
     return _Network(model=model, title=checkpoint.name, checkpoint=checkpoint)
 
 
@@ -172,11 +207,32 @@ def _int8_products(model: Model, loader: Loader) -> float:
     return min(loader.quantised_products, loader.quantised_products + loader.float_products - head)
 
 
-def start(name: str | os.PathLike[str], options: EngineConfig, progress: bool, launch: Launch | None = None) -> Loaded:
+def _check_options_suit(main: _Network, pooling: PoolingSpec | None, options: EngineConfig) -> None:
+    drafts = options.speculate and options.speculate.method != "auto"
+    if pooling and (drafts or options.ranks > 1 or options.lora):
+        raise ValueError(f"{main.title} generates nothing, so it takes no speculation, no ranks and no adapters")
+    if options.lora and not isinstance(main.model, Decoder):
+        raise ValueError(f"{main.title} runs through transformers, so it takes no adapters")
+    check_split(main.model, main.title, options)
+
+
+def _pooler(model: Model, tensors: Tensors, pooling: PoolingSpec) -> Pooler:
+    assert isinstance(model, Bert | Decoder)
+    classifier = model.classifier(tensors, pooling.score_activation) if pooling.task == "rerank" else []
+    return Pooler(pooling, model.hidden_size, classifier)
+
+
+def start(
+    name: str | os.PathLike[str],
+    options: EngineConfig,
+    progress: bool,
+    launch: Launch | None = None,
+    sharing: Sharing | None = None,
+) -> Loaded:
     """On any rank but the first, this serves the first until that ends, and then ends the process."""
     advice = "lower max_context, cache_tokens, step_tokens, max_sequences or threads, or set quant"
     with contextlib.ExitStack() as on_failure, explaining_exhaustion(str(name), advice):
-        loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), on_failure)
+        loaded = _start(name, options, progress, launch or Launch.planned(options.ranks), sharing, on_failure)
         on_failure.pop_all()
     if (ranks := loaded.engine.ranks) and ranks.coordinator.rank:
         with runtime.configured(fixed_threads=loaded.threads):
@@ -189,6 +245,7 @@ def _start(
     options: EngineConfig,
     progress: bool,
     launch: Launch,
+    sharing: Sharing | None,
     on_failure: contextlib.ExitStack,
 ) -> Loaded:
     threads = int(options.threads or max(usable_cores() // launch.local_ranks, 1))
@@ -196,37 +253,47 @@ def _start(
     spare_address_space()
     device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
-    main = _open(name, options, device, launch, progress)
+    main = _open(name, options, device, launch, progress, options.revision)
     model, _, checkpoint = main
-    check_split(model, checkpoint.name, options)
-    context = int(options.max_context or model.context)
-    if context > model.max_context:
-        raise ValueError(
-            f"max_context is {context}, but the model's context is {model.max_context} (max_position_embeddings, "
-            "with any scaling of RoPE)"
-        )
-    chat = ChatEncoder(checkpoint.tokenizer())
+    pooling = pooling_of(checkpoint, model)
+    _check_options_suit(main, pooling, options)
+    context = context_of(model, pooling, options)
+    chat = chat_encoder_of(checkpoint, options)
+    sources_of_adapters = [Adapter(source, progress) for source in (options.lora or {}).values()]
+    adapters = Adapters(sources_of_adapters) if sources_of_adapters else None
     tokenizer = chat.tokenizer
     defaults = _defaults(checkpoint)
     eos_ids = chat.end_ids(eos_ids_of(checkpoint, tokenizer))
 
     placement, precision = choose_types(device, options.kv_cache, checkpoint.config)
     is_auto = options.speculate is not None and options.speculate.method == "auto"
-    if is_auto and not drafts_change_nothing(model, precision, device):
+    if is_auto and (pooling or not drafts_change_nothing(model, precision, device)):
         options = replace(options, speculate=None)
     planned = [main, *_drafting_networks(main, tokenizer, options, device, launch, progress)]
-    _check_fit([(one.checkpoint, one.model) for one in planned], options, device, launch)
+    _check_fit(
+        [(one.checkpoint, one.model) for one in planned],
+        options,
+        device,
+        launch,
+        sharing.reserved_bytes if sharing else 0,
+    )
     sources = [(one.model, one.title, one.checkpoint.tensors()) for one in planned]
     head = _optional_head(main, options, device)
     ranks = None
     if options.ranks > 1:
         with stage(f"Starting {options.ranks} ranks", progress):
-            ranks = Ranks(launch, checkpoint.local_name, options, device, checkpoint.config.values)
+            ranks = Ranks(
+                launch, checkpoint.local_name, replace(options, revision=None), device, checkpoint.config.values
+            )
         on_failure.callback(ranks.dismiss)
         placement = ranks.place(placement)
     together = ranks.coordinator.control.all_succeeding() if ranks else contextlib.nullcontext()
     with runtime.configured(fixed_threads=threads), together:
-        loaders = [_load(*source, options.quant, placement, progress) for source in sources]
+        loaders = [_load(*sources[0], options.quant, placement, progress, adapters)]
+        loaders += [_load(*source, options.quant, placement, progress) for source in sources[1:]]
+        pooler = _pooler(model, loaders[0].tensors, pooling) if pooling else None
+    for adapter in sources_of_adapters:
+        adapter.check_used()
     for source in sources:
         _check_unread(*source, ranks)
     networks = [network for network, _, _ in sources]
@@ -236,11 +303,13 @@ def _start(
             loaders.append(loader)
     del head  # with whatever it had read, if it failed
     specs = [*model.cache_specs(), *(spec for drafter in networks[1:] for spec in drafter_cache_specs(drafter))]
-    sizes = size_cache(specs, precision, options, context, device, ranks)
+    card = card_of(checkpoint, options, model, pooling, chat)
+    step_tokens = max(options.step_tokens, context + options.max_sequences) if card.is_encoder else options.step_tokens
+    sizes = size_cache(specs, precision, options, context, step_tokens, device, ranks, sharing)
     cache = KVCacheManager(sizes)
     for network in networks:
         network.set_context(min(sizes.context, network.max_context))
-    max_sampled = rows_of_logits(options.speculate, sizes.step_tokens, sizes.max_sequences)
+    max_sampled = 0 if pooler else rows_of_logits(options.speculate, sizes.step_tokens, sizes.max_sequences)
     runner = ModelRunner(model, model.cache_specs(), cache, sizes, max_sampled=max_sampled, device=device, ranks=ranks)
     speculator = None
     with (
@@ -252,16 +321,25 @@ def _start(
         if settings := options.speculate:
             drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner, loaders)
             speculator = Speculator(settings, drafters, runner, step_cost(model, loaders[0], precision))
-        sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
-        engine = Engine(Scheduler(cache), runner, sampler, speculator, threads)
+        scheduler = Scheduler[Request](cache, options.step_tokens)
+        engine: EngineCore
+        if pooler:
+            engine = PoolingEngine(scheduler, runner, pooler, threads)
+        else:
+            sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
+            engine = Engine(scheduler, runner, sampler, speculator, threads)
         kernels = engine.compile()
     release_freed()
     return Loaded(
         engine=engine,
+        card=replace(card, context=sizes.context),
+        pooler=pooler,
+        token_types=model.token_types if isinstance(model, Bert) else 1,
+        adapters=list(options.lora or ()),
         tokenizer=tokenizer,
         chat=chat,
         grammars=Grammars(tokenizer, model.vocab_size, eos_ids),
-        prefix_cache=options.prefix_cache,
+        prefix_cache=options.prefix_cache and not card.is_encoder,
         defaults=defaults,
         eos_ids=eos_ids,
         markers=chat.reasoning_markers(eos_ids),
@@ -273,6 +351,7 @@ def _start(
         streamed_bytes=loaders[0].streamed_bytes,
         int8_products=_int8_products(model, loaders[0]),
         cache_bytes_per_token=bytes_per_token(specs, precision).total(),
+        cache_bytes=cache_bytes(specs, sizes),
         kernels=kernels,
         speculation=_method_in_use(options, has_network=len(networks) > 1),
     )

@@ -40,7 +40,7 @@ class Worker:
         device: torch.device,
         can_record: bool,
     ) -> None:
-        """`max_sampled` is the most rows of logits in a step."""
+        """`max_sampled` is the most rows of logits in a step, which is 0 for a model without a head."""
         self.model = model
         self.config = config
         self._caches = config.allocate(specs, device, journal_rows=max_sampled)
@@ -82,7 +82,8 @@ class Worker:
         """Makes the kernels ready, before any page is in use. Returns the launches of a step that decodes one token."""
         if not self._records:
             return collections.Counter()
-        return self.replayer.prepare(self.forward, BatchDescriptor(tokens=1, sequences=1, sampled=1, outputs=1)).kernels
+        descriptor = BatchDescriptor(tokens=1, sequences=1, sampled=min(len(self.logits), 1), outputs=1)
+        return self.replayer.prepare(self.forward, descriptor).kernels
 
     def forward(self, descriptor: BatchDescriptor) -> torch.Tensor:
         """Runs the model on the buffers. A recording must serve any context, so page tables have their full width."""
@@ -93,7 +94,8 @@ class Worker:
             self.model.accept(ForwardBatch(**views), self._caches)
             return self.logits[:0]
         hidden = self.model.hidden(ForwardBatch(**views), self._caches)
-        self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
+        if descriptor.sampled:
+            self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
         return hidden[descriptor.sampled :]
 
     def execute(self, descriptor: BatchDescriptor, longest: int, copies: Sequence[Sequence[int]]) -> torch.Tensor:

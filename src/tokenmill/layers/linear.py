@@ -13,6 +13,7 @@ from ..formats.input_transform import PLAIN, InputTransform
 from ..formats.weights import format_of
 from ..ops.internal import allocator, reorder
 from ..parallel import WHOLE, Shard
+from .lora import LoRA
 
 Rows: TypeAlias = torch.Tensor | ops.QuantizedRows
 Weight: TypeAlias = ops.PackedWeight | torch.Tensor  # a GPU leaves floats unpacked
@@ -90,12 +91,13 @@ class Linear:
     bias: torch.Tensor | None = None
     transform: InputTransform = field(default_factory=lambda: PLAIN)
     activation_dtype: torch.dtype | None = None
+    lora: LoRA | None = None
 
     @property
     def input_format(self) -> InputFormat:
         transform = self.transform
         format = format_of(self.weight)
-        if transform.steps != InputTransform(smooth=transform.smooth).steps:
+        if self.lora or transform.steps != InputTransform(smooth=transform.smooth).steps:
             return None
         if (group := format.input_group) is None:
             return _float_input_dtype(format, self.activation_dtype)
@@ -103,7 +105,8 @@ class Linear:
 
     def fuses_with(self, gate: "Linear") -> bool:
         """Whether one launch can compute both this projection and `gate`."""
-        return (format_of(self.weight), self.transform) == (format_of(gate.weight), gate.transform)
+        alike = (format_of(self.weight), self.transform) == (format_of(gate.weight), gate.transform)
+        return alike and not (self.lora or gate.lora)
 
     def __call__(self, x: Rows, **options: Any) -> torch.Tensor:
         inputs: Rows | ops.QuantizedTensor = x
@@ -113,7 +116,13 @@ class Linear:
             options["dtype"] = (
                 self.activation_dtype if self.activation_dtype and options.get("residual") is None else torch.float32
             )
-        return ops.linear(inputs, self.weight, self.bias, **options)
+        if self.lora is None:
+            return ops.linear(inputs, self.weight, self.bias, **options)
+        assert isinstance(x, torch.Tensor)
+        activation = options.pop("activation", None)  # which no layer combines with a scale or a residual
+        y = ops.linear(inputs, self.weight, self.bias, **options)
+        self.lora.add(x, y, options.get("scale", 1.0))
+        return ops.activate(y, activation, out=y) if activation else y
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from ..progress import Report
 from ..runtime.devices import backend_for, is_gpu
 from ..runtime.memory import CPU
 from .linear import ExpertLinear, Linear, MixedFormatLinear, Projection, RowParallelLinear, Stack, Weight
+from .lora import Adapters, Expansion, LoRA
 from .quant_mix import importance_in_layer, importance_of, is_k_quant, projection_quant
 
 ALL = slice(None)
@@ -84,7 +85,15 @@ def _empty_stack(count: int, weight: Weight) -> Stack:
 class Loader:
     """Packs a checkpoint's tensors one at a time, so that no second copy of the model is ever in memory."""
 
-    def __init__(self, tensors: Tensors, quant: str | None, report: Report, placement: Placement | None = None) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        quant: str | None,
+        report: Report,
+        placement: Placement | None = None,
+        adapters: Adapters | None = None,
+    ) -> None:
+        self.adapters = adapters
         self.tensors = tensors
         self.quant = quant
         placement = placement or Placement()
@@ -152,8 +161,29 @@ class Loader:
         importance = importance_in_layer(name, whole, self.tensors, merged)[columns]
         return searched(name, own.to(self.device), QUANTIZATIONS[quant], importance)
 
-    def _projection(self, names: Sequence[str], matrix: Source, bias: torch.Tensor | None) -> Linear:
-        return self.linear(names, matrix, projection_quant(self.quant, names[0]), bias)
+    def _projection(
+        self, parts: Sequence[Part], matrix: Source, bias: torch.Tensor | None, in_features: int, columns: slice = ALL
+    ) -> Linear:
+        names = [part.name for part in parts]
+        linear = self.linear(names, matrix, projection_quant(self.quant, names[0]), bias)
+        lora = self._lora(self.adapters, parts, in_features, columns, linear) if self.adapters else None
+        return replace(linear, lora=lora) if lora else linear
+
+    def _lora(
+        self, adapters: Adapters, parts: Sequence[Part], in_features: int, columns: slice, base: Linear
+    ) -> LoRA | None:
+        """Beside quantised weights the factors are float16, whose rounding is far below that of the weights."""
+        dtype = torch.float16 if format_of(base.weight).bits else torch.float32
+        shrinks: list[torch.Tensor] = []
+        expansions = []
+        ranks = outputs = slice(0, 0)
+        for name, out_features, rows in parts:
+            outputs = slice(outputs.stop, outputs.stop + len(torch.arange(out_features)[rows]))
+            if factors := adapters.factors(name, (out_features, in_features), rows, columns):
+                shrinks.append(factors[0])
+                ranks = slice(ranks.stop, ranks.stop + factors[0].shape[1])
+                expansions.append(Expansion(ranks, outputs, self.stack(factors[1].to(dtype))))
+        return LoRA(adapters, self.stack(torch.cat(shrinks, 1).to(dtype)), expansions) if shrinks else None
 
     def stack(self, matrices: torch.Tensor) -> Stack:
         """Packs floats [count, out_features, in_features] that stay floats, and that each token reads whole."""
@@ -258,18 +288,20 @@ class Loader:
         for _, run in itertools.groupby(read, lambda pair: _kind(pair[1])):
             alike, matrices = zip(*run, strict=True)
             biases = torch.cat([self.vector(f"{p.name}.bias", p.out_features)[p.rows] for p in alike]) if bias else None
-            linears.append(self._projection([p.name for p in alike], _stacked(matrices), biases))
+            linears.append(self._projection(alike, _stacked(matrices), biases, in_features))
         return linears[0] if len(linears) == 1 else MixedFormatLinear(linears)
 
     def column_parallel(self, name: str, shape: tuple[int, int], bias: bool = False, rows: slice = ALL) -> Linear:
         """Loads a column parallel layer, of which this rank holds the output features `rows`. By default, all."""
         shift = self.vector(f"{name}.bias", shape[0])[rows] if bias else None
-        return self._projection([name], self._read_part(Part(name, shape[0], rows), shape[1], {}), shift)
+        part = Part(name, shape[0], rows)
+        return self._projection([part], self._read_part(part, shape[1], {}), shift, shape[1])
 
     def row_parallel(self, name: str, shape: tuple[int, int], columns: slice, bias: bool) -> Linear:
         """Loads a row parallel layer, of which this rank holds the input features `columns`."""
         shift = self.shard.once(self.vector(f"{name}.bias", shape[0]) if bias else None)
-        own = self._projection([name], self._read_part(Part(name, shape[0]), shape[1], {}, columns), shift)
+        part = Part(name, shape[0])
+        own = self._projection([part], self._read_part(part, shape[1], {}, columns), shift, shape[1], columns)
         if self.shard.ranks == 1:
             return own
         return RowParallelLinear(
@@ -277,5 +309,6 @@ class Loader:
             bias=own.bias,
             transform=own.transform,
             activation_dtype=own.activation_dtype,
+            lora=own.lora,
             shard=self.shard,
         )

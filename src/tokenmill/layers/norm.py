@@ -1,4 +1,4 @@
-"""RMSNorm, fused with the quantisation of the next layer's input."""
+"""RMSNorm, fused with the quantisation of the next layer's input, and LayerNorm."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -50,3 +50,21 @@ class NormSpec:
         if not self.weighted:
             return RMSNorm(weight=torch.ones(width, dtype=torch.float32, device=loader.device), eps=self.eps)
         return RMSNorm(weight=loader.vector(f"{name}.weight", width) + self.offset, eps=self.eps)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: torch.Tensor
+    bias: torch.Tensor
+    eps: float
+
+    @classmethod
+    def load(cls, loader: Loader, name: str, width: int, eps: float) -> "LayerNorm":
+        """The first BERT checkpoints call the two vectors gamma and beta."""
+        keys = ("gamma", "beta") if f"{name}.gamma" in loader.tensors else ("weight", "bias")
+        weight, bias = (loader.vector(f"{name}.{key}", width) for key in keys)
+        return cls(weight=weight, bias=bias, eps=eps)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """Normalises `x` [..., width] into a new tensor."""
+        return cast(torch.Tensor, ops.layer_norm(x, self.weight, self.bias, eps=self.eps))

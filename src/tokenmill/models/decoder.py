@@ -29,7 +29,10 @@ from ..layers import (
 )
 from ..layers.block import FeedForwardBlock, MixerBlock
 from ..layers.embedding import look_up
+from ..layers.lora import Adapters
+from ..layers.pooler import HeadLayer
 from ..layers.recurrent import RecurrentMixer
+from ..layers.vocabulary import load_embedding
 from .mtp import MTPLayout
 
 # (body, head). Multimodal checkpoints keep their text model under `language_model`, in several ways.
@@ -53,6 +56,8 @@ class Decoder(abc.ABC):
     # What the tensors of a wrapper's other parts start with, after any `model.`.
     towers: ClassVar[tuple[str, ...]] = ("vision_tower.", "vision_model.", "multi_modal_projector.")
     recordable = True
+    has_head = True  # if not, `hidden` gives the normalised states, for a pooler
+    adapters: Adapters | None = None
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
     activation_key = "hidden_act"
     eps_key = "rms_norm_eps"
@@ -229,14 +234,18 @@ class Decoder(abc.ABC):
         self._shard = loader.shard
         self.norm = self.load_norm(loader, f"{body}.{self.final_norm_name}")
         names = f"{body}.{self.embedding_name}.weight", f"{dict(_ROOTS)[body]}.weight"
-        self.embedding, self.head = load_vocabulary(loader, *names, (self.vocab_size, self.hidden_size), self.tied)
+        shape = self.vocab_size, self.hidden_size
+        if self.has_head:
+            self.embedding, self.head = load_vocabulary(loader, *names, shape, self.tied)
+        else:
+            self.embedding = load_embedding(loader, names[0], shape)
         self._embedding_scale = torch.full((1, 1), self.embedding_scale, device=loader.device)
         self._logit_cap = torch.full((1, 1), self.logit_cap or 1.0, device=loader.device)
         for table in self.tables.values():
             table.device = loader.device
         # Heads for multi-token prediction may be stored as further layers.
-        has_head = f"{body}.layers.{self.num_layers}.eh_proj.weight" in loader.tensors
-        mtp_heads = max(self.config.integer("num_nextn_predict_layers", 0), has_head)
+        has_mtp_head = f"{body}.layers.{self.num_layers}.eh_proj.weight" in loader.tensors
+        mtp_heads = max(self.config.integer("num_nextn_predict_layers", 0), has_mtp_head)
         self._mtp_layers = range(self.num_layers, self.num_layers + mtp_heads)
 
     def load_block(self, loader: Loader, index: int) -> Block:
@@ -254,6 +263,7 @@ class Decoder(abc.ABC):
         return FeedForwardBlock(mlp_norm=norm, mlp=mlp.load(loader, name))
 
     def load(self, loader: Loader) -> None:
+        self.adapters = loader.adapters
         self.load_ends(loader)
         self.blocks = [self.load_block(loader, index) for index in range(self.num_layers)]
         writers = (isinstance(spec, PagedCacheSpec | RecurrentCacheSpec) for spec in self.cache_specs())
@@ -267,6 +277,8 @@ class Decoder(abc.ABC):
         return bool(self._own.match(tensor))
 
     def ignores(self, tensor: str) -> bool:
+        if not self.has_head and tensor == "lm_head.weight":
+            return True
         return tensor.removeprefix("model.").startswith(self.towers) or self.layer_of(tensor) in self._mtp_layers
 
     # Running.
@@ -293,9 +305,18 @@ class Decoder(abc.ABC):
         x, batch = self.start(batch)
         # In the middle of a prompt only the caches are wanted, and the layers at the end may write none.
         blocks = self.blocks if len(batch.output_rows) else self.blocks[: self._writing_layers]
+        if self.adapters:
+            self.adapters.select(batch.adapters)
+        # The last block needs only the wanted rows, but those are not in the order of the adapters.
+        gathering = None if self.adapters else blocks[-1]
         for block, cache in zip(blocks, caches, strict=False):
-            x = block(x, batch, cache, batch.output_rows if block is blocks[-1] else None)
-        return x
+            x = block(x, batch, cache, batch.output_rows if block is gathering else None)
+        x = x if gathering else ops.gather(x, batch.output_rows)
+        return x if self.has_head else self.norm(x)
+
+    def classifier(self, tensors: Tensors, activation: str | None) -> list[HeadLayer]:
+        """Reads the layer that scores the last token's hidden state, in a model without a head."""
+        return [HeadLayer.read(tensors, "score", (1, self.hidden_size), False, activation)]
 
     def accept(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> None:
         """Takes the state of every recurrent layer through the batch's rows of its journal."""

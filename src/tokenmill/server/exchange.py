@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from .. import limits
 from ..chat import InvalidChat
+from .access_log import tally_of
 from .errors import ApiError, hung_up, invalid
 from .guards import client_of
 from .json_text import json_pieces
@@ -64,6 +65,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.client = client_of(scope)
+        self.tally = tally_of(scope)
         self._declared_bytes = int(Headers(scope=scope).get("content-length", 0))
         self._receive = receive
         self._send = send
@@ -71,6 +73,7 @@ class Exchange(Response):
             await self._run_handler()
         except ApiError as error:
             self._all.metrics.errors.labels(error.status).inc()
+            self.tally.status = error.status
             if not self._has_started:
                 await self._wire.error_response(error)(scope, receive, send)
             elif self._is_streaming:  # a plain answer that has begun can only be broken off
@@ -125,6 +128,11 @@ class Exchange(Response):
         most = self._all.max_body_bytes
         if max(self._body_bytes, self._declared_bytes) > most:
             raise ApiError(413, f"the body is larger than {most} bytes", code="request_too_large")
+        self.count_as_body(0)
+
+    def count_as_body(self, size: int) -> None:
+        """Takes places in the queue, and a place among large bodies, for stored bytes that the request draws on."""
+        self._body_bytes += size
         wanted = 1 + self._body_bytes // limits.BODY_BYTES_PER_PLACE
         self._places = self._all.room.grow(self.client, self._places, wanted)
 

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import json
 import re
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,7 +15,7 @@ from .settings import Settings
 from .wire import WireFormat
 
 _HEALTH_PATHS = ("/health", "/v1/health")
-_KEYLESS_PATHS = (*_HEALTH_PATHS, "/metrics")  # probes and scrapers carry no key
+_KEYLESS_PATHS = (*_HEALTH_PATHS, "/metrics", "/")  # probes and scrapers carry no key, and the chat page asks for it
 
 
 def _bearer_token(headers: Headers) -> str:
@@ -22,10 +23,15 @@ def _bearer_token(headers: Headers) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
+def _tokens(headers: Headers) -> list[str]:
+    """Anthropic's clients send their key in a header of its own."""
+    return [_bearer_token(headers), headers.get("x-api-key", "").strip()]
+
+
 def client_of(scope: Scope) -> bytes:
-    """Returns what stands for the request's bearer token and address together."""
+    """Returns what stands for the request's keys and address together."""
     address = scope["client"][0] if scope.get("client") else ""
-    return hashlib.sha256(json.dumps([_bearer_token(Headers(scope=scope)), address]).encode()).digest()
+    return hashlib.sha256(json.dumps([sorted({*_tokens(Headers(scope=scope))} - {""}), address]).encode()).digest()
 
 
 def _is_own_name(host: str) -> bool:
@@ -40,23 +46,23 @@ def _is_own_name(host: str) -> bool:
 class Guard:
     """Requires a key, if there is one. Where none is shown, it keeps out the pages that a user's browser has open."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, loopback: bool, wire: WireFormat) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, loopback: bool, wire_for: Callable[[str], WireFormat]) -> None:
         """A server that is not on `loopback` is reached under names that it cannot know, so it checks only origins."""
         self._app = app
         self._settings = settings
         self._loopback = loopback
-        self._wire = wire
+        self._wire_for = wire_for
         self._keys = [key.strip().encode() for key in settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (self._wire.error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (self._wire_for(scope["path"]).error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        token = _bearer_token(headers).encode("latin-1")
-        if path in _HEALTH_PATHS or any(hmac.compare_digest(token, key) for key in self._keys):
+        tokens = [token.encode("latin-1") for token in _tokens(headers)]
+        if path in _HEALTH_PATHS or any(hmac.compare_digest(token, key) for token in tokens for key in self._keys):
             return None
-        if self._keys and path not in _KEYLESS_PATHS:
+        if self._keys and path not in _KEYLESS_PATHS and not path.startswith("/page/"):
             challenge = {"WWW-Authenticate": "Bearer"}
             return ApiError(401, "the API key is missing or wrong", code="invalid_api_key", headers=challenge)
         authority = headers.get("host", "localhost").lower()

@@ -1,23 +1,31 @@
 """Figures for Prometheus."""
 
+from collections.abc import Callable, Sequence
+
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ..engine import Completion
-from ..engine.engine import Engine
+from ..engine.core import Status
 
 _SECONDS = [round(factor * 10.0**power, 3) for power in range(-3, 3) for factor in (1, 2, 5)]
 
 
-class _EngineStatus(Collector):
-    """The engine's status is read at each scrape, so that steps pay nothing for it."""
+def _total(statuses: Sequence[Status]) -> Status:
+    *counts, imbalances = zip(*statuses, strict=True)
+    return Status._make([*map(sum, counts), max(imbalances)])
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+
+class _EngineStatus(Collector):
+    """The engines' status is read at each scrape, so that steps pay nothing for it."""
+
+    def __init__(self, statuses: Callable[[], list[Status]]) -> None:
+        self.statuses = statuses
+        self.retired = Status._make([*[0] * (len(Status._fields) - 1), 1.0])  # so that no counter falls
 
     def collect(self) -> list[Metric]:
-        status = self._engine.status()
+        status = _total([self.retired, *self.statuses()])
         return [
             GaugeMetricFamily("tokenmill_sequences_running", "Sequences in the batch.", status.running),
             GaugeMetricFamily("tokenmill_sequences_waiting", "Sequences waiting to join it.", status.waiting),
@@ -32,9 +40,11 @@ class _EngineStatus(Collector):
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, statuses: Callable[[], list[Status]]) -> None:
+        """`statuses` returns those of the engines that are loaded. The figures are their sums."""
         self._registry = registry = prometheus.CollectorRegistry()
-        registry.register(_EngineStatus(engine))
+        self._engines = _EngineStatus(statuses)
+        registry.register(self._engines)
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
@@ -51,6 +61,11 @@ class Metrics:
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self._per_token = histogram("time_per_output_token", "The mean for a sequence, after its first token.")
         self._duration = histogram("sequence_duration", "From a request's arrival to the end of a sequence.")
+
+    def retire(self, status: Status) -> None:
+        """Keeps the counts of an engine that is unloaded."""
+        counts = status._replace(running=0, waiting=0, pages_used=0, pages_total=0)
+        self._engines.retired = _total([self._engines.retired, counts])
 
     def finished(self, completion: Completion, since_arrival: float, since_first_token: float) -> None:
         self.ended.labels(completion.finish_reason).inc()

@@ -4,23 +4,24 @@ import asyncio
 import contextlib
 import gc
 import ipaddress
+import logging
 import math
 import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 
 import uvicorn
 
 from .. import limits
-from ..engine.setup import Loaded
 from .app import create_app
 from .connection import BoundedConnection
 from .errors import ApiError
 from .exchange import Exchanges
-from .served_model import ServedModel
+from .model_pool import Offer
+from .service import Service
 from .settings import Settings
-from .waiting_room import WaitingRoom
 
 _FAREWELL_SECONDS = 2  # to tell the requests that outlast the drain
 # A step takes the GIL back after each of its kernels, and by default waits 5 ms each time for a thread that parses.
@@ -60,15 +61,19 @@ def _allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def run(loaded: Loaded, settings: Settings, listener: socket.socket) -> None:
-    """Serves until SIGTERM or SIGINT."""
-    loaded.engine.compile_all()
-    model = ServedModel(loaded, settings.model_name, settings.stuck_seconds)
-    room = WaitingRoom(settings.max_sequences, settings.max_queue)
-    exchanges = Exchanges(room, settings.max_body_bytes, model.metrics)
+def _log_to_stderr(level: str) -> None:
+    log = logging.getLogger("tokenmill")
+    log.setLevel(level.upper())
+    log.addHandler(logging.StreamHandler())
+
+
+def run(offers: Sequence[Offer], settings: Settings, listener: socket.socket) -> None:
+    """Loads the first model, and serves until SIGTERM or SIGINT."""
+    _log_to_stderr(settings.log_level)
+    service = Service.start(offers, settings)
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        create_app(model, settings, exchanges, loopback=ipaddress.ip_address(host).is_loopback),
+        create_app(service, settings, loopback=ipaddress.ip_address(host).is_loopback),
         http=BoundedConnection,
         h11_max_incomplete_event_size=limits.HEADER_BYTES,
         log_level="warning",
@@ -77,7 +82,7 @@ def run(loaded: Loaded, settings: Settings, listener: socket.socket) -> None:
         timeout_keep_alive=limits.HEADER_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + _FAREWELL_SECONDS,
     )
-    server = _DrainingServer(config, exchanges, settings.drain_seconds)
+    server = _DrainingServer(config, service.exchanges, settings.drain_seconds)
     # Uvicorn raises the signal again after the drain. With a handler in place, that is a clean exit.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
@@ -87,5 +92,5 @@ def run(loaded: Loaded, settings: Settings, listener: socket.socket) -> None:
 
     listener.listen(config.backlog)
     host = f"[{host}]" if ":" in host else host
-    print(f"Serving {settings.model_name} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
+    print(f"Serving {', '.join(service.models.choices)} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
     server.run([listener])

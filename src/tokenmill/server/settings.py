@@ -5,18 +5,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .. import limits
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model_name: str
-    any_model_name: bool  # whether a request that names another model is answered all the same
+    any_model_name: bool = True  # whether the only model answers a request that names another
+    max_models: int | None = None  # that are loaded at once
+    log_level: str = "info"
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
-    max_body_bytes: int
+    max_body_bytes: int = limits.BODY_BYTES
     max_sequences: int
     max_queue: int
-    drain_seconds: float
+    drain_seconds: float = 0
     stuck_seconds: float = 120  # a step that takes longer fails the health check
 
     def __post_init__(self) -> None:

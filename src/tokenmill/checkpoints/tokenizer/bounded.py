@@ -39,6 +39,16 @@ class BoundedEncoder:
             self._refuse_early(text, max_tokens)
         return self._run(text, add_special_tokens)
 
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """Returns the ids of at least the text's first `count` tokens, without reading much further than those."""
+        size = _WINDOW
+        while size < len(text):
+            encoding = self.encode(text[:size], None)
+            if len(encoding) > count and encoding.token_to_chars(count)[1] < size - _MARGIN:
+                return encoding.ids  # type: ignore[no-any-return]
+            size *= 2
+        return self.encode(text, None).ids  # type: ignore[no-any-return]
+
     def _run(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         with library_errors("the model's tokenizer fails on this text"):
             if len(text) < _LONG_TEXT:

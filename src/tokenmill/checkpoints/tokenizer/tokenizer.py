@@ -10,6 +10,8 @@ from .folder import Definition, read_folder
 from .guarded import GuardedEncoder
 from .spelling import Spelling
 
+_STAND_IN = 2**32 - 1  # an id that no vocabulary has
+
 
 class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
@@ -34,6 +36,13 @@ class Tokenizer:
         marked.marker_ids = self.marker_ids | {text: i for i, text in self.added_tokens.items() if text in markers}
         marked.silent_ids = self.silent_ids.difference(marked.marker_ids.values())
         return marked
+
+    def with_template(self, source: str) -> Self:
+        """Returns a tokenizer that has this chat template, with tools and without."""
+        changed = copy.copy(self)
+        changed.chat_template = source
+        changed.tool_template = None
+        return changed
 
     def to_json(self) -> str:
         """Returns the tokenizer in the format of tokenizer.json."""
@@ -60,6 +69,18 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self.special_id("bos_token")] * 2 and encoding.token_to_sequence(0) is None
         return check_length(ids[1:] if doubled else ids, max_tokens)
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """Returns the ids of at least the text's first `count` tokens, with none added."""
+        return self._encoder.encode_start(text, count)
+
+    def frame(self, texts: int) -> list[tuple[int | None, int]]:
+        """Returns what the tokenizer makes of one text or a pair, as ids and their token types. None is a text."""
+        parts = [self._backend.encode("", add_special_tokens=False) for _ in range(texts)]
+        for part in parts:
+            part.pad(1, pad_id=_STAND_IN)
+        framed = self._backend.post_process(*parts)
+        return [(None if id == _STAND_IN else id, kind) for id, kind in zip(framed.ids, framed.type_ids, strict=True)]
 
     def guarded(self, control_ids: Collection[int]) -> GuardedEncoder:
         """Returns an encoder that makes these added tokens only where its caller allows them."""

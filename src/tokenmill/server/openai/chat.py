@@ -8,11 +8,12 @@ from ...engine import Chunk, Completion
 from ...engine.admission import Prompt
 from ...engine.setup import Loaded
 from ..errors import invalid
+from ..schemas import Object
 from .conversation import read_chat
 from .logprobs import chat_layout, scored
 from .reply import Endpoint, Output
 from .sampling import settings_of
-from .schemas import ChatBody, Object
+from .schemas import ChatBody
 
 
 def _call_delta(piece: CallDelta) -> Object:
@@ -31,7 +32,6 @@ class ChatEndpoint(Endpoint):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
-    prompt_field = "messages"
 
     def __init__(self, body: ChatBody, loaded: Loaded) -> None:
         if body.top_logprobs and not body.logprobs:

@@ -8,10 +8,12 @@ from ...decoding import SamplingParams
 from ...engine import Chunk, Completion
 from ...engine.admission import Prompt
 from ...engine.setup import Loaded
+from ..errors import invalid
+from ..schemas import Object
 from .logprobs import Scored, completion_layout, scored
 from .reply import Endpoint, Output
 from .sampling import grammar_for, settings_of
-from .schemas import CompletionBody, Object
+from .schemas import CompletionBody
 from .tokens import text_of
 
 _DEFAULT_MAX_TOKENS = 16  # as at OpenAI
@@ -34,7 +36,6 @@ class CompletionEndpoint(Endpoint):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     event_object = "text_completion"
-    prompt_field = "prompt"
 
     def __init__(self, body: CompletionBody, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
@@ -45,8 +46,12 @@ class CompletionEndpoint(Endpoint):
             prompt_logprobs=body.logprobs is not None and body.echo,
             top_logprobs=body.logprobs or 0,
         )
+        if body.suffix and (body.echo or not all(isinstance(one, str) for one in body.prompts)):
+            raise invalid("suffix", "suffix needs a prompt of text, and excludes echo")
         self.prompts = [
-            Prompt(token_ids=_encode(one, body.add_special_tokens, loaded), params=params, grammar=grammar)
+            Prompt.filling_in(loaded, one, body.suffix, params, grammar)
+            if body.suffix
+            else Prompt(token_ids=_encode(one, body.add_special_tokens, loaded), params=params, grammar=grammar)
             for one in body.prompts
         ]
         self._echoes = [one if isinstance(one, str) else text_of(one, loaded) for one in body.prompts if body.echo]

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from ... import chat
+from ..schemas import Object
 from .sampling import grammar_for
-from .schemas import ChatBody, Conversation, Message, Object, Tool, ToolCall, ToolSubset
+from .schemas import ChatBody, Conversation, Message, Tool, ToolCall, ToolSubset
 
 _ROLES = {"developer": "system", "function": "tool"}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...checkpoints import Tokenizer
-from .schemas import Object
+from ..schemas import Object
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 

@@ -6,15 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, TypeAlias
 
-from ... import limits
 from ...engine import Chunk, Completion
 from ...engine.admission import Prompt
 from ...engine.engine_thread import Generation
 from ...engine.setup import Loaded
-from ..errors import invalid
 from ..exchange import Exchange
-from ..served_model import ServedModel
-from .schemas import GenerationBody, Object
+from ..schemas import Object
+from ..served_model import Lease
+from .schemas import GenerationBody
 
 Output: TypeAlias = Chunk | Completion
 
@@ -28,7 +27,6 @@ class Endpoint(abc.ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
-    prompt_field: ClassVar[str]
 
     prompts: list[Prompt]
 
@@ -47,10 +45,10 @@ class Endpoint(abc.ABC):
         """Returns the choice of an answer that is not streamed."""
 
 
-class ReplyWriter:
+class ChoicesWriter:
     """It sends nothing until the request has passed every check, so a refusal has its own status even in a stream."""
 
-    def __init__(self, exchange: Exchange, body: GenerationBody, model: ServedModel) -> None:
+    def __init__(self, exchange: Exchange, body: GenerationBody, model: Lease) -> None:
         self._exchange = exchange
         self._body = body
         self._model = model
@@ -60,15 +58,11 @@ class ReplyWriter:
         self._reasoning_tokens = 0
 
     async def send(self, kind: type[Endpoint]) -> None:
-        self._model.check_health()
         self._exchange.take_places(self._body.sequences)
-        try:
-            endpoint = await self._exchange.compute(lambda: kind(self._body, self._model.loaded))
-            self._prompt_tokens = sum(len(prompt.token_ids) for prompt in endpoint.prompts)
-            async with self._model.generate(self._exchange, endpoint.prompts, self._body.cache_salt) as generation:
-                await (self._stream if self._body.stream else self._whole)(endpoint, generation)
-        except limits.PromptTooLong as error:
-            raise invalid(kind.prompt_field, str(error), "context_length_exceeded") from None
+        endpoint = await self._exchange.compute(lambda: kind(self._body, self._model.loaded))
+        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in endpoint.prompts)
+        async with self._model.generate(self._exchange, endpoint.prompts, self._body.cache_salt) as generation:
+            await (self._stream if self._body.stream else self._whole)(endpoint, generation)
 
     async def _whole(self, endpoint: Endpoint, generation: Generation) -> None:
         completions = {}

@@ -1,6 +1,5 @@
 """The routes of OpenAI's API."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,53 +7,51 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from ...engine.setup import Loaded
-from ..errors import ApiError
-from ..exchange import Exchange, Exchanges
-from ..served_model import ServedModel
-from . import tokens
+from ..exchange import Exchange
+from ..model_pool import Choice
+from ..schemas import Body, Object
+from ..served_model import Lease
+from ..service import Service
+from . import pooling, tokens
 from .chat import ChatEndpoint
 from .completions import CompletionEndpoint
-from .reply import Endpoint, ReplyWriter
-from .schemas import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, Object, TokenizeBody
+from .reply import ChoicesWriter, Endpoint
+from .schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from .wire import WIRE
 
 B = TypeVar("B", bound=Body)
 
 
-def create_router(model: ServedModel, exchanges: Exchanges, *, any_model_name: bool) -> APIRouter:
-    router = APIRouter()
-    card = {
-        "id": model.name,
+def _listed(choice: Choice) -> Object:
+    """Anthropic's clients ask at the same path, so an entry has their fields too."""
+    offer = choice.offer
+    return {
+        "id": choice.name,
         "object": "model",
-        "created": int(time.time()),
+        "created": int(offer.since.timestamp()),
         "owned_by": "tokenmill",
-        "max_model_len": model.loaded.context,
+        "max_model_len": offer.card.context,
+        "parent": offer.name if choice.lora else None,
+        "task": offer.card.task,
+        "type": "model",
+        "display_name": choice.name,
+        "created_at": offer.since.isoformat(),
     }
 
-    def unknown_model(name: str) -> ApiError:
-        message = f"the model {name!r} does not exist; this server has {model.name!r}"
-        return ApiError(404, message, param="model", code="model_not_found")
 
-    async def read(exchange: Exchange, kind: type[B]) -> B:
-        """Reads the body as JSON whatever its content type, since `curl -d` declares a form."""
-        raw = await exchange.read_body()
-        body = await exchange.compute(lambda: kind.parse(raw))
-        if not any_model_name and body.model not in ("", model.name):
-            raise unknown_model(body.model)
-        return body
+def create_router(service: Service) -> APIRouter:
+    router = APIRouter()
 
     def generated(kind: type[GenerationBody], endpoint: type[Endpoint]) -> Response:
-        async def handle(exchange: Exchange) -> None:
-            await ReplyWriter(exchange, await read(exchange, kind), model).send(endpoint)
-
-        return Exchange(exchanges, WIRE, handle)
+        return service.answer(
+            WIRE, kind, lambda exchange, body, model: ChoicesWriter(exchange, body, model).send(endpoint)
+        )
 
     def computed(kind: type[B], answer: Callable[[B, Loaded], Object]) -> Response:
-        async def handle(exchange: Exchange) -> None:
-            body = await read(exchange, kind)
+        async def handle(exchange: Exchange, body: B, model: Lease) -> None:
             await exchange.send_json(await exchange.compute(lambda: answer(body, model.loaded)))
 
-        return Exchange(exchanges, WIRE, handle)
+        return service.answer(WIRE, kind, handle)
 
     @router.post("/v1/chat/completions")
     @router.post("/chat/completions")
@@ -64,6 +61,16 @@ def create_router(model: ServedModel, exchanges: Exchanges, *, any_model_name: b
     @router.post("/v1/completions")
     async def completions() -> Response:
         return generated(CompletionBody, CompletionEndpoint)
+
+    @router.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        return service.answer(WIRE, pooling.EmbeddingBody, pooling.embed)
+
+    @router.post("/v1/rerank")
+    @router.post("/v2/rerank")
+    @router.post("/rerank")
+    async def rerank() -> Response:
+        return service.answer(WIRE, pooling.RerankBody, pooling.rerank)
 
     @router.post("/tokenize")
     async def tokenize() -> Response:
@@ -75,12 +82,12 @@ def create_router(model: ServedModel, exchanges: Exchanges, *, any_model_name: b
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        data = [_listed(choice) for choice in service.models.choices.values()]
+        ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"], "has_more": False}
+        return JSONResponse({"object": "list", "data": data} | ends)
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != model.name:
-            raise unknown_model(name)
-        return JSONResponse(card)
+        return JSONResponse(_listed(service.models.named(name)))
 
     return router

@@ -4,10 +4,9 @@ from typing import Any
 
 from ...structured_output import Grammar, JsonSchema
 from ..errors import invalid
+from ..schemas import ANY_OBJECT
 from .schemas import GenerationBody, ResponseFormat
-from .unsupported import refuse_unsupported
 
-_ANY_OBJECT = {"type": "object"}
 _SAME_IN_BOTH = (
     *("n", "min_tokens", "temperature", "top_p", "min_p", "logit_bias", "stop_token_ids", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "thinking_budget"),
@@ -30,8 +29,8 @@ def settings_of(body: GenerationBody, default_max_tokens: int | None) -> dict[st
 def grammar_for(body: GenerationBody) -> Grammar | None:
     """Returns the one constraint on the output, in whichever spelling, or None."""
     outputs = body.structured_outputs
-    refuse_unsupported(outputs.model_extra or {})
-    plain = body.guided_json, outputs.json_schema, _ANY_OBJECT if outputs.json_object else None
+    outputs.refuse_unsupported()
+    plain = body.guided_json, outputs.json_schema, ANY_OBJECT if outputs.json_object else None
     schemas = [_schema_of(body.response_format), *(JsonSchema(one) for one in plain if one is not None)]
     given = [
         *(Grammar.of_schema(schema) for schema in schemas if schema),
@@ -47,7 +46,7 @@ def grammar_for(body: GenerationBody) -> Grammar | None:
 def _schema_of(form: ResponseFormat) -> JsonSchema | None:
     schema = form.json_schema.definition if form.json_schema else form.definition
     if form.type == "json_object":
-        schema = schema or _ANY_OBJECT
+        schema = schema or ANY_OBJECT
     elif (schema is None) != (form.type == "text"):
         raise invalid("response_format", "the type json_schema needs json_schema.schema, and the type text takes none")
     strict = form.json_schema is None or form.json_schema.strict

@@ -1,75 +1,20 @@
-"""The bodies of requests: OpenAI's fields, and the extras of vLLM and llama-server.
+"""The bodies of requests: OpenAI's fields, and the extras of vLLM and llama-server."""
 
-Ranges that `SamplingParams` checks are not repeated here.
-"""
+from typing import Annotated, Any, Literal
 
-from typing import Annotated, Any, Literal, Self, TypeVar
-
-import pydantic_core
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AliasChoices, Field
 
 from ... import limits
-from ...chat import check_json_size
-from ...chat.tools import NAME_PATTERN, NO_PARAMETERS
-from ..errors import invalid
-from .unsupported import refuse_unsupported
+from ...chat.tools import NO_PARAMETERS
+from ..schemas import Body, CacheSalt, Effort, Ids, Items, Object, Part, Penalty, Schema, Stop, Stops, ToolName
+from .unsupported import UNSUPPORTED
 
-T = TypeVar("T")
-# A complaint about each of a million items would hold the GIL for seconds.
-Items = Annotated[list[T], Field(fail_fast=True)]
-Ids = Items[StrictInt]
-Object = dict[str, Any]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
-Stop = Annotated[str, Field(max_length=limits.STOP_STRING_CHARACTERS)]
 Choices = Annotated[Items[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=limits.CHOICES)]
 
 
-def _parse_if_text(schema: Any) -> Any:
-    if not isinstance(schema, str):
-        return schema
-    check_json_size(schema.encode())
-    return pydantic_core.from_json(schema)
-
-
-Schema = Annotated[Object, BeforeValidator(_parse_if_text)]
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-class Body(Part):
-    model: str = ""
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        check_json_size(raw)
-        try:
-            body = cls.model_validate_json(raw)
-        except ValidationError as error:
-            # Of the complaints from each member of a union, the deepest is about the one that was meant.
-            fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
-            path = [str(step) for step in fault["loc"] if step != "str" and not {"[", "-"} & set(str(step))]
-            raise invalid(path[0] if path else None, f"{'.'.join(path) or 'body'}: {fault['msg']}") from None
-        refuse_unsupported(body.model_extra or {})
-        return body
+class OpenAIBody(Body):
+    unsupported = UNSUPPORTED
 
 
 class NamedSchema(Part):
@@ -84,6 +29,8 @@ class ResponseFormat(Part):
 
 
 class StructuredOutputs(Part):
+    unsupported = UNSUPPORTED
+
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -96,7 +43,7 @@ class StreamOptions(Part):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body):
+class GenerationBody(OpenAIBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.SAMPLES)
@@ -118,10 +65,10 @@ class GenerationBody(Body):
         {}, max_length=limits.LOGIT_BIASES, fail_fast=True
     )
     seed: int | None = None
-    stop: Stop | Annotated[Items[Stop], Field(max_length=limits.STOP_STRINGS)] = []
+    stop: Stop | Stops = []
     stop_token_ids: Ids = Field([], max_length=limits.STOP_TOKEN_IDS)
     ignore_eos: bool = False
-    cache_salt: str = Field("", max_length=limits.CACHE_SALT_CHARACTERS)
+    cache_salt: CacheSalt = ""
     thinking_budget: int | None = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "reasoning_max_tokens")
     )
@@ -139,6 +86,7 @@ class GenerationBody(Body):
 
 class CompletionBody(GenerationBody):
     prompt: str | Ids | Items[str | Ids]
+    suffix: str = ""
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
@@ -179,7 +127,7 @@ class Message(Part):
 
 
 class Function(Part):
-    name: str = Field(pattern=NAME_PATTERN)
+    name: ToolName
     description: str = ""
     parameters: Object = NO_PARAMETERS
     strict: bool = False
@@ -200,16 +148,18 @@ class ToolSubset(Part):
     allowed_tools: AllowedTools
 
 
-class Conversation(Body):
+class Conversation(OpenAIBody):
     messages: Items[Message] = Field([], max_length=limits.MESSAGES)
     tools: Items[Tool] = Field([], max_length=limits.TOOLS)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
 
 
 class ChatBody(Conversation, GenerationBody):
+    prompt_field = "messages"
+
     messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
@@ -218,6 +168,8 @@ class ChatBody(Conversation, GenerationBody):
 
 
 class TokenizeBody(Conversation):
+    task = None
+
     prompt: str | None = None  # vLLM's name, for which special tokens are added by default
     content: str | None = None  # llama-server's, for which they are not
     add_special_tokens: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
@@ -225,5 +177,7 @@ class TokenizeBody(Conversation):
     with_pieces: bool = False
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(OpenAIBody):
+    task = None
+
     tokens: Ids

@@ -4,9 +4,10 @@ from ... import limits
 from ...engine.admission import check_token_ids
 from ...engine.setup import Loaded
 from ..errors import invalid
+from ..schemas import Object
 from .conversation import read_conversation
 from .logprobs import token_label
-from .schemas import DetokenizeBody, Object, TokenizeBody
+from .schemas import DetokenizeBody, TokenizeBody
 
 
 def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:

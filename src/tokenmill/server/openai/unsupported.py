@@ -1,24 +1,20 @@
 """Fields of OpenAI, vLLM and llama-server that would change the answer, and that this server does not honour."""
 
-from collections.abc import Mapping
-from typing import Any
+from ..schemas import Unsupported
 
-from ..errors import invalid
-
-# The values with which each asks for nothing. Null always does.
-_NEUTRAL: dict[str, list[Any]] = {
+UNSUPPORTED: Unsupported = {
     # OpenAI
     "audio": [],
     "function_call": ["none"],
     "functions": [[]],
     "modalities": [["text"]],
     "moderation": [],
-    "suffix": [""],
     "web_search_options": [],
     # Honoured by one route, and so found here only by the others
     "add_special_tokens": [False],
     "continue_final_message": [False],
     "echo": [False],
+    "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],
@@ -58,10 +54,3 @@ _NEUTRAL: dict[str, list[Any]] = {
     "typical_p": [1],
     "xtc_probability": [0],
 }
-
-
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    """Fields that are not listed pass, as they do in the other servers: clients send labels and hints of many kinds."""
-    for name, value in fields.items():
-        if name in _NEUTRAL and value not in _NEUTRAL[name]:
-            raise invalid(name, f"{name} is not supported with this value", "unsupported_parameter")

@@ -5,12 +5,12 @@ from typing import Any
 
 from ..errors import ApiError
 from ..json_text import json_pieces
-from ..wire import WireFormat
+from ..wire import EVENT_STREAM, WireFormat
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def _error_body(error: ApiError) -> dict[str, Any]:
+def error_body(error: ApiError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
@@ -22,8 +22,8 @@ def _frame_event(event: Any) -> Iterator[str]:
 
 
 WIRE = WireFormat(
-    error_body=_error_body,
-    stream_content_type="text/event-stream; charset=utf-8",
+    error_body=error_body,
+    stream_content_type=EVENT_STREAM,
     frame_event=_frame_event,
     end_of_stream="data: [DONE]\n\n",
 )

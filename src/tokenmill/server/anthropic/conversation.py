@@ -1,0 +1,77 @@
+"""From the fields of Anthropic's request to a `ChatRequest`."""
+
+from collections.abc import Sequence
+
+from ... import chat
+from ...structured_output import Grammar, JsonSchema
+from ..schemas import Object
+from ..turns import Turns, image_part, text_part
+from .schemas import Base64Source, CountBody, Document, Image, Message, Text, Thinking, ToolResult, ToolUse
+
+# Claude Code starts its system prompt with this line. It differs in each request, so no prefix would ever be cached.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def _part(block: Text | Image | Document) -> Object:
+    if isinstance(block, Text):
+        return text_part(block.text)
+    if isinstance(block, Document):
+        return text_part("\n".join(filter(None, [block.title, block.context, block.source.data])))
+    source = block.source
+    return image_part(
+        f"data:{source.media_type};base64,{source.data}" if isinstance(source, Base64Source) else source.url
+    )
+
+
+def _parts(content: str | Sequence[Text | Image | Document]) -> list[Object]:
+    return [text_part(content)] if isinstance(content, str) else [_part(block) for block in content]
+
+
+def _add(turns: Turns, message: Message) -> None:
+    """The results in a user's message become messages of their own, ahead of the rest of it."""
+    if isinstance(message.content, str):
+        turns.say(message.role, message.content)
+        return
+    said = []
+    for block in message.content:
+        if isinstance(block, Thinking):
+            turns.reason(block.thinking)
+        elif isinstance(block, ToolUse):
+            turns.call(block.id, block.name, block.input)
+        elif isinstance(block, ToolResult):
+            turns.result(block.tool_use_id, [text_part("Error:")] * block.is_error + _parts(block.content))
+        else:
+            said.append(_part(block))
+    if said or not message.content:
+        turns.say(message.role, said)
+
+
+def _tool_choice(body: CountBody) -> chat.ToolChoice:
+    choice = body.tool_choice
+    if choice.type == "tool":
+        return chat.ToolChoice(mode="required", names=[choice.name], parallel=False)
+    mode = "required" if choice.type == "any" else choice.type
+    return chat.ToolChoice(mode=mode, parallel=not choice.disable_parallel_tool_use)
+
+
+def read_chat(body: CountBody) -> chat.ChatRequest:
+    """As at Anthropic, a model reasons only if it is asked to, and continues a final message of its own."""
+    turns = Turns()
+    system = [part for part in _parts(body.system) if part["text"] and not part["text"].startswith(_BILLING_LINE)]
+    if system:
+        turns.say("system", system)
+    for message in body.messages:
+        _add(turns, message)
+    thinks = body.thinking.type != "disabled"
+    form = body.output_config.format or body.output_format
+    return chat.ChatRequest(
+        messages=turns.for_chat(),
+        tools=[
+            chat.Tool(name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict)
+            for tool in body.tools
+        ],
+        tool_choice=_tool_choice(body),
+        constraint=Grammar.of_schema(JsonSchema(form.definition, "output_config")) if form else None,
+        reasoning_effort=(body.output_config.effort or "medium") if thinks else "none",
+        continue_final_message=body.messages[-1].role == "assistant",
+    )
