@@ -19,7 +19,7 @@ from .forked import forked_python
 def _examples():
     for page in PAGES:
         for number, code in enumerate(blocks_of(page, "python")):
-            if "import openai" not in code:  # that needs a server, which tests/server/test_docs.py gives it
+            if "127.0.0.1:8000" not in code:  # that needs a server, which tests/server/test_docs.py gives it
                 marks = pytest.mark.exhaustive if "360M" in code else ()
                 yield pytest.param(code, id=f"{page}-{number}", marks=marks)
 

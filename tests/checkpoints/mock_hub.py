@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.knows_ranges = True
         self.stalls_on = None  # requests whose path holds this text wait for `resume`
         self.resume = threading.Event()
+        self.paths = []  # of all requests
         self.downloads = []  # the names of files that were asked for whole
 
     def handle_error(self, request, client_address):
@@ -63,6 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.paths.append(path)
         if hub.stalls_on is not None and hub.stalls_on in path:
             hub.resume.wait()
         files = {file.relative_to(hub.folder).as_posix(): file for file in hub.folder.rglob("*") if file.is_file()}

@@ -36,7 +36,7 @@ def server(folder, tmp_path, monkeypatch):
         yield server
         server.resume.set()
         for thread in threading.enumerate():
-            if thread.name == "tokenmill-hub":
+            if thread.name == "tokenmill-background":
                 thread.join()
         server.shutdown()
 

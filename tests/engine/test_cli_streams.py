@@ -88,7 +88,7 @@ def test_no_option_of_any_command_drops_a_value():
         with pytest.raises(Exception, match=f"{option.opts[0]}.* is given 2 times"):
             root.main([*path, *twice], standalone_mode=False)
         refused.add((*path, option.opts[0]))
-    assert {("serve", "--model"), ("serve", "--prefix-cache"), ("bench", "serve", "--url")} <= refused
+    assert {("chat", "--model"), ("serve", "--prefix-cache"), ("bench", "serve", "--url")} <= refused
 
 
 @pytest.mark.parametrize(("arguments", "name"), [(["caf\udce9"], "PROMPT"), (["a", "--stop", "\udcff"], "--stop")])
@@ -174,7 +174,7 @@ def test_a_silent_pipe_does_not_hang_a_job(heard, pipe, monkeypatch):
 
 def test_text_that_comes_too_late_fails_the_command(heard, pipe, monkeypatch):
     monkeypatch.setattr(stdin, "WAIT_SECONDS", 0)
-    monkeypatch.setattr(text, "_answer", lambda *arguments: pipe.write(b"late"))
+    monkeypatch.setattr(text, "answer", lambda *arguments: pipe.write(b"late"))
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="too late"):
         command("generate", "hi")
 

@@ -8,6 +8,8 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tokenmill import LLM
+from tokenmill.bench.pooling import measure
+from tokenmill.engine.config import EngineConfig
 
 from ..tiers import mostly_exhaustive
 from .encoders import CONTEXT, write_body, write_embedder
@@ -142,3 +144,9 @@ def test_what_cannot_be_followed_is_refused(tmp_path, llm):
     edit_json(folder / "config.json", architectures=["BertForSequenceClassification"], id2label={"0": "a", "1": "b"})
     with pytest.raises(ValueError, match="2 labels"):
         LLM(folder)
+
+
+def test_the_benchmark(bert):
+    report = measure(str(bert), EngineConfig(), 5, 1)
+    assert report["tokenmill_ratio"] == pytest.approx(report["texts_per_second"] / report["peer_texts_per_second"])
+    assert report["least_cosine"] > 0.9999

@@ -5,7 +5,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..docs import text_of
+from ..docs import blocks_of, text_of
 
 pytestmark = pytest.mark.xdist_group("server")
 
@@ -18,6 +18,13 @@ def test_the_client_example_streams_an_answer(server, capsys, monkeypatch):
     [example] = re.findall(r"```python\n(import openai.*?)```", PAGE, re.DOTALL)
     assert URL in example
     exec(example.replace(URL, server.url).replace("max_tokens=64", "max_tokens=64, seed=0"), {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", blocks_of("docs/apis.md", "python"), ids=lambda recipe: recipe.split()[1])
+def test_the_recipe_of_each_client_runs(server, capsys, monkeypatch, recipe):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    exec(recipe.replace(URL, server.url), {})
     assert capsys.readouterr().out
 
 

@@ -93,7 +93,7 @@ def test_the_client_raises_its_own_classes(server):
         server.client.completions.create(model="any", prompt=[5] * 2000, stream=True)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
     with pytest.raises(openai.NotFoundError, match="Not Found"):
-        server.client.embeddings.create(model="any", input="a")
+        server.client.moderations.create(model="any", input="a")
 
 
 def test_neutral_values_and_unknown_fields_pass(server):

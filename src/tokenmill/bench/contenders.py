@@ -22,7 +22,8 @@ class Tokenmill:
 
     name = "tokenmill"
 
-    def __init__(self, loaded: Loaded, precision: str) -> None:
+    def __init__(self, loaded: Loaded, precision: str, lora: str | None = None) -> None:
+        self._lora = lora
         self._llm = LLM(loaded)
         self._vocab_size = loaded.vocab_size
         self.precision = precision
@@ -32,10 +33,10 @@ class Tokenmill:
         params = SamplingParams(max_tokens=workload.steps + 1, temperature=0, ignore_eos=True)
         prompts = workload.prompts(self._vocab_size)
         start = time.perf_counter()
-        return workload.speed(start, [time.perf_counter() for _ in self._llm.stream(prompts, params)])
+        return workload.speed(start, [time.perf_counter() for _ in self._llm.stream(prompts, params, lora=self._lora)])
 
     def perplexity(self, text: str, tokens: list[int]) -> float:
-        [out] = self._llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=True))
+        [out] = self._llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=True), lora=self._lora)
         scores: Any = out.prompt_logprobs
         return math.exp(-fmean(scores[len(tokens) // 2 + 1 :]))
 

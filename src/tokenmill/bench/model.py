@@ -97,8 +97,8 @@ def _results(
                 "int8_share": operations / limits.int8_operations if operations and limits.int8_operations else None,
             }
         )
-    if len(contenders) > 1:
-        results[0]["best_peer_ratio"] = median(ours / max(theirs) for ours, *theirs in runs)
+    if peers := [index for index, contender in enumerate(contenders) if not isinstance(contender, Tokenmill)]:
+        results[0]["best_peer_ratio"] = median(run[0] / max(run[index] for index in peers) for run in runs)
     return results
 
 
@@ -120,13 +120,18 @@ def measure(
     _check_peers(peers, checkpoint, config)
     peer_file = llama_cpp_file(peers.llama_cpp[0], model, config.quant, gguf) if peers.llama_cpp else None
     shares = any(workload.shared for workload in chosen)  # otherwise old prompts would only add to the peak of memory
-    loaded = start(model, replace(config, prefix_cache=shares, speculate=None), progress=True)
+    config = replace(config, prefix_cache=shares, speculate=None)
+    loaded = start(model, replace(config, lora=None), progress=True)
+    loaded.card.check_task("generate")
     threads = loaded.threads
     device = loaded.device
     _check_fit(chosen, loaded.context)
     contenders: list[Contender] = [
         Tokenmill(loaded, config.quant or (precision_in_name(gguf) if gguf else "unquantised"))
     ]
+    if config.lora:
+        adapted = start(model, config, progress=True)
+        contenders += [Tokenmill(adapted, f"{contenders[0].precision} + {name}", name) for name in config.lora]
     if peer_file:
         streamed = loaded.streamed_bytes / loaded.weight_bytes
         contenders += [LlamaCpp(folder, peer_file, threads, streamed, peers.switches) for folder in peers.llama_cpp]

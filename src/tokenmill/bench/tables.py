@@ -79,6 +79,16 @@ def print_embedding(report: dict[str, Any]) -> None:
         print("{table:28}{milliseconds:10.2f}{tokenmill_ratio:13.2f}x".format(**result))
 
 
+def print_pooling(report: dict[str, Any]) -> None:
+    print(f"{report['model']} on {machine_of(report)}. Medians of {report['rounds']} rounds.")
+    print("Texts have {mean_tokens:.0f} tokens on average.".format(**report))
+    print("tokenmill, {precision}: {texts_per_second:.1f} texts/s".format(**report))
+    print("sentence-transformers, float32: {peer_texts_per_second:.1f} texts/s".format(**report))
+    print(
+        "tokenmill is {tokenmill_ratio:.2f}x, and the least cosine between them is {least_cosine:.5f}.".format(**report)
+    )
+
+
 def print_serving(report: dict[str, Any]) -> None:
     cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
     print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))

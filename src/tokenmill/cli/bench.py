@@ -23,7 +23,7 @@ def _show(report: dict[str, Any], as_json: bool, as_table: Callable[[dict[str, A
 
 
 @app.command("model")
-@with_option_groups(engine=engine_options("quant", "kv_cache", "threads", "device", "speculate"))
+@with_option_groups(engine=engine_options("quant", "kv_cache", "threads", "device", "speculate", "lora"))
 def model_command(
     *,
     model: Model = DEFAULT_MODEL,
@@ -58,6 +58,7 @@ def model_command(
     """Time a model on four workloads, beside other engines.
 
     With --speculate or --draft-model, time real answers with speculative decoding and without. Otherwise it is off.
+    With --lora, also time the model with each adapter.
     """
     from ..bench import model as whole_model
     from ..bench import speculation
@@ -66,8 +67,10 @@ def model_command(
     config = engine_config(engine)
     switches = Switches(flash_attention=flash_attention, repack=repack)
     if config.speculate and any(engine[name] is not None for name in ("speculate", "draft_model", "draft_tokens")):
-        if workload or transformers or ctranslate2 or llama_cpp or perplexity or switches != Switches():
-            raise ValueError("speculation is timed on its own tasks, so it takes no workload, peer or perplexity")
+        if workload or config.lora or transformers or ctranslate2 or llama_cpp or perplexity or switches != Switches():
+            raise ValueError(
+                "speculation is timed on its own tasks, so it takes no workload, adapter, peer or perplexity"
+            )
         _show(speculation.measure(model, config, rounds), as_json, tables.print_speculation)
     else:
         peers = whole_model.Peers(
@@ -147,6 +150,22 @@ def embedding_command(
 
     threads = engine_config(engine).threads
     _show(measure(keys, dim, batch, zipf, threads, rounds, peers), as_json, tables.print_embedding)
+
+
+@app.command("pooling")
+@with_option_groups(engine=engine_options("quant", "threads"))
+def pooling_command(
+    *,
+    model: Model = "sentence-transformers/all-MiniLM-L12-v2",
+    engine: OptionValues,
+    texts: Annotated[int, Option(min=1, help="In a round.")] = 256,
+    rounds: Annotated[int, Option(min=1, help="Runs of each engine.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Time an embedding model on texts of mixed length, beside sentence-transformers."""
+    from ..bench.pooling import measure
+
+    _show(measure(model, engine_config(engine), texts, rounds), as_json, tables.print_pooling)
 
 
 @app.command("serve")

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -25,6 +25,7 @@ from .lora import Adapters, Expansion, LoRA
 from .quant_mix import importance_in_layer, importance_of, is_k_quant, projection_quant
 
 ALL = slice(None)
+_ROTATED_INPUTS = 128
 
 
 class Placement(NamedTuple):
@@ -101,6 +102,9 @@ class Loader:
         self.shard = placement.shard
         self.expert_parallelism = placement.expert_parallelism
         self._activation_dtype = placement.activation_dtype
+        self.rotates = (
+            False  # whether a linear layer that it quantises gets a Hadamard rotation, which spreads outliers
+        )
         self.weight_bytes = 0
         self.streamed_bytes = 0  # of the weights that a step reads for one token
         self.quantised_products = 0.0  # that one token takes with those weights
@@ -232,11 +236,15 @@ class Loader:
 
     def linear(self, names: Sequence[str], matrix: Source, quant: str | None, bias: torch.Tensor | None) -> Linear:
         """Makes a linear layer of `matrix`, which holds rows of the projections `names`."""
+        transform = transform_of(matrix)
+        if self.rotates and quant and not _stored_format(matrix).bits:
+            transform = InputTransform(rotation=math.gcd(matrix.shape[1], _ROTATED_INPUTS))
+            matrix = ops.hadamard(cast(torch.Tensor, in_memory(matrix)).float(), block=transform.rotation)
         weight = self._packed(names[0], matrix, quant, 1)
         return Linear(
             weight=weight,
             bias=bias,
-            transform=transform_of(matrix).to(self.device),
+            transform=transform.to(self.device),
             activation_dtype=self.activation_dtype_for(weight),
         )
 

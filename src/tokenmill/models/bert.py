@@ -97,6 +97,7 @@ class Bert:
         )
 
     def load(self, loader: Loader) -> None:
+        loader.rotates = True  # a few channels of each norm's output are huge, and would set their groups' scales
         root = self._root_in(loader.tensors)
         width = self.hidden_size
         self._words = load_embedding(loader, f"{root}embeddings.word_embeddings.weight", (self.vocab_size, width))
