@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tokenmill import LLM, SamplingParams
-from tokenmill.cli import text as command
+from tokenmill.cli.chat import Conversation
+from tokenmill.cli.text import Session
 from tokenmill.decoding import Markers
 
 from ..engine.tiny import write_model
@@ -143,8 +144,11 @@ def test_the_chat_command_remembers_a_reply_without_its_markers(tmp_path, monkey
     conversations = []
     with LLM(tmp_path) as llm:
         stream = llm.stream
-        monkeypatch.setattr(llm, "stream", lambda asked, params: conversations.append(asked) or stream(asked, params))
-        monkeypatch.setattr(command.stdin, "is_terminal", lambda: False)
-        monkeypatch.setattr(command.stdin, "piped_messages", lambda: ["a", "b"])
-        command._converse(llm, SamplingParams(max_tokens=3, thinking_budget=3, logit_bias={letter: 99.0}), None)
+        monkeypatch.setattr(
+            llm, "stream", lambda asked, params, lora: conversations.append(asked) or stream(asked, params)
+        )
+        params = SamplingParams(max_tokens=3, thinking_budget=3, logit_bias={letter: 99.0})
+        conversation = Conversation(Session(llm, params, llm._loaded.chat, None), None)
+        conversation.ask("a")
+        conversation.ask("b")
     assert conversations[1][1] == {"role": "assistant", "content": "", "reasoning_content": "zz"}

@@ -25,9 +25,9 @@ def steps_of(runner, monkeypatch):
     """Returns a list that gains the rows of each step."""
     steps, run = [], runner.run
 
-    def counting(inputs, *rest):
+    def counting(inputs, *rest, **options):
         steps.append(sum(len(given.tokens) for given in inputs))
-        return run(inputs, *rest)
+        return run(inputs, *rest, **options)
 
     monkeypatch.setattr(runner, "run", counting)
     return steps

@@ -69,11 +69,11 @@ def test_ctrl_c_at_any_moment_loses_no_page_and_no_text_of_another_stream(tiny):
 def test_only_a_second_ctrl_c_interrupts_the_forward_pass(tiny, llm, monkeypatch, signals, forward_ends):
     interrupted, run, ended = LLM(tiny, threads=1), ModelRunner.run, []
 
-    def signalled(*arguments):
+    def signalled(*arguments, **options):
         for _ in range(signals):
             signal.raise_signal(signal.SIGINT)
         ended.append(True)
-        return run(*arguments)
+        return run(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(ModelRunner, "run", signalled)

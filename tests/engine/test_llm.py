@@ -35,6 +35,8 @@ def test_no_helper_is_public(llm):
         "agenerate",
         "achat",
         "astream",
+        "embed",
+        "rerank",
         "tokenize",
         "detokenize",
         "close",

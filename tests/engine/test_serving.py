@@ -26,9 +26,9 @@ def computed(monkeypatch):
     """The number of tokens in each step."""
     counts, run = [], ModelRunner.run
 
-    def counting(runner, feeds, *rest):
+    def counting(runner, feeds, *rest, **options):
         counts.append(sum(len(feed.tokens) for feed in feeds))
-        return run(runner, feeds, *rest)
+        return run(runner, feeds, *rest, **options)
 
     monkeypatch.setattr(ModelRunner, "run", counting)
     return counts
@@ -103,7 +103,7 @@ def test_a_prompt_that_is_scored_with_alternatives_goes_in_smaller_steps(llm, co
 def test_an_interrupted_step_leaves_no_empty_page_to_be_found(tiny, llm, monkeypatch):
     prompt, other = random_ids(70, 107), LLM(tiny)
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "run", lambda *arguments: 1 / 0)
+        patch.setattr(ModelRunner, "run", lambda *arguments, **options: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             other.generate(prompt, SAMPLED)
     assert other.generate(prompt, SAMPLED) == llm.generate(prompt, SAMPLED)
