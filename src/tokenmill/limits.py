@@ -28,6 +28,17 @@ CACHE_SALT_CHARACTERS = 1024
 PROMPT_TOKENS = 1 << 24  # of all of a request's sequences
 TOKENIZE_TOKENS = 262_144  # or the context, if that is longer
 
+# Images
+IMAGES = 256  # in a conversation
+IMAGE_PIXELS = 80_000_000  # as it is stored
+IMAGE_SIDE = 32_768
+CONVERSATION_PIXELS = 1 << 30
+IMAGE_FILE_BYTES = 256 << 20
+FETCH_BYTES = 32 << 20  # of all of a conversation's URLs, as is the next
+FETCH_SECONDS = 30
+WAITING_IMAGE_BYTES = 512 << 20  # of resized images. Further ones wait as they came, and are decoded again
+IMAGE_ROW_BYTES = 256 << 20  # of a tower's results that wait for their turn, and again of those kept for later
+
 # Constraints. Their times are processor time, which the load on the machine hardly changes.
 CONSTRAINT_BYTES = 4 << 20  # as JSON
 CHOICES = 65_536

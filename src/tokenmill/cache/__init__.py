@@ -3,6 +3,7 @@
 from .batch import INPUTS, BatchDescriptor, BatchEntry, ForwardBatch, ForwardMode, Step, write_ragged
 from .config import KVCacheConfig, plan_cache
 from .group import CachedSequence, unique_salt
+from .images import ImageSpan, SequenceImages, SequencePart, StepImages
 from .manager import Admission, KVCacheManager
 from .spec import (
     PAGE_SIZE,
@@ -33,6 +34,7 @@ __all__ = [
     "CachedSequence",
     "ForwardBatch",
     "ForwardMode",
+    "ImageSpan",
     "KVCacheConfig",
     "KVCacheManager",
     "KVCacheSpec",
@@ -43,9 +45,12 @@ __all__ = [
     "PagedCacheSpec",
     "Precision",
     "RecurrentCacheSpec",
+    "SequenceImages",
+    "SequencePart",
     "SharedCacheSpec",
     "StateSlots",
     "Step",
+    "StepImages",
     "Visibility",
     "pages_for",
     "plan_cache",

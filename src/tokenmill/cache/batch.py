@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from .images import StepImages
 from .spec import PAGE_SIZE, pages_for
 
 
@@ -31,6 +32,7 @@ class BatchEntry(NamedTuple):
     state_slot: int = 0
     token_types: Sequence[int] = ()  # by default all 0
     adapter: int = 0  # counts from 1. A step's entries are in the order of this
+    offset: int = 0  # from a token's index to its position, after images under M-RoPE
 
     @property
     def stop(self) -> int:
@@ -66,6 +68,7 @@ class Step(NamedTuple):
     hidden_rows: Sequence[int] = ()  # of which only the final hidden states are wanted
     mode: ForwardMode = ForwardMode.PLAIN
     journal_rows: Sequence[int] = ()  # for each token, unless the mode is plain
+    images: StepImages | None = None
 
     @property
     def descriptor(self) -> BatchDescriptor:
@@ -110,6 +113,10 @@ def _page_tables(step: Step) -> list[list[Sequence[int]]]:
     return [[entry.page_tables[group][: pages_for(entry.stop)] for entry in step.entries] for group in step.groups]
 
 
+def _positions(step: Step) -> list[int]:
+    return [position for e in step.entries for position in range(e.start + e.offset, e.stop + e.offset)]
+
+
 def _query_starts(step: Step) -> list[int]:
     return [0, *itertools.accumulate(len(entry.token_ids) for entry in step.entries)]
 
@@ -130,7 +137,7 @@ class ForwardBatch:
     """The new tokens of several sequences, packed end to end. Every layer reads the same batch."""
 
     input_ids: torch.Tensor = _input(_I32, "tokens", lambda step: [t for e in step.entries for t in e.token_ids])
-    positions: torch.Tensor = _input(_I32, "tokens", lambda s: [p for e in s.entries for p in range(e.start, e.stop)])
+    positions: torch.Tensor = _input(_I32, "tokens", _positions)
     query_starts: torch.Tensor = _input(_I32, "boundaries", _query_starts)
     kv_lengths: torch.Tensor = _input(_I32, "sequences", lambda step: [entry.stop for entry in step.entries])
     # Which of a pair of texts a token belongs to, and which LoRA adapter applies to it.
@@ -154,6 +161,10 @@ class ForwardBatch:
     fresh: torch.Tensor = _input(_I32, "sequences", lambda step: [entry.start == 0 for entry in step.entries])
     journal_rows: torch.Tensor = _input(_I32, "journaled", lambda step: step.journal_rows)
 
+    # A step that has tokens of images is never recorded, so these have no fixed buffers.
+    images: StepImages | None = None
+    rotation: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None  # M-RoPE's cos, sin and their rows
+
     @classmethod
     def build(cls, step: Step) -> Self:
         """Returns a batch in new tensors on the CPU."""
@@ -162,14 +173,16 @@ class ForwardBatch:
             pages=pages_for(max(entry.stop for entry in step.entries)),
             recent_pages=max((len(recent.pages) for _, recent in step.recent), default=0),
         )
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for name, declared in INPUTS.items():
             tensors[name] = torch.zeros([axes[axis] for axis in declared.axes], dtype=declared.dtype, device="cpu")
             write_ragged(tensors[name].numpy(), declared.fill(step))
-        return cls(**tensors)
+        return cls(**tensors, images=step.images)
 
 
-INPUTS: dict[str, Input] = {field.name: field.metadata["input"] for field in dataclasses.fields(ForwardBatch)}
+INPUTS: dict[str, Input] = {
+    field.name: field.metadata["input"] for field in dataclasses.fields(ForwardBatch) if field.metadata
+}
 
 
 def write_ragged(array: np.ndarray, values: Sequence[Any]) -> None:

@@ -6,6 +6,7 @@ import itertools
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
+from .images import SequenceImages
 from .spec import PAGE_SIZE
 
 _salts = itertools.count(1)
@@ -21,6 +22,7 @@ class CachedSequence:
 
     adapter = 0  # as in `BatchEntry`
     token_types: Sequence[int] = ()  # of the prompt, unless all are 0
+    images: SequenceImages | None = None
 
     def __init__(self, tokens: Iterable[int], cache_salt: Hashable = 0) -> None:
         """Only sequences with the same `cache_salt`, which its `repr` must identify, share anything."""
@@ -30,6 +32,10 @@ class CachedSequence:
         self.cache_salt = cache_salt
         self.known_hashes: list[bytes] = []
 
+    def has_prompt_of(self, other: "CachedSequence") -> bool:
+        """Whether both have the same pages. Two images have equal token ids."""
+        return (self.tokens, self.cache_salt, self.images) == (other.tokens, other.cache_salt, other.images)
+
     def reusable(self) -> int:
         """Returns how many tokens may come from the cache. The last must be computed, for its logits."""
         return len(self.tokens) - 1
@@ -37,14 +43,17 @@ class CachedSequence:
     def page_hashes(self, pages: int) -> list[bytes]:
         """Returns the prefix-cache keys of at least the first `pages` full pages.
 
-        Each is the SHA-256 of the one before it and of its page's tokens, and the first follows the salt. So a page is
-        found even when those before it are gone, as they are behind a sliding window.
+        Each is the SHA-256 of the one before it and of its page's tokens and images, and the first follows the salt. So
+        a page is found even when those before it are gone, as they are behind a sliding window.
         """
         hashes = self.known_hashes
         for index in range(len(hashes), pages):
             parent = hashes[-1] if hashes else hashlib.sha256(repr(self.cache_salt).encode()).digest()
-            tokens = self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            start, stop = index * PAGE_SIZE, (index + 1) * PAGE_SIZE
+            content = self.tokens[start:stop].tobytes()
+            if self.images and (spans := self.images.touching(start, stop)):
+                content += repr(spans).encode()
+            hashes.append(hashlib.sha256(parent + content).digest())
         return hashes
 
 

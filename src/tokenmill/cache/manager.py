@@ -128,6 +128,7 @@ class KVCacheManager:
             state_slot=self._recurrent.slot(sequence) if self._recurrent else 0,
             token_types=sequence.token_types[start : start + len(token_ids)],
             adapter=sequence.adapter,
+            offset=sequence.images.offset(start) if sequence.images else 0,
         )
 
     def take_state_copies(self) -> list[tuple[int, int]]:

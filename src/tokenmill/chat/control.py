@@ -12,7 +12,7 @@ from ..checkpoints import Tokenizer
 
 RESULT_MARKERS = "<tool_response>", "</tool_response>"
 
-_SURROGATES = range(0xD800, 0xE000)
+_SURROGATES = range(0xD800, 0xDFFE)  # the last one stands for an image
 _TAG = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")  # letters between signs, as in <user> and [INST]
 _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")  # as in <|fim_prefix|>, also with DeepSeek's wide bars
 _GAP = re.compile(r"[{%]|\Z")  # where a literal leaves room for a value

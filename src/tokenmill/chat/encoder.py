@@ -1,17 +1,25 @@
 """Turns a conversation into the token ids of its prompt."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..checkpoints import Tokenizer
 from ..decoding import Markers, MessageMarkers
+from ..images import ImageReader, PromptImage
+from ..limits import PromptTooLong
 from .formats import THINK, Generic, SeriesFormat, format_for
 from .formats.series import ASSISTANT
+from .images import place_slots, read_images
 from .infill import Infill
-from .messages import Message, normalize_messages
+from .messages import InvalidChat, Message, normalize_messages
 
 if TYPE_CHECKING:
     from .template import ChatTemplate
+
+
+class EncodedChat(NamedTuple):
+    token_ids: list[int]
+    images: Sequence[PromptImage] = ()
 
 
 class ChatEncoder:
@@ -24,7 +32,13 @@ class ChatEncoder:
         self.tokenizer = tokenizer.with_markers({*markers, *Generic.call_markers, *THINK})
         self.reasoning = self._find_reasoning(source)  # the markers of reasoning, if the model has any
         self.infill = Infill.of(self.tokenizer)
+        self.image_refusal = "it reads only text"  # why there is no reader
+        self.image_reader: ImageReader | None = None
         self._templates: dict[str, ChatTemplate] = {}
+
+    def take_images(self, reader: ImageReader) -> None:
+        self.image_reader = reader
+        self._templates.clear()
 
     def _find_reasoning(self, source: str) -> tuple[str, str] | None:
         if isinstance(self.format, SeriesFormat):
@@ -59,7 +73,11 @@ class ChatEncoder:
         """Returns the template's variables that ask for this reasoning effort."""
         return self._template(with_tools).effort_variables(effort)
 
-    def encode(
+    def encode(self, *arguments: Any, **options: Any) -> list[int]:
+        """Returns only the token ids of `encode_with_images`."""
+        return self.encode_with_images(*arguments, **options).token_ids
+
+    def encode_with_images(
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -67,15 +85,27 @@ class ChatEncoder:
         *,
         max_tokens: int | None = None,
         continue_final_message: bool = False,
-    ) -> list[int]:
+    ) -> EncodedChat:
         """Only the template makes control tokens: their text anywhere in the arguments is tokenised as plain text.
 
         The template also sees `variables`, such as add_generation_prompt.
-        Raises `PromptTooLong` if the prompt has more than `max_tokens`.
+        Raises `PromptTooLong` if the prompt, with its images' slots, has more than `max_tokens`.
         """
-        turns = normalize_messages(messages)
+        turns, parts = normalize_messages(messages)
+        reader = self.image_reader
+        if parts and not reader:
+            name = parts[0].name
+            raise InvalidChat(name, f"{name} is an image, but this model takes none: {self.image_refusal}")
         template = self._template(with_tools=bool(tools))
-        return template.encode(turns, tools, variables or {}, max_tokens, continue_final_message)
+        images = read_images(reader, parts, max_tokens) if reader and parts else []
+        ids, images = template.encode(turns, tools, variables or {}, max_tokens, continue_final_message, images)
+        if not (reader and images):
+            return EncodedChat(ids)
+        marker = reader.processor.marker
+        ids, placed = place_slots(ids, marker, self.tokenizer.added_ids[marker], reader.slot_id, images)
+        if max_tokens is not None and len(ids) > max_tokens:
+            raise PromptTooLong(len(ids), max_tokens)
+        return EncodedChat(ids, placed)
 
     def _template(self, with_tools: bool) -> "ChatTemplate":
         from .template import ChatTemplate
@@ -86,5 +116,6 @@ class ChatEncoder:
                 f"this model has no chat template, so it takes only raw text{self.tokenizer.template_advice}"
             )
         if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self.tokenizer, self.format)
+            marker = self.image_reader.processor.marker if self.image_reader else None
+            self._templates[source] = ChatTemplate(source, self.tokenizer, self.format, marker)
         return self._templates[source]

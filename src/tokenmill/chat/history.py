@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .messages import REASONING_KEYS, Message
+from .messages import IMAGE, IMAGES, REASONING_KEYS, Message
 
 Rewrite = Callable[[list[Message]], list[Message]]
 
@@ -116,12 +116,37 @@ def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def with_content_parts(messages: list[Message]) -> list[Message]:
-    """Templates of models that see images may read content only as a list of parts."""
+def has_images(turn: Message) -> bool:
+    return isinstance(turn["content"], str) and IMAGE in turn["content"]
+
+
+def with_content_parts(messages: list[Message], *, everywhere: bool = True) -> list[Message]:
+    """Templates of models that see images take those as parts of the content, and some read text only as a part."""
+
+    def parts(content: str) -> list[Message]:
+        first, *others = ([{"type": "text", "text": text}] * bool(text) for text in IMAGES.split(content)[::2])
+        listed = [*first, *(part for after in others for part in ({"type": "image"}, *after))]
+        return [*listed] or [{"type": "text", "text": ""}]
+
     return [
-        {**turn, "content": [{"type": "text", "text": turn["content"]}]} if isinstance(turn["content"], str) else turn
+        {**turn, "content": parts(turn["content"])}
+        if has_images(turn) or (everywhere and isinstance(turn["content"], str))
+        else turn
         for turn in messages
     ]
+
+
+def with_images_from_user(messages: list[Message]) -> list[Message]:
+    """Many templates show no image in a tool's result, so the user shows those after the results."""
+    turns: list[Message] = []
+    for is_result, neighbours in itertools.groupby(messages, lambda turn: turn["role"] == "tool"):
+        group = list(neighbours)
+        images = [found[0] for turn in group for found in IMAGES.finditer(turn["content"])] if is_result else []
+        if images:
+            group = [{**turn, "content": IMAGES.sub("", turn["content"])} for turn in group]
+            group.append({"role": "user", "content": "".join(images)})
+        turns += group
+    return turns
 
 
 def with_gaps_filled(messages: list[Message]) -> list[Message]:

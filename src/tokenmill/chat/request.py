@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..decoding import SamplingParams, grammar_of
+from ..images import PromptImage
 from ..structured_output import Grammar
-from .encoder import ChatEncoder
+from .encoder import ChatEncoder, EncodedChat
 from .formats import THINK, SeriesFormat
 from .grammar import optional_calls, required_calls, series_grammar
 from .messages import EFFORTS, InvalidChat, Message, normalize_messages
@@ -18,6 +19,7 @@ from .tools import Tool, ToolChoice
 
 class ChatPrompt(NamedTuple):
     token_ids: list[int]
+    images: Sequence[PromptImage]
     params: SamplingParams
     grammar: Grammar | None  # in the place of a constraint in `params`
     asks_for_reply: bool  # whether the output starts a turn, and does not continue one
@@ -35,9 +37,9 @@ class ChatRequest:
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    def encode(self, encoder: ChatEncoder, max_tokens: int) -> list[int]:
-        """Returns the prompt's ids. Raises `PromptTooLong` if there are more than `max_tokens`."""
-        return encoder.encode(
+    def encode(self, encoder: ChatEncoder, max_tokens: int) -> EncodedChat:
+        """Returns the prompt's ids and images. Raises `PromptTooLong` if there are more ids than `max_tokens`."""
+        return encoder.encode_with_images(
             self.messages,
             [tool.for_template() for tool in self.tools],
             self._variables(encoder),
@@ -51,7 +53,7 @@ class ChatRequest:
         constraint = self.constraint or grammar_of(params)
         held_tools = tools if tools and self._holds_calls(tools, constraint) else []
         grammar = self._grammar(encoder, held_tools, constraint)
-        token_ids = self.encode(encoder, context)
+        token_ids, images = self.encode(encoder, context)
         variables = self._variables(encoder)
         if encoder.reasoning and params.thinking_budget is None:
             if self.reasoning_effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
@@ -72,6 +74,7 @@ class ChatRequest:
         )
         return ChatPrompt(
             token_ids=token_ids,
+            images=images,
             params=params,
             grammar=grammar,
             asks_for_reply=bool(variables["add_generation_prompt"]),
@@ -127,6 +130,7 @@ class ChatRequest:
         if constrained and markers.opening_id is None:  # only a token can open a block ahead of a grammar
             return "after"
         opening, closing = encoder.reasoning
-        if self.continue_final_message and (begun := normalize_messages(self.messages[-1:])[0]["content"].strip()):
+        [final], _ = normalize_messages(self.messages[-1:])
+        if self.continue_final_message and (begun := final["content"].strip()):
             return "midway" if begun.startswith(opening) and closing not in begun and not constrained else "after"
         return "before"

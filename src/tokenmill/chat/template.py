@@ -5,13 +5,15 @@ import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..checkpoints import Tokenizer
+from ..images import PreparedImage
 from . import history
 from .control import RESULT_MARKERS, Marks, control_tokens, openings, tags_of
 from .formats import ChatFormat, Generic, SeriesFormat
-from .messages import EFFORTS, REASONING_KEYS, InvalidChat, Message
+from .images import expand
+from .messages import EFFORTS, FIRST_IMAGE, IMAGE, IMAGES, REASONING_KEYS, InvalidChat, Message, not_unicode
 from .sandbox import FUNCTIONS, LimitExceeded, Program
 
 Tool = Mapping[str, Any]
@@ -71,10 +73,14 @@ def _check_unicode(value: Any) -> None:
     try:
         json.dumps(value, ensure_ascii=False, skipkeys=True, default=plain).encode()
     except UnicodeEncodeError as error:
-        surrogate = ascii(error.object[error.start])
-        raise ValueError(f"the conversation is not valid Unicode: it holds the lone surrogate {surrogate}") from None
+        raise not_unicode(error.object[error.start]) from None
     except RecursionError:
         raise ValueError("the conversation is nested too deeply") from None
+
+
+class _Rendered(NamedTuple):
+    text: str  # with its control tokens marked
+    turns: list[Message]  # in the form that the template took
 
 
 class ChatTemplate:
@@ -84,8 +90,11 @@ class ChatTemplate:
     rewritten into a form that it shows. Tools, calls and results that it shows in no form go into the messages' text.
     """
 
-    def __init__(self, source: str, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, chat_format: ChatFormat, image_marker: str | None = None
+    ) -> None:
         self._format = chat_format
+        self._image_marker = image_marker
         self._special = tokenizer.special
         self._needs_parts = False
         self._needs_reasoning_parts = False
@@ -95,7 +104,7 @@ class ChatTemplate:
         literals = self._compile(source, Marks(tags, built={}))
         built = self._unmarked_in_samples()
         texts = "\n".join([*literals, tokenizer.chat_template or "", tokenizer.tool_template or ""])
-        control = control_tokens(tokenizer, built | {tag for tag in tags if tag in texts})
+        control = control_tokens(tokenizer, built | {tag for tag in tags if tag in texts or tag == image_marker})
         self._compile(source, Marks(control, openings(built, literals)))
         if built and (lost := self._unmarked_in_samples()):
             raise ValueError(f"the chat template makes {min(lost)} in a way that cannot be told from a message's text")
@@ -140,21 +149,35 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         max_tokens: int | None,
         continue_final_message: bool,
-    ) -> list[int]:
-        """Returns the ids of the prompt. `messages` is from `normalize_messages`."""
+        images: Sequence[PreparedImage] = (),
+    ) -> tuple[list[int], list[PreparedImage]]:
+        """Returns the prompt's ids, with a marker for each span of slots, and the images in the prompt's order.
+
+        `messages` is from `normalize_messages`.
+        """
         if reserved := [name for name in variables if name in _RESERVED or name in self._special]:
             raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}")
-        _check_unicode([messages, tools, variables])
+        texts = [{**turn, "content": turn["content"].replace(IMAGE, "")} for turn in messages] if images else messages
+        _check_unicode([texts, tools, variables])
         turns = [self._turn(message) for message in messages]
         if tools and not self._takes(tools):
             turns = self._with_tools(turns, tools)
             tools = None if self._shows_tools else tools
-        if continue_final_message:
-            marked = self._render_open(turns, tools or None, variables)
-        else:
-            marked = self._render(turns, tools or None, variables)
+        render = self._render_open if continue_final_message else self._render
+        marked, shown = render(turns, tools or None, variables)
+        if images:
+            assert self._image_marker
+            marker = self._marks.mark(self._image_marker)
+            if marked.count(marker) < len(images) and (moved := history.with_images_from_user(turns)) != turns:
+                marked, shown = render(moved, tools or None, variables)
+            numbers = [one for turn in shown if history.has_images(turn) for one in IMAGES.findall(turn["content"])]
+            if not marked.count(marker) == len(numbers) == len(images):
+                problem = f"the chat template writes {self._image_marker} {marked.count(marker)} times"
+                raise InvalidChat("messages", f"{problem} for {len(images)} images; put images in the user's messages")
+            images = [images[ord(number) - FIRST_IMAGE] for number in numbers]
+            marked = expand(marked, self._image_marker, images, self._marks.mark)
         locate = functools.partial(self._marks.locate, marked)
-        return self._encoder.encode(self._marks.unmark(marked), locate, max_tokens)
+        return self._encoder.encode(self._marks.unmark(marked), locate, max_tokens), list(images)
 
     def _takes(self, tools: Sequence[Tool]) -> bool:
         """A template that rewrites schemas may fail on one, as gpt-oss's does on an enum with a numeric default."""
@@ -169,28 +192,31 @@ class ChatTemplate:
         text = _TOOL_INSTRUCTIONS.format(tools=listed, example=example)
         return history.with_system_text(turns, text, "system" if self._shows_system else "user")
 
-    def _render(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+    def _render(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> _Rendered:
         """Renders the first form of the conversation that the template takes, or raises its first refusal."""
         refusals = []
         for form in self._forms(turns):
             try:
-                return self._run(form, tools, variables)
+                return _Rendered(self._run(form, tools, variables), form)
             except LimitExceeded:
                 raise
             except ValueError as refusal:
                 refusals.append(str(refusal))
         raise ValueError(refusals[0])
 
-    def _render_open(self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
+    def _render_open(
+        self, turns: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]
+    ) -> _Rendered:
         """Renders up to the end of the final message's text, which is trimmed only if the template trims it."""
         *earlier, final = turns
         if "tool_calls" in final:
             raise InvalidChat("continue_final_message", "a message with tool calls cannot be continued")
         tagged = {**final, "content": f"{final['content']}{_CUT} "}
-        prompt, found, rest = self._render([*earlier, tagged], tools, variables).rpartition(_CUT)
+        text, shown = self._render([*earlier, tagged], tools, variables)
+        prompt, found, rest = text.rpartition(_CUT)
         if not found:
             raise InvalidChat("continue_final_message", "the chat template does not show the final message")
-        return prompt if rest.startswith(" ") else prompt.rstrip()
+        return _Rendered(prompt if rest.startswith(" ") else prompt.rstrip(), shown)
 
     def _forms(self, turns: list[Message]) -> Iterator[list[Message]]:
         """Yields the conversation in ever plainer forms, so that a model's own replies are always taken back."""
@@ -274,8 +300,8 @@ class ChatTemplate:
     def _run(self, messages: list[Message], tools: Sequence[Tool] | None, variables: Mapping[str, Any]) -> str:
         if self._needs_reasoning_parts:
             messages = history.with_reasoning_parts(messages)
-        if self._needs_parts:
-            messages = history.with_content_parts(messages)
+        if self._needs_parts or self._image_marker:
+            messages = history.with_content_parts(messages, everywhere=self._needs_parts)
         given = {"messages": messages, "tools": tools} | ({self._tools_variable: tools} if tools else {})
         try:
             return self._program.render({**self._variables, **variables, **given})

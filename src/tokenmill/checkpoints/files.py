@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from . import layout
 from .config import Config
 from .gguf import Gguf, Preview, part_names, preview
-from .names import HubName, choose_gguf, gguf_models, parse_name
+from .names import HubName, choose_gguf, choose_projector, gguf_models, parse_name
 from .quantized import reader_for, settings_of
 from .safetensors import Entry, SafeTensors, by_name, inventory_of, read_header, refuse_types
 from .storage import RemoteFile, TensorInfo, WeightFile
@@ -152,6 +152,25 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._gguf.vocabulary.definition() if self.gguf_file else self.folder)
+
+    def image_settings(self) -> Config:
+        """Returns the settings of the image processor."""
+        combined, own = (self.folder / name for name in layout.PROCESSOR_FILES)
+        nested = Config.read(combined, optional=True).section("image_processor")
+        return nested if nested.values else Config.read(own)
+
+    @functools.cached_property
+    def projector_name(self) -> str | None:
+        """The mmproj file beside a GGUF model, if it has one."""
+        return choose_projector(self._gguf_parts[0], self._names) if self.gguf_file else None
+
+    def projector_file(self) -> Path | None:
+        """Returns the place of that file, which is downloaded if need be."""
+        if (name := self.projector_name) is None:
+            return None
+        if self._repository:
+            self._repository.download([name], progress=self._progress)
+        return self.folder / name
 
     @functools.cached_property
     def _shards(self) -> layout.Shards:

@@ -14,6 +14,7 @@ INDEX_SUFFIX = ".safetensors.index.json"
 
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"]
 _TOKENIZER_PARTS = ["tokenizer.model", "vocab.json", "merges.txt"]  # needed only without tokenizer.json
+PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 # What a quantised copy of a model takes along.
 COMPANIONS = [
     "generation_config.json",
@@ -23,6 +24,7 @@ COMPANIONS = [
     "added_tokens.json",
     "special_tokens_map.json",
     "*chat_template*",
+    *PROCESSOR_FILES,
     "LICENSE*",
     "NOTICE*",
 ]
@@ -37,6 +39,7 @@ _SMALL_FILES = [
     "chat_template.*",
     "additional_chat_templates/*",
     *POOLING_FILES,
+    *PROCESSOR_FILES,
     "LICENSE*",
     "NOTICE*",
 ]

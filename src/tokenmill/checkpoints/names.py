@@ -73,3 +73,23 @@ def choose_gguf(repository: str, names: Collection[str], tag: str | None) -> str
         )
     tags = ", ".join(sorted({precision_in(name) or name for name in models})) or "none"
     raise FileNotFoundError(f"{repository} has no GGUF file in {tag}; it has {tags}")
+
+
+def _family_name(name: str) -> str:
+    """Returns what is left of a GGUF file's name without its folder, its precision and the words of a projector."""
+    stem = _PRECISION.sub("", re.sub(_ENDING, ".", name.rpartition("/")[2]).upper())
+    return re.sub(r"MMPROJ|MODEL|[\W_]", "", stem)
+
+
+def choose_projector(model: str, names: Collection[str]) -> str | None:
+    """Returns the mmproj file that belongs to a GGUF `model`, in the most precise of its usual forms.
+
+    That is one that is named after the model or, if all models here are forms of this one, the only other.
+    """
+    projectors = sorted(filter(is_projector, names))
+    family = _family_name(model)
+    own = [name for name in projectors if _family_name(name) == family]
+    is_alone = {*map(_family_name, gguf_models(names))} <= {family} and len({*map(_family_name, projectors)}) == 1
+    ranks = {"F16": 0, "BF16": 1, "F32": 2}
+    candidates = own or (projectors if is_alone else [])
+    return min(candidates, key=lambda name: ranks.get(precision_in(name) or "", len(ranks)), default=None)

@@ -4,6 +4,7 @@ import bisect
 import json
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class Conversation:
         self._system = system
         self._turns: list[Messages] = []  # each is a message of the user's and what followed it
         self._dropped = 0  # turns that the model no longer sees
+        self._images: Messages = []  # parts that go with the next message
 
     def _messages(self, first: int, question: Messages) -> Messages:
         earlier = (message for turn in self._turns[first:] for message in turn)
@@ -68,11 +70,17 @@ class Conversation:
         )
 
     def ask(self, message: str) -> None:
-        question = [{"role": "user", "content": message}]
+        images, self._images = self._images, []
+        self._answer([text.user_message(message, images)])
+
+    def _answer(self, question: Messages) -> None:
         first = self._first_turn(question)
         messages = self._messages(first, question)
         if first > self._dropped and self._fits(messages, 1):
-            last = " ".join(str(self._turns[first - 1][0]["content"]).split())[:_QUOTED_CHARACTERS]
+            content = self._turns[first - 1][0]["content"]
+            last = " ".join(
+                str(content[-1].get("text", "") if content and isinstance(content, list) else content).split()
+            )[:_QUOTED_CHARACTERS]
             _say(f'the context is full, so the model no longer sees turns 1 to {first}, up to "{last}"')
             self._dropped = first
         try:
@@ -98,6 +106,7 @@ class Conversation:
     def clear(self, _: str) -> None:
         """/clear            Start over."""
         self._turns = []
+        self._images = []
         self._dropped = 0
 
     def undo(self, _: str) -> None:
@@ -106,7 +115,19 @@ class Conversation:
 
     def retry(self, _: str) -> None:
         """/retry            Answer the last message again."""
-        self.ask(self._take_last()[0]["content"])
+        self._answer(self._take_last()[:1])
+
+    def image(self, name: str) -> None:
+        """/image FILE       Show an image with the next message."""
+        encoder = self._session.encoder
+        if not encoder.image_reader:
+            raise ValueError(f"this model takes no images: {encoder.image_refusal}")
+        if not name:
+            raise ValueError("/image needs the name of a file")
+        # A terminal quotes the name of a file that is dropped on it.
+        for one in [name] if os.path.exists(os.path.expanduser(name)) else shlex.split(name):
+            self._images.append(text.image_part(one))
+        _say(f"images that go with the next message: {len(self._images)}")
 
     def system(self, message: str) -> None:
         """/system [TEXT]    Set the system message, or remove it."""
@@ -143,7 +164,7 @@ class Conversation:
             messages = json.loads(read_text(Path(name).expanduser()))
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from None
-        first = normalize_messages(messages)[0]
+        [first, *_], _ = normalize_messages(messages)
         self._system = first["content"] if first["role"] == "system" else None
         self.clear("")
         for message in messages[self._system is not None :]:
@@ -159,7 +180,7 @@ class Conversation:
 
 _COMMANDS: dict[str, Callable[[Conversation, str], None]] = {
     f"/{name}": getattr(Conversation, name)
-    for name in ("clear", "undo", "retry", "system", "set", "save", "load", "help")
+    for name in ("clear", "undo", "retry", "image", "system", "set", "save", "load", "help")
 }
 _EXITS = ("/exit", "/quit", "/bye")
 

@@ -25,6 +25,7 @@ def pull(names: Names, *, engine: OptionValues) -> None:
         checkpoint = Checkpoint(name, progress=True, revision=engine["revision"])
         model_for(checkpoint, engine["trust_remote_code"])
         checkpoint.download()
+        checkpoint.projector_file()
         print(checkpoint.local_name)
 
 

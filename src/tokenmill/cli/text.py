@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
@@ -95,6 +96,23 @@ def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def image_part(name: str) -> dict[str, Any]:
+    """Reads a file now, so that a wrong name is reported at once, and a saved conversation holds its images."""
+    from ..images import decoding, sources
+
+    if name.lower().startswith(("data:", "http://", "https://")):
+        return {"type": "image_url", "image_url": {"url": name}, "name": name[:80]}
+    try:
+        decoding.open_image(content := sources.from_file(name))
+    except ValueError as error:
+        raise ValueError(f"the image {name} cannot be used: {error}") from None
+    return {"type": "image_url", "image_url": {"url": sources.to_data_url(content)}, "name": name}
+
+
+def user_message(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
 def _joined(argument: str | None, piped: str) -> str:
     return "\n\n".join(filter(None, [argument, piped]))
 
@@ -107,6 +125,9 @@ def generate(
     model: Model = DEFAULT_MODEL,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     system: System = None,
+    image: Annotated[
+        list[str] | None, Option(help="An image file, which comes before the prompt. May be repeated.")
+    ] = None,
     engine: OptionValues,
     sampling: OptionValues,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not stop at the end-of-text token.")] = False,
@@ -117,8 +138,10 @@ def generate(
     """
     if is_follower_rank(engine):
         start_session(model, engine, sampling)
-    if raw and system is not None:
-        raise ValueError("--system needs the chat template, so it cannot be combined with --raw")
+    if raw and (system is not None or image):
+        option = "--image" if image else "--system"
+        raise ValueError(f"{option} needs the chat template, so it cannot be combined with --raw")
+    images = [image_part(name) for name in image or ()]
     deadline = time.monotonic() + stdin.WAIT_SECONDS
     expected = stdin.is_redirected() if read_stdin is None else read_stdin
     # Jobs often inherit a pipe that nobody will write to, and it looks just like one whose writer is slow.
@@ -133,7 +156,7 @@ def generate(
         warnings.warn(f"standard input is silent, so the prompt is the argument alone; {_STDIN_ADVICE}", stacklevel=1)
     elif may_be_silent:
         prompt = _joined(prompt, stdin.read_all())
-    as_chat = system is not None or (not raw and session.encoder.has_template)
-    answer(session, [*system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt)
+    as_chat = system is not None or images or (not raw and session.encoder.has_template)
+    answer(session, [*system_messages(system), user_message(prompt, images)] if as_chat else prompt)
     if given_up and stdin.has_data():
         raise ValueError(f"text came on standard input too late for the model to see it; {_STDIN_ADVICE}")

@@ -8,8 +8,10 @@ from ..cache import unique_salt
 from ..chat import ChatPrompt, InvalidChat
 from ..decoding import LogitBias, SamplingParams, TextStream, grammar_of
 from ..decoding.params import with_defaults
+from ..images import PromptImage
 from ..limits import PromptTooLong
 from ..structured_output import Constraint, Grammar
+from .image_encoder import spans_of
 from .parent_request import ParentRequest, RequestGroup
 from .request import Request
 from .setup import Loaded
@@ -23,13 +25,18 @@ class Prompt(NamedTuple):
     grammar: Grammar | None = None  # in the place of a constraint in `params`
     asks_for_reply: bool = False  # whether the output is a text of its own, as in chat, and does not continue this one
     lora: str | None = None  # the adapter's name
+    images: Sequence[PromptImage] = ()
     token_types: Sequence[int] = ()
     pooled: range = range(0)  # for a model that pools: the positions whose hidden states it needs
 
     @classmethod
     def from_chat(cls, chat: ChatPrompt) -> Self:
         return cls(
-            token_ids=chat.token_ids, params=chat.params, grammar=chat.grammar, asks_for_reply=chat.asks_for_reply
+            token_ids=chat.token_ids,
+            params=chat.params,
+            grammar=chat.grammar,
+            asks_for_reply=chat.asks_for_reply,
+            images=chat.images,
         )
 
     @classmethod
@@ -45,7 +52,12 @@ class Prompt(NamedTuple):
     def after(self, earlier: Sequence[int], loaded: Loaded) -> Self:
         """Returns the prompt behind earlier tokens, without a BOS of its own."""
         has_bos = self.token_ids[:1] == [loaded.tokenizer.frame(1)[0][0]]
-        return self._replace(token_ids=[*earlier, *self.token_ids[has_bos:]])
+        shift = len(earlier) - has_bos
+        images = [
+            PromptImage(image, [range(span.start + shift, span.stop + shift) for span in spans])
+            for image, spans in self.images
+        ]
+        return self._replace(token_ids=[*earlier, *self.token_ids[has_bos:]], images=images)
 
 
 class _Settings(NamedTuple):
@@ -97,6 +109,14 @@ def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar
     )
 
 
+def _indivisible(loaded: Loaded, prompt: Prompt) -> Sequence[range]:
+    if loaded.card.is_encoder:
+        return [range(len(prompt.token_ids))]
+    return (
+        [span for _, spans in prompt.images for span in spans] if loaded.vision and loaded.vision.longest_span else ()
+    )
+
+
 def make_requests(
     loaded: Loaded,
     prompts: Sequence[Prompt],
@@ -136,7 +156,9 @@ def make_requests(
             group=group,
             adapter=adapter,
             token_types=prompt.token_types,
-            indivisible=[range(len(token_ids))] if loaded.card.is_encoder else (),
+            indivisible=_indivisible(loaded, prompt),
+            images=prompt.images,
+            spans=spans_of(loaded.vision, prompt.images, len(token_ids)) if loaded.vision and prompt.images else None,
             pooled=prompt.pooled,
         )
         tail = loaded.markers.tail_of(token_ids) if loaded.markers else b""

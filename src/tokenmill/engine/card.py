@@ -10,6 +10,7 @@ from ..checkpoints.names import precision_in
 from ..checkpoints.pooling import PoolingSpec, read_pooling
 from ..files import read_text
 from ..models import Bert, Decoder, Model, architectures, model_for
+from ..models.vision import vision_of
 from .config import EngineConfig
 
 _TASKS = {"generate": "generates text", "embed": "embeds texts", "rerank": "reranks documents"}
@@ -25,6 +26,7 @@ class ModelCard:
     precision: str
     is_encoder: bool = False
     reasons: bool = False
+    takes_images: bool = False
     fills_in: bool = False  # whether it has the tokens of fill-in-the-middle
 
     def check_task(self, task: str) -> None:
@@ -74,6 +76,11 @@ def _precision(checkpoint: Checkpoint, options: EngineConfig) -> str:
     return str(stored or checkpoint.config.values.get("dtype") or checkpoint.config.values.get("torch_dtype") or "")
 
 
+def _has_tower(checkpoint: Checkpoint, options: EngineConfig) -> bool:
+    found = options.mmproj or checkpoint.projector_name if checkpoint.gguf_file else vision_of(checkpoint.config)
+    return options.vision and bool(found)
+
+
 def card_of(
     checkpoint: Checkpoint, options: EngineConfig, model: Model, pooling: PoolingSpec | None, chat: ChatEncoder
 ) -> ModelCard:
@@ -86,6 +93,7 @@ def card_of(
         precision=_precision(checkpoint, options),
         is_encoder=isinstance(model, Bert),
         reasons=chat.reasoning is not None,
+        takes_images=not pooling and _has_tower(checkpoint, options),
         fills_in=chat.infill is not None,
     )
 
@@ -98,6 +106,7 @@ def describe(name: str | os.PathLike[str], options: EngineConfig, progress: bool
             architecture=early.text("model_type", ""),
             stored_bytes=checkpoint.stored_bytes,
             file_format="gguf",
+            takes_images=_has_tower(checkpoint, options),
             precision=_precision(checkpoint, options),
         )
     model = model_for(checkpoint, options.trust_remote_code)

@@ -96,6 +96,13 @@ def _check_lora(name: str, value: Any) -> None:
         _check_path(f"{name}[{key!r}]", source or "")
 
 
+def _check_hosts(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, list | tuple) and all(isinstance(host, str) for host in value)):
+        raise TypeError(f"{name} must be a list of host names, not {value!r}")
+    if stray := [host for host in value or () if not re.fullmatch(r"[\w.-]+(:\d{1,5})?", host)]:
+        raise ValueError(f"{name} takes hosts such as example.com or localhost:8080, not {stray[0]!r}")
+
+
 def _option(default: Any, check: _Check, help: str, *, accepts: str | None = None) -> Any:
     """Declares a field of `EngineConfig`. `accepts` is the type that users may pass, where that is wider."""
     return field(default=default, metadata={"check": check, "help": help, "accepts": accepts})
@@ -152,6 +159,18 @@ class EngineConfig:
     chat_template: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, _check_path, "A Jinja file to use in the place of the model's chat template."
     )
+    vision: bool = _option(True, _check_flag, "Load the model's vision tower, if it has one, so that it takes images.")
+    mmproj: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, _check_path, "The file with a GGUF model's vision tower. By default, the one beside the model."
+    )
+    max_image_pixels: int | None = _option(
+        None,
+        _integer(1, optional=True),
+        "Shrink images to at most so many pixels, which saves time and tokens. By default, as the model says.",
+    )
+    allowed_media_domains: list[str] | None = _option(  # noqa: RUF009
+        None, _check_hosts, "Hosts from which images may be fetched by URL. By default, none."
+    )
     revision: str | None = _option(
         None, _check_text, "A branch, tag or commit on the Hugging Face Hub. By default, main."
     )
@@ -184,6 +203,8 @@ class EngineConfig:
         for option in fields(self):
             option.metadata["check"](option.name, getattr(self, option.name))
         object.__setattr__(self, "lora", dict(self.lora) if self.lora else None)
+        if not self.vision and (self.mmproj or self.max_image_pixels or self.allowed_media_domains):
+            raise ValueError("mmproj, max_image_pixels and allowed_media_domains need vision")
         if self.threads is not None and self.device.startswith("cuda"):
             raise ValueError("threads is for the CPU, so it does not combine with a GPU")
         if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:

@@ -16,6 +16,7 @@ from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .core import EngineCore
 from .drafting import Speculator
+from .image_encoder import ImageEncoder
 from .request import Request
 from .runner import ModelInput, ModelRunner
 from .scheduler import ScheduledTokens, Scheduler, SchedulerOutput
@@ -35,11 +36,13 @@ class Engine(EngineCore):
         runner: ModelRunner,
         sampler: Sampler,
         speculator: Speculator | None,
+        image_encoder: ImageEncoder | None,
         threads: int,
     ) -> None:
         super().__init__(scheduler, runner, threads)
         self._sampler = sampler
         self._speculator = speculator
+        self.image_encoder = image_encoder
 
     def compile(self) -> collections.Counter[str]:
         with runtime.configured(**self._settings):
@@ -61,6 +64,9 @@ class Engine(EngineCore):
             self._advance(scheduled, signals)
         else:
             self._remove_finished(self._take_masks(self._awaiting_masks, _LONE_MASK_SECONDS))
+        if self.image_encoder and (waiting := self.scheduler.unencoded):
+            self.scheduler.unencoded = None
+            self._remove_finished(self.image_encoder.take_turn(waiting, is_busy=bool(scheduled)))
 
     def _take_masks(self, requests: Sequence[Request], seconds: float) -> list[Request]:
         """Waits up to `seconds` for the masks that these requests have asked for. Returns those that got theirs."""
@@ -98,6 +104,8 @@ class Engine(EngineCore):
                 self._runner.accept(ModelInput(request, start, request.tokens[start:valid]), row)
             row += end - start
             self.cache.commit(request, valid)
+            if request.image_rows and valid >= request.prompt_length:
+                request.image_rows.clear()
             if valid == len(request.tokens) and not request.finished:
                 request.end_without_output()
             if request.finished:
@@ -128,6 +136,8 @@ class Engine(EngineCore):
         keeps_all_rows = self._speculator and self._speculator.wants_hidden
         wanted = [row for row, _, _ in scored]
         copies = self.cache.take_state_copies()
+        encoder = self.image_encoder
+        images = encoder.inputs_of([part.sequence for part in scheduled], inputs) if encoder else None
         with signals.interruptible():
             hidden = self._runner.run(
                 inputs,
@@ -135,6 +145,7 @@ class Engine(EngineCore):
                 range(row) if keeps_all_rows else wanted,
                 copies,
                 has_drafts=bool(draft_rows),
+                images=images,
             )
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..cache import Step
-from ..models import MTPHead
+from ..cache import Step, StepImages
+from ..models import Decoder, MTPHead
 from .messages import ComputeLogits, ExecuteModel, Message
 from .ranks import Ranks
 from .worker import Worker
@@ -14,7 +14,11 @@ from .worker import Worker
 
 def _message_for(step: Step, copies: Sequence[tuple[int, int]]) -> ExecuteModel:
     longest = max(entry.stop for entry in step.entries)
-    return ExecuteModel(**step.descriptor._asdict(), longest=longest, state_copies=len(copies))
+    message = ExecuteModel(**step.descriptor._asdict(), longest=longest, state_copies=len(copies))
+    if not step.images:
+        return message
+    depth, slots, _ = step.images.embeddings.shape
+    return message._replace(image_depth=depth, image_slots=slots, image_spans=len(step.images.span_stops))
 
 
 class Executor:
@@ -26,7 +30,7 @@ class Executor:
     def execute_model(self, step: Step, copies: Sequence[tuple[int, int]]) -> torch.Tensor:
         """Leaves the sampled rows' logits with the worker, and returns the hidden states of the `hidden_rows`."""
         self.worker.write(step)
-        return self.worker.execute(step.descriptor, max(entry.stop for entry in step.entries), copies)
+        return self.worker.execute(step.descriptor, max(entry.stop for entry in step.entries), copies, step.images)
 
     def compute_logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         return self.worker.model.logits(hidden, out)
@@ -42,7 +46,7 @@ class MultiRankExecutor(Executor):
 
     def execute_model(self, step: Step, copies: Sequence[tuple[int, int]]) -> torch.Tensor:
         self.worker.write(step)
-        return self._execute(_message_for(step, copies), np.array(copies, np.int32).reshape(-1, 2))
+        return self._execute(_message_for(step, copies), np.array(copies, np.int32).reshape(-1, 2), step.images)
 
     def compute_logits(self, hidden: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         with self._ranks.carrying_out(self._number, ComputeLogits(*hidden.shape)):
@@ -52,15 +56,30 @@ class MultiRankExecutor(Executor):
     def obey(self, message: Message) -> None:
         match message:
             case ExecuteModel():
-                self._execute(message, np.empty((message.state_copies, 2), np.int32))
+                self._execute(message, np.empty((message.state_copies, 2), np.int32), self._blank_images(message))
             case ComputeLogits(rows=rows, hidden_size=hidden_size):
                 logits = self.worker.logits
                 self.compute_logits(logits.new_empty(rows, hidden_size), logits.new_empty(rows, logits.shape[1]))
 
-    def _execute(self, message: ExecuteModel, copies: np.ndarray) -> torch.Tensor:
+    def _blank_images(self, message: ExecuteModel) -> StepImages | None:
+        """Only rank 0 has a vision tower, and the others get its rows."""
+        if not message.image_depth:
+            return None
+        model = self.worker.model
+        assert isinstance(model, Decoder)
+        return StepImages.blank(
+            tokens=message.tokens,
+            slots=message.image_slots,
+            spans=message.image_spans,
+            depth=message.image_depth,
+            hidden_size=model.hidden_size,
+        )
+
+    def _execute(self, message: ExecuteModel, copies: np.ndarray, images: StepImages | None) -> torch.Tensor:
         worker = self.worker
         with self._ranks.carrying_out(self._number, message):
-            self._ranks.broadcast_arrays([copies, *worker.inputs(message.descriptor, message.longest)])
+            inputs = worker.inputs(message.descriptor, message.longest)
+            self._ranks.broadcast_arrays([copies, *inputs, *(tensor.numpy() for tensor in images or ())])
             if isinstance(worker.model, MTPHead):
                 self._ranks.communicator.broadcast(worker.model.inputs[: message.tokens])
-            return worker.execute(message.descriptor, message.longest, copies.tolist())
+            return worker.execute(message.descriptor, message.longest, copies.tolist(), images)

@@ -8,7 +8,7 @@ from ..cache import BatchDescriptor, ForwardMode
 
 
 class ExecuteModel(NamedTuple):
-    """Run a step. Its batch and its copies of recurrent state follow in a message of their own."""
+    """Run a step. Its batch, its images and its copies of recurrent state follow in a message of their own."""
 
     tokens: int
     sequences: int
@@ -17,6 +17,9 @@ class ExecuteModel(NamedTuple):
     mode: int
     longest: int  # sequence, in tokens
     state_copies: int
+    image_depth: int = 0  # this and the next two as in `StepImages`, or 0 for a step that has only text
+    image_slots: int = 0
+    image_spans: int = 0
 
     @property
     def descriptor(self) -> BatchDescriptor:

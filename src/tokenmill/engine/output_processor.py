@@ -1,11 +1,13 @@
 """Turns one sample's tokens into chunks of text, decides where it stops, and gathers its completion."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..decoding import Score, TextStream
 from .outputs import Chunk, Completion, FinishReason
 from .parent_request import ParentRequest
+
+T = TypeVar("T")
 
 
 class Usage(NamedTuple):
@@ -80,6 +82,14 @@ class OutputProcessor:
         return [score.logprob for score in scores], alternatives
 
     def _prompt_scores(self) -> tuple[list[float | None] | None, list[dict[int, float] | None] | None]:
-        """A prompt's first token has no score."""
+        """A prompt's first token has no score, and nor have the slots of images."""
         logprobs, alternatives = self._listed(self._parent.prompt_scores, self._params.prompt_logprobs)
-        return None if logprobs is None else [None, *logprobs], None if alternatives is None else [None, *alternatives]
+        return self._by_prompt_token(logprobs), self._by_prompt_token(alternatives)
+
+    def _by_prompt_token(self, scores: Sequence[T] | None) -> list[T | None] | None:
+        if scores is None:
+            return None
+        listed = [None, *scores]
+        for start, stop, _, _ in self._parent.spans.spans if self._parent.spans else ():
+            listed[start:stop] = [None] * len(listed[start:stop])
+        return listed

@@ -4,7 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from .. import limits
+from ..cache import SequenceImages
 from ..decoding import LogitBias, SamplingParams, Score
+from ..images import PromptImage
 from .outputs import Chunk
 from .sequence import SequenceGroup
 
@@ -42,5 +44,7 @@ class ParentRequest:
     adapter: int = 0  # this and the next two as in `SequenceState`
     token_types: Sequence[int] = ()
     indivisible: Sequence[range] = ()
+    images: Sequence[PromptImage] = ()
+    spans: SequenceImages | None = None
     pooled: range = range(0)  # the positions whose hidden states a pooler needs
     prompt_scores: list[Score] = field(default_factory=list)  # from the second token on; the first sample finds them

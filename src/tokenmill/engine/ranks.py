@@ -20,7 +20,7 @@ from ..runtime.devices import is_gpu
 from .config import EngineConfig
 from .messages import Message, blank_message, decode_message, encode_message
 
-_OWN_CHOICE = ("threads", "device", "chat_template")  # options that may differ between ranks
+_OWN_CHOICE = ("threads", "device", "chat_template", "mmproj")  # options that may differ between ranks
 
 
 def check_split(model: Model, name: str, options: EngineConfig, *, is_draft: bool = False) -> None:

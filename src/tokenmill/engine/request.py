@@ -4,8 +4,11 @@ import secrets
 import time
 
 import numpy as np
+import torch
 
 from ..decoding import Score, TextStream, Thinking
+from ..images import PreparedImage
+from ..layers.vision import Stages
 from ..structured_output import Matcher
 from .output_processor import OutputProcessor, Usage
 from .outputs import Chunk, FinishReason
@@ -34,6 +37,9 @@ class Request(SequenceState):
         self.adapter = parent.adapter
         self.token_types = parent.token_types
         self.indivisible = parent.indivisible
+        self.images = parent.spans
+        self.image_rows: dict[bytes, torch.Tensor] = {}  # from the tower, by the image's digest
+        self.encoding: tuple[PreparedImage, Stages[torch.Tensor]] | None = None  # an image that is in the tower
         self.stop_ids = parent.stop_ids
         self.matcher = matcher
         self.thinking = thinking
@@ -99,7 +105,7 @@ class Request(SequenceState):
             self.matcher.advance(token)
             self.mask_asked = time.monotonic()
         except (OSError, ValueError) as error:  # its process could not be started
-            self._fail(error)
+            self.fail(error)
 
     def take_mask(self) -> None:
         """Goes on, once its matcher is ready."""
@@ -108,7 +114,7 @@ class Request(SequenceState):
         try:
             ends_grammar = self.matcher.take_answer()
         except ValueError as error:
-            self._fail(error.with_traceback(None))  # whose frames would keep the constraint's process alive
+            self.fail(error.with_traceback(None))  # whose frames would keep the constraint's process alive
         else:
             self._deliver_last_token(ends_grammar=ends_grammar)
 
@@ -122,12 +128,13 @@ class Request(SequenceState):
         if self.matcher:
             self.matcher.close()
         self.finished = True
-        self.matcher = self.mask_asked = None
+        self.matcher = self.mask_asked = self.encoding = None
+        self.image_rows.clear()
 
     def _deliver_last_token(self, *, ends_grammar: bool) -> None:
         self._deliver(*self._output.add(self.tokens[-1], self._last_score, ends_grammar=ends_grammar))
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         self.close()
         self.parent.group.deliver(self._output.chunk(error=error))
 

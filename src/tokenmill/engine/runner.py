@@ -8,7 +8,17 @@ from typing import NamedTuple
 import torch
 
 from .. import ops
-from ..cache import PAGE_SIZE, BatchEntry, CachedSequence, CacheSpec, ForwardMode, KVCacheConfig, KVCacheManager, Step
+from ..cache import (
+    PAGE_SIZE,
+    BatchEntry,
+    CachedSequence,
+    CacheSpec,
+    ForwardMode,
+    KVCacheConfig,
+    KVCacheManager,
+    Step,
+    StepImages,
+)
 from ..decoding import Score, best_tokens
 from ..models import Model
 from ..runtime.memory import large_zeros
@@ -65,12 +75,13 @@ class ModelRunner:
         state_copies: Sequence[tuple[int, int]] = (),
         *,
         has_drafts: bool = False,
+        images: StepImages | None = None,
     ) -> torch.Tensor:
         """Leaves the logits of the `sampled` rows in `self.logits`, and returns the hidden states of the `kept`.
 
         Rows count the tokens of all inputs, end to end.
         """
-        step = Step([self._entry(one) for one in inputs], sampled_rows=sampled, hidden_rows=kept)
+        step = Step([self._entry(one) for one in inputs], sampled_rows=sampled, hidden_rows=kept, images=images)
         if has_drafts and self.config.working_slots:
             step = step._replace(mode=ForwardMode.VERIFY, journal_rows=range(step.descriptor.tokens))
         return self.executor.execute_model(step, state_copies)

@@ -6,7 +6,7 @@ case.
 """
 
 import collections
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from ..cache import PAGE_SIZE, Admission, KVCacheManager
@@ -34,8 +34,15 @@ SchedulerOutput: TypeAlias = list[ScheduledTokens[S]]
 class Scheduler(Generic[S]):
     """No sequence may be longer than the cache's context. Then one can always run, and all finish."""
 
-    def __init__(self, cache: KVCacheManager, step_tokens: int | None = None) -> None:
-        """`step_tokens` is the budget. The cache may have room for more, so that an indivisible span fits."""
+    def __init__(
+        self, cache: KVCacheManager, step_tokens: int | None = None, is_encoded: Callable[[S], bool] | None = None
+    ) -> None:
+        """`step_tokens` is the budget. The cache may have room for more, so that an indivisible span fits.
+
+        A sequence with images starts only once it `is_encoded`.
+        """
+        self.unencoded: S | None = None  # whose turn with the vision tower it is, after `schedule`
+        self._is_encoded = is_encoded
         self.cache = cache
         self.groups: dict[SequenceGroup, None] = {}  # that have unfinished sequences, oldest first
         self.running: list[S] = []  # in order of admission
@@ -57,7 +64,7 @@ class Scheduler(Generic[S]):
             group.client_share = self._clients.setdefault(group.client, Share())
             group.last_prefill = self._step
         previous = next(reversed(group.waiting), None)
-        if previous and (previous.tokens, previous.cache_salt) == (sequence.tokens, sequence.cache_salt):
+        if previous and previous.has_prompt_of(sequence):
             sequence.known_hashes = previous.known_hashes.copy()
             group.enqueue(sequence, len(sequence.tokens) % PAGE_SIZE)  # another sample of the same prompt
         else:
@@ -88,6 +95,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> SchedulerOutput[S]:
         """Returns the next step's work, in the order of its adapters. There is none if all is blocked."""
         self._step += 1
+        self.unencoded = None
         for sequence in list(self.running):
             if sequence.is_running and not sequence.blocked:
                 self._find_pages(sequence)
@@ -153,7 +161,7 @@ class Scheduler(Generic[S]):
         yield from (sequence for sequence in behind if sequence.is_running)
         while group.waiting:
             sequence = cast(S, next(iter(group.waiting)))
-            if sequence.must_wait() or not self._may_pass(sequence):
+            if sequence.must_wait() or not self._may_pass(sequence) or self._awaits_tower(sequence):
                 return
             admitted = self._admit(sequence)
             if sequence is self._starved and admitted:
@@ -163,6 +171,15 @@ class Scheduler(Generic[S]):
             if not admitted:
                 return
             yield sequence
+
+    def _awaits_tower(self, sequence: S) -> bool:
+        """The first in a step that does gets the tower, which counts as its request's turn."""
+        if sequence.images is None or self._is_encoded is None or self._is_encoded(sequence):
+            return False
+        if self.unencoded is None:
+            self.unencoded = sequence
+            sequence.group.last_prefill = self._step
+        return True
 
     def _may_pass(self, sequence: S) -> bool:
         """Only a much shorter sequence overtakes one that waits for pages, and not if its like are what holds them."""
@@ -205,6 +222,8 @@ class Scheduler(Generic[S]):
         return max(victims, key=fairness.preemption_rank, default=None)
 
     def _start(self, sequence: S) -> bool:
+        if self._awaits_tower(sequence):  # making room may have cost it a part of its cached prefix
+            return False
         admission = self.cache.admit(sequence)
         if admission is Admission.NO_PAGES:
             self._short_of_pages = sequence

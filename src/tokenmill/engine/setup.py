@@ -25,6 +25,7 @@ from ..layers.pooler import Pooler
 from ..models import Bert, Decoder, Model, model_for
 from ..models.footprint import Split, check_fit
 from ..models.unused import check_unused
+from ..models.vision import Vision
 from ..parallel import Launch
 from ..progress import on_demand, stage
 from ..runtime.devices import is_gpu
@@ -44,6 +45,7 @@ from .drafting import (
     rows_of_logits,
 )
 from .engine import Engine
+from .image_encoder import ImageEncoder
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .pooling import PoolingEngine
 from .ranks import Ranks, check_split
@@ -51,6 +53,7 @@ from .request import Request
 from .runner import ModelRunner
 from .scheduler import Scheduler
 from .sizing import Sharing, bytes_per_token, cache_bytes, size_cache
+from .towers import attach_tower, load_tower, open_tower
 
 _ROOM_WITH_HEAD = 0.8  # of the memory. A head that nobody asked for must leave the rest to the cache
 
@@ -60,6 +63,7 @@ class Loaded:
     engine: EngineCore
     card: ModelCard
     pooler: Pooler | None
+    vision: Vision | None
     token_types: int  # that the model tells apart
     adapters: list[str]  # their names, in the order of their numbers
     tokenizer: Tokenizer
@@ -262,6 +266,7 @@ def _start(
     sources_of_adapters = [Adapter(source, progress) for source in (options.lora or {}).values()]
     adapters = Adapters(sources_of_adapters) if sources_of_adapters else None
     tokenizer = chat.tokenizer
+    tower = "only the first rank does" if launch.rank else open_tower(checkpoint, model, tokenizer, options)
     defaults = _defaults(checkpoint)
     eos_ids = chat.end_ids(eos_ids_of(checkpoint, tokenizer))
 
@@ -301,10 +306,14 @@ def _start(
         if head and (loader := _load_optional(head, options.quant, placement, progress)):
             networks.append(head.model)
             loaders.append(loader)
+        if not isinstance(tower, str):
+            tower = load_tower(tower, main.title, options, placement, progress)
     del head  # with whatever it had read, if it failed
+    vision, longest_span = attach_tower(tower, model, chat, ranks)
     specs = [*model.cache_specs(), *(spec for drafter in networks[1:] for spec in drafter_cache_specs(drafter))]
     card = card_of(checkpoint, options, model, pooling, chat)
-    step_tokens = max(options.step_tokens, context + options.max_sequences) if card.is_encoder else options.step_tokens
+    longest_span = context if card.is_encoder else min(longest_span, context)
+    step_tokens = max(options.step_tokens, longest_span and longest_span + options.max_sequences)
     sizes = size_cache(specs, precision, options, context, step_tokens, device, ranks, sharing)
     cache = KVCacheManager(sizes)
     for network in networks:
@@ -321,19 +330,21 @@ def _start(
         if settings := options.speculate:
             drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner, loaders)
             speculator = Speculator(settings, drafters, runner, step_cost(model, loaders[0], precision))
-        scheduler = Scheduler[Request](cache, options.step_tokens)
+        image_encoder = ImageEncoder(vision, cache) if vision else None
+        scheduler = Scheduler[Request](cache, options.step_tokens, image_encoder.is_ready if image_encoder else None)
         engine: EngineCore
         if pooler:
             engine = PoolingEngine(scheduler, runner, pooler, threads)
         else:
             sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
-            engine = Engine(scheduler, runner, sampler, speculator, threads)
+            engine = Engine(scheduler, runner, sampler, speculator, image_encoder, threads)
         kernels = engine.compile()
     release_freed()
     return Loaded(
         engine=engine,
-        card=replace(card, context=sizes.context),
+        card=replace(card, context=sizes.context, takes_images=vision is not None),
         pooler=pooler,
+        vision=vision,
         token_types=model.token_types if isinstance(model, Bert) else 1,
         adapters=list(options.lora or ()),
         tokenizer=tokenizer,
@@ -347,7 +358,7 @@ def _start(
         context=sizes.context,
         device=device,
         threads=threads,
-        weight_bytes=sum(loader.weight_bytes for loader in loaders),
+        weight_bytes=sum(loader.weight_bytes for loader in loaders) + (vision.weight_bytes if vision else 0),
         streamed_bytes=loaders[0].streamed_bytes,
         int8_products=_int8_products(model, loaders[0]),
         cache_bytes_per_token=bytes_per_token(specs, precision).total(),

@@ -1,7 +1,9 @@
 """The part of running a model that every rank does: it owns the caches and a step's buffers, and computes."""
 
 import collections
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from ..cache import (
     KVCacheConfig,
     StateSlots,
     Step,
+    StepImages,
     pages_for,
     write_ragged,
 )
@@ -85,20 +88,24 @@ class Worker:
         descriptor = BatchDescriptor(tokens=1, sequences=1, sampled=min(len(self.logits), 1), outputs=1)
         return self.replayer.prepare(self.forward, descriptor).kernels
 
-    def forward(self, descriptor: BatchDescriptor) -> torch.Tensor:
+    def forward(self, descriptor: BatchDescriptor, images: StepImages | None = None) -> torch.Tensor:
         """Runs the model on the buffers. A recording must serve any context, so page tables have their full width."""
         shapes = self._shapes(descriptor, self.config.context)
-        views = {name: buffer.tensor[tuple(map(slice, shapes[name]))] for name, buffer in self._buffers.items()}
+        views: dict[str, Any] = {
+            name: buffer.tensor[tuple(map(slice, shapes[name]))] for name, buffer in self._buffers.items()
+        }
         if descriptor.mode == ForwardMode.ACCEPT:
             assert isinstance(self.model, Decoder)
             self.model.accept(ForwardBatch(**views), self._caches)
             return self.logits[:0]
-        hidden = self.model.hidden(ForwardBatch(**views), self._caches)
+        hidden = self.model.hidden(ForwardBatch(**views, images=images), self._caches)
         if descriptor.sampled:
             self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
         return hidden[descriptor.sampled :]
 
-    def execute(self, descriptor: BatchDescriptor, longest: int, copies: Sequence[Sequence[int]]) -> torch.Tensor:
+    def execute(
+        self, descriptor: BatchDescriptor, longest: int, copies: Sequence[Sequence[int]], images: StepImages | None
+    ) -> torch.Tensor:
         """Copies recurrent state between slots, and runs the step. Returns its unsampled outputs' hidden states."""
         if not self._is_on_host:
             for name, shape in self._shapes(descriptor, longest).items():
@@ -106,6 +113,9 @@ class Worker:
         for source, target in copies:
             ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
         self.model.prepare(longest)
+        if images:
+            step = functools.partial(self.forward, images=images.to(self.logits.device))
+            return self.replayer.run_once(step, descriptor)
         is_whole_chunk = (
             descriptor.tokens == self.config.step_tokens and descriptor.outputs <= descriptor.sequences == 1
         )

@@ -38,6 +38,7 @@ class AttentionSpec:
     scale: float | None = None  # this and the next two as in `ops.paged_attention`
     window: int | None = None
     chunk: int | None = None
+    whole_spans: bool = False  # whether the slots of an image attend to each other both ways
     qk_norm: NormSpec | None = None  # of each head of the queries and keys, before RoPE
     out_scale: float = 1.0  # multiplies the result before the residual is added
     names: AttentionNames = _USUAL_NAMES
@@ -71,6 +72,7 @@ class Attention:
         self.heads = heads  # this rank's
         self.kv_heads = kv_heads
         self.scoring: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
+        self.scoring["whole_spans"] = spec.whole_spans
         self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
         self.cache_spec: CacheSpec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)

@@ -1,4 +1,4 @@
-"""Self-attention without a mask or a cache, as in text encoders and vision towers."""
+"""Self-attention without a mask or a cache, as in text encoders."""
 
 import torch
 

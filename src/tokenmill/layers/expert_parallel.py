@@ -26,7 +26,7 @@ class ExpertParallelExperts(ExpertStack):
     ) -> None:
         self._parallelism = parallelism
         self._communicator = parallelism.communicator
-        self._name = prefix
+        self._name = f"{prefix}.{sizes.first}" if sizes.first else prefix
         self._cuts = even_cuts(sizes.count + parallelism.redundant, self._communicator.ranks)
         self._first, self._stop = self._cuts[self._communicator.rank : self._communicator.rank + 2]
         self._loads = np.zeros(sizes.count, np.int64)  # choices since the last rebalancing

@@ -31,6 +31,7 @@ class ExpertSizes:
     bias: bool = False  # in each projection of gated experts
     transposed: bool = False  # stacked tensors have their inputs before their outputs
     interleaved: bool = False  # the outputs of gate and up alternate in a stack; otherwise the gate's come first
+    first: int = 0  # the stored index of the first. A later set is for images, so a token of text reads none of it
 
     @property
     def first_outputs(self) -> int:
@@ -53,7 +54,7 @@ def _readers(loader: Loader, prefix: str, sizes: ExpertSizes) -> dict[str, Calla
     spellings = [names[-len(shapes) :] for names in _ONE_BY_ONE]
 
     def single(name: str, shape: tuple[int, int]) -> Callable[[int], Source]:
-        return lambda expert: loader.matrix(f"{prefix}.experts.{expert}.{name}.weight", shape)
+        return lambda expert: loader.matrix(f"{prefix}.experts.{sizes.first + expert}.{name}.weight", shape)
 
     def stacked(name: str, shape: tuple[int, int], rows: slice) -> Callable[[int], Source]:
         stack = f"{prefix}.{name}"
@@ -96,12 +97,12 @@ class ExpertStack:
         channels: slice,
     ) -> None:
         def projection(name: str, read: Callable[[int], Source], row_parallel: bool) -> ExpertLinear:
-            names = [f"{prefix}.experts.{expert}.{name}" for expert in local_experts]
+            names = [f"{prefix}.experts.{sizes.first + expert}.{name}" for expert in local_experts]
             own = (
                 cut(n, read(e), channels) if row_parallel else read(e)[channels, ALL]
                 for n, e in zip(names, local_experts, strict=True)
             )
-            return loader.expert_linear(names, own, sizes.top_k / sizes.count)
+            return loader.expert_linear(names, own, 0 if sizes.first else sizes.top_k / sizes.count)
 
         *gate, up, down = _readers(loader, prefix, sizes).items()
         self.gate = projection(*gate[0], row_parallel=False) if gate else None

@@ -50,10 +50,10 @@ class PerLayerEmbedding:
         self.projection = loader.linear([f"{body}.{PROJECTION}"], matrix, head_quant(loader.quant), None)
         self._norm = RMSNorm(weight=loader.vector(f"{body}.{NORM}.weight", spec.width) * 0.5**0.5, eps=spec.norms.eps)
 
-    def __call__(self, x: torch.Tensor, batch: ForwardBatch) -> PerLayerBatch:
-        """Returns the batch with its per-layer inputs. `x` is the start of the residual stream."""
+    def __call__(self, x: torch.Tensor, batch: ForwardBatch, tokens: torch.Tensor) -> PerLayerBatch:
+        """Returns the batch with the per-layer inputs of its `tokens`. `x` is the start of the residual stream."""
         spec = self._spec
-        rows = look_up(batch.input_ids, self.table, spec.vocab_size, self._shard)
+        rows = look_up(tokens, self.table, spec.vocab_size, self._shard)
         ops.mul(rows, self._table_scale, out=rows)
         projected = self.projection(x, scale=spec.hidden_size**-0.5)
         inputs = self._norm.added_to(rows.view(-1, spec.width), projected.view(-1, spec.width))

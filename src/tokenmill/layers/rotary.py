@@ -51,6 +51,7 @@ def _proportional(rope: Config, context: int) -> dict[str, Any]:
 # which is where the context ends.
 _SCALINGS = {
     "default": _unscaled,
+    "mrope": _unscaled,
     "linear": _linear,
     "dynamic": _unscaled,
     "llama3": _llama3,
@@ -204,6 +205,8 @@ class Rotary(PositionTable):
             self._scale = _longrope_scale(rope, context, original)
         super().__init__(context, count=2, width=rotary_dim)
         self.interleaved = interleaved
+        self.pairs = rotary_dim // 2
+        self.axes: Sequence[int] = ()  # for M-RoPE: which of time, row and column each pair of channels follows
 
     def resize(self, context: int) -> None:
         self._frequencies = self._long if context > self.contexts.default else self._short
@@ -216,6 +219,16 @@ class Rotary(PositionTable):
     @property
     def sin(self) -> torch.Tensor:
         return self.tables[1]
+
+    def rotation(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Returns M-RoPE's cos and sin for `positions` [3, tokens], and each token's row in them.
+
+        They are picked from the tables, so a token of text has the same bits as in a step without images.
+        """
+        axes = torch.tensor(self.axes, device=positions.device)
+        rows = positions[axes.repeat_interleave(2) if self.interleaved else axes.tile(2)].T.long()
+        tokens = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return self.cos.gather(0, rows), self.sin.gather(0, rows), tokens
 
     def _rows(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
         return ops.rope_tables(positions, self._frequencies, scale=self._scale, interleaved=self.interleaved)

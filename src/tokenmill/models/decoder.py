@@ -1,6 +1,7 @@
 """The base of every family: a decoder-only model's embedding, stack of blocks, final norm and head."""
 
 import abc
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -43,8 +44,9 @@ _ROOTS = [
     ("language_model.backbone", "language_model.lm_head"),
     ("model.language_model", "lm_head"),
     ("language_model", "lm_head"),
+    ("model.text_model", "lm_head"),
 ]
-_ANY_ROOT = r"(model\.|ernie\.)?(language_model\.)?(model\.|backbone\.)?"  # any of those, or Paddle's
+_ANY_ROOT = r"(model\.|ernie\.)?(language_model\.|text_model\.)?(model\.|backbone\.)?"  # any of those, or Paddle's
 
 
 class Decoder(abc.ABC):
@@ -54,7 +56,7 @@ class Decoder(abc.ABC):
     # Names of multimodal wrappers that may hold one of several families, which `text_config.model_type` tells apart.
     wrappers: ClassVar[tuple[str, ...]] = ()
     # What the tensors of a wrapper's other parts start with, after any `model.`.
-    towers: ClassVar[tuple[str, ...]] = ("vision_tower.", "vision_model.", "multi_modal_projector.")
+    towers: ClassVar[tuple[str, ...]] = ("vision_tower.", "vision_model.", "multi_modal_projector.", "connector.")
     recordable = True
     has_head = True  # if not, `hidden` gives the normalised states, for a pooler
     adapters: Adapters | None = None
@@ -299,7 +301,12 @@ class Decoder(abc.ABC):
 
     def start(self, batch: ForwardBatch) -> tuple[torch.Tensor, ForwardBatch]:
         """Returns what the first block takes. A family may add inputs of its own to the batch, for every block."""
-        return self.embed(batch.input_ids), batch
+        x = self.embed(batch.input_ids)
+        if images := batch.images:
+            ops.set_rows(x, images.embeddings[0], images.slot_rows)
+            if self.rotary.axes:
+                batch = dataclasses.replace(batch, rotation=self.rotary.rotation(images.positions))
+        return x, batch
 
     def hidden(self, batch: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
         x, batch = self.start(batch)
@@ -307,10 +314,13 @@ class Decoder(abc.ABC):
         blocks = self.blocks if len(batch.output_rows) else self.blocks[: self._writing_layers]
         if self.adapters:
             self.adapters.select(batch.adapters)
-        # The last block needs only the wanted rows, but those are not in the order of the adapters.
-        gathering = None if self.adapters else blocks[-1]
-        for block, cache in zip(blocks, caches, strict=False):
+        # The last block needs only the wanted rows, but adapters and images are given for all of them.
+        images = batch.images
+        gathering = None if self.adapters or images else blocks[-1]
+        for depth, (block, cache) in enumerate(zip(blocks, caches, strict=False), 1):
             x = block(x, batch, cache, batch.output_rows if block is gathering else None)
+            if images and depth < len(images.embeddings):  # a deep stack
+                ops.set_rows(x, ops.add(ops.gather(x, images.slot_rows), images.embeddings[depth]), images.slot_rows)
         x = x if gathering else ops.gather(x, batch.output_rows)
         return x if self.has_head else self.norm(x)
 

@@ -31,15 +31,19 @@ class Ernie(Decoder):
 
 
 class ErnieMoE(Ernie):
-    names = ("ernie4_5_moe", "Ernie4_5_MoeForCausalLM")
+    names: ClassVar[tuple[str, ...]] = ("ernie4_5_moe", "Ernie4_5_MoeForCausalLM")
 
     defaults: ClassVar[dict[str, Any]] = Ernie.defaults | {"head_dim": None}
 
-    def feed_forward(self, index: int) -> FeedForwardSpec:
+    def is_sparse(self, index: int) -> bool:
         config = self.config
         first = config.integer("moe_layer_start_index", 1)
         last = config.integer("moe_layer_end_index", -1, least=-1)
-        if index < first or 0 <= last < index or (index + 1) % config.count("moe_layer_interval", 1):
+        return not (index < first or 0 <= last < index or (index + 1) % config.count("moe_layer_interval", 1))
+
+    def feed_forward(self, index: int) -> FeedForwardSpec:
+        config = self.config
+        if not self.is_sparse(index):
             return super().feed_forward(index)
         experts = self.experts("moe_num_experts", "moe_intermediate_size", "moe_k")
         shared = config.integer("moe_num_shared_experts", 2) * experts.intermediate_size
@@ -52,7 +56,7 @@ class ErnieMoE(Ernie):
             shared=self.mlp(shared, bias=self.bias, name="shared_experts") if shared else None,
         )
 
-    def mtp_layout(self) -> MTPLayout:
+    def mtp_layout(self) -> MTPLayout | None:
         at = "model.mtp_{}.0".format
         return MTPLayout(
             prefix=at("block"),
@@ -64,4 +68,4 @@ class ErnieMoE(Ernie):
         )
 
     def ignores(self, tensor: str) -> bool:
-        return tensor.startswith("model.mtp_")
+        return tensor.startswith("model.mtp_") or super().ignores(tensor)

@@ -49,6 +49,7 @@ class Gemma3(Decoder):
             window=self.optional_count("sliding_window") if local else None,
             scale=config.positive("query_pre_attn_scalar", 256) ** -0.5,
             qk_norm=self.norms,
+            whole_spans=True,
         )
 
     def feed_forward(self, index: int) -> FeedForwardSpec:

@@ -125,6 +125,7 @@ class Gemma4(Decoder):
             "window": self.optional_count("sliding_window") if local else None,
             "scale": 1.0,
             "qk_norm": self.norms,
+            "whole_spans": local and self.config.text("use_bidirectional_attention", "") == "vision",
         }
         if index in self.kv_sources:
             return self.attention(SharedAttentionSpec, source=self.kv_sources[index], **settings)
@@ -176,7 +177,13 @@ class Gemma4(Decoder):
 
     def start(self, batch: ForwardBatch) -> tuple[torch.Tensor, ForwardBatch]:
         x, batch = super().start(batch)
-        return x, self.per_layer_embedding(x, batch) if self.per_layer_embedding else batch
+        if not self.per_layer_embedding:
+            return x, batch
+        tokens = batch.input_ids
+        if batch.images:  # a slot has the per-layer embedding of padding
+            padding = min(self.config.integer("pad_token_id", 0), self.vocab_size - 1)
+            tokens = tokens.index_fill(0, batch.images.slot_rows.long(), padding)
+        return x, self.per_layer_embedding(x, batch, tokens)
 
 
 class Gemma4Unified(Gemma4):

@@ -8,6 +8,12 @@ from .decoder import Decoder
 
 class Llama(Decoder):
     names: ClassVar[tuple[str, ...]] = ("llama", "LlamaForCausalLM", "LLaMAForCausalLM")
+    wrappers: ClassVar[tuple[str, ...]] = (
+        "idefics3",
+        "Idefics3ForConditionalGeneration",
+        "smolvlm",
+        "SmolVLMForConditionalGeneration",
+    )
 
     def mixer(self, index: int) -> MixerSpec:
         return self.attention()

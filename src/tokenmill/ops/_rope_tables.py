@@ -23,7 +23,7 @@ from ._checks import (
 from ._rope_frequencies import checked_base, geometric, ntk_power
 
 
-def _axis_of_each_pair(sections: Any, pairs: int, interleave: bool) -> list[int]:
+def axis_of_each_pair(sections: Any, pairs: int, interleave: bool) -> list[int]:
     if not isinstance(sections, list | tuple) or any(type(size) is not int for size in sections):
         raise TypeError(f"sections must be a list or tuple of integers, not {sections!r}")
     if not sections or min(sections) < 0 or sum(sections) != pairs:
@@ -80,7 +80,7 @@ def rope_tables(
             raise ValueError(f"positions must have shape [P] or [B, P], not {list(positions.shape)}")
         by_pair = positions[..., None]
     else:
-        axes = _axis_of_each_pair(sections, frequencies.shape[-1], interleave_sections)
+        axes = axis_of_each_pair(sections, frequencies.shape[-1], interleave_sections)
         count = len(sections)
         if positions.ndim not in (2, 3) or len(positions) != count:
             raise ValueError(f"positions must have shape [{count}, P] or [{count}, B, P], not {list(positions.shape)}")

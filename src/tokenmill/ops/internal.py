@@ -24,6 +24,7 @@ from ._checks import (
 from ._collective import summed_in_blocks
 from ._dispatch import allocator, steps
 from ._reorder import reorder
+from ._rope_tables import axis_of_each_pair
 from ._search import is_searched, searched
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "INT32_MAX",
     "STORED",
     "allocator",
+    "axis_of_each_pair",
     "check",
     "check_apart",
     "check_choice",

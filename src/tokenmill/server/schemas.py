@@ -23,6 +23,7 @@ Stops = Annotated[Items[Stop], Field(max_length=limits.STOP_STRINGS)]
 Texts = Annotated[Items[str], Field(max_length=limits.POOLED_TEXTS)]
 ToolName = Annotated[str, Field(pattern=NAME_PATTERN)]
 CacheSalt = Annotated[str, Field(max_length=limits.CACHE_SALT_CHARACTERS)]
+Detail = Literal["auto", "low", "high", "original"]  # of an image
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Fields that would change the answer and are not honoured, each with the values that ask for nothing. Null always does.
 Unsupported = Mapping[str, Sequence[Any]]

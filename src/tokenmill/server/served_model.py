@@ -130,6 +130,7 @@ class Lease(NamedTuple):
         params = within_reply_limit(prompts[0].params, [prompt.token_ids for prompt in prompts], self.loaded.context)
         limited = [prompt._replace(params=params, lora=self.lora) for prompt in prompts]
         salt = exchange.client, cache_salt
+        exchange.count_as_body(sum(image.fetched_bytes for prompt in prompts for image, _ in prompt.images))
         with contextlib.closing(_MeasuredGeneration(self.served.thread, exchange, self.served.metrics)) as generation:
             requests = await exchange.compute(
                 lambda: make_requests(self.loaded, limited, generation.group, salt, lambda: generation.closed),

@@ -11,8 +11,9 @@ def text_part(text: str) -> Object:
     return {"type": "text", "text": text}
 
 
-def image_part(url: str) -> Object:
-    return {"type": "image_url", "image_url": {"url": url}}
+def image_part(url: str, name: str, detail: str = "auto") -> Object:
+    """Errors point to the image by its `name`, which is its place in the request."""
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}, "name": name}
 
 
 def _parts(content: Content) -> list[Object]:

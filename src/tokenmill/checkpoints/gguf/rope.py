@@ -40,6 +40,8 @@ def rope_parameters(keys: Keys, head_dim: int, *, partial: bool = True) -> dict[
         raise keys.refuse("rope.dimension_count")
     if rotary_dim < head_dim:  # the quotient is rounded up, since its product with `head_dim` will be rounded down
         rope["partial_rotary_factor"] = math.nextafter(rotary_dim / head_dim, 1)
+    if isinstance(sections := keys.get("rope.dimension_sections"), list):
+        rope["mrope_section"] = sections[:3]  # the file pads them to four
     if _LONG in keys.entries:
         return rope | _longrope(keys, rotary_dim)
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear")

@@ -34,11 +34,11 @@ class _Place(NamedTuple):
     first: int  # where the part of a fused tensor starts on the first axis of `shape`
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
+def squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _finite(stored: Stored, entry: Entry) -> Stored:
+def finite(stored: Stored, entry: Entry) -> Stored:
     parts = [stored] if isinstance(stored, torch.Tensor) else stored.parts[1:]
     if not all(bound.isfinite() for part in parts for bound in part.aminmax()):
         raise ValueError(f"{entry} holds NaN or infinity")
@@ -129,7 +129,7 @@ class GgufTensors(Tensors):
             by_matrix = as_floats(scale.read(0, 1)).float().flatten()
             factors = by_matrix[torch.arange(first, first + count) // (entry.rows // len(by_matrix))]
             stored = stored * factors[:, None] if isinstance(stored, torch.Tensor) else stored.scaled(factors)
-        return _finite(stored, entry)
+        return finite(stored, entry)
 
     def _place(self, source: _Source, shape: tuple[int, ...]) -> _Place:
         """Finds what is stored for a tensor, which must have this `shape` but for axes of 1."""
@@ -137,7 +137,7 @@ class GgufTensors(Tensors):
         lead = entry.shape[: source.expert is not None]
         own = entry.shape[len(lead) :]
         is_fused = source.link.parts > 1
-        if _squeezed((*shape[:1], *own[1:]) if is_fused else own) != _squeezed(shape):
+        if squeezed((*shape[:1], *own[1:]) if is_fused else own) != squeezed(shape):
             raise ValueError(f"{entry} has shape {list(entry.shape)}, but the metadata implies {[*lead, *shape]}")
         first = self._first_row(source, own[0], shape[0]) if is_fused else 0
         return _Place(entry=entry, shape=own, start=(source.expert or 0) * math.prod(own[:-1]), first=first)
@@ -160,7 +160,7 @@ class GgufTensors(Tensors):
             joined = source.link.join(*(part if len({p.dtype for p in parts}) == 1 else part.float() for part in parts))
         except (RuntimeError, IndexError):  # torch's errors for shapes that do not fit together
             joined = None
-        if joined is None or _squeezed(joined.shape) != _squeezed(shape):
+        if joined is None or squeezed(joined.shape) != squeezed(shape):
             found = " and ".join(f"{entry.name} {list(entry.shape)}" for entry in source.entries)
             raise ValueError(f"{found} in {self._config.origin} do not make a tensor of shape {list(shape)}")
         return joined.reshape(shape)

@@ -23,6 +23,7 @@ class Tokenizer:
         self._encoder = BoundedEncoder(self._backend)
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
+        self.added_ids = {text: index for index, text in self.added_tokens.items()}
         self.marker_ids: dict[str, int] = {}
         self.silent_ids = frozenset(index for index, token in added.items() if token.special)
         self._spelling = Spelling(self._backend, self.added_tokens)

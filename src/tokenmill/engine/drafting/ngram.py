@@ -1,5 +1,6 @@
 """Prompt lookup: proposes that a sequence goes on as it did after the same tokens before."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 
@@ -36,6 +37,9 @@ class NgramDrafter(Drafter):
         for draft in drafts:
             if draft.lookahead and (self.may_draft(draft.request) or draft.tokens):
                 matched, tokens = self._lookups[draft.request].continuation(draft.tokens, draft.lookahead)
+                if images := draft.request.parent.images:  # a quotation ends at an image
+                    slot = draft.request.tokens[images[0].spans[0].start]
+                    tokens = list(itertools.takewhile(slot.__ne__, tokens))
                 growing.append((draft, matched, tokens))
         depth = 0
         while growing := [(draft, matched, tokens) for draft, matched, tokens in growing if draft.lookahead and tokens]:

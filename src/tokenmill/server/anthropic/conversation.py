@@ -12,36 +12,40 @@ from .schemas import Base64Source, CountBody, Document, Image, Message, Text, Th
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def _part(block: Text | Image | Document) -> Object:
+def _part(block: Text | Image | Document, name: str) -> Object:
     if isinstance(block, Text):
         return text_part(block.text)
     if isinstance(block, Document):
         return text_part("\n".join(filter(None, [block.title, block.context, block.source.data])))
     source = block.source
     return image_part(
-        f"data:{source.media_type};base64,{source.data}" if isinstance(source, Base64Source) else source.url
+        f"data:{source.media_type};base64,{source.data}" if isinstance(source, Base64Source) else source.url, name
     )
 
 
-def _parts(content: str | Sequence[Text | Image | Document]) -> list[Object]:
-    return [text_part(content)] if isinstance(content, str) else [_part(block) for block in content]
+def _parts(content: str | Sequence[Text | Image | Document], name: str) -> list[Object]:
+    if isinstance(content, str):
+        return [text_part(content)]
+    return [_part(block, f"{name}[{index}]") for index, block in enumerate(content)]
 
 
-def _add(turns: Turns, message: Message) -> None:
+def _add(turns: Turns, message: Message, name: str) -> None:
     """The results in a user's message become messages of their own, ahead of the rest of it."""
     if isinstance(message.content, str):
         turns.say(message.role, message.content)
         return
     said = []
-    for block in message.content:
+    for index, block in enumerate(message.content):
+        place = f"{name}.content[{index}]"
         if isinstance(block, Thinking):
             turns.reason(block.thinking)
         elif isinstance(block, ToolUse):
             turns.call(block.id, block.name, block.input)
         elif isinstance(block, ToolResult):
-            turns.result(block.tool_use_id, [text_part("Error:")] * block.is_error + _parts(block.content))
+            result = _parts(block.content, f"{place}.content")
+            turns.result(block.tool_use_id, [text_part("Error:")] * block.is_error + result)
         else:
-            said.append(_part(block))
+            said.append(_part(block, place))
     if said or not message.content:
         turns.say(message.role, said)
 
@@ -57,11 +61,12 @@ def _tool_choice(body: CountBody) -> chat.ToolChoice:
 def read_chat(body: CountBody) -> chat.ChatRequest:
     """As at Anthropic, a model reasons only if it is asked to, and continues a final message of its own."""
     turns = Turns()
-    system = [part for part in _parts(body.system) if part["text"] and not part["text"].startswith(_BILLING_LINE)]
+    instructions = _parts(body.system, "system")
+    system = [part for part in instructions if part["text"] and not part["text"].startswith(_BILLING_LINE)]
     if system:
         turns.say("system", system)
-    for message in body.messages:
-        _add(turns, message)
+    for index, message in enumerate(body.messages):
+        _add(turns, message, f"messages[{index}]")
     thinks = body.thinking.type != "disabled"
     form = body.output_config.format or body.output_format
     return chat.ChatRequest(

@@ -40,7 +40,7 @@ async def _create(exchange: Exchange, body: MessagesBody, model: Lease) -> None:
 async def _count(exchange: Exchange, body: CountBody, model: Lease) -> None:
     most = max(model.loaded.context, limits.TOKENIZE_TOKENS)
     await exchange.send_json(
-        {"input_tokens": len(await exchange.compute(lambda: read_chat(body).encode(model.loaded.chat, most)))}
+        {"input_tokens": len(await exchange.compute(lambda: read_chat(body).encode(model.loaded.chat, most).token_ids))}
     )
 
 

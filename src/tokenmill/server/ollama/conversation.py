@@ -9,7 +9,7 @@ from ...structured_output import Grammar, JsonSchema
 from ..errors import invalid
 from ..schemas import ANY_OBJECT, Object
 from ..turns import Turns, image_part, text_part
-from .schemas import GenerationBody, Message, Options
+from .schemas import ChatBody, GenerationBody, Message, Options
 
 _SAME_IN_BOTH = {"temperature", "top_p", "min_p", "stop", "presence_penalty", "frequency_penalty"}
 
@@ -35,12 +35,15 @@ def constraint_of(body: GenerationBody) -> Grammar | None:
     return Grammar.of_schema(JsonSchema(ANY_OBJECT if isinstance(body.format, str) else body.format, "format"))
 
 
-def _turns(messages: Sequence[Message]) -> Turns:
+def _turns(messages: Sequence[Message], is_chat: bool) -> Turns:
     """Calls need not have ids. A result then belongs to the first open call of its tool, or else to the first one."""
     turns = Turns()
     unanswered: dict[str, collections.deque[str]] = {}  # ids by the name of the tool
     for index, message in enumerate(messages):
-        content = [*(image_part(f"data:;base64,{image}") for image in message.images), text_part(message.content)]
+        place = f"messages[{index}].images" if is_chat else "images"
+        urls = (image if image.startswith("data:") else f"data:;base64,{image}" for image in message.images)
+        content = [image_part(url, f"{place}[{number}]") for number, url in enumerate(urls)]
+        content.append(text_part(message.content))
         if message.role == "tool":
             name = message.tool_name if message.tool_name in unanswered else next(iter(unanswered), "")
             identity = unanswered[name].popleft() if name else ""
@@ -62,7 +65,7 @@ def _turns(messages: Sequence[Message]) -> Turns:
 def read_chat(body: GenerationBody, messages: Sequence[Message], tools: Sequence[Object] = ()) -> chat.ChatRequest:
     """As in Ollama, a model continues a final message of its own."""
     return chat.ChatRequest(
-        messages=_turns(messages).for_chat(),
+        messages=_turns(messages, isinstance(body, ChatBody)).for_chat(),
         tools=[chat.Tool.from_dict(tool) for tool in tools],
         constraint=constraint_of(body),
         reasoning_effort=("medium" if body.think else "none") if isinstance(body.think, bool) else body.think,

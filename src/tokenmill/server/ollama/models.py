@@ -46,6 +46,7 @@ def shown(choice: Choice) -> Object:
     able = {
         "completion": generates,
         "tools": generates,
+        "vision": card.takes_images,
         "thinking": generates and card.reasons,
         "insert": generates and card.fills_in,
         "embedding": card.task == "embed",

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ... import chat
 from ..schemas import Object
+from ..turns import text_part
 from .sampling import grammar_for
-from .schemas import ChatBody, Conversation, Message, Tool, ToolCall, ToolSubset
+from .schemas import ChatBody, Conversation, ImagePart, Message, TextPart, Tool, ToolCall, ToolSubset
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -46,12 +47,16 @@ def _call(call: ToolCall) -> Object:
     return {"id": call.id, "type": "function", "function": function}
 
 
+def _part(part: TextPart | ImagePart) -> Object:
+    return text_part(part.text) if isinstance(part, TextPart) else part.model_dump(include={"type", "image_url"})
+
+
 def _message(message: Message) -> Object:
     content = message.content
     calls = [ToolCall(function=message.function_call)] if message.function_call else message.tool_calls
     return {
         "role": _ROLES.get(message.role, message.role),
-        "content": [{"type": "text", "text": part.text} for part in content] if isinstance(content, list) else content,
+        "content": [*map(_part, content)] if isinstance(content, list) else content,
         **message.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True),
         "tool_calls": [_call(call) for call in calls],
     }

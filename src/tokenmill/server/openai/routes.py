@@ -33,6 +33,7 @@ def _listed(choice: Choice) -> Object:
         "max_model_len": offer.card.context,
         "parent": offer.name if choice.lora else None,
         "task": offer.card.task,
+        "vision": offer.card.takes_images,
         "type": "model",
         "display_name": choice.name,
         "created_at": offer.since.isoformat(),

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from ... import limits
 from ...chat.tools import NO_PARAMETERS
-from ..schemas import Body, CacheSalt, Effort, Ids, Items, Object, Part, Penalty, Schema, Stop, Stops, ToolName
+from ..schemas import Body, CacheSalt, Detail, Effort, Ids, Items, Object, Part, Penalty, Schema, Stop, Stops, ToolName
 from .unsupported import UNSUPPORTED
 
 Alternatives = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -106,6 +106,16 @@ class TextPart(Part):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class ImageUrl(Part):
+    url: str
+    detail: Detail = "auto"
+
+
+class ImagePart(Part):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
 class FunctionCall(Part):
     name: str
     arguments: str | Object = ""
@@ -118,7 +128,7 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Items[ToolCall] = []

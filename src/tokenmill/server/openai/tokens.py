@@ -19,7 +19,7 @@ def tokenize(body: TokenizeBody, loaded: Loaded) -> Object:
     most = max(loaded.context, limits.TOKENIZE_TOKENS)
     try:
         if text is None:
-            ids = read_conversation(body).encode(loaded.chat, most)
+            ids = read_conversation(body).encode(loaded.chat, most).token_ids
         else:
             ids = tokenizer.encode(text, add_special_tokens=special, max_tokens=most)
     except limits.PromptTooLong:

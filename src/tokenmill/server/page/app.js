@@ -1,6 +1,7 @@
 // The conversation that is open, and the list of the others.
 
 import { listModels, streamChat } from "./api.js";
+import { attachments, listenForImages, setAttachments } from "./attachments.js";
 import { element, quietButton } from "./elements.js";
 import { ReplyView, userView } from "./message.js";
 import { onSettingsClosed, openSettings, sampling, settings } from "./settings.js";
@@ -13,6 +14,7 @@ const byId = (id) => document.getElementById(id);
 const [draft, picker, scroller] = ["draft", "model", "scroller"].map(byId);
 
 let current; // { id, updated, messages }
+let models = [];
 let running = null; // the AbortController of the reply in progress
 
 function notify(error) {
@@ -78,9 +80,14 @@ function setRunning(controller) {
   byId("status").textContent = controller ? "Replying" : "The reply has ended";
 }
 
+function contentOf({ content, images }) {
+  if (!images?.length) return content;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+}
+
 function requestFor(messages) {
   const { system } = settings();
-  const turns = messages.map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || null }));
+  const turns = messages.map((one) => ({ role: one.role, content: contentOf(one), reasoning_content: one.reasoning || null }));
   return { model: picker.value, messages: [...(system ? [{ role: "system", content: system }] : []), ...turns], ...sampling() };
 }
 
@@ -155,16 +162,26 @@ function fitDraft() {
 
 async function send(event) {
   event.preventDefault();
+  const images = await attachments();
   const content = draft.value;
-  if (running || !content.trim()) return;
+  if (running || !(content.trim() || images.length)) return;
   setDraft("");
+  setAttachments([]);
   draft.focus();
-  if (!(await answer([...current.messages, { role: "user", content }]))) setDraft(content + draft.value);
+  if (await answer([...current.messages, { role: "user", content, images }])) return;
+  setDraft(content + draft.value);
+  setAttachments([...images, ...(await attachments())]);
+}
+
+function showAttachButton() {
+  byId("attach").hidden = !models.find((model) => model.id === picker.value)?.vision;
 }
 
 async function showModels() {
-  const names = (await listModels(settings().key)).map((model) => model.id);
+  models = await listModels(settings().key);
+  const names = models.map((model) => model.id);
   picker.replaceChildren(...names.map((name) => new Option(name, name, false, name === localStorage.getItem(MODEL_KEY))));
+  showAttachButton();
   notify(names.length ? null : new Error("This server has no model that chats."));
 }
 
@@ -174,6 +191,8 @@ byId("new").addEventListener("click", () => open());
 byId("open-settings").addEventListener("click", openSettings);
 byId("menu").addEventListener("click", ({ target }) => (target.ariaExpanded = target.ariaExpanded !== "true"));
 picker.addEventListener("change", () => localStorage.setItem(MODEL_KEY, picker.value));
+picker.addEventListener("change", showAttachButton);
+listenForImages(notify);
 draft.addEventListener("input", fitDraft);
 draft.addEventListener("keydown", (event) => {
   const hasKeyboard = !matchMedia("(pointer: coarse)").matches; // on a phone, Enter is the only way to a new line

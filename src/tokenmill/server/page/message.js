@@ -15,7 +15,8 @@ function describe({ model, tokens, tokensPerSecond, firstTokenSeconds, ending })
 }
 
 export function userView(message) {
-  return element("article", { className: "user", dir: "auto" }, message.content);
+  const images = (message.images ?? []).map((src, index) => element("img", { src, alt: `Image ${index + 1}` }));
+  return element("article", { className: "user", dir: "auto" }, ...images, message.content);
 }
 
 export class ReplyView {

@@ -24,26 +24,31 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.partition('_')[2]}_{index}"
 
 
-def _content(content: schemas.Content) -> Content:
+def _content(content: schemas.Content, name: str) -> Content:
     if isinstance(content, str):
         return content
-    return [text_part(part.text) if isinstance(part, schemas.Text) else image_part(part.image_url) for part in content]
+    return [
+        text_part(part.text)
+        if isinstance(part, schemas.Text)
+        else image_part(part.image_url, f"{name}[{index}]", part.detail)
+        for index, part in enumerate(content)
+    ]
 
 
 def _output_of(stored: Stored) -> list[Item]:
     return _ITEMS.validate_python(pydantic_core.from_json(stored.response)["output"])
 
 
-def _add(turns: Turns, item: Item) -> None:
+def _add(turns: Turns, item: Item, name: str) -> None:
     match item:
         case schemas.Message():
-            turns.say("system" if item.role == "developer" else item.role, _content(item.content))
+            turns.say("system" if item.role == "developer" else item.role, _content(item.content, f"{name}.content"))
         case schemas.FunctionCall():
             turns.call(item.call_id, item.name, item.arguments)
         case schemas.CustomCall():
             turns.call(item.call_id, item.name, {"input": item.input})
         case schemas.CallOutput():
-            turns.result(item.call_id, _content(item.output))
+            turns.result(item.call_id, _content(item.output, f"{name}.output"))
         case schemas.Reasoning():
             turns.reason("\n".join(part.text for part in item.content or item.summary))
 
@@ -57,7 +62,7 @@ def read_turns(body: ResponseBody, find: Callable[[str], Stored | None]) -> Turn
             raise invalid("previous_response_id", message, "previous_response_not_found")
         turns.messages = pydantic_core.from_json(previous.conversation)
         for item in _output_of(previous):
-            _add(turns, item)
+            _add(turns, item, "previous_response_id")
 
     @functools.cache
     def items_of(response_id: str) -> dict[str, Item]:
@@ -68,14 +73,14 @@ def read_turns(body: ResponseBody, find: Callable[[str], Stored | None]) -> Turn
         turns.say("user", body.input)
         return turns
     referred = set()
-    for item in body.input:
+    for index, item in enumerate(body.input):
         if isinstance(item, schemas.Reference):
             found = items_of(f"resp_{item.id.partition('_')[2].partition('_')[0]}").get(item.id)
             if found is None or item.id in referred:  # or a small body could stand for a huge one
                 raise invalid("input", f"the item {item.id!r} is not stored, or is named twice")
             referred.add(item.id)
             item = found
-        _add(turns, item)
+        _add(turns, item, f"input[{index}]")
     return turns
 
 

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
 from ... import limits
 from ...chat.tools import NO_PARAMETERS
-from ..schemas import Body, CacheSalt, Effort, Items, Object, Part, Penalty, ToolName
+from ..schemas import Body, CacheSalt, Detail, Effort, Items, Object, Part, Penalty, ToolName
 
 
 class Text(Part):
@@ -17,6 +17,7 @@ class Text(Part):
 class Image(Part):
     type: Literal["input_image"]
     image_url: str
+    detail: Detail = "auto"
 
 
 Content = str | Items[Annotated[Text | Image, Field(discriminator="type")]]

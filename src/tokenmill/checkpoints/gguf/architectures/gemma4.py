@@ -75,5 +75,7 @@ class Gemma4(Architecture):
             "use_double_wide_mlp": keys.by_layer("feed_forward_length")[-1] != usual["intermediate_size"],
             "enable_moe_block": "blk.0.ffn_gate_inp.weight" in keys.entries,
             "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0),
+            # No key says so, but the published models with per-layer embeddings are those whose images are causal.
+            "use_bidirectional_attention": None if table else "vision",
             "vocab_size_per_layer_input": table.rows if table else usual["vocab_size"],
         }

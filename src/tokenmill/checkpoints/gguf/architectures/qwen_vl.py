@@ -1,6 +1,11 @@
-"""The text models of Qwen3-VL. The sections of their multimodal RoPE do not matter for text."""
+"""The text models of Qwen2.5-VL and Qwen3-VL."""
 
-from .qwen import Qwen3, Qwen3Moe
+from .qwen import Qwen2, Qwen3, Qwen3Moe
+
+
+class Qwen2VL(Qwen2):
+    names = ("qwen2vl",)
+    model_type = "qwen2_5_vl_text"
 
 
 class Qwen3VL(Qwen3):

@@ -1,10 +1,10 @@
-"""The text models of Qwen3-VL, which are Qwen3's. For text, their multimodal RoPE is plain RoPE."""
+"""The text models of Qwen2.5-VL and Qwen3-VL, which are Qwen2's and Qwen3's. For text, M-RoPE is plain RoPE."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..layers import FeedForwardSpec, Loader, MoE, MoESpec
-from .qwen import Qwen3, Qwen3MoE
+from .qwen import Qwen2, Qwen3, Qwen3MoE
 
 _DEFAULTS: dict[str, Any] = Qwen3MoE.defaults | {"max_position_embeddings": 128000, "rope_theta": 5e5}
 
@@ -20,6 +20,17 @@ class EitherWayMoESpec(MoESpec):
         except ValueError:  # a fault other than the shape is raised again when the experts load
             sizes = replace(sizes, transposed=True)
         return MoE(loader, block, replace(self, experts=sizes))
+
+
+class Qwen25VL(Qwen2):
+    names = ("qwen2_5_vl", "qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration")
+    towers = ("visual.",)
+
+    defaults: ClassVar[dict[str, Any]] = Qwen2.defaults | {
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+        "max_window_layers": 80,
+    }
 
 
 class Qwen3VL(Qwen3):
