@@ -48,7 +48,13 @@ def _write(converter, name, twin, fixture):
     print(f"{name}: {fixture.stat().st_size} bytes")
 
 
-def main():
+def _text_twins():
+    from .twins import TWINS, fixture_of
+
+    return TWINS, fixture_of
+
+
+def main(find_twins=_text_twins):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("llama_cpp", type=Path, metavar="DIR")
     parser.add_argument("names", nargs="+", metavar="NAME")
@@ -56,10 +62,9 @@ def main():
     if not (arguments.llama_cpp / "convert_hf_to_gguf.py").is_file():
         parser.error(f"{arguments.llama_cpp} has no convert_hf_to_gguf.py")
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]  # before `gguf` is imported
-    from .twins import TWINS, fixture_of
-
-    if unknown := set(arguments.names) - TWINS.keys():
-        parser.error(f"there is no twin {unknown.pop()}; there are {', '.join(TWINS)}")
+    twins, fixture_of = find_twins()
+    if unknown := set(arguments.names) - twins.keys():
+        parser.error(f"there is no twin {unknown.pop()}; there are {', '.join(twins)}")
     converter = importlib.import_module("convert_hf_to_gguf")
     importlib.import_module("transformers.modeling_utils")  # once, and not in each process
     _use_the_tiny_tokenizer()
@@ -67,7 +72,7 @@ def main():
     torch.set_num_threads(1)
     failed = []
     for name in arguments.names:  # each in a process of its own, since the converter keeps options in its classes
-        job = converter, name, TWINS[name], fixture_of(name)
+        job = converter, name, twins[name], fixture_of(name)
         process = multiprocessing.get_context("fork").Process(target=_write, args=job)
         process.start()
         process.join()

@@ -12,7 +12,7 @@ import transformers
 from tokenmill.checkpoints import Config
 from tokenmill.images.tiled import Llama4Processor
 
-from ..engine.tiny import BOS, EOS, edit_json, edit_tensors, write_tokenizer
+from ..engine.tiny import BOS, EOS, VOCABULARY, edit_json, edit_tensors, write_tokenizer
 from ..gguf.twin import weights_named
 
 FIRST_ADDED = 312  # the id of a family's first token
@@ -22,7 +22,7 @@ _TEMPLATE = (
     "{% endif %}{{ '\\n' }}{% endfor %}assistant:"
 )
 _TEXT = {
-    "vocab_size": 352,
+    "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 80,
     "num_hidden_layers": 3,
@@ -34,9 +34,9 @@ _TEXT = {
     "eos_token_id": EOS,
     "pad_token_id": 5,
 }
-_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
 _SIGLIP = _TOWER | {"image_size": 32, "patch_size": 4}
-_FREE = {"hidden_size": 32, "intermediate_size": 64, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
+_FREE = {"hidden_size": 32, "intermediate_size": 64, "depth": 3, "num_heads": 2, "out_hidden_size": 64}
 _QWEN3 = _FREE | {"patch_size": 8, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
 _QWEN_TOKENS = ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>")
 _QWEN_IDS = {"image_token_id": FIRST_ADDED, "vision_start_token_id": 313, "vision_end_token_id": 314}
@@ -121,13 +121,24 @@ class Family:
     def slot(self):
         return self.tokens[0]
 
+    @property
+    def added_tokens(self):
+        return [*self.tokens, *(f"[PAD{index}]" for index in range(FIRST_ADDED + len(self.tokens), VOCABULARY))]
+
+    @property
+    def template(self):
+        return _TEMPLATE.replace("IMAGE", self.written)
+
     def image_processor(self):
         return getattr(transformers, self.processor)(**self.settings) if self.processor else None
 
     def save(self, folder):
         def refill(tensors):
-            for name, tensor in tensors.items():
-                tensors[name] = weights_named(name, tensor.shape)
+            for name in list(tensors):
+                shape = tensors.pop(name).shape
+                if self.model_type == "gemma3":  # as Google's checkpoints have it
+                    name = name.replace("vision_tower.", "vision_tower.vision_model.")
+                tensors[name] = weights_named(name, shape)
                 if name.endswith(("put_min", "put_max")):
                     tensors[name] *= 1.5 if name.endswith("max") else -1.5
 
@@ -136,8 +147,8 @@ class Family:
         )
         transformers.AutoModelForImageTextToText.from_config(config).float().save_pretrained(folder)
         edit_tensors(folder, refill)
-        write_tokenizer(folder, added=self.tokens)
-        edit_json(folder / "tokenizer_config.json", chat_template=_TEMPLATE.replace("IMAGE", self.written))
+        write_tokenizer(folder, added=self.added_tokens)
+        edit_json(folder / "tokenizer_config.json", chat_template=self.template)
         settings = self.image_processor().to_json_string() if self.processor else json.dumps(self.settings)
         (folder / "preprocessor_config.json").write_text(settings)
         return folder
@@ -164,6 +175,11 @@ class Family:
         model = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, experts_implementation="eager"
         )
+        if self.model_type == "gemma4_unified":  # its `forward` alone would also lift the mask of the global layers
+            embedded, places = model.get_input_embeddings()(ids), torch.arange(ids.shape[1])[None]
+            inputs["attention_mask"] = model.create_masks_for_generate(
+                model.config, embedded, None, None, places, inputs[self.typed]
+            )
         logits = model.eval()(input_ids=ids, **inputs).logits
         return prompt, logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
@@ -184,7 +200,7 @@ def _qwen(model_type, text, vision, settings):
 def _smolvlm(model_type, processor):
     return Family(
         model_type=model_type,
-        text=_TEXT | {"model_type": "llama"},
+        text=_TEXT | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
         vision=_SIGLIP,
         outer={"image_token_id": FIRST_ADDED, "scale_factor": 4, "pad_token_id": 5},
         tokens=("<image>", "<fake_token_around_image>", "<global-img>"),
@@ -202,7 +218,7 @@ def _gemma4_family(text, vision, model_type="gemma4", expand=_gemma4):
         model_type=model_type,
         text=_TEXT | {"layer_types": layers, "sliding_window": 24, "global_head_dim": 32} | text,
         vision=vision,
-        outer={"image_token_id": FIRST_ADDED, "video_token_id": 350, "audio_token_id": 351},
+        outer={"image_token_id": FIRST_ADDED, "video_token_id": 329, "audio_token_id": 330},
         tokens=("<|image|>", "<|image>", "<image|>"),
         written="<|image|>",
         processor="Gemma4ImageProcessorPil",
@@ -236,7 +252,7 @@ FAMILIES = {
     ),
     "gemma3": Family(
         model_type="gemma3",
-        text=_TEXT | {"sliding_window": 12, "query_pre_attn_scalar": 16, "sliding_window_pattern": 2},
+        text=_TEXT | {"sliding_window": 12, "query_pre_attn_scalar": 16, "num_hidden_layers": 7},
         vision=_SIGLIP,
         outer={"image_token_index": FIRST_ADDED, "mm_tokens_per_image": 16},
         tokens=("<image_soft_token>", "<start_of_image>", "<end_of_image>"),
@@ -285,7 +301,8 @@ FAMILIES = {
         {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}, _GEMMA4 | {"standardize": True}
     ),
     "gemma4_small": _gemma4_family(
-        {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 352}, _GEMMA4 | {"use_clipped_linears": True}
+        {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+        _GEMMA4 | {"use_clipped_linears": True},
     ),
     "gemma4_unified": _gemma4_family(
         {"use_bidirectional_attention": "vision"},

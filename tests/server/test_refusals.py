@@ -47,7 +47,7 @@ BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "user"}]}, "content"),
     ({"messages": [{"role": "wizard", "content": "a"}]}, "messages.0.role"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "content.0.type"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url.url"),
     ({"messages": [{"role": "user", "content": "a " * 2000}]}, "context length"),
     ({"logprobs": True, "top_logprobs": 10**9}, "top_logprobs"),
     ({"top_logprobs": 2}, "logprobs"),

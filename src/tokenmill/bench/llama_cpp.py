@@ -25,21 +25,21 @@ class Switches(NamedTuple):
     repack: bool | None = None  # only ik_llama.cpp has it
 
 
-def _existing(file: Path) -> Path:
+def existing(file: Path) -> Path:
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing; docs/performance.md says how to set up llama.cpp")
     return file
 
 
 def program_in(folder: Path, name: str) -> Path:
-    return _existing(folder / "build" / "bin" / name)
+    return existing(folder / "build" / "bin" / name)
 
 
 def llama_cpp_file(folder: Path, model: str, quant: str | None, gguf: Path | None) -> Path:
     """Returns the file that llama.cpp will run: our own GGUF, or else the one in `folder` most like our weights."""
     precision = {None: "BF16", "q4_0": "Q4_0"}.get(quant, "Q8_0")
     file = gguf.with_name(part_names(gguf.name)[0]) if gguf else folder / f"{Path(model).name}-{precision}.gguf"
-    return file if gguf else _existing(file)  # LLM fetches a GGUF model
+    return file if gguf else existing(file)  # LLM fetches a GGUF model
 
 
 def precision_in_name(file: Path) -> str:

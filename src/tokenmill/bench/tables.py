@@ -89,6 +89,14 @@ def print_pooling(report: dict[str, Any]) -> None:
     )
 
 
+def print_images(report: dict[str, Any]) -> None:
+    print(f"{report['model']} on {machine_of(report)}. Medians of {report['rounds']} rounds.")
+    print(f"Time to the first token of a prompt with one picture, of {report['prompt_tokens']} tokens:")
+    for name, seconds in report["seconds"].items():
+        share = report["share_of_peers_time"].get(name)
+        print(f"{name}: {seconds:.2f} s" + (f"; tokenmill takes {share:.2f} of that" if share else ""))
+
+
 def print_serving(report: dict[str, Any]) -> None:
     cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
     print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))

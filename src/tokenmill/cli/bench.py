@@ -168,6 +168,24 @@ def pooling_command(
     _show(measure(model, engine_config(engine), texts, rounds), as_json, tables.print_pooling)
 
 
+@app.command("images")
+@with_option_groups(engine=engine_options("quant", "threads"))
+def images_command(
+    *,
+    model: Model = "HuggingFaceTB/SmolVLM-256M-Instruct",
+    engine: OptionValues,
+    llama_cpp: Annotated[
+        Path | None, Option(help="A folder with llama.cpp's build, and the model's F16 files.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Runs of each engine.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Time the first token after a picture, beside transformers and llama.cpp."""
+    from ..bench.images import measure
+
+    _show(measure(model, engine_config(engine), llama_cpp, rounds), as_json, tables.print_images)
+
+
 @app.command("serve")
 def serve_command(
     url: Annotated[str, Option(help="The API's base. With no path, /v1 is meant.")] = "http://127.0.0.1:8000/v1",

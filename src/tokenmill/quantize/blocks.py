@@ -68,10 +68,13 @@ class BlockQuantizer:
         self, recipe: Recipe, probe: Stream, calibration: Sequence[tuple[Stream, Stream]], report: Report
     ) -> None:
         """`probe` is any short sequence, which shows the order of the projections."""
-        for projections in self._original.stages(probe):
+        stages = self._original.stages(probe)
+        reached = self._original.loader.inputs
+        for projections in stages + [[one] for one in self._original.loader.experts if one not in reached]:
             if target := recipe.format_for(projections[0].routed):
                 report(projections[0].names[0].replace(".experts.0.", ".experts.*."))
-                self.coded |= (self._routed if projections[0].routed else self._dense)(projections, target, calibration)
+                own = calibration if projections[0] in reached else ()  # text never reaches experts for images
+                self.coded |= (self._routed if projections[0].routed else self._dense)(projections, target, own)
                 self.replaced.update(*(self._original.loader.sources[projection] for projection in projections))
 
     def _dense(
@@ -98,12 +101,13 @@ class BlockQuantizer:
             inputs = [current.input_of(projections[0], ours) for _, ours in calibration]
         in_features = self._original.loader.experts[projections[0]].weight.shape[2]
         # Only an expert's first projections gather tokens.
-        is_down_proj = self._original.loader.inputs[projections[0]].tokens is None
+        captured = self._original.loader.inputs.get(projections[0])
+        is_down_proj = captured.tokens is None if captured else ".down_proj." in projections[0].names[0]
         rotation = rotation_for(target, in_features, is_down_proj)
         for expert in range(len(projections[0].names)):
             stats = InputStatistics(in_features) if inputs else None
             if stats:
-                stats.add(rotated(torch.cat([captured.rows_of(expert) for captured in inputs]), rotation))
+                stats.add(rotated(torch.cat([one.rows_of(expert) for one in inputs]), rotation))
             matrices = {
                 projection.names[expert]: self._original.expert(projection, expert) for projection in projections
             }

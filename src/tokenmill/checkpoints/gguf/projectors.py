@@ -195,6 +195,8 @@ class Llama4(Kind):
     block: ClassVar[Table] = {
         **{"input_layernorm": "ln1", "post_attention_layernorm": "ln2", "mlp.fc1": "ffn_up", "mlp.fc2": "ffn_down"},
         **_apart("self_attn", "o_proj"),
+        # Since Gemma 4, whose norm of this name comes after the branch, the converter gives Llama 4's that one's name.
+        **{f"post_attention_layernorm.{part}": f"attn_post_norm.{part}" for part in ("weight", "bias")},
     }
     outer: ClassVar[Table] = {
         "vision_model.class_embedding": "v.class_embd",

@@ -42,7 +42,9 @@ class NgramDrafter(Drafter):
                     tokens = list(itertools.takewhile(slot.__ne__, tokens))
                 growing.append((draft, matched, tokens))
         depth = 0
-        while growing := [(draft, matched, tokens) for draft, matched, tokens in growing if draft.lookahead and tokens]:
+        while growing := [
+            (draft, size, tokens) for draft, size, tokens in growing if draft.lookahead and depth < len(tokens)
+        ]:
             for draft, matched, tokens in growing:
                 kind = _KINDS[min(matched + depth, LONGEST_MATCH)]
                 if budget.pays(draft, chance := draft.chance_with(kind)):

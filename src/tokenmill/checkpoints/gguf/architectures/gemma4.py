@@ -77,5 +77,6 @@ class Gemma4(Architecture):
             "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", 0),
             # No key says so, but the published models with per-layer embeddings are those whose images are causal.
             "use_bidirectional_attention": None if table else "vision",
+            "pad_token_id": keys.metadata.integer("tokenizer.ggml.padding_token_id", 0),
             "vocab_size_per_layer_input": table.rows if table else usual["vocab_size"],
         }
