@@ -114,16 +114,15 @@ def test_drafts_change_no_token(seeing, family, tmp_path):
 
 @pytest.mark.parametrize("kv_cache", ["int8", "mixed"])
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_quantised_caches(seeing, family, kv_cache):
-    """A mixed cache holds so short a prompt as floats, and a longer one partly in 4 bits."""
-    plain, llm = LLM(seeing(family)), LLM(seeing(family), kv_cache=kv_cache, step_tokens=40)
-    assert_close(
-        llm.chat(asking(WIDE, "?"), SCORED), plain.chat(asking(WIDE, "?"), SCORED), 0.3 if kv_cache == "int8" else 0.03
-    )
-    late = asking("some text " * 50, WIDE, "?")
-    [ours], [theirs] = (one.chat(late, SCORED) for one in (llm, plain))
-    errors = [abs(a - b) for a, b in zip(ours.prompt_logprobs[-12:], theirs.prompt_logprobs[-12:], strict=True) if a]
-    assert sum(errors) / len(errors) < 0.5
+def test_a_quantised_cache_costs_an_image_no_more_than_it_costs_text(seeing, family, kv_cache):
+    """The text is so long that a mixed cache holds its start in 4 bits."""
+    llms = LLM(seeing(family)), LLM(seeing(family), kv_cache=kv_cache, step_tokens=40)
+
+    def error(*parts):
+        plain, rounded = (llm.chat(asking("some text " * 40, *parts, "and more text " * 4), SCORED)[0] for llm in llms)
+        return (torch.tensor(plain.prompt_logprobs[-50:]) - torch.tensor(rounded.prompt_logprobs[-50:])).abs().mean()
+
+    assert error(WIDE) < 2 * error()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def unpack(name, folder):
     contents.metadata["tokenizer.ggml.token_type"][len(PIECES) :] = [3] * len(family.added_tokens)
     contents.metadata["tokenizer.chat_template"] = family.template
     contents.metadata["tokenizer.ggml.padding_token_id"] = family.text["pad_token_id"]
+    contents.metadata["llama4.attention.chunk_size"] = family.text.get("attention_chunk_size")  # usually left out
     contents.write(files[0])
     return files
 

@@ -56,7 +56,7 @@ def _timed(work: Callable[[Path], object]) -> Timer:
 def _transformers(model: str) -> Timer:
     import transformers
 
-    processor: Any = transformers.AutoProcessor.from_pretrained(model)  # type: ignore[no-untyped-call]
+    processor: Any = transformers.AutoProcessor.from_pretrained(model)
     peer: Any = transformers.AutoModelForImageTextToText.from_pretrained(
         model, dtype=torch.float32, use_safetensors=True
     )

@@ -44,7 +44,12 @@ def offers_of(sources: Sequence[str], names: Sequence[str], config: EngineConfig
     if len(sources) > 1 and config.ranks > 1:
         raise ValueError("a server with several models runs on one rank")
     common = replace(
-        config, lora=None, chat_template=None, revision=None, speculate=config.speculate and Speculation("auto")
+        config,
+        lora=None,
+        chat_template=None,
+        mmproj=None,
+        revision=None,
+        speculate=config.speculate and Speculation("auto"),
     )
     configs = [config, *[common] * (len(sources) - 1)]
     return [Offer(*parts) for parts in zip(names, sources, configs, strict=True)]
