@@ -8,6 +8,7 @@ from tokenmill.checkpoints.gguf.blocks import TYPES
 from tokenmill.checkpoints.gguf.container import read_model
 from tokenmill.checkpoints.tokenizer.bpe import SPLITTINGS
 
+from ..images import twins as seeing
 from .twins import TWINS, unpack
 
 MANUAL = Path(__file__).parents[2] / "docs" / "gguf.md"
@@ -21,5 +22,6 @@ def test_the_tables_name_every_architecture_type_and_pre_tokenizer():
 
 
 def test_every_architecture_has_a_twin(tmp_path):
-    converted = {read_model(unpack(name, tmp_path))[0].text("general.architecture") for name in TWINS}
+    files = [*(unpack(name, tmp_path) for name in TWINS), seeing.unpack("qwen2_5_vl", tmp_path)[0]]
+    converted = {read_model(file)[0].text("general.architecture") for file in files}
     assert {architecture.names[0] for architecture in known()} - converted == set()

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
 from .images import SequenceImages
+from .offload import OffloadedGroup
 from .spec import PAGE_SIZE
 
 _salts = itertools.count(1)
@@ -31,6 +32,7 @@ class CachedSequence:
         self.computed = 0
         self.cache_salt = cache_salt
         self.known_hashes: list[bytes] = []
+        self.restored = False  # whether the disk has been asked for its prefix, since it last ran
 
     def has_prompt_of(self, other: "CachedSequence") -> bool:
         """Whether both have the same pages. Two images have equal token ids."""
@@ -63,9 +65,15 @@ class CacheGroup(abc.ABC):
     Lengths of prefixes are in pages. What a kind of group has nothing to say about does nothing here.
     """
 
-    def longest_hit(self, sequence: CachedSequence, most: int) -> int:
-        """Returns the longest prefix, up to `most`, from which these layers can go on."""
+    offloaded: OffloadedGroup | None = None
+
+    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
+        """Returns the longest prefix, up to `most`, from which these layers can go on, if need be from `on_disk`."""
         return most
+
+    def restore(self, sequence: CachedSequence, hit: int) -> bool:
+        """Brings what `hit` needs into memory, where nobody holds it yet. Returns whether all of it is there."""
+        return True
 
     def can_start(self, sequence: CachedSequence, hit: int) -> bool:
         return True

@@ -4,13 +4,16 @@ import enum
 from collections.abc import Sequence
 
 from .batch import BatchEntry
+from .blocks import blocks_of
 from .config import KVCacheConfig
+from .folder import BlockFolder
 from .group import CachedSequence, CacheGroup
+from .offload import OffloadedGroup
 from .paged import FullAttentionGroup, SlidingWindowGroup
 from .pool import PagePool
 from .recent import RecentTokensGroup
 from .recurrent import RecurrentGroup
-from .spec import PAGE_SIZE
+from .spec import PAGE_SIZE, LayerCache
 
 
 class Admission(enum.Enum):
@@ -20,7 +23,7 @@ class Admission(enum.Enum):
 
 
 class KVCacheManager:
-    """It holds no tensors. A sequence is known to it from `admit` until `free`."""
+    """A sequence is known to it from `admit` until `free`."""
 
     def __init__(self, config: KVCacheConfig) -> None:
         self.config = config
@@ -45,16 +48,36 @@ class KVCacheManager:
     def pages_used(self) -> int:
         return self.pages_total - sum(group.pool.num_free for group in self.paged)
 
-    def _match_prefix(self, sequence: CachedSequence) -> tuple[int, int]:
+    def _match_prefix(self, sequence: CachedSequence, *, on_disk: bool = False) -> tuple[int, int]:
         """Returns the pages from which all groups can go on, and those that the first group alone has."""
-        common = hit = self._groups[0].longest_hit(sequence, sequence.reusable() // PAGE_SIZE)
+        common = hit = self._groups[0].longest_hit(sequence, sequence.reusable() // PAGE_SIZE, on_disk=on_disk)
         settled = len(self._groups) == 1
         while not settled:  # one group's shorter prefix may be one that another does not have
             before = hit
             for group in self._groups:
-                hit = group.longest_hit(sequence, hit)
+                hit = group.longest_hit(sequence, hit, on_disk=on_disk)
             settled = hit == before
         return hit, common
+
+    def offload(self, folder: BlockFolder, caches: Sequence[LayerCache]) -> None:
+        """Keeps prefixes in a folder as well. `caches` are the layers of all networks that use these pages."""
+        groups = *self.paged, self._recurrent
+        for number, (group, blocks) in enumerate(zip(groups, blocks_of(caches, len(self.paged)), strict=True)):
+            if group:
+                group.offloaded = OffloadedGroup(folder, number, blocks)
+
+    def restore(self, sequence: CachedSequence) -> None:
+        """Brings the sequence's longest prefix from the folder into memory, if it has room to start from there."""
+        if not self.paged[0].offloaded or sequence.restored:
+            return
+        in_memory, _ = self._match_prefix(sequence)
+        if not self.paged[0].can_start(sequence, in_memory):
+            return
+        sequence.restored = True
+        if (hit := self._match_prefix(sequence, on_disk=True)[0]) > in_memory:
+            for group in self._groups:
+                if not group.restore(sequence, hit):
+                    return
 
     def cached_tokens(self, sequence: CachedSequence) -> int:
         """Returns how many tokens the sequence would find in the cache if it started now."""
@@ -112,6 +135,7 @@ class KVCacheManager:
         for group in self._groups:
             group.free(sequence)
         sequence.computed = 0
+        sequence.restored = False
 
     def reset(self) -> None:
         """Forgets every prefix. After a step that did not end, the pages that it was to fill hold nothing."""

@@ -22,6 +22,7 @@ class _Table:
     pages: "array[int]"  # by position. Those before `first` are no longer held, and read as 0
     first: int = 0
     indexed: int = 0  # the pages before this one have been offered to the index
+    saved: int = 0  # and those before this one to the disk
     kept: list[range] = field(default_factory=list)  # pages that stay in the index when a window leaves them behind
 
 
@@ -47,9 +48,33 @@ class FullAttentionGroup(CacheGroup):
         """Returns up to which page a sequence that has so many tokens computed holds them."""
         return pages_for(len(sequence.tokens))
 
-    def longest_hit(self, sequence: CachedSequence, most: int) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
         hashes = sequence.page_hashes(most)
-        return next((index for index in range(most) if hashes[index] not in self.pool), most)
+        return next((index for index in range(most) if not self._has(hashes[index], on_disk)), most)
+
+    def _has(self, prefix: bytes, on_disk: bool) -> bool:
+        return prefix in self.pool or (on_disk and self.offloaded is not None and prefix in self.offloaded)
+
+    def restore(self, sequence: CachedSequence, hit: int) -> bool:
+        """It holds each page until it has them all, or a later one could take an earlier one's room."""
+        assert self.offloaded
+        needed = sequence.page_hashes(hit)[self._first_page(hit) : hit]
+        missing = [prefix for prefix in needed if prefix not in self.pool]
+        held = [self.pool.share(prefix) for prefix in needed if prefix in self.pool]
+        try:
+            if len(missing) + self._horizon(sequence, hit * PAGE_SIZE) - hit > self.pool.num_free:
+                return False
+            for prefix in missing:
+                held.append(self.pool.allocate())
+                if not self.offloaded.load(prefix, held[-1]):
+                    return False
+                self.pool.insert(prefix, held[-1])
+            return True
+        finally:
+            self.pool.free(held)
+
+    def _is_worth_saving(self, sequence: CachedSequence, index: int) -> bool:
+        return True
 
     def can_start(self, sequence: CachedSequence, hit: int) -> bool:
         revived = self.pool.count_idle(sequence.page_hashes(hit)[self._first_page(hit) : hit])
@@ -85,7 +110,13 @@ class FullAttentionGroup(CacheGroup):
 
     def commit(self, sequence: CachedSequence) -> None:
         self.schedule(sequence, sequence.computed)  # with the draft tokens that were accepted
-        pages = self._tables[sequence].pages
+        table = self._tables[sequence]
+        pages = table.pages
+        if self.offloaded:
+            for index in range(max(table.saved, table.first), sequence.computed // PAGE_SIZE):
+                if self._is_worth_saving(sequence, index):
+                    self.offloaded.save(sequence.known_hashes[index], pages[index])
+                table.saved = index + 1
         needed = pages_for(len(sequence.tokens))
         if len(pages) > needed:
             self.pool.free(pages[needed:])
@@ -119,13 +150,13 @@ class SlidingWindowGroup(FullAttentionGroup):
     def _horizon(self, sequence: CachedSequence, computed: int) -> int:
         return pages_for(min(len(sequence.tokens), computed + self._step_tokens))
 
-    def longest_hit(self, sequence: CachedSequence, most: int) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
         hashes = sequence.page_hashes(most)
         hit = most
         for index in reversed(range(most)):
             if index < self._first_page(hit):
                 break
-            if hashes[index] not in self.pool:
+            if not self._has(hashes[index], on_disk):
                 hit = index
         return hit
 
@@ -138,12 +169,18 @@ class SlidingWindowGroup(FullAttentionGroup):
             for earliest, latest in ((hit, hit), (common, common), (near_end, end))
         ]
 
+    def _is_kept(self, sequence: CachedSequence, index: int) -> bool:
+        return self._keeps_all or any(index in kept for kept in self._tables[sequence].kept)
+
+    def _is_worth_saving(self, sequence: CachedSequence, index: int) -> bool:
+        """An output's pages are, since nobody knows yet where it will end."""
+        return index >= sequence.prompt_length // PAGE_SIZE or self._is_kept(sequence, index)
+
     def commit(self, sequence: CachedSequence) -> None:
         super().commit(sequence)
         table = self._tables[sequence]
         for index in range(table.first, self._first_page(sequence.computed // PAGE_SIZE - _SLACK_PAGES)):
-            keep = self._keeps_all or any(index in kept for kept in table.kept)
             self.pool.insert(sequence.known_hashes[index], table.pages[index])  # an equal page may have left since
-            self.pool.free([table.pages[index]], keep=keep)
+            self.pool.free([table.pages[index]], keep=self._is_kept(sequence, index))
             table.pages[index] = 0
             table.first = index + 1

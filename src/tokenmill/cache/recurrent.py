@@ -39,9 +39,26 @@ class RecurrentGroup(CacheGroup):
         self.copies.append((slot, copy))
         return copy
 
-    def longest_hit(self, sequence: CachedSequence, most: int) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
         hashes = sequence.page_hashes(most)
-        return next((pages for pages in range(most, 0, -1) if hashes[pages - 1] in self._snapshots), 0)
+        stored = self.offloaded if on_disk and self.offloaded else self._snapshots
+        ends = range(most, 0, -1)
+        return next((pages for pages in ends if hashes[pages - 1] in self._snapshots or hashes[pages - 1] in stored), 0)
+
+    def _make_room_for_snapshot(self) -> None:
+        if len(self._snapshots) == self._most_snapshots:
+            self._free.append(self._snapshots.popitem(last=False)[1])
+
+    def restore(self, sequence: CachedSequence, hit: int) -> bool:
+        assert self.offloaded
+        if (prefix := _prefix(sequence, hit * PAGE_SIZE)) in self._snapshots:
+            return True
+        self.offloaded.copy(self.copies)  # now, since one of them may still read or write the slot that is taken here
+        self.copies.clear()
+        self._make_room_for_snapshot()
+        if is_loaded := self.offloaded.load(prefix, self._free[-1]):
+            self._snapshots[prefix] = self._free.pop()
+        return is_loaded
 
     def start(self, sequence: CachedSequence, hit: int, common: int) -> None:
         if hit:
@@ -89,9 +106,10 @@ class RecurrentGroup(CacheGroup):
         prefix = _prefix(sequence, sequence.computed)
         self.awaited.discard(prefix)
         if prefix not in self._snapshots:
-            if len(self._snapshots) == self._most_snapshots:
-                self._free.append(self._snapshots.popitem(last=False)[1])
+            self._make_room_for_snapshot()
             self._snapshots[prefix] = self._duplicate(state.slot)
+        if self.offloaded:
+            self.offloaded.save(prefix, state.slot)
 
     def free(self, sequence: CachedSequence) -> None:
         state = self._states.pop(sequence)

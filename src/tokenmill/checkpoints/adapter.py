@@ -70,6 +70,9 @@ class Adapter:
         if not self._names:
             raise ValueError(f"{file} holds no tensors")
 
+    def files(self) -> list[Path]:
+        return [self.folder / _WEIGHTS, self.folder / _CONFIG]
+
     def _unusable(self, name: str) -> ValueError:
         return ValueError(
             f"the adapter {self.folder} holds {name}, which this model has no place for. An adapter may change the "

@@ -213,6 +213,13 @@ class Checkpoint:
             return sum(self._repository.sizes[name] for name in self._weight_names)
         return sum(WeightFile.at(self.folder / name).size for name in self._weight_names)
 
+    def files(self) -> list[Path]:
+        """Returns the files of its weights and of its settings, once they are downloaded."""
+        settings = (
+            [] if self.gguf_file else sorted(file for kind in ("*.json", "*.py") for file in self.folder.glob(kind))
+        )
+        return [*(self.folder / name for name in self._weight_names), *settings]
+
     def download(self) -> None:
         """Fetches the weights, unless they are on this machine."""
         if self._repository:

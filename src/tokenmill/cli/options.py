@@ -55,7 +55,7 @@ def engine_options(*names: str) -> OptionGroup:
                 "A LoRA adapter in PEFT's format, as NAME=PATH or PATH. A Hub name will do for a path. May be repeated."
             )
             group.append(_parameter(name, list[str] | None, help))
-        elif name in ("chat_template", "mmproj"):
+        elif name in ("chat_template", "mmproj", "cache_dir"):
             group.append(_parameter(name, str | None, option.help))
         else:
             group.append(_parameter(name, option.annotation, option.help, option.default))

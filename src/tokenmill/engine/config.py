@@ -153,6 +153,10 @@ class EngineConfig:
     prefix_cache: bool = _option(
         True, _check_flag, "Reuse the KV cache of earlier prompts that began alike. It changes no output."
     )
+    cache_dir: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, _check_path, "Also keep the prefix cache in this folder, where it outlasts memory and a restart."
+    )
+    cache_dir_bytes: int = _option(16 << 30, _integer(1, 1 << 60), "The most that cache_dir holds.")
     lora: Mapping[str, str | os.PathLike[str]] | None = _option(
         None, _check_lora, "LoRA adapters in PEFT's format, by the names that requests choose them by."
     )
@@ -203,6 +207,10 @@ class EngineConfig:
         for option in fields(self):
             option.metadata["check"](option.name, getattr(self, option.name))
         object.__setattr__(self, "lora", dict(self.lora) if self.lora else None)
+        if self.cache_dir is None and self.cache_dir_bytes != EngineConfig.cache_dir_bytes:
+            raise ValueError("cache_dir_bytes needs cache_dir")
+        if self.cache_dir is not None and (not self.prefix_cache or self.ranks > 1):
+            raise ValueError("cache_dir needs prefix_cache, and a model that is not divided among ranks")
         if not self.vision and (self.mmproj or self.max_image_pixels or self.allowed_media_domains):
             raise ValueError("mmproj, max_image_pixels and allowed_media_domains need vision")
         if self.threads is not None and self.device.startswith("cuda"):

@@ -174,7 +174,10 @@ class Scheduler(Generic[S]):
 
     def _awaits_tower(self, sequence: S) -> bool:
         """The first in a step that does gets the tower, which counts as its request's turn."""
-        if sequence.images is None or self._is_encoded is None or self._is_encoded(sequence):
+        if sequence.images is None or self._is_encoded is None:
+            return False
+        self.cache.restore(sequence)
+        if self._is_encoded(sequence):
             return False
         if self.unencoded is None:
             self.unencoded = sequence
@@ -224,6 +227,7 @@ class Scheduler(Generic[S]):
     def _start(self, sequence: S) -> bool:
         if self._awaits_tower(sequence):  # making room may have cost it a part of its cached prefix
             return False
+        self.cache.restore(sequence)
         admission = self.cache.admit(sequence)
         if admission is Admission.NO_PAGES:
             self._short_of_pages = sequence

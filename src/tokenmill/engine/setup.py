@@ -12,6 +12,7 @@ import torch
 
 from .. import runtime
 from ..cache import KVCacheManager
+from ..cache.folder import private_folder
 from ..chat import ChatEncoder
 from ..checkpoints import Checkpoint, Tensors, Tokenizer
 from ..checkpoints.adapter import Adapter
@@ -46,6 +47,7 @@ from .drafting import (
 )
 from .engine import Engine
 from .image_encoder import ImageEncoder
+from .offloading import offload
 from .placement import choose_types, explaining_exhaustion, find_device, room_for_weights
 from .pooling import PoolingEngine
 from .ranks import Ranks, check_split
@@ -257,6 +259,8 @@ def _start(
     spare_address_space()
     device = find_device(options.device, launch.local_rank, launch.local_ranks)
     target = "the GPU" if is_gpu(device) else runtime.settings().target.name
+    if options.cache_dir is not None:
+        private_folder(options.cache_dir)  # so that its faults come before the load
     main = _open(name, options, device, launch, progress, options.revision)
     model, _, checkpoint = main
     pooling = pooling_of(checkpoint, model)
@@ -321,6 +325,7 @@ def _start(
     max_sampled = 0 if pooler else rows_of_logits(options.speculate, sizes.step_tokens, sizes.max_sequences)
     runner = ModelRunner(model, model.cache_specs(), cache, sizes, max_sampled=max_sampled, device=device, ranks=ranks)
     speculator = None
+    runners = [runner]
     with (
         on_demand(f"Compiling kernels for {target} (once)", progress) as report,
         runtime.configured(on_compile=report, fixed_threads=threads),
@@ -329,6 +334,7 @@ def _start(
             report("a decode step")
         if settings := options.speculate:
             drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner, loaders)
+            runners += [drafter.runner for drafter in drafters if drafter.runner]
             speculator = Speculator(settings, drafters, runner, step_cost(model, loaders[0], precision))
         image_encoder = ImageEncoder(vision, cache) if vision else None
         scheduler = Scheduler[Request](cache, options.step_tokens, image_encoder.is_ready if image_encoder else None)
@@ -339,6 +345,10 @@ def _start(
             sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
             engine = Engine(scheduler, runner, sampler, speculator, image_encoder, threads)
         kernels = engine.compile()
+    if options.cache_dir is not None and not card.is_encoder:
+        files = [file for one in planned for file in one.checkpoint.files()]
+        files += [file for adapter in sources_of_adapters for file in adapter.files()]
+        offload(options, files + ([] if isinstance(tower, str) or not tower.file else [tower.file]), runners)
     release_freed()
     return Loaded(
         engine=engine,

@@ -25,6 +25,7 @@ class Tower(NamedTuple):
     reader: ImageReader
     tensors: Callable[[], Tensors]
     stored_bytes: Callable[[], int]
+    file: Path | None = None  # if it is not in the model's own
 
 
 def _reader(vision: Vision, tokenizer: Tokenizer, options: EngineConfig) -> ImageReader:
@@ -64,7 +65,7 @@ def _open(checkpoint: Checkpoint, model: Model, tokenizer: Tokenizer, options: E
     assert family
     vision = family(projector.config, projector.settings, model)
     vision.rope_axes()
-    return Tower(vision, _reader(vision, tokenizer, options), lambda: projector, lambda: file.stat().st_size)
+    return Tower(vision, _reader(vision, tokenizer, options), lambda: projector, lambda: file.stat().st_size, file)
 
 
 def _refusal(error: Exception, name: str, options: EngineConfig) -> str:

@@ -46,8 +46,8 @@ class Worker:
         """`max_sampled` is the most rows of logits in a step, which is 0 for a model without a head."""
         self.model = model
         self.config = config
-        self._caches = config.allocate(specs, device, journal_rows=max_sampled)
-        states = (cache for cache in self._caches if isinstance(cache, StateSlots))
+        self.caches = config.allocate(specs, device, journal_rows=max_sampled)
+        states = (cache for cache in self.caches if isinstance(cache, StateSlots))
         self._recurrent = [part for state in states for part in (state.conv_state, state.ssm_state) if part.numel()]
         largest = BatchDescriptor(
             tokens=config.step_tokens,
@@ -96,9 +96,9 @@ class Worker:
         }
         if descriptor.mode == ForwardMode.ACCEPT:
             assert isinstance(self.model, Decoder)
-            self.model.accept(ForwardBatch(**views), self._caches)
+            self.model.accept(ForwardBatch(**views), self.caches)
             return self.logits[:0]
-        hidden = self.model.hidden(ForwardBatch(**views, images=images), self._caches)
+        hidden = self.model.hidden(ForwardBatch(**views, images=images), self.caches)
         if descriptor.sampled:
             self.model.logits(hidden[: descriptor.sampled], self.logits[: descriptor.sampled])
         return hidden[descriptor.sampled :]

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from .. import __version__, limits
+from .. import limits
 from ..background import in_background
 
 _PIECE_BYTES = 1 << 16
@@ -64,7 +64,7 @@ def fetch(url: str, hosts: Collection[str], most_bytes: int, deadline: float) ->
         raise ValueError("it must be a data: URL, or an http or https URL")
 
     def download() -> bytearray:
-        request = urllib.request.Request(url, headers={"User-Agent": f"tokenmill/{__version__}"})
+        request = urllib.request.Request(url, headers={"User-Agent": "tokenmill"})
         content = bytearray()
         with urllib.request.build_opener(_OnlyAllowed(hosts)).open(request, timeout=limits.FETCH_SECONDS) as answer:
             while time.monotonic() < deadline and (piece := answer.read1(_PIECE_BYTES)):

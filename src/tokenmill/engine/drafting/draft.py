@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..request import Request
+from ..runner import ModelRunner
 from ..scheduler import ScheduledTokens
 from .budget import DraftBudget
 
@@ -77,6 +78,7 @@ class Draft:
 
 
 class Drafter(abc.ABC):
+    runner: ModelRunner | None = None  # of its network, if it has one
     wants_hidden = False
     resting = False  # it does without the hidden states of steps that only decode
 

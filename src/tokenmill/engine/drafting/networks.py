@@ -32,7 +32,7 @@ class _Stepwise(Drafter):
     def __init__(self, runner: ModelRunner, steps: int, vocabulary: int, size: float) -> None:
         """`vocabulary` is the main model's, which may be padded otherwise. A pass costs `size` times one of that."""
         self._size = size
-        self._runner = runner
+        self.runner = self._runner = runner
         self._steps = steps
         self._vocabulary = vocabulary
 
