@@ -75,7 +75,7 @@ def test_a_head_rests_under_load_and_wakes_after_it(headed, monkeypatch):
 def test_drafts_grow_while_they_are_accepted_and_their_counts_repeat(checkpoints, family, monkeypatch):
     runs = []
     for llm in (LLM(checkpoints(family)) for _ in range(2)):
-        runs.append(steps_of(llm._loaded.engine._runner, monkeypatch))
+        runs.append(steps_of(llm._loaded.engine.runner, monkeypatch))
         outputs = llm.generate([[5]], LOOP)
     assert outputs == LLM(checkpoints(family), speculate=None).generate([[5]], LOOP)
     assert runs[0] == runs[1]
@@ -106,7 +106,7 @@ def test_free_text_takes_plain_steps_and_little_python(tiny, sequences, length):
         for _ in range(3):  # until the steps after a prefix hit are recorded too
             llm.generate(prompts, FREE)
         calls.append(calls_in(lambda llm=llm: llm.generate(prompts, FREE)))
-        shapes.append(set(llm._loaded.engine._runner.worker.replayer._recordings))
+        shapes.append(set(llm._loaded.engine.runner.worker.replayer._recordings))
     assert shapes[0] == shapes[1]
     assert calls[0] < 1.15 * calls[1]
 

@@ -134,7 +134,7 @@ def test_a_draft_model_that_shares_keys_guesses_its_twin(checkpoints):
 @exhaustive
 def test_per_layer_embeddings_take_quant(checkpoints):
     llm = load(checkpoints("gemma4_text"), quant="q8_0")
-    assert llm._loaded.engine._runner.model.per_layer_embedding.table.format.bits == 8
+    assert llm._loaded.engine.runner.model.per_layer_embedding.table.format.bits == 8
     assert 0 < (scores(llm, IDS) - scores(load(checkpoints("gemma4_text")), IDS)).abs().median() < 0.1
 
 

@@ -91,7 +91,7 @@ def test_a_dropped_llm_frees_its_memory_at_once(tiny):
     try:
         llm = LLM(tiny)
         llm.generate(["one"], GREEDY)
-        model = weakref.ref(llm._loaded.engine._runner.model)
+        model = weakref.ref(llm._loaded.engine.runner.model)
         del llm
         assert model() is None
     finally:

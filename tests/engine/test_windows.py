@@ -34,7 +34,7 @@ def resident_bytes(llm):
         for one, group in zip(engine.cache.config.groups, engine.cache.paged, strict=True)
     }
     precision = engine.cache.config.precision
-    specs = engine._runner.model.cache_specs()
+    specs = engine.runner.model.cache_specs()
     return sum(PAGE_SIZE * touched[spec.visibility] * spec.bytes_per_token(precision) for spec in specs)
 
 

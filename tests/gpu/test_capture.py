@@ -55,7 +55,7 @@ def test_a_step_reads_nothing_back(tmp_path, launches, family):
         loaded = LLM(folder, device="cuda", **SMALL | options)._loaded
         loaded.engine.compile_all()
         assert {"embedding", "normalize", "attend", "sample"} <= {*loaded.kernels}
-        worker, steps = loaded.engine._runner.worker, []
+        worker, steps = loaded.engine.runner.worker, []
         for _ in range(2):
             launches.clear()
             worker.replayer.run_once(worker.forward, BatchDescriptor(tokens=70, sequences=3, sampled=2, outputs=5))

@@ -42,7 +42,7 @@ def some(values, usual):
 def test_tokens_and_scores_are_those_of_transformers(tmp_path, family):
     reference = oracle(folder := checkpoint(tmp_path, family))
     outputs, engine = generate(folder, PROMPTS, GREEDY, kv_cache="f32")
-    assert engine._runner.worker.replayer.replayed
+    assert engine.runner.worker.replayer.replayed
     assert engine._sampler.replayer.replayed
     for out in outputs:
         ids = out.prompt_token_ids + out.token_ids

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from tokenmill import LLM
 from tokenmill.engine import ranks as engine_ranks
 from tokenmill.engine.config import EngineConfig
+from tokenmill.engine.messages import blank_message
 from tokenmill.engine.setup import start
 from tokenmill.parallel import Communicator, Launch, coordinator
 
@@ -66,5 +67,6 @@ def split_llm(folder, **options):
             for thread in threads:
                 thread.join(60)
             # A group cannot be freed while it waits for an order, which a process does not live to see.
-            if not (leader := llm._loaded.engine.ranks.coordinator).failure:
-                Communicator(leader.control._group).broadcast(torch.zeros(8, dtype=torch.int64))
+            leader, config = llm._loaded.engine.ranks.coordinator, EngineConfig(**options)
+            if not leader.failure and (config.is_divided or config.expert_parallel > 1):
+                Communicator(leader.control._group).broadcast(blank_message())

@@ -103,7 +103,7 @@ def pool_of(checkpoint, monkeypatch):
             if len(alive) >= room:
                 raise MemoryError("no room")
             loaded = start(*arguments, **options)
-            alive.add(loaded.engine._runner.model)
+            alive.add(loaded.engine.runner.model)
             return loaded
 
         monkeypatch.setattr(setup, "start", start_if_room)

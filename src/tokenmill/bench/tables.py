@@ -97,6 +97,17 @@ def print_images(report: dict[str, Any]) -> None:
         print(f"{name}: {seconds:.2f} s" + (f"; tokenmill takes {share:.2f} of that" if share else ""))
 
 
+def print_replicas(report: dict[str, Any]) -> None:
+    print(f"{report['model']} on {machine_of(report)} for each rank. Medians of {report['rounds']} rounds.")
+    lines = (
+        "One rank serves {tokens_per_second:.0f} tokens/s, and two serve {two_ranks_ratio:.2f}x that.",
+        "99th percentile between tokens: {p99_alone:.3f} s alone, and {p99_beside:.3f} s ({p99_ratio:.2f}x) while a",
+        "long prompt is on another rank. The longest gap is {longest:.2f} s.",
+        "A long prompt takes {computed_seconds:.2f} s, and {from_disk_seconds:.2f} s from disk ({disk_ratio:.0f}x).",
+    )
+    print("\n".join(lines).format(**report))
+
+
 def print_serving(report: dict[str, Any]) -> None:
     cached = "" if report["mean_cached_tokens"] is None else f" ({report['mean_cached_tokens']:.0f} cached)"
     print("{model} at {url}: {requests} requests, {clients} at a time, in {seconds:.1f} s".format(**report))

@@ -32,7 +32,7 @@ class CachedSequence:
         self.computed = 0
         self.cache_salt = cache_salt
         self.known_hashes: list[bytes] = []
-        self.restored = False  # whether the disk has been asked for its prefix, since it last ran
+        self.restored = False  # whether the store has been asked for its prefix, since it last ran
 
     def has_prompt_of(self, other: "CachedSequence") -> bool:
         """Whether both have the same pages. Two images have equal token ids."""
@@ -67,13 +67,17 @@ class CacheGroup(abc.ABC):
 
     offloaded: OffloadedGroup | None = None
 
-    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
-        """Returns the longest prefix, up to `most`, from which these layers can go on, if need be from `on_disk`."""
+    def longest_hit(self, sequence: CachedSequence, most: int, *, in_store: bool = False) -> int:
+        """Returns the longest prefix, up to `most`, from which these layers can go on. It may also look `in_store`."""
         return most
 
     def restore(self, sequence: CachedSequence, hit: int) -> bool:
         """Brings what `hit` needs into memory, where nobody holds it yet. Returns whether all of it is there."""
         return True
+
+    def export(self, sequence: CachedSequence, hit: int) -> dict[bytes, bytearray]:
+        """Returns copies of what `hit` needs, which is in memory, for another rank's store."""
+        return {}
 
     def can_start(self, sequence: CachedSequence, hit: int) -> bool:
         return True

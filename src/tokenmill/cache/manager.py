@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from .batch import BatchEntry
 from .blocks import blocks_of
 from .config import KVCacheConfig
-from .folder import BlockFolder
 from .group import CachedSequence, CacheGroup
-from .offload import OffloadedGroup
+from .offload import BlockStore, OffloadedGroup
 from .paged import FullAttentionGroup, SlidingWindowGroup
 from .pool import PagePool
 from .recent import RecentTokensGroup
@@ -48,36 +47,41 @@ class KVCacheManager:
     def pages_used(self) -> int:
         return self.pages_total - sum(group.pool.num_free for group in self.paged)
 
-    def _match_prefix(self, sequence: CachedSequence, *, on_disk: bool = False) -> tuple[int, int]:
+    def _match_prefix(self, sequence: CachedSequence, *, in_store: bool = False) -> tuple[int, int]:
         """Returns the pages from which all groups can go on, and those that the first group alone has."""
-        common = hit = self._groups[0].longest_hit(sequence, sequence.reusable() // PAGE_SIZE, on_disk=on_disk)
+        common = hit = self._groups[0].longest_hit(sequence, sequence.reusable() // PAGE_SIZE, in_store=in_store)
         settled = len(self._groups) == 1
         while not settled:  # one group's shorter prefix may be one that another does not have
             before = hit
             for group in self._groups:
-                hit = group.longest_hit(sequence, hit, on_disk=on_disk)
+                hit = group.longest_hit(sequence, hit, in_store=in_store)
             settled = hit == before
         return hit, common
 
-    def offload(self, folder: BlockFolder, caches: Sequence[LayerCache]) -> None:
-        """Keeps prefixes in a folder as well. `caches` are the layers of all networks that use these pages."""
+    def offload(self, store: BlockStore, caches: Sequence[LayerCache]) -> None:
+        """Puts a store beneath memory. `caches` are the layers of all networks that use these pages."""
         groups = *self.paged, self._recurrent
         for number, (group, blocks) in enumerate(zip(groups, blocks_of(caches, len(self.paged)), strict=True)):
             if group:
-                group.offloaded = OffloadedGroup(folder, number, blocks)
+                group.offloaded = OffloadedGroup(store, number, blocks)
 
     def restore(self, sequence: CachedSequence) -> None:
-        """Brings the sequence's longest prefix from the folder into memory, if it has room to start from there."""
+        """Brings the sequence's longest prefix from the store into memory, if it has room to start from there."""
         if not self.paged[0].offloaded or sequence.restored:
             return
         in_memory, _ = self._match_prefix(sequence)
         if not self.paged[0].can_start(sequence, in_memory):
             return
         sequence.restored = True
-        if (hit := self._match_prefix(sequence, on_disk=True)[0]) > in_memory:
+        if (hit := self._match_prefix(sequence, in_store=True)[0]) > in_memory:
             for group in self._groups:
                 if not group.restore(sequence, hit):
                     return
+
+    def export(self, sequence: CachedSequence) -> dict[bytes, bytearray]:
+        """Returns copies of all that another rank needs to go on from the sequence's longest cached prefix."""
+        hit, _ = self._match_prefix(sequence)
+        return {key: block for group in self._groups if hit for key, block in group.export(sequence, hit).items()}
 
     def cached_tokens(self, sequence: CachedSequence) -> int:
         """Returns how many tokens the sequence would find in the cache if it started now."""

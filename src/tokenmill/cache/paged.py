@@ -48,12 +48,12 @@ class FullAttentionGroup(CacheGroup):
         """Returns up to which page a sequence that has so many tokens computed holds them."""
         return pages_for(len(sequence.tokens))
 
-    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, in_store: bool = False) -> int:
         hashes = sequence.page_hashes(most)
-        return next((index for index in range(most) if not self._has(hashes[index], on_disk)), most)
+        return next((index for index in range(most) if not self._has(hashes[index], in_store)), most)
 
-    def _has(self, prefix: bytes, on_disk: bool) -> bool:
-        return prefix in self.pool or (on_disk and self.offloaded is not None and prefix in self.offloaded)
+    def _has(self, prefix: bytes, in_store: bool) -> bool:
+        return prefix in self.pool or (in_store and self.offloaded is not None and prefix in self.offloaded)
 
     def restore(self, sequence: CachedSequence, hit: int) -> bool:
         """It holds each page until it has them all, or a later one could take an earlier one's room."""
@@ -72,6 +72,13 @@ class FullAttentionGroup(CacheGroup):
             return True
         finally:
             self.pool.free(held)
+
+    def export(self, sequence: CachedSequence, hit: int) -> dict[bytes, bytearray]:
+        assert self.offloaded
+        blocks: dict[bytes, bytearray] = {}
+        for prefix in sequence.page_hashes(hit)[self._first_page(hit) : hit]:
+            blocks |= self.offloaded.exported(prefix, self.pool.page_of(prefix))
+        return blocks
 
     def _is_worth_saving(self, sequence: CachedSequence, index: int) -> bool:
         return True
@@ -150,13 +157,13 @@ class SlidingWindowGroup(FullAttentionGroup):
     def _horizon(self, sequence: CachedSequence, computed: int) -> int:
         return pages_for(min(len(sequence.tokens), computed + self._step_tokens))
 
-    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, in_store: bool = False) -> int:
         hashes = sequence.page_hashes(most)
         hit = most
         for index in reversed(range(most)):
             if index < self._first_page(hit):
                 break
-            if not self._has(hashes[index], on_disk):
+            if not self._has(hashes[index], in_store):
                 hit = index
         return hit
 

@@ -46,6 +46,9 @@ class PagePool:
         """Returns how many of these indexed pages count as free, and would no longer once they were shared."""
         return sum(self._pages[page_hash] in self._idle for page_hash in hashes)
 
+    def page_of(self, page_hash: bytes) -> int:
+        return self._pages[page_hash]
+
     def share(self, page_hash: bytes) -> int:
         """Takes a reference to an indexed page."""
         page = self._pages[page_hash]

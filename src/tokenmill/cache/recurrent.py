@@ -39,9 +39,9 @@ class RecurrentGroup(CacheGroup):
         self.copies.append((slot, copy))
         return copy
 
-    def longest_hit(self, sequence: CachedSequence, most: int, *, on_disk: bool = False) -> int:
+    def longest_hit(self, sequence: CachedSequence, most: int, *, in_store: bool = False) -> int:
         hashes = sequence.page_hashes(most)
-        stored = self.offloaded if on_disk and self.offloaded else self._snapshots
+        stored = self.offloaded if in_store and self.offloaded else self._snapshots
         ends = range(most, 0, -1)
         return next((pages for pages in ends if hashes[pages - 1] in self._snapshots or hashes[pages - 1] in stored), 0)
 
@@ -49,12 +49,23 @@ class RecurrentGroup(CacheGroup):
         if len(self._snapshots) == self._most_snapshots:
             self._free.append(self._snapshots.popitem(last=False)[1])
 
+    def _copy_now(self) -> None:
+        """Comes before a slot is read or written outside a step."""
+        assert self.offloaded
+        self.offloaded.copy(self.copies)
+        self.copies.clear()
+
+    def export(self, sequence: CachedSequence, hit: int) -> dict[bytes, bytearray]:
+        assert self.offloaded
+        self._copy_now()
+        prefix = _prefix(sequence, hit * PAGE_SIZE)
+        return self.offloaded.exported(prefix, self._snapshots[prefix])
+
     def restore(self, sequence: CachedSequence, hit: int) -> bool:
         assert self.offloaded
         if (prefix := _prefix(sequence, hit * PAGE_SIZE)) in self._snapshots:
             return True
-        self.offloaded.copy(self.copies)  # now, since one of them may still read or write the slot that is taken here
-        self.copies.clear()
+        self._copy_now()
         self._make_room_for_snapshot()
         if is_loaded := self.offloaded.load(prefix, self._free[-1]):
             self._snapshots[prefix] = self._free.pop()

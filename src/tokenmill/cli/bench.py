@@ -186,6 +186,22 @@ def images_command(
     _show(measure(model, engine_config(engine), llama_cpp, rounds), as_json, tables.print_images)
 
 
+@app.command("replicas")
+@with_option_groups(engine=engine_options("quant", "threads"))
+def replicas_command(
+    *,
+    model: Model = DEFAULT_MODEL,
+    engine: OptionValues,
+    rounds: Annotated[int, Option(min=1, help="Runs of each workload.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Time two data-parallel ranks, a rank for prompts, and a prefix from disk. A rank has one thread by default."""
+    from ..bench.replicas import measure
+
+    config = engine_config({**engine, "threads": engine["threads"] or 1})
+    _show(measure(model, config, rounds), as_json, tables.print_replicas)
+
+
 @app.command("serve")
 def serve_command(
     url: Annotated[str, Option(help="The API's base. With no path, /v1 is meant.")] = "http://127.0.0.1:8000/v1",

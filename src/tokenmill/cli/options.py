@@ -149,4 +149,4 @@ def is_follower_rank(engine: OptionValues) -> bool:
     with importing("torch"):
         from ..parallel import is_follower
 
-    return is_follower(max(engine["tensor_parallel"], engine["expert_parallel"]))
+    return is_follower(max(engine["tensor_parallel"], engine["expert_parallel"], engine["data_parallel"]))

@@ -73,7 +73,7 @@ def serve(
         allowed_origins=allow_origin or [],
         allowed_hosts=allow_host or [],
         max_body_bytes=max_body_bytes,
-        max_sequences=engine["max_sequences"],
+        max_sequences=engine["max_sequences"] * (engine["data_parallel"] - engine["prefill_ranks"]),
         max_queue=max_queue,
         drain_seconds=drain_seconds,
     )

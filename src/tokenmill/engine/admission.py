@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ..cache import unique_salt
 from ..chat import ChatPrompt, InvalidChat
@@ -14,7 +14,9 @@ from ..structured_output import Constraint, Grammar
 from .image_encoder import spans_of
 from .parent_request import ParentRequest, RequestGroup
 from .request import Request
-from .setup import Loaded
+
+if TYPE_CHECKING:
+    from .setup import Loaded
 
 
 class Prompt(NamedTuple):
@@ -41,7 +43,7 @@ class Prompt(NamedTuple):
 
     @classmethod
     def filling_in(
-        cls, loaded: Loaded, prefix: str, suffix: str, params: SamplingParams, grammar: Grammar | None
+        cls, loaded: "Loaded", prefix: str, suffix: str, params: SamplingParams, grammar: Grammar | None
     ) -> Self:
         """Returns the prompt for the text between `prefix` and `suffix`."""
         if (infill := loaded.chat.infill) is None:
@@ -49,7 +51,7 @@ class Prompt(NamedTuple):
         params = replace(params, stop_token_ids=[*params.stop_token_ids, *infill.stop_ids])
         return cls(token_ids=infill.encode(prefix, suffix, loaded.context), params=params, grammar=grammar)
 
-    def after(self, earlier: Sequence[int], loaded: Loaded) -> Self:
+    def after(self, earlier: Sequence[int], loaded: "Loaded") -> Self:
         """Returns the prompt behind earlier tokens, without a BOS of its own."""
         has_bos = self.token_ids[:1] == [loaded.tokenizer.frame(1)[0][0]]
         shift = len(earlier) - has_bos
@@ -75,7 +77,7 @@ def check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
         raise ValueError(f"{name} holds the token id {stray}, but ids run from 0 to {vocab_size - 1}")
 
 
-def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
+def _check_prompt(loaded: "Loaded", index: int, prompt: Prompt) -> None:
     if prompt.lora is not None and prompt.lora not in loaded.adapters:
         raise ValueError(f"lora is {prompt.lora!r}, but the adapters are: {', '.join(loaded.adapters) or 'none'}")
     if not prompt.token_ids:
@@ -88,7 +90,7 @@ def _check_prompt(loaded: Loaded, index: int, prompt: Prompt) -> None:
         raise ValueError(f"min_tokens is {prompt.params.min_tokens}, but prompt {index} leaves room for only {room}")
 
 
-def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar], Constraint]) -> _Settings:
+def _settings(loaded: "Loaded", prompt: Prompt, compile_grammar: Callable[[Grammar], Constraint]) -> _Settings:
     params = prompt.params
     check_token_ids("stop_token_ids", params.stop_token_ids, loaded.vocab_size)
     check_token_ids("logit_bias", list(params.logit_bias or ()), loaded.vocab_size)
@@ -109,7 +111,7 @@ def _settings(loaded: Loaded, prompt: Prompt, compile_grammar: Callable[[Grammar
     )
 
 
-def _indivisible(loaded: Loaded, prompt: Prompt) -> Sequence[range]:
+def _indivisible(loaded: "Loaded", prompt: Prompt) -> Sequence[range]:
     if loaded.card.is_encoder:
         return [range(len(prompt.token_ids))]
     return (
@@ -118,11 +120,13 @@ def _indivisible(loaded: Loaded, prompt: Prompt) -> Sequence[range]:
 
 
 def make_requests(
-    loaded: Loaded,
+    loaded: "Loaded",
     prompts: Sequence[Prompt],
     group: RequestGroup,
     cache_salt: Hashable = 0,
     cancelled: Callable[[], bool] = lambda: False,
+    *,
+    first_index: int = 0,
 ) -> list[Request]:
     """Returns `n` requests for each prompt. It starts nothing, so bad input is refused whole.
 
@@ -139,8 +143,9 @@ def make_requests(
 
     distinct = {(id(prompt.params), id(prompt.grammar)): prompt for prompt in prompts}
     settings = {key: _settings(loaded, prompt, compile_once) for key, prompt in distinct.items()}
+    client_salt = cache_salt if isinstance(cache_salt, str) else repr(cache_salt)  # as it can travel to another rank
     requests = []
-    for index, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts, first_index):
         params, stop_ids, logit_bias, constraint = settings[id(prompt.params), id(prompt.grammar)]
         token_ids = prompt.token_ids
         adapter = 0 if prompt.lora is None else loaded.adapters.index(prompt.lora) + 1
@@ -152,7 +157,9 @@ def make_requests(
             max_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             stop_ids=stop_ids,
             logit_bias=logit_bias,
-            cache_salt=(cache_salt, adapter) if loaded.prefix_cache else unique_salt(),
+            client_salt=client_salt,
+            source=prompt,
+            cache_salt=(client_salt, adapter) if loaded.prefix_cache else unique_salt(),
             group=group,
             adapter=adapter,
             token_types=prompt.token_types,

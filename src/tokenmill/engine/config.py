@@ -187,7 +187,17 @@ class EngineConfig:
         "Shard each layer over so many processes, called ranks. The engine starts them, unless torchrun has.",
     )
     expert_parallel: int = _option(
-        1, _integer(1, _MAX_COUNT), "Spread whole experts over so many ranks, which are those of tensor parallelism."
+        1,
+        _integer(1, _MAX_COUNT),
+        "Spread whole experts over so many ranks, which are those of tensor or data parallelism.",
+    )
+    data_parallel: int = _option(
+        1,
+        _integer(1, _MAX_COUNT),
+        "Run so many ranks, each with a batch and a cache of its own, and route requests to them.",
+    )
+    prefill_ranks: int = _option(
+        0, _integer(0, _MAX_COUNT), "So many of the data-parallel ranks only compute long prompts, for the others."
     )
     redundant_experts: int = _option(
         0, _integer(0, _MAX_COUNT), "Further slots in each layer, for replicas of the busiest experts."
@@ -209,12 +219,22 @@ class EngineConfig:
         object.__setattr__(self, "lora", dict(self.lora) if self.lora else None)
         if self.cache_dir is None and self.cache_dir_bytes != EngineConfig.cache_dir_bytes:
             raise ValueError("cache_dir_bytes needs cache_dir")
-        if self.cache_dir is not None and (not self.prefix_cache or self.ranks > 1):
-            raise ValueError("cache_dir needs prefix_cache, and a model that is not divided among ranks")
+        if self.cache_dir is not None and (not self.prefix_cache or self.is_divided):
+            raise ValueError("cache_dir needs prefix_cache, and several ranks only as data_parallel")
         if not self.vision and (self.mmproj or self.max_image_pixels or self.allowed_media_domains):
             raise ValueError("mmproj, max_image_pixels and allowed_media_domains need vision")
         if self.threads is not None and self.device.startswith("cuda"):
             raise ValueError("threads is for the CPU, so it does not combine with a GPU")
+        if self.data_parallel > 1 and (self.tensor_parallel > 1 or self.expert_parallel not in (1, self.data_parallel)):
+            raise ValueError(
+                "data_parallel does not combine with tensor_parallel, and expert_parallel must be 1 or equal to it"
+            )
+        if self.prefill_ranks and (
+            self.prefill_ranks >= self.data_parallel or self.expert_parallel > 1 or not self.prefix_cache
+        ):
+            raise ValueError(
+                "prefill_ranks must be less than data_parallel; it needs prefix_cache, and no expert_parallel"
+            )
         if {self.tensor_parallel, self.expert_parallel} - {1, self.ranks}:
             raise ValueError(
                 "tensor_parallel and expert_parallel divide the same ranks, so if both are above 1 they must be equal"
@@ -226,7 +246,12 @@ class EngineConfig:
     @property
     def ranks(self) -> int:
         """The number of processes that share the model (the world size)."""
-        return int(max(self.tensor_parallel, self.expert_parallel))
+        return int(max(self.tensor_parallel, self.expert_parallel, self.data_parallel))
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether several ranks compute one batch."""
+        return self.ranks > 1 and self.data_parallel == 1
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

@@ -34,7 +34,7 @@ class EngineCore(abc.ABC):
         self._drafted_tokens = 0
         self._accepted_tokens = 0
         self.scheduler = scheduler
-        self._runner = runner
+        self.runner = runner
         self.ranks = runner.ranks
         self.cache = scheduler.cache
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
@@ -48,7 +48,7 @@ class EngineCore(abc.ABC):
     def compile(self) -> collections.Counter[str]:
         """Makes the kernels ready by recording a step of one token. Returns that step's launches."""
         with runtime.configured(**self._settings):
-            return self._runner.compile()
+            return self.runner.compile()
 
     def compile_all(self) -> None:  # noqa: B027
         """Also compiles the kernels that only some requests need."""
@@ -98,7 +98,7 @@ class EngineCore(abc.ABC):
         """A forked child has its own copy of the cache, so it may go on with an engine that was at rest."""
         if os.getpid() == self._pid:
             return
-        if self.ranks or is_gpu(self._runner.device):
+        if self.ranks or is_gpu(self.runner.device):
             raise RuntimeError("an LLM on a GPU or on several ranks cannot be used in a forked process")
         if self._lock.locked() or self._arrived or self.scheduler.groups:
             raise RuntimeError("this LLM was generating when the process was forked; make a new one in the child")
@@ -108,12 +108,18 @@ class EngineCore(abc.ABC):
     def _take_news(self) -> None:
         abandoned = len(self._abandoned)  # these have surely arrived, if they ever will
         while self._arrived:
-            self.scheduler.add(self._arrived[0])
+            self._accept(self._arrived[0])
             self._arrived.popleft()
         for _ in range(abandoned):
             request = self._abandoned.popleft()
             request.close()
-            self.scheduler.remove(request)
+            self._drop(request)
+
+    def _accept(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def _drop(self, request: Request) -> None:
+        self.scheduler.remove(request)
 
     def _unlock(self) -> None:
         try:

@@ -101,7 +101,7 @@ class Engine(EngineCore):
         for (request, start, stop), (_, _, valid) in zip(scheduled, committed, strict=True):
             end = stop + len(draft_tokens.get(request, _NO_DRAFT))
             if request in draft_tokens and self.cache.settle_drafts(request, valid < end) and not request.finished:
-                self._runner.accept(ModelInput(request, start, request.tokens[start:valid]), row)
+                self.runner.accept(ModelInput(request, start, request.tokens[start:valid]), row)
             row += end - start
             self.cache.commit(request, valid)
             if request.image_rows and valid >= request.prompt_length:
@@ -139,7 +139,7 @@ class Engine(EngineCore):
         encoder = self.image_encoder
         images = encoder.inputs_of([part.sequence for part in scheduled], inputs) if encoder else None
         with signals.interruptible():
-            hidden = self._runner.run(
+            hidden = self.runner.run(
                 inputs,
                 [*ready.values(), *draft_rows],
                 range(row) if keeps_all_rows else wanted,
@@ -150,7 +150,7 @@ class Engine(EngineCore):
         if scored:
             asked = [(token, request.params.top_logprobs) for _, request, token in scored]
             for (_, request, _), score in zip(
-                scored, self._runner.score(hidden[wanted] if keeps_all_rows else hidden, asked), strict=True
+                scored, self.runner.score(hidden[wanted] if keeps_all_rows else hidden, asked), strict=True
             ):
                 request.parent.prompt_scores.append(score)
         return list(ready), hidden.split_with_sizes([len(given.tokens) for given in inputs]) if keeps_all_rows else ()

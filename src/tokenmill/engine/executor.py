@@ -43,6 +43,7 @@ class MultiRankExecutor(Executor):
         super().__init__(worker)
         self._ranks = ranks
         self._number = ranks.enrol(self.obey)
+        ranks.coordinator.graph_holders.append(worker.replayer.forget)
 
     def execute_model(self, step: Step, copies: Sequence[tuple[int, int]]) -> torch.Tensor:
         self.worker.write(step)

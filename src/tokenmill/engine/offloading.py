@@ -1,4 +1,4 @@
-"""Sets up `cache_dir`, with a name for everything that decides the bits of a page."""
+"""Sets up the store beneath the cache. The files of `cache_dir` are named for all that decides a page's bits."""
 
 import hashlib
 import importlib.metadata
@@ -9,6 +9,7 @@ import torch
 
 from .. import runtime
 from ..cache.folder import BlockFolder, private_folder
+from ..cache.offload import BlockStore
 from ..runtime.devices import is_gpu
 from .config import EngineConfig
 from .runner import ModelRunner
@@ -41,8 +42,11 @@ def _identity(options: EngineConfig, files: Sequence[Path], runners: Sequence[Mo
     return digest.digest()
 
 
-def offload(options: EngineConfig, files: Sequence[Path], runners: Sequence[ModelRunner]) -> None:
+def offload(options: EngineConfig, files: Sequence[Path], runners: Sequence[ModelRunner]) -> BlockStore:
     """`files` are those of the model, its drafter, its adapters and its tower. The first runner is the model's."""
-    assert options.cache_dir is not None
-    folder = BlockFolder(private_folder(options.cache_dir), options.cache_dir_bytes, _identity(options, files, runners))
-    runners[0].cache.offload(folder, [cache for runner in runners for cache in runner.worker.caches])
+    store = BlockStore(None)
+    if options.cache_dir is not None:
+        identity = _identity(options, files, runners)
+        store.folder = BlockFolder(private_folder(options.cache_dir), options.cache_dir_bytes, identity)
+    runners[0].cache.offload(store, [cache for runner in runners for cache in runner.worker.caches])
+    return store

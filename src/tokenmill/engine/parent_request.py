@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .. import limits
 from ..cache import SequenceImages
@@ -9,6 +10,9 @@ from ..decoding import LogitBias, SamplingParams, Score
 from ..images import PromptImage
 from .outputs import Chunk
 from .sequence import SequenceGroup
+
+if TYPE_CHECKING:
+    from .admission import Prompt
 
 
 class RequestGroup(SequenceGroup):
@@ -39,7 +43,9 @@ class ParentRequest:
     max_tokens: int
     stop_ids: frozenset[int]
     logit_bias: LogitBias | None
-    cache_salt: Hashable
+    source: "Prompt"
+    client_salt: str
+    cache_salt: Hashable  # that with the adapter
     group: RequestGroup
     adapter: int = 0  # this and the next two as in `SequenceState`
     token_types: Sequence[int] = ()

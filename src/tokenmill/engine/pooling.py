@@ -32,7 +32,7 @@ class PoolingEngine(EngineCore):
             rows += range(row + span.start - given.start, row + span.stop - given.start)
             row += len(given.tokens)
         with signals.interruptible():
-            hidden = self._runner.run(inputs, [], rows, self.cache.take_state_copies()).numpy(force=True)
+            hidden = self.runner.run(inputs, [], rows, self.cache.take_state_copies()).numpy(force=True)
         row = 0
         for (request, _, stop), span in zip(scheduled, spans, strict=True):
             pooled = request.parent.pooled

@@ -1,4 +1,4 @@
-"""One engine on several ranks. Rank 0 schedules and samples; the others only repeat its workers' steps."""
+"""One engine on several ranks. Unless they are data parallel, rank 0 schedules, and the others repeat its steps."""
 
 import contextlib
 import itertools
@@ -16,6 +16,7 @@ from .. import __version__, runtime
 from ..layers import MoESpec, Placement
 from ..models import Decoder, Model
 from ..parallel import ExpertParallelism, GroupCoordinator, Launch, RanksLost, Shard
+from ..parallel.dispatcher import Dispatcher
 from ..runtime.devices import is_gpu
 from .config import EngineConfig
 from .messages import Message, blank_message, decode_message, encode_message
@@ -25,7 +26,7 @@ _OWN_CHOICE = ("threads", "device", "chat_template", "mmproj")  # options that m
 
 def check_split(model: Model, name: str, options: EngineConfig, *, is_draft: bool = False) -> None:
     """From the config alone."""
-    if options.ranks == 1:
+    if options.tensor_parallel == options.expert_parallel == 1:
         return
     if not isinstance(model, Decoder):
         raise ValueError(f"{name} runs through transformers, so it cannot be split over ranks")
@@ -63,13 +64,17 @@ class Ranks:
         self._executors = list[Callable[[Message], None]]()
         self._numbers = itertools.count()
         self.dismiss = weakref.finalize(self, coordinator.dismiss)
-        self.can_record = not (is_gpu(device) and options.expert_parallel > 1)  # the host reads the routing
+        # The host reads the routing, and under data parallelism the number of rows that arrive varies too.
+        self.can_record = options.expert_parallel == 1 or not (is_gpu(device) or options.data_parallel > 1)
         self._options = options
+        self.share_steps = options.is_divided
         self.expert_parallelism = None
         if options.expert_parallel > 1:
             self.expert_parallelism = ExpertParallelism(
                 self.communicator, options.redundant_experts, options.rebalance_tokens
             )
+            if options.data_parallel > 1:
+                self.expert_parallelism.dispatcher = Dispatcher(self.communicator)
         # Ranks route tokens each for itself, so they must round alike.
         facts = {name: value for name, value in options.to_json().items() if name not in _OWN_CHOICE}
         facts |= {"tokenmill's version": __version__, "config.json": config, "the kind of device": device.type}
@@ -106,13 +111,16 @@ class Ranks:
         for array, part in zip(arrays, np.split(packed, np.cumsum([a.nbytes for a in arrays])), strict=False):
             array[...] = part.view(array.dtype).reshape(array.shape)
 
-    def follow(self) -> NoReturn:
-        """Obeys until rank 0 ends, and then ends the process. Gloo would wait for an order that never comes."""
+    def _obey(self) -> None:
+        self.coordinator.control.broadcast(words := blank_message())
+        executor, message = decode_message(words)
+        self._executors[executor](message)
+
+    def follow(self, work: Callable[[], None] | None = None) -> NoReturn:
+        """Obeys, or repeats other `work`, until rank 0 ends. Then it ends the process, since Gloo would hang."""
         try:
             while True:
-                self.coordinator.control.broadcast(words := blank_message())
-                executor, message = decode_message(words)
-                self._executors[executor](message)
+                (work or self._obey)()
         except RanksLost as error:
             started_by_us = self.coordinator.launch.folder is not None  # then rank 0 reports it
             if not self.coordinator.dismissed and not started_by_us:

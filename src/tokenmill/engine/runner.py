@@ -64,7 +64,7 @@ class ModelRunner:
         can_record = ranks is None or ranks.can_record
         self.worker = Worker(model, specs, config, max_sampled=max_sampled, device=device, can_record=can_record)
         self.logits = self.worker.logits
-        self.executor = MultiRankExecutor(self.worker, ranks) if ranks else Executor(self.worker)
+        self.executor = MultiRankExecutor(self.worker, ranks) if ranks and ranks.share_steps else Executor(self.worker)
         self._scored_logits = large_zeros((_SCORED_AT_ONCE, model.vocab_size), torch.float32, device)
 
     def run(

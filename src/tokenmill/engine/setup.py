@@ -35,6 +35,7 @@ from .card import ModelCard, card_of, chat_encoder_of, context_of, pooling_of
 from .config import EngineConfig
 from .core import EngineCore
 from .cost import step_cost
+from .data_parallel import DataParallelEngine
 from .drafting import (
     Speculator,
     check_can_draft,
@@ -138,7 +139,7 @@ def _check_fit(
     launch: Launch,
     reserved: int = 0,
 ) -> None:
-    split = Split(dense=options.tensor_parallel, experts=options.ranks)
+    split = Split(dense=options.tensor_parallel, experts=max(options.tensor_parallel, options.expert_parallel))
     check_fit(networks, max(room_for_weights(device, launch.local_ranks) - reserved, 0), options.quant, split)
 
 
@@ -215,8 +216,10 @@ def _int8_products(model: Model, loader: Loader) -> float:
 
 def _check_options_suit(main: _Network, pooling: PoolingSpec | None, options: EngineConfig) -> None:
     drafts = options.speculate and options.speculate.method != "auto"
-    if pooling and (drafts or options.ranks > 1 or options.lora):
-        raise ValueError(f"{main.title} generates nothing, so it takes no speculation, no ranks and no adapters")
+    if pooling and (drafts or options.is_divided or options.prefill_ranks or options.lora):
+        raise ValueError(
+            f"{main.title} generates nothing, so it takes no speculation, no adapters and only plain data_parallel"
+        )
     if options.lora and not isinstance(main.model, Decoder):
         raise ValueError(f"{main.title} runs through transformers, so it takes no adapters")
     check_split(main.model, main.title, options)
@@ -242,7 +245,7 @@ def start(
         on_failure.pop_all()
     if (ranks := loaded.engine.ranks) and ranks.coordinator.rank:
         with runtime.configured(fixed_threads=loaded.threads):
-            ranks.follow()
+            (loaded.engine if isinstance(loaded.engine, DataParallelEngine) else ranks).follow()
     return loaded
 
 
@@ -270,7 +273,11 @@ def _start(
     sources_of_adapters = [Adapter(source, progress) for source in (options.lora or {}).values()]
     adapters = Adapters(sources_of_adapters) if sources_of_adapters else None
     tokenizer = chat.tokenizer
-    tower = "only the first rank does" if launch.rank else open_tower(checkpoint, model, tokenizer, options)
+    tower = (
+        "only the first rank does"
+        if launch.rank and options.is_divided
+        else open_tower(checkpoint, model, tokenizer, options)
+    )
     defaults = _defaults(checkpoint)
     eos_ids = chat.end_ids(eos_ids_of(checkpoint, tokenizer))
 
@@ -313,7 +320,7 @@ def _start(
         if not isinstance(tower, str):
             tower = load_tower(tower, main.title, options, placement, progress)
     del head  # with whatever it had read, if it failed
-    vision, longest_span = attach_tower(tower, model, chat, ranks)
+    vision, longest_span = attach_tower(tower, model, chat, ranks if options.is_divided else None)
     specs = [*model.cache_specs(), *(spec for drafter in networks[1:] for spec in drafter_cache_specs(drafter))]
     card = card_of(checkpoint, options, model, pooling, chat)
     longest_span = context if card.is_encoder else min(longest_span, context)
@@ -345,12 +352,13 @@ def _start(
             sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
             engine = Engine(scheduler, runner, sampler, speculator, image_encoder, threads)
         kernels = engine.compile()
-    if options.cache_dir is not None and not card.is_encoder:
+    store = None
+    if (options.cache_dir is not None or options.prefill_ranks) and not card.is_encoder:
         files = [file for one in planned for file in one.checkpoint.files()]
         files += [file for adapter in sources_of_adapters for file in adapter.files()]
-        offload(options, files + ([] if isinstance(tower, str) or not tower.file else [tower.file]), runners)
+        store = offload(options, files + ([] if isinstance(tower, str) or not tower.file else [tower.file]), runners)
     release_freed()
-    return Loaded(
+    loaded = Loaded(
         engine=engine,
         card=replace(card, context=sizes.context, takes_images=vision is not None),
         pooler=pooler,
@@ -376,3 +384,6 @@ def _start(
         kernels=kernels,
         speculation=_method_in_use(options, has_network=len(networks) > 1),
     )
+    if ranks and not options.is_divided:
+        return replace(loaded, engine=DataParallelEngine(loaded, ranks, options, store))
+    return loaded

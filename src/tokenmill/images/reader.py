@@ -59,7 +59,7 @@ class PreparedImage:
             digest.update(np.ascontiguousarray(tile).data)
         self.digest = digest.digest()
         self._processor = processor
-        self._tiles = tiles if allowance.take(sum(tile.nbytes for tile in tiles), self) else None
+        self._tiles = tiles if allowance.take(sum(tile.nbytes for tile in tiles), self) or source is None else None
         self._source = None if self._tiles else source
         self.fetched_bytes = 0
 

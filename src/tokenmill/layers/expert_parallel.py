@@ -62,20 +62,21 @@ class ExpertParallelExperts(ExpertStack):
         return out
 
     def _choose_slots(self, chosen: torch.Tensor, slots: torch.Tensor) -> None:
-        """Maps each chosen expert to a slot, in `slots`. An expert's replicas take turns.
-
-        All ranks count the same choices, so they rebalance together.
-        """
+        """Fills `slots`. All ranks count the same choices, so they rebalance together."""
         period = self._parallelism.rebalance_tokens
         if period and self._loads.sum() >= period * self.sizes.top_k:
             self._rebalance()
+        slots.copy_(self._pick_slots(chosen))
+
+    def _pick_slots(self, chosen: torch.Tensor) -> torch.Tensor:
+        """Maps each chosen expert to a slot, and counts the choices. An expert's replicas take turns."""
         experts = chosen.numpy(force=True).ravel()
         counts = np.bincount(experts, minlength=len(self._loads))
         order = experts.argsort(kind="stable")
         turns = order.argsort() + (self._loads - counts.cumsum() + counts)[experts]
         picked = self._slots[self._slots_from[experts] + turns % self._replicas[experts]]
-        slots.copy_(torch.from_numpy(picked).view(slots.shape))
         self._loads += counts
+        return torch.from_numpy(picked.astype(np.int32)).view(chosen.shape).to(chosen.device)
 
     def _combine_all_to_all(
         self, results: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor, owners: list[int]

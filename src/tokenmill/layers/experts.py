@@ -8,7 +8,7 @@ import torch
 
 from .. import ops
 from ..checkpoints.file_matrix import Source
-from .linear import ExpertLinear
+from .linear import ExpertLinear, Rows
 from .loader import ALL, Loader, cut
 
 _ONE_BY_ONE = [("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")]
@@ -121,7 +121,7 @@ class ExpertStack:
         weights = [part for projection in (self.gate, self.up, self.down) if projection for part in projection.parts()]
         return weights + [bias for bias in (self.gate_bias, self.up_bias, self.down_bias) if bias is not None]
 
-    def results(self, x: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    def results(self, x: Rows, tokens: torch.Tensor | None, offsets: torch.Tensor) -> torch.Tensor:
         """Returns the experts' outputs as float32 sorted rows, for `tokens` and `offsets` from `ops.sort_by_expert`.
 
         These are the launches of `ops.fused_moe`, with an input transform before each projection.

@@ -166,9 +166,11 @@ class ExpertLinear:
         return (format_of(self.weight), self.transform) == (format_of(gate.weight), gate.transform)
 
     def __call__(
-        self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
+        self, x: Rows, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
-        """Computes `ops.grouped_linear` on the rows `tokens` of x."""
+        """Computes `ops.grouped_linear` on the rows `tokens` of x, or on rows that are sorted and quantised already."""
+        if not isinstance(x, torch.Tensor):
+            return ops.grouped_linear(x, self.weight, offsets, **options)
         inputs = _transformed_input(x, self.transform, format_of(self.weight), self.activation_dtype, offsets, tokens)
         return ops.grouped_linear(inputs, self.weight, offsets, **options)
 

@@ -9,6 +9,7 @@ import torch
 from .. import ops
 from ..checkpoints import Tensors
 from .block import FeedForward
+from .expert_dispatch import DispatchedExperts
 from .expert_parallel import ExpertParallelExperts
 from .experts import ExpertSizes, TensorParallelExperts
 from .linear import Linear
@@ -20,8 +21,9 @@ def load_experts(
     loader: Loader, prefix: str, sizes: ExpertSizes, activation: str
 ) -> ExpertParallelExperts | TensorParallelExperts:
     """Loads this rank's part of the experts `prefix`.experts. They take routing weights from any router."""
-    if loader.expert_parallelism:
-        return ExpertParallelExperts(loader, prefix, sizes, activation, loader.expert_parallelism)
+    if parallelism := loader.expert_parallelism:
+        kind = DispatchedExperts if parallelism.dispatcher else ExpertParallelExperts
+        return kind(loader, prefix, sizes, activation, parallelism)
     return TensorParallelExperts(loader, prefix, sizes, activation)
 
 

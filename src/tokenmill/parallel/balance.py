@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .communicator import Communicator
+from .dispatcher import Dispatcher
 
 
 @dataclass
@@ -19,6 +20,7 @@ class ExpertParallelism:
     communicator: Communicator
     redundant: int  # slots in each layer beyond one for each expert
     rebalance_tokens: int | None  # between two looks at a layer's load
+    dispatcher: Dispatcher | None = None  # if each rank has tokens of its own
     moves: int = 0  # experts copied to other slots so far
     # By name, each layer's (layout, loads, cuts). It counts its loads in place.
     layers: dict[str, tuple[np.ndarray, np.ndarray, Sequence[int]]] = field(default_factory=dict)

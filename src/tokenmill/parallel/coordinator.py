@@ -6,15 +6,17 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..background import in_background
 from .communicator import Communicator, dist
 from .launch import Launch
+from .links import Letter, Links
 from .shared_memory import SharedMemoryCommunicator
 
 _HEARTBEAT_SECONDS = 1.0
@@ -43,10 +45,12 @@ class GroupCoordinator:
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._owner_pid = os.getpid()
+        self._links: Links | None = None
         control_group = self._gloo("control")
         self.control = Communicator(control_group, self._finish)
         self.communicator = self.control
         self._heartbeat_group = self._gloo("heartbeat")
+        self.graph_holders: list[Callable[[], None]] = []  # each drops the CUDA graphs that it holds
         self._nccl = None
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL
@@ -70,6 +74,18 @@ class GroupCoordinator:
         group._set_default_timeout(_HEARTBEAT_TIMEOUT if name == "heartbeat" else _IDLE_TIMEOUT)
         return group
 
+    def link(self, peers: Collection[int], receive: Callable[[int, Letter], None]) -> Links:
+        """Returns this rank's links to its `peers`, still unopened. All ranks must call it."""
+
+        def fail(cause: str | None) -> None:
+            if cause is None:  # the heartbeat tells a shutdown from a failure
+                self._heartbeat_thread.join(3 * _HEARTBEAT_SECONDS * (not self._closing.is_set()))
+            if cause or not (self._closing.is_set() or self.dismissed):
+                self.fail(cause)
+
+        self._links = Links(self._gloo("links"), peers, receive, fail)
+        return self._links
+
     def _run_heartbeat(self) -> None:
         """All-reduces a flag once a beat. Rank 0 sets the pace, and raises the flag to announce a clean shutdown."""
         ending = torch.zeros(1, dtype=torch.int32, device="cpu")
@@ -87,16 +103,23 @@ class GroupCoordinator:
         The ranks of `torchrun` notice that the heartbeat has stopped.
         """
         with self._lock:
-            if self.failure is None:
+            if is_first := self.failure is None:
                 if cause is None and self.launch.children:
                     time.sleep(0.1)  # a process closes its sockets just before it can be seen to have ended
                 self.failure = cause or self.launch.ended() or "another rank has ended or stopped answering"
                 self.launch.stop_children()
                 # Freeing the group, even at exit, would wait for ever for a collective with a rank that is cut off.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.control))
-                if self._nccl is not None:
-                    self._nccl.abort()
+        if is_first and self._nccl is not None:
+            in_background(self._abort_nccl)
         return RanksLost(f"the model's ranks are lost: {self.failure}")
+
+    def _abort_nccl(self) -> None:
+        """NCCL waits for every CUDA graph that holds one of its collectives, and even then may take long."""
+        for release in self.graph_holders:
+            release()
+        assert self._nccl is not None
+        self._nccl.abort()
 
     def check(self) -> None:
         """Raises `RanksLost` if a rank has failed or the group has shut down."""
@@ -150,3 +173,5 @@ class GroupCoordinator:
             if threading.current_thread() is not self._heartbeat_thread:
                 self._heartbeat_thread.join(2 * _HEARTBEAT_SECONDS)
             self.launch.stop_children()
+            if self._links:
+                self._links.close()

@@ -102,8 +102,9 @@ class _HookedExperts(ExpertLinear):
         return False
 
     def __call__(
-        self, x: torch.Tensor, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
+        self, x: Rows, offsets: torch.Tensor, tokens: torch.Tensor | None = None, **options: Any
     ) -> torch.Tensor:
+        assert isinstance(x, torch.Tensor)
         self.hook(ProjectionInput(x=x, offsets=offsets, tokens=tokens))
         return super().__call__(x, offsets, tokens, **options)
 

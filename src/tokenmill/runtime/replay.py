@@ -44,6 +44,10 @@ class Replayer(Generic[Shape, Result]):
         self._unrecorded: collections.deque[Shape] = collections.deque(maxlen=_MAX_UNRECORDED)
         self.replayed = False  # whether the last run was nothing but a replay
 
+    def forget(self) -> None:
+        """Drops every recording. Any thread may call it."""
+        self._recordings = collections.OrderedDict()
+
     def run_once(self, step: Callable[[Shape], Result], shape: Shape) -> Result:
         self.replayed = False
         with setting(trusted, self._gpu):
