@@ -24,7 +24,8 @@ ffn(input, up_fc_weight, up_fc_bias, down_proj_weight, down_proj_bias, gate_up_p
     act_mode)
 flash_attention(q, k, v, out, cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, max_seq_len_q, max_seq_len_kv,
     softmax_scale, is_causal, window_size_left=-1, window_size_right=-1, compute_dtype=torch.float32,
-    return_lse=False, block_tables=None, k_cache_quant_scale=None, v_cache_quant_scale=None)
+    return_lse=False, block_tables=None, k_cache_quant_scale=None, v_cache_quant_scale=None, q_quant_scale=None,
+    out_quant_scale=None, out_dtype=torch.float16)
 flash_attn_sq_mm_allreduce(cncl_comm, q, k, v, cu_seq_lens_q, cu_seq_lens_kv, alibi_slope, attn_bias, smooth, weight,
     weight_scale, bias, max_seq_len_q, max_seq_len_kv, softmax_scale, is_causal, window_size_left=-1,
     window_size_right=-1, compute_dtype=torch.float32, block_seq=0)
@@ -43,7 +44,8 @@ fused_rope(qkv, k_cache_hp, v_cache_hp, sin_cache, cos_cache, position_id, gamma
     v_cache_lp=None, cache_bs_id_hp=None, cache_seq_offsets_hp=None, cache_bs_id_lp=None, cache_seq_offsets_lp=None,
     k_scale_hp=None, v_scale_hp=None, k_scale_lp=None, v_scale_lp=None, slot_mapping_hp=None, slot_mapping_lp=None,
     eps=1e-05)
-group_gemm(a, b, m_list, expand_idx, c, alpha, beta, max_m=None, bias=None)
+group_gemm(a, b, m_list, expand_idx, c, alpha, beta, max_m=None, bias=None, max_in_group_list=None, trans_a=False,
+    trans_b=True)
 matmul(a, b, bias=None, c=None, act_mode='none', alpha=1.0, beta=0.0, fast_act=True, approximate=True, dtype=None,
     a_scale=1.0, b_scale=1.0, trans_a=False, trans_b=True)
 matmul_allreduce(cncl_comm, a, b, bias=None, c=None, alpha=1.0, beta=0.0, block_m=0)
@@ -51,16 +53,19 @@ moe_active(input, act_mode, is_gated, output=None, bias=None, cusum_token_count=
     expert_size=0)
 moe_cast_gating(input, weight)
 moe_combine_result(input, reduce_weight, gather_ids, residual, cusum_token_count, start_expert_id, expert_size,
-    bias=None)
+    bias=None, output=None)
 moe_expand_input(input, gather_idx, cusum_token_count=None, start_expert_id=0, expert_size=0)
 moe_gen_idx(expert_id, expert_num)
 moe_quantize(x, smooth, zero=None, token_count=None, gather_index=None, gather_index_start_position=None, output=None,
-    output_scale=None, dynamic_quant=True)
-moe_softmax_topk(input, topk, normalize=False, num_expert_group=-1, topk_group=0, mask=None, normed_by='topk_logit')
+    output_scale=None, dynamic_quant=True, act_mode='none', active_coef=1.0, is_gated=False, quant_type=torch.int8)
+moe_sigmoid_topk(input, topk, normalize=False, num_expert_group=-1, topk_group=0, route_scale=1.0, score_bias=None,
+    reduce_weight=None, expert_id=None)
+moe_softmax_topk(input, topk, normalize=False, num_expert_group=-1, topk_group=0, mask=None, normed_by='topk_logit',
+    route_scale=1.0, reduce_weight=None, expert_id=None)
 offline_quant_to_linear_cache(key, value, key_cache, value_cache, key_cache_quant_scale, value_cache_quant_scale,
     context_lengths, max_context_len, quant_mode, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset)
 offline_quant_to_paged_cache(k, v, k_cache_scale, v_cache_scale, slot_mapping, k_cache, v_cache)
-per_token_smooth_quantize(x, smooth, zero=None, token_count=None)
+per_token_smooth_quantize(x, smooth, zero=None, token_count=None, act_mode='none', active_coef=1.0, is_gated=False)
 preload(weight, size)
 quant_to_linear_cache(key, value, key_cache, value_cache, key_cache_quant_scale, value_cache_quant_scale,
     context_lengths, max_context_len, packed, context_seq_offset, cache_bs_id, cache_seqlen_offset, quant_bit=8)
@@ -69,17 +74,21 @@ quantize(x, scale, zero=None)
 reshape_linear_cache(key, value, key_cache, value_cache, context_lengths, max_context_len, packed, context_seq_offset,
     cache_bs_id, cache_seqlen_offset)
 reshape_paged_cache(k, v, k_cache, v_cache, slot_mapping)
+scaled_matmul(a, b, a_scale, b_scale, output_dtype, bias=None, c=None, act_mode='none', quant_bit_size=8, alpha=1.0,
+    beta=1.0, use_hp_active=False)
+scaled_quantize(input, scale=None, zero=None, scale_ub=None, quant_type=torch.int8, quant_mode='dynamic_per_token')
 single_query_cached_kv_attn(q, k_cache, v_cache, out, block_tables, context_lens, k_cache_quant_scale,
     v_cache_quant_scale, alibi_slopes, max_context_len, windows_size_left, windows_size_right, softmax_scale,
-    return_lse=False, kv_cache_quant_bit_size=-1)
+    return_lse=False, kv_cache_quant_bit_size=-1, q_quant_scale=None, head_size_v=-1, compute_dtype=torch.float32,
+    mask=None)
 single_query_mixed_cached_kv_attn(q, k_cache_lp, v_cache_lp, k_cache_hp, v_cache_hp, out, block_tables_lp,
     block_tables_hp, context_lens_lp, context_lens_hp, k_cache_quant_scale_lp, v_cache_quant_scale_lp,
     k_cache_quant_scale_hp, v_cache_quant_scale_hp, alibi_slopes, max_contxt_len_lp, max_contxt_len_hp, softmax_scale,
     return_lse=False, kv_cache_quant_bit_size_lp=-1, kv_cache_quant_bit_size_hp=-1)
 smooth_quant_group_gemm(a, b, m_list, expand_idx, c, alpha, beta, a_scale, b_scale, dtype, max_m=None, bias=None,
-    quant_flag=None)
+    quant_flag=None, d=None)
 smooth_quant_matmul(a, a_scale, b, b_scale, dtype, bias=None, c=None, act_mode='none', alpha=1.0, beta=1.0,
-    use_hp_active=False)
+    use_hp_active=False, output=None)
 smooth_quant_matmul_allreduce(cncl_comm, a, a_scale, b, b_scale, dtype, bias=None, c=None, alpha=1.0, beta=1.0,
     block_m=0)
 swap_blocks(dst, src, block_mapping)

@@ -106,12 +106,22 @@ def test_a_benchmarks_forms_agree(name):
         assert measure.difference(benchmark.build(torch.bfloat16, *shape)) < 0.03
 
 
-def test_benchmarks_time_replays():
+def test_benchmarks_time_replays_and_go_on_after_a_row_that_fails():
+    failures = []
     with (
         on_gpu(),
-        mock.patch.dict(gpu.SHAPES, rms_norm=[(4, 64)]),
+        mock.patch.dict(gpu.SHAPES, rms_norm=[(4, -1), (4, 64)]),
         mock.patch.object(measure, "copy_bandwidth", return_value=1),
     ):
-        [row] = measure.measure("rms_norm", torch.bfloat16, 1, False, DEVICE)
+        [row] = measure.measure("rms_norm", torch.bfloat16, 1, False, DEVICE, failures.append)
+    assert [failure.partition(":")[0] for failure in failures] == ["rms_norm [4, -1] failed"]
     assert row["shape"] == "tokens=4 width=64"
     assert row["difference"] < 0.01
+
+
+def test_a_missing_c_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(major=9, minor=0))
+    with pytest.raises(ValueError, match="C compiler"):
+        views.hardware(torch.device("cuda", 99))

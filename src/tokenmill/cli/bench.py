@@ -114,7 +114,13 @@ def ops_command(
         raise ValueError("choose --csv or --json, not both")
     config = engine_config(engine)
     device = find_device(config.device)
-    rows = measure(name, getattr(torch, dtype), rounds, compiled, device)
+    failures = []
+
+    def report(failure: str) -> None:
+        failures.append(failure)
+        print(failure, file=sys.stderr)
+
+    rows = measure(name, getattr(torch, dtype), rounds, compiled, device, report)
     done = []
     roofline = describe_roofline(device, config.threads)
     if as_json:
@@ -122,7 +128,7 @@ def ops_command(
         print(json.dumps(roofline | {"dtype": dtype, "results": done, "mean_eager_ratio": mean_ratio(done)}, indent=2))
     elif as_csv:
         done = list(rows)
-        csv.writer(sys.stdout, lineterminator="\n").writerows([done[0], *(row.values() for row in done)])
+        csv.writer(sys.stdout, lineterminator="\n").writerows([*done[:1], *(row.values() for row in done)])
     else:
         tables.print_ops_heading(roofline, dtype, rounds, compiled)
         for row in rows:
@@ -130,6 +136,8 @@ def ops_command(
             done.append(row)
         if mean := mean_ratio(done):
             print(f"\nWithout the plain float matmuls, the geometric mean is {mean:.2f}x eager PyTorch.")
+    if failures:
+        sys.exit(f"Error: {len(failures)} of {len(failures) + len(done)} rows failed")
 
 
 @app.command("embedding")

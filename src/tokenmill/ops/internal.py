@@ -6,6 +6,7 @@ This is the only submodule of `ops` that they import. It is not in the manual, a
 from ._autograd import guarded
 from ._cache import check_slots_to_write
 from ._checks import (
+    CODES,
     FLOAT32,
     FLOATS,
     INDICES,
@@ -28,6 +29,7 @@ from ._rope_tables import axis_of_each_pair
 from ._search import is_searched, searched
 
 __all__ = [
+    "CODES",
     "FLOAT32",
     "FLOATS",
     "INDICES",

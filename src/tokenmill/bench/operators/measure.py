@@ -132,20 +132,32 @@ def _row(benchmark: Benchmark, shape: Sequence[int], dtype: torch.dtype, rounds:
 
 
 def measure(
-    name: str | None, dtype: torch.dtype, rounds: int, compiled: bool, device: torch.device
+    name: str | None,
+    dtype: torch.dtype,
+    rounds: int,
+    compiled: bool,
+    device: torch.device,
+    on_failure: Callable[[str], None],
 ) -> Iterator[dict[str, Any]]:
-    """Yields a row for each shape of the benchmark called `name`, or else of those whose names start with it."""
+    """Yields a row for each shape of the benchmark called `name`, or else of those whose names start with it.
+
+    A shape that fails is described to `on_failure`, and the others go on.
+    """
     shapes = gpu.SHAPES if is_gpu(device) else {known: benchmark.shapes for known, benchmark in BENCHMARKS.items()}
     chosen = [name] if name and name in shapes else [known for known in shapes if known.startswith(name or "")]
     if not chosen:
         raise ValueError(f"no benchmark's name starts with {name!r}; they are {', '.join(shapes)}")
 
-    def row(known: str, shape: Sequence[int]) -> dict[str, Any]:
-        # As a context, a device costs every torch call a few microseconds, so the CPU does without.
-        with device_guard(device), device if is_gpu(device) else contextlib.nullcontext():
-            return _row(BENCHMARKS[known], shape, dtype, rounds, compiled)
+    def rows(known: str, shape: Sequence[int]) -> list[dict[str, Any]]:
+        try:
+            # As a context, a device costs every torch call a few microseconds, so the CPU does without.
+            with device_guard(device), device if is_gpu(device) else contextlib.nullcontext():
+                return [_row(BENCHMARKS[known], shape, dtype, rounds, compiled)]
+        except Exception as error:
+            on_failure(f"{known} {list(shape)} failed: {type(error).__name__}: {error}")
+            return []
 
-    return (row(known, shape) for known in chosen for shape in shapes[known])
+    return (row for known in chosen for shape in shapes[known] for row in rows(known, shape))
 
 
 def mean_ratio(rows: Sequence[dict[str, Any]]) -> float | None:

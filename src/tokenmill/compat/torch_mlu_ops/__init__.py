@@ -1,4 +1,4 @@
-"""The functions of torch_mlu_ops 1.3.2, as adapters over `tokenmill.ops`.
+"""The functions of torch_mlu_ops 1.3.2 and some of later versions, as adapters over `tokenmill.ops`.
 
 Switch with `import tokenmill.compat.torch_mlu_ops as tmo`; see docs/torch_mlu_ops.md.
 """
@@ -24,24 +24,23 @@ from ._dense import attention_project, ffn, fused_norm_attention_project, fused_
 from ._experts import (
     fused_moe,
     moe_active,
-    moe_cast_gating,
     moe_combine_result,
     moe_expand_input,
-    moe_gen_idx,
     moe_quantize,
-    moe_softmax_topk,
 )
 from ._matmul import (
     batch_matmul,
     group_gemm,
     matmul,
     preload,
+    scaled_matmul,
     smooth_quant_group_gemm,
     smooth_quant_matmul,
     weight_only_quant_matmul,
 )
 from ._rotary import apply_rotary, fused_rope
-from ._rows import active, fused_layer_norm, fused_rms_norm, per_token_smooth_quantize, quantize
+from ._routing import moe_cast_gating, moe_gen_idx, moe_sigmoid_topk, moe_softmax_topk
+from ._rows import active, fused_layer_norm, fused_rms_norm, per_token_smooth_quantize, quantize, scaled_quantize
 
 __all__ = [
     "active",
@@ -70,6 +69,7 @@ __all__ = [
     "moe_expand_input",
     "moe_gen_idx",
     "moe_quantize",
+    "moe_sigmoid_topk",
     "moe_softmax_topk",
     "offline_quant_to_linear_cache",
     "offline_quant_to_paged_cache",
@@ -80,6 +80,8 @@ __all__ = [
     "quantize",
     "reshape_linear_cache",
     "reshape_paged_cache",
+    "scaled_matmul",
+    "scaled_quantize",
     "single_query_cached_kv_attn",
     "single_query_mixed_cached_kv_attn",
     "smooth_quant_group_gemm",

@@ -65,13 +65,16 @@ def check_output(
         check_writable(name, out, any_strides=True)
 
 
-def token_view(x: Tensor | None, kept: int, /, **inputs: Tensor | None) -> Tensor | None:
-    """Views all but the last `kept` dimensions of `x` as one, if a kernel can write that while it reads `inputs`."""
+def token_view(x: Tensor | None, kept: int, /, *, or_same: bool = True, **inputs: Tensor | None) -> Tensor | None:
+    """Views all but the last `kept` dimensions of `x` as one, if a kernel can write that while it reads `inputs`.
+
+    `or_same` says that the kernel can work in place.
+    """
     if x is None or x.stride(-1) != 1:
         return None
     try:
         view = x.view(x.shape[:-kept].numel(), *x.shape[-kept:])
-        check_apart("x", view, or_same=True, **inputs)
+        check_apart("x", view, or_same=or_same, **inputs)
     except (RuntimeError, ValueError):  # the tokens are unevenly spaced, or overlap an input
         return None
     return view

@@ -1,5 +1,6 @@
 """Attention. The operators count log-sum-exps by token, [T, H], and this interface by sequence, [B, H, S]."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import Cache
-from ...ops.internal import FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable, guarded
+from ...ops.internal import CODES, FLOAT32, FLOATS, INDICES, check, check_apart, check_choice, check_writable, guarded
 from ._arguments import check_integer, check_output, deliver, refuse, renaming_errors, token_view
 from ._layouts import coded_cache, nibbles_of
 from ._lengths import check_bound, check_fits, counts, lengths_of, starts_of, tokens_of
@@ -58,12 +59,17 @@ def flash_attention(
     block_tables: Tensor | None = None,
     k_cache_quant_scale: Tensor | None = None,
     v_cache_quant_scale: Tensor | None = None,
+    q_quant_scale: Tensor | None = None,
+    out_quant_scale: Tensor | None = None,
+    out_dtype: torch.dtype = torch.half,
 ) -> Any:
     """Attention over padded [B, S, H, D] or packed [T, H, D] tensors or, with `block_tables`, over paged caches.
 
-    Returns the output or, with `return_lse`, (output, log-sum-exp [B, Hq, max_seq_len_q]).
+    Returns the output or, with `return_lse`, (output, log-sum-exp [B, Hq, max_seq_len_q]). The output has the type of
+    `out` or else of `q`, since `out_dtype` is for quantised queries.
     """
     refuse("because it is reserved", k_cache_quant_scale=k_cache_quant_scale, v_cache_quant_scale=v_cache_quant_scale)
+    refuse("because queries and outputs are floats", q_quant_scale=q_quant_scale, out_quant_scale=out_quant_scale)
     check_choice("compute_dtype", compute_dtype, FLOATS)
     _check_tokens("q", q)
     device = q.device
@@ -82,7 +88,7 @@ def flash_attention(
     check_output("out", out, shape, device)
 
     rows = q.flatten(0, -3)
-    result = token_view(out, 2)
+    result = token_view(out, 2, or_same=False, q=q, k=k, v=v)
     result = rows.new_empty(*rows.shape[:2], v.shape[-1]) if result is None else result
     lse = rows.new_empty(rows.shape[:2], dtype=torch.float32) if return_lse else None
     options: dict[str, Any] = {
@@ -110,7 +116,7 @@ def _cached(part: str, codes: tuple[Any, Any], scales: tuple[Any, Any], bits: in
     """Returns the caches of keys and values. `part` is the suffix of their arguments' names."""
     nibbles = nibbles_of(f"kv_cache_quant_bit_size{part}", bits, (-1, 4, 8))
     names = f"k_cache{part}", f"v_cache{part}"
-    if bits == -1 and scales[0] is None and scales[1] is None and getattr(codes[0], "dtype", None) != torch.int8:
+    if bits == -1 and scales[0] is None and scales[1] is None and getattr(codes[0], "dtype", None) not in CODES:
         for name, cache in zip(names, codes, strict=True):
             check(name, cache, FLOATS, (None,) * 4)
         return list(codes)
@@ -118,6 +124,25 @@ def _cached(part: str, codes: tuple[Any, Any], scales: tuple[Any, Any], bits: in
         coded_cache(name, cache, f"{name[0]}_cache_quant_scale{part}", scale, "token", "channel", "group", nibbles=dim)
         for name, cache, scale, dim in zip(names, codes, scales, nibbles, strict=True)
     ]
+
+
+def _value_channels(cache: Cache, head_size_v: int) -> Cache:
+    """Views the first channels of a cache, as MLA takes its values from the latent keys. -1 stands for all."""
+    if head_size_v in (-1, cache.shape[3]):
+        return cache
+    check_integer("head_size_v", head_size_v, 1, cache.shape[3])
+    if isinstance(cache, Tensor):
+        return cache[..., :head_size_v]
+    if cache.nibbles or cache.scales.shape[3] not in (1, cache.shape[3]):
+        raise ValueError("head_size_v cannot cut a cache of 4 bits, or one with groups of channels")
+    return replace(cache, codes=cache.codes[..., :head_size_v], scales=cache.scales[..., :head_size_v])
+
+
+def _check_context(part: str, name: str, bound: int, lengths: Tensor, q: Tensor) -> None:
+    """A `bound` of -1 says that the caller does not know it."""
+    lengths = counts(f"context_lens{part}", lengths, len(q), q.device)
+    if bound != -1:
+        check_bound(name + part, bound, lengths)
 
 
 def _decode(part: str, q: Tensor, caches: list[Cache], tables: Tensor, lengths: Tensor, **options: Any) -> Tensor:
@@ -138,7 +163,7 @@ def _decoded(q: Tensor, result: Tensor, out: Tensor | None, lse: Tensor | None) 
 def single_query_cached_kv_attn(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     out: Tensor | None,
     block_tables: Tensor,
     context_lens: Tensor,
@@ -151,22 +176,37 @@ def single_query_cached_kv_attn(
     softmax_scale: float,
     return_lse: bool = False,
     kv_cache_quant_bit_size: int = -1,
+    *,
+    q_quant_scale: Tensor | None = None,
+    head_size_v: int = -1,
+    compute_dtype: torch.dtype = torch.float,
+    mask: Tensor | None = None,
 ) -> Any:
     """Causal attention of `q` [B, Sq, Hq, D], the last of `context_lens` [B] tokens, over paged caches.
 
-    Scales are [Hkv, D] or [blocks, Hkv, block size]. A left window of 0 or less is open. Returns the output or, with
+    Scales are [Hkv, D] or [blocks, Hkv, block size]. A left window of 0 or less is open. Values are the first
+    `head_size_v` channels of `v_cache` or, without one, of `k_cache`. `out` may be `q`. Returns the output or, with
     `return_lse`, (output, log-sum-exp [B, Hq, Sq]).
     """
     check("q", q, FLOATS, (None,) * 4)
+    refuse("because queries are floats", q_quant_scale=q_quant_scale)
+    refuse("because only the causal mask is supported", mask=mask)
+    check_choice("compute_dtype", compute_dtype, FLOATS)
+    if v_cache is None:
+        refuse("without v_cache", v_cache_quant_scale=v_cache_quant_scale)
+        check_choice("kv_cache_quant_bit_size", kv_cache_quant_bit_size, (-1, 8))
+        v_cache, v_cache_quant_scale = k_cache, k_cache_quant_scale
     caches = _cached("", (k_cache, v_cache), (k_cache_quant_scale, v_cache_quant_scale), kv_cache_quant_bit_size)
-    check_bound("max_context_len", max_context_len, counts("context_lens", context_lens, len(q), q.device))
+    caches[1] = _value_channels(caches[1], head_size_v)
+    _check_context("", "max_context_len", max_context_len, context_lens, q)
     check_integer("windows_size_left", windows_size_left, -(2**31))
     check_integer("windows_size_right", windows_size_right, -(2**31), 0)
     check_output("out", out, (*q.shape[:3], caches[1].shape[3]), q.device)
     lse = q.new_empty(q.shape[:2].numel(), q.shape[2], dtype=torch.float32) if return_lse else None
     window = (windows_size_left, None) if windows_size_left > 0 else None
     options = {"scale": softmax_scale, "window": window, "alibi_slopes": alibi_slopes}
-    result = _decode("", q, caches, block_tables, context_lens, out=token_view(out, 2), lse_out=lse, **options)
+    target = token_view(out, 2, or_same=False, q=q)
+    result = _decode("", q, caches, block_tables, context_lens, out=target, lse_out=lse, **options)
     return _decoded(q, result, out, lse)
 
 
@@ -203,8 +243,8 @@ def single_query_mixed_cached_kv_attn(
     scales_hp = k_cache_quant_scale_hp, v_cache_quant_scale_hp
     low = _cached("_lp", (k_cache_lp, v_cache_lp), scales_lp, kv_cache_quant_bit_size_lp)
     high = _cached("_hp", (k_cache_hp, v_cache_hp), scales_hp, kv_cache_quant_bit_size_hp)
-    check_bound("max_contxt_len_lp", max_contxt_len_lp, counts("context_lens_lp", context_lens_lp, len(q), q.device))
-    check_bound("max_contxt_len_hp", max_contxt_len_hp, counts("context_lens_hp", context_lens_hp, len(q), q.device))
+    _check_context("_lp", "max_contxt_len", max_contxt_len_lp, context_lens_lp, q)
+    _check_context("_hp", "max_contxt_len", max_contxt_len_hp, context_lens_hp, q)
     batch = len(q)
     heads = q.shape[2]
     head_dim = high[1].shape[3]

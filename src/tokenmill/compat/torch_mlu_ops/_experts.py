@@ -39,7 +39,8 @@ from ._arguments import (
     token_view,
 )
 from ._lengths import counts, indices, lengths_of, offsets_of
-from ._rows import codes_and_scales, rows_over
+from ._routing import moe_softmax_topk
+from ._rows import activated, codes_and_scales, rows_over
 from ._weights import coded_experts
 
 _MODES = "silu", "gelu"
@@ -65,56 +66,6 @@ def _check_bias(bias: Tensor | None, offsets: Tensor | None, input: Tensor) -> N
 def _check_reach(first: int, offsets: Tensor | None, name: str, rows: int) -> None:
     if offsets is not None and (last := first + int(offsets[-1])) > rows:
         raise ValueError(f"cusum_token_count reaches row {last}, but {name} has only {rows}")
-
-
-@guarded
-def moe_cast_gating(input: Tensor, weight: Tensor) -> Tensor:
-    """Returns the router's float32 logits [..., E], for `input` [..., C] and float32 `weight` [E, C]."""
-    check("weight", weight, FLOAT32)
-    with renaming_errors(x="input"):
-        return ops.linear(input, weight, dtype=torch.float32)
-
-
-@guarded
-def moe_softmax_topk(
-    input: Tensor,
-    topk: int,
-    normalize: bool = False,
-    num_expert_group: int = -1,
-    topk_group: int = 0,
-    mask: Tensor | None = None,
-    normed_by: str = "topk_logit",
-) -> tuple[Tensor, Tensor]:
-    """Returns (float32 weights, int32 experts), each [..., topk] and best first, from softmax(input) * mask.
-
-    With more than one group of experts, only the `topk_group` groups with the highest maxima are chosen from.
-    """
-    check_rows("input", input)
-    check_choice("normed_by", normed_by, ("topk_logit", "softmax_logit"))
-    check_integer("num_expert_group", num_expert_group, -(2**31))
-    options: dict[str, Any] = {}
-    if normalize:
-        options["normalize"] = "chosen" if normed_by == "topk_logit" else "all"
-    if num_expert_group > 1:
-        refuse("with groups of experts", mask=mask)
-        options |= {"groups": num_expert_group, "best_groups": topk_group}
-    if mask is not None:
-        check("mask", mask, FLOATS, (*[1] * (input.ndim - 2), *input.shape[-2:]), input.device)
-        options["mask"] = mask.expand(input.shape).reshape(-1, input.shape[-1])
-    with renaming_errors(top_k="topk", groups="num_expert_group", best_groups="topk_group"):
-        weights, experts = ops.route(input.reshape(-1, input.shape[-1]), topk, **options)
-    return weights.view(*input.shape[:-1], topk), experts.view(*input.shape[:-1], topk)
-
-
-@guarded
-def moe_gen_idx(expert_id: Tensor, expert_num: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Sorts the choices `expert_id` [T, k] by expert.
-
-    Returns each sorted row's token [T * k], each choice's sorted row [T * k], the counts [E] and their sums [E + 1].
-    """
-    with renaming_errors(experts="expert_id", count="expert_num"):
-        tokens, rows, offsets = ops.sort_by_expert(expert_id, expert_num)
-    return tokens, rows.flatten(), offsets.diff(), offsets
 
 
 @guarded
@@ -158,13 +109,19 @@ def moe_quantize(
     output: Tensor | None = None,
     output_scale: Tensor | None = None,
     dynamic_quant: bool = True,
+    act_mode: str = "none",
+    active_coef: float = 1.0,
+    is_gated: bool = False,
+    quant_type: torch.dtype = torch.int8,
 ) -> tuple[Tensor, ...]:
     """Quantises `x` or `x[gather_index]` times `smooth`, which is [C], or [G, C] for runs of `token_count` [G] rows.
 
     Returns (int8, the rows' scales) or, without `dynamic_quant`, (int8,). Rows after the last run are not computed.
+    An activation comes first, as in `active`.
     """
     refuse("because quantisation is symmetric", zero=zero)
-    check_rows("x", x)
+    check_choice("quant_type", quant_type, INT8)
+    x = activated(x, act_mode, active_coef, is_gated)
     check("smooth", smooth, FLOATS)
     device = x.device
     shape = x.shape
@@ -232,10 +189,11 @@ def moe_combine_result(
     start_expert_id: int,
     expert_size: int,
     bias: Tensor | None = None,
+    output: Tensor | None = None,
 ) -> Tensor:
     """[T, C]: `residual` plus each token's rows of `input` [T * k, C], with their bias, times `reduce_weight` [T, k].
 
-    Only this rank's rows are read.
+    Only this rank's rows are read. The result overwrites a given `output`.
     """
     check("reduce_weight", reduce_weight, FLOAT32, (None, None))
     total = reduce_weight.numel()
@@ -249,8 +207,13 @@ def moe_combine_result(
     if first:
         rows = (rows - first) % total  # earlier ranks' rows wrap round to beyond the last offset
     rows = rows.reshape(reduce_weight.shape)
+    check_output("output", output, (len(rows), input.shape[1]), device)
+    target = token_view(output, 1, or_same=False, input=input, residual=residual)
     with renaming_errors(results="input"):
-        return ops.combine_experts(input, reduce_weight, rows, offsets=offsets, bias=bias, residual=residual)
+        result = ops.combine_experts(
+            input, reduce_weight, rows, offsets=offsets, bias=bias, residual=residual, out=target
+        )
+    return deliver(result, output)
 
 
 def _weight_halves(w1: Tensor | QuantizedTensor) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...formats import Cache, QuantizedTensor
-from ...ops.internal import FLOAT32, check, check_choice, check_range
+from ...ops.internal import CODES, FLOAT32, check, check_choice, check_range
 from ._arguments import INT8
 from ._lengths import indices
 
@@ -29,7 +29,7 @@ def coded_cache(
 
     A write sets only the scales of tokens and groups; the others are static.
     """
-    check(name, codes, INT8, (None,) * 4)
+    check(name, codes, INT8 if nibbles else CODES, (None,) * 4)
     check(scale_name, scales, FLOAT32)
     pages, heads, rows, head_dim = QuantizedTensor(codes, scales, nibbles=nibbles).shape
     shapes: dict[Granularity, tuple[int | None, ...]] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import QuantizedTensor
-from ...ops.internal import FLOAT32, FLOATS, check, check_choice, guarded, number, optional
+from ...ops.internal import CODES, FLOAT32, FLOATS, check, check_choice, guarded, number, optional
 from ._arguments import INT8, activation_of, check_output, deliver, refuse, renaming_errors, token_view
 from ._lengths import check_bound, offsets_of
 from ._weights import check_groups, coded_experts, coded_matrix
@@ -122,14 +122,56 @@ def smooth_quant_matmul(
     alpha: float = 1.0,
     beta: float = 1.0,
     use_hp_active: bool = False,
+    output: Tensor | None = None,
 ) -> Tensor:
     """alpha * act(a @ b.T + bias) + beta * c, for int8 `a` [M, K] and `b` [N, K] times their scales [M] and [N]."""
     x, weight = coded_operands(a, a_scale, b, b_scale)
     check_choice("dtype", dtype, FLOATS)
+    check_output("output", output, (len(a), len(b)), a.device, (dtype,))
+    options = scaled_sum(alpha, c, beta) | {"dtype": dtype, "out": token_view(output, 1, a=a, c=c)}
+    with renaming_errors(x="a", weight="b", residual="c", out="output"):
+        return deliver(ops.linear(x, weight, bias, activation=activation_of(act_mode), **options), output)
+
+
+def _coded_weight(b: Tensor, scale_name: str, scale: Tensor, bits: int) -> QuantizedTensor:
+    """Views codes [N, K] or nibbles [N, K / 2], with their scales [N] or [N, G]."""
+    check_choice("quant_bit_size", bits, (4, 8))
+    check("b", b, INT8 if bits == 4 else CODES, (None, None))
+    check(scale_name, scale, FLOATS, (len(b), None) if getattr(scale, "ndim", 1) == 2 else (len(b),), b.device)
+    scales = scale if scale.ndim == 2 else scale[:, None]
+    check_groups(scale_name, scales.shape[1], b.shape[1] * 8 // bits)
+    return QuantizedTensor(b, scales, nibbles=-1 if bits == 4 else None)
+
+
+@guarded
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor,
+    output_dtype: torch.dtype,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    act_mode: str = "none",
+    quant_bit_size: int = 8,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    use_hp_active: bool = False,
+) -> Tensor:
+    """alpha * act((a * a_scale) @ (b * b_scale).T + bias) + beta * c.
+
+    `a` [M, K] is floats, or int8 or FP8 with scales [M]. `b` is int8 or FP8 [N, K], or int4 [N, K / 2], with scales
+    [N] or [N, G].
+    """
+    weight = _coded_weight(b, "b_scale", b_scale, quant_bit_size)
+    check("a", a, (*FLOATS, *CODES), (None, weight.shape[1]), b.device)
+    check_choice("output_dtype", output_dtype, FLOATS)
+    if is_float := a.dtype in FLOATS:
+        refuse("for floats", a_scale=a_scale)
+    x = a if is_float else _coded_rows(a, a_scale)
+    options = scaled_sum(alpha, c, beta) | {"dtype": output_dtype, "weight_only": is_float}
     with renaming_errors(x="a", weight="b", residual="c"):
-        return ops.linear(
-            x, weight, bias, activation=activation_of(act_mode), dtype=dtype, **scaled_sum(alpha, c, beta)
-        )
+        return ops.linear(x, weight, bias, activation=activation_of(act_mode), **options)
 
 
 @guarded
@@ -151,13 +193,8 @@ def weight_only_quant_matmul(
     `b` is int8 [N, K], or int4 [N, K / 2].
     """
     refuse("because quantisation is symmetric", zero=zero)
-    check_choice("quant_bit_size", quant_bit_size, (4, 8))
-    check("b", b, INT8, (None, None))
-    check("a", a, FLOATS, (None, b.shape[1] * 8 // quant_bit_size), b.device)
-    check("scale", scale, FLOATS, (len(b), None) if getattr(scale, "ndim", 1) == 2 else (len(b),), a.device)
-    scales = scale if scale.ndim == 2 else scale[:, None]
-    check_groups("scale", scales.shape[1], a.shape[1])
-    weight = QuantizedTensor(b, scales, nibbles=-1 if quant_bit_size == 4 else None)
+    weight = _coded_weight(b, "scale", scale, quant_bit_size)
+    check("a", a, FLOATS, (None, weight.shape[1]), b.device)
     options = scaled_sum(alpha, c, beta)
     with renaming_errors(x="a", weight="b", residual="c"):
         return ops.linear(a, weight, bias, activation=activation_of(act_mode), weight_only=True, **options)
@@ -175,7 +212,7 @@ def _grouped(
     c: Tensor | None,
     alpha: Tensor | None,
     beta: Tensor | None,
-    max_m: int | None,
+    bounds: dict[str, int | None],
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
@@ -183,8 +220,9 @@ def _grouped(
     rows = x.shape[0]
     device = x.device
     offsets = offsets_of("m_list", m_list, experts, rows, device)
-    if max_m is not None:
-        check_bound("max_m", max_m, m_list)
+    for name, bound in bounds.items():
+        if bound not in (None, 0):
+            check_bound(name, bound, m_list)
     alpha, beta = (optional(name, v, FLOAT32, (experts,), device) for name, v in (("alpha", alpha), ("beta", beta)))
     c = optional("c", c, FLOATS, (rows, columns), device)
     options: dict[str, Any] = {} if c is None or beta is None else {"residual": c, "residual_scale": beta}
@@ -208,14 +246,21 @@ def group_gemm(
     beta: Tensor | None,
     max_m: int | None = None,
     bias: Tensor | None = None,
+    *,
+    max_in_group_list: int | None = None,
+    trans_a: bool = False,
+    trans_b: bool = True,
 ) -> Tensor:
     """alpha[e] * (a @ b[e].T) + beta[e] * c + bias[e], for runs of `m_list` [E] rows of `a` or of `a[expand_idx]`.
 
-    `b` is [E, N, K]. Rows after the last run are zeros.
+    `b` is [E, N, K], or [E, K, N] without `trans_b`. Rows after the last run are zeros. No run is longer than `max_m`
+    or `max_in_group_list`, where None and 0 promise nothing.
     """
+    check_choice("trans_a", trans_a, (False,))
     check("a", a, FLOATS, (None, None))
-    check("b", b, FLOATS, (None, None, a.shape[1]), a.device)
-    return _grouped(_expanded(a, expand_idx), b, m_list, c, alpha, beta, max_m, bias, a.dtype)
+    check("b", b, FLOATS, (None, None, a.shape[1]) if trans_b else (None, a.shape[1], None), a.device)
+    bounds = {"max_m": max_m, "max_in_group_list": max_in_group_list}
+    return _grouped(_expanded(a, expand_idx), b if trans_b else b.mT, m_list, c, alpha, beta, bounds, bias, a.dtype)
 
 
 @guarded
@@ -233,15 +278,20 @@ def smooth_quant_group_gemm(
     max_m: int | None = None,
     bias: Tensor | None = None,
     quant_flag: Sequence[int] | None = None,
+    *,
+    d: Tensor | None = None,
 ) -> Tensor:
     """`group_gemm` of int8 `a`, with `a_scale` for each row after expansion, and `b_scale` [E, N] or [G, E, N].
 
-    `b` is int8 [E, N, K], int4 [E, N, K / 2], or flat bytes whose E * G widths `quant_flag` lists.
+    `b` is int8 [E, N, K], int4 [E, N, K / 2], or flat bytes whose E * G widths `quant_flag` lists. The result
+    overwrites a given `d`.
     """
     check("a", a, INT8, (None, None))
     check_choice("dtype", dtype, FLOATS)
     weight = coded_experts("b", b, "b_scale", b_scale, "quant_flag", quant_flag, a.shape[1])
-    return _grouped(_coded_rows(_expanded(a, expand_idx), a_scale), weight, m_list, c, alpha, beta, max_m, bias, dtype)
+    x = _coded_rows(_expanded(a, expand_idx), a_scale)
+    check_output("d", d, (x.shape[0], weight.shape[1]), a.device, (dtype,))
+    return deliver(_grouped(x, weight, m_list, c, alpha, beta, {"max_m": max_m}, bias, dtype), d)
 
 
 @guarded

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import ops
 from ...formats import SPAN, QuantizedRows
-from ...ops.internal import FLOATS, check, check_apart, check_choice, check_rows, guarded
+from ...ops.internal import CODES, FLOAT32, FLOATS, check, check_apart, check_choice, check_rows, guarded
 from ._arguments import INT8, check_output, deliver, halves, refuse, renaming_errors, token_view
 from ._lengths import offsets_of
 
@@ -25,6 +25,15 @@ def active(input: Tensor, act_mode: str, is_gated: bool, active_coef: float = 1.
         return ops.activate(x, act_mode, times=times)
     with renaming_errors(slope="active_coef"):
         return ops.activate(x, "silu", times=times, slope=active_coef)
+
+
+def activated(x: Tensor, act_mode: str, active_coef: float, is_gated: bool) -> Tensor:
+    """Returns what a quantiser with a fused activation quantises. That is not rounded to the type of `x`."""
+    check_rows("x", x)
+    if (act_mode, active_coef, is_gated) == ("none", 1, False):
+        return x
+    with renaming_errors(input="x"):
+        return active(x.float(), act_mode, is_gated, active_coef)
 
 
 def rows_over(out: Tensor | None, dtype: torch.dtype) -> QuantizedRows | None:
@@ -126,15 +135,58 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
 
 @guarded
 def per_token_smooth_quantize(
-    x: Tensor, smooth: Tensor, zero: Tensor | None = None, token_count: Tensor | None = None
+    x: Tensor,
+    smooth: Tensor,
+    zero: Tensor | None = None,
+    token_count: Tensor | None = None,
+    act_mode: str = "none",
+    active_coef: float = 1.0,
+    is_gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises x * smooth by token, and returns (int8 [..., C], scales [...]).
 
-    `smooth` is [C], or [G, C] for runs of `token_count` [G] rows.
+    `smooth` is [C], or [G, C] for runs of `token_count` [G] rows. An activation comes first, as in `active`.
     """
     refuse("because quantisation is symmetric", zero=zero)
-    check_rows("x", x)
+    x = activated(x, act_mode, active_coef, is_gated)
     check("smooth", smooth, FLOATS)
     rows = x.shape[:-1].numel()
     offsets = None if token_count is None else offsets_of("token_count", token_count, None, rows, x.device)
     return codes_and_scales(ops.quantize_rows(x, smooth=smooth, offsets=offsets))
+
+
+@guarded
+def scaled_quantize(
+    input: Tensor,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    quant_type: torch.dtype = torch.int8,
+    quant_mode: str = "dynamic_per_token",
+) -> Any:
+    """Quantises `input` [..., C] times `scale`, which is [C] or [1], to int8 or float8_e4m3fn.
+
+    Returns the codes or, by token, (codes, float32 scales [...]). `scale_ub` [1] caps the scales of FP8 tokens.
+    """
+    refuse("because quantisation is symmetric", zero=zero)
+    check_rows("input", input)
+    check_choice("quant_type", quant_type, CODES)
+    check_choice("quant_mode", quant_mode, ("dynamic_per_token", "static_per_tensor", "static_per_channel"))
+    is_static = quant_mode != "dynamic_per_token"
+    if is_static or quant_type in INT8:
+        refuse("unless FP8 is quantised by token", scale_ub=scale_ub)
+    width = input.shape[-1]
+    if is_static or scale is not None:
+        check("scale", scale, FLOAT32, (1 if getattr(scale, "shape", ()) == (1,) else width,), input.device)
+    factors = input.new_ones(width, dtype=torch.float32) if scale is None else scale.expand(width).contiguous()
+    if is_static:
+        return ops.quantize(input, factors, dtype=quant_type)
+    if quant_type in INT8:
+        return codes_and_scales(ops.quantize_rows(input, smooth=factors))
+    smoothed = ops.mul(input.float(), factors)
+    scales = smoothed.abs().amax(-1, keepdim=True) / torch.finfo(quant_type).max
+    if scale_ub is not None:
+        check("scale_ub", scale_ub, FLOAT32, (1,), input.device)
+        scales = scales.minimum(scale_ub)
+    codes = ops.quantize(smoothed / scales.where(scales > 0, 1), torch.ones_like(factors), dtype=quant_type)
+    return codes, scales[..., 0]

@@ -1,6 +1,8 @@
 """What the launchers know of the GPU."""
 
 import functools
+import os
+import shutil
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,8 @@ def _described(device: torch.device) -> Hardware:
     found: Any = torch.cuda.get_device_properties(device)
     if found.major < 8:
         raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; the kernels need 8.0")
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        raise ValueError("Triton builds its launchers with a C compiler: install gcc or clang, or name one in CC")
     return Hardware(
         capability=10 * found.major + found.minor,
         num_sms=found.multi_processor_count,
