@@ -30,7 +30,8 @@ outputs = llm.generate(prompts, SamplingParams(**params))
 print(json.dumps([[out.token_ids, out.logprobs] for out in outputs]), flush=True)
 input()
 try:
-    llm.generate(prompts, SamplingParams(max_tokens=700, ignore_eos=True))
+    llm.generate([prompt[::-1] for prompt in prompts])  # new ones, which need the other rank
+    print("no error", flush=True)
 except ConnectionError as error:
     print(error, flush=True)
 """
