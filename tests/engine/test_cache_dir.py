@@ -41,7 +41,7 @@ def test_a_prefix_survives_a_restart_with_its_bits(checkpoints, family, tmp_path
     )
 
 
-@pytest.mark.parametrize("kv_cache", ["f32", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("kv_cache", ["f32", "bf16", "fp8", "int8", "int4"])
 def test_each_precision_has_files_of_its_own(tiny, tmp_path, kv_cache):
     after_restart(tiny, tmp_path)
     first, second = (after_restart(tiny, tmp_path, kv_cache=kv_cache) for _ in range(2))

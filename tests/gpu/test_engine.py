@@ -59,6 +59,7 @@ _FORMATS = [
     _options("llama", torch.bfloat16, quant="q4_0", kv_cache="mixed"),
     _options("mixtral", torch.float16, quant="w8a8", kv_cache="int8"),
     _options("llama", torch.float16),
+    _options("llama", torch.bfloat16, kv_cache="fp8"),
     _options("mixtral", torch.bfloat16, quant="q4_k"),
     _options("llama", torch.float32, quant="q8_0", kv_cache="int4"),
     _options("deepseek_v3", torch.bfloat16, kv_cache="mixed"),

@@ -9,7 +9,9 @@ from .spec import KVPages, LayerCache, StateSlots
 
 
 def _tensors_of(cache: Cache) -> list[torch.Tensor]:
-    return [cache] if isinstance(cache, torch.Tensor) else [cache.codes, cache.scales]
+    if isinstance(cache, torch.Tensor):
+        return [cache]
+    return [cache.codes] if cache.static else [cache.codes, cache.scales]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ class Precision(NamedTuple):
     dtype: torch.dtype  # of the floats, or of the recent tokens beside codes
     bits: int = 0  # of the codes; 0 if there are none
     recent: int = 0  # at least so many of a sequence's last tokens are also kept as floats
+    is_fp8: bool = False  # whether the codes are float8_e4m3fn
 
 
 PRECISIONS = {
@@ -32,6 +33,7 @@ PRECISIONS = {
     "f16": Precision(torch.float16),
     "bf16": Precision(torch.bfloat16),
     "f32": Precision(torch.float32),
+    "fp8": Precision(torch.float16, bits=8, is_fp8=True),
     "int8": Precision(torch.float16, bits=8),
     "int4": Precision(torch.float16, bits=4),
     "mixed": Precision(torch.float16, bits=4, recent=128),
@@ -88,13 +90,15 @@ def _bytes_per_head(head_dim: int, precision: Precision) -> int:
 
 
 def _quantized(
-    pages: int, heads: int, parts: int, head_dim: int, bits: int, device: torch.device
+    pages: int, heads: int, parts: int, head_dim: int, precision: Precision, device: torch.device
 ) -> list[QuantizedTensor]:
     """Returns `parts` caches, which lie next to each other for each page and head."""
+    bits = precision.bits
     if head_dim % 2 and bits == 4:
         raise ValueError(f"a 4-bit kv_cache needs an even head size, not {head_dim}")
     shape = pages, heads, parts, PAGE_SIZE
-    codes = large_zeros((*shape, head_dim * bits // 8), torch.int8, device).unbind(2)
+    dtype = torch.float8_e4m3fn if precision.is_fp8 else torch.int8
+    codes = large_zeros((*shape, head_dim * bits // 8), torch.int8, device).view(dtype).unbind(2)
     scales = large_zeros((*shape, _scales_per_head(head_dim, bits)), torch.float32, device).unbind(2)
     return [QuantizedTensor(*pair, nibbles=-1 if bits == 4 else None) for pair in zip(codes, scales, strict=True)]
 
@@ -117,7 +121,7 @@ class PagedCacheSpec(abc.ABC):
     def _floats(self, pages: int, dtype: torch.dtype, device: torch.device) -> list[Cache]: ...
 
     @abc.abstractmethod
-    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]: ...
+    def _codes(self, pages: int, precision: Precision, device: torch.device) -> list[Cache]: ...
 
     def allocate(
         self, pages: int, precision: Precision, recent_pages: int = 0, device: torch.device = CPU, group: int = 0
@@ -126,7 +130,7 @@ class PagedCacheSpec(abc.ABC):
         if not precision.bits:
             k, v = self._floats(pages, precision.dtype, device)
             return KVPages(k, v, group)
-        k, v = self._codes(pages, precision.bits, device)
+        k, v = self._codes(pages, precision, device)
         if not precision.recent:
             return KVPages(k, v, group)
         recent_k, recent_v = self._floats(recent_pages, precision.dtype, device)
@@ -139,6 +143,8 @@ class KVCacheSpec(PagedCacheSpec):
 
     num_kv_heads: int
     head_dim: int
+    # The checkpoint's, [2, num_kv_heads], for an FP8 cache. Without them, each token and head finds its own.
+    fp8_scales: torch.Tensor | None = field(default=None, compare=False)
 
     def bytes_per_token(self, precision: Precision) -> int:
         return 2 * self.num_kv_heads * _bytes_per_head(self.head_dim, precision)
@@ -147,9 +153,14 @@ class KVCacheSpec(PagedCacheSpec):
         keys, values = large_zeros((pages, self.num_kv_heads, 2, PAGE_SIZE, self.head_dim), dtype, device).unbind(2)
         return [keys if is_gpu(device) else _by_channel(keys), values]
 
-    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
-        keys, values = _quantized(pages, self.num_kv_heads, 2, self.head_dim, bits, device)
-        return [keys if is_gpu(device) or bits == 4 else replace(keys, codes=_by_channel(keys.codes)), values]
+    def _codes(self, pages: int, precision: Precision, device: torch.device) -> list[Cache]:
+        keys, values = _quantized(pages, self.num_kv_heads, 2, self.head_dim, precision, device)
+        if not (is_gpu(device) or precision.bits == 4):
+            keys = replace(keys, codes=_by_channel(keys.codes))
+        if self.fp8_scales is None:
+            return [keys, values]
+        scales = self.fp8_scales.to(device).view(2, 1, -1, 1, 1)
+        return [replace(keys, scales=scales[0], static=True), replace(values, scales=scales[1], static=True)]
 
 
 @dataclass(frozen=True)
@@ -166,9 +177,9 @@ class LatentCacheSpec(PagedCacheSpec):
         both = large_zeros((pages, 1, PAGE_SIZE, self.kv_lora_rank + self.rope_dim), dtype, device)
         return [both[..., : self.kv_lora_rank], both[..., self.kv_lora_rank :]]
 
-    def _codes(self, pages: int, bits: int, device: torch.device) -> list[Cache]:
-        latents = _quantized(pages, 1, 1, self.kv_lora_rank, bits, device)
-        return [*latents, *_quantized(pages, 1, 1, self.rope_dim, bits, device)]
+    def _codes(self, pages: int, precision: Precision, device: torch.device) -> list[Cache]:
+        latents = _quantized(pages, 1, 1, self.kv_lora_rank, precision, device)
+        return [*latents, *_quantized(pages, 1, 1, self.rope_dim, precision, device)]
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ _PIECE_BYTES = 1 << 24
 _BODY = ("embed_tokens.", "layers.", "norm.")  # a model that was saved without its head has these at the top
 
 # Old checkpoints store RoPE's tables and causal masks, which follow from the config. Quantised ones may store scales
-# for a cache of 8 bits, where `kv_cache` decides.
+# for a cache of 8 bits, which only an FP8 `kv_cache` reads.
 _REDUNDANT = re.compile(
     r"(inv_freq|\.(cos|sin)_cached|\.masked_bias|\.causal_mask|\.(attn|attention)\.bias"
     r"|\.([qkv]|kv|prob)_(scale|zero_point)|\.[kv]_proj\.output_scale)$"

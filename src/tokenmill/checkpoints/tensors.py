@@ -34,6 +34,10 @@ class Tensors(abc.ABC):
         """Returns `read(name, shape)[index]`, such as one expert of a stack."""
         return self.read(name, shape)[index]
 
+    def cache_scales(self, attention: str, heads: int) -> torch.Tensor | None:
+        """Returns a layer's calibrated scales for FP8 keys and values, [2, heads], if the checkpoint has them."""
+        return None
+
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         """Returns a matrix as it is stored, which is as floats or as quantised codes."""
         return self.read(name, shape)

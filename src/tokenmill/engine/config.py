@@ -120,7 +120,7 @@ class EngineConfig:
     kv_cache: str = _option(
         "auto",
         _check_kv_cache,
-        "The KV cache's type: auto (16-bit), f16, bf16, f32, int8, int4 or mixed (int4, and 16-bit for recent tokens).",
+        "The KV cache's type: auto (16-bit), f16, bf16, f32, fp8, int8, int4 or mixed (int4, recent tokens 16-bit).",
     )
     speculate: "Speculation | None" = _option(  # noqa: RUF009
         "auto",

@@ -71,8 +71,9 @@ def explaining_exhaustion(name: str, advice: str) -> Iterator[None]:
 def choose_types(device: torch.device, kv_cache: str, config: Config) -> tuple[Placement, Precision]:
     """On a GPU, activations have the type of the cache's floats, so that attention takes both as they are."""
     precision = PRECISIONS[kv_cache]
+    placement = Placement(device, fp8_cache=precision.is_fp8)
     if not is_gpu(device):
-        return Placement(device), precision
+        return placement, precision
     if kv_cache not in _NAMED_TYPES and "float16" not in (config.values.get(key) for key in ("dtype", "torch_dtype")):
         precision = precision._replace(dtype=torch.bfloat16)
-    return Placement(device, None if precision.dtype == torch.float32 else precision.dtype), precision
+    return placement._replace(activation_dtype=None if precision.dtype == torch.float32 else precision.dtype), precision

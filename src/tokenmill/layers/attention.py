@@ -75,7 +75,9 @@ class Attention:
         self.scoring["whole_spans"] = spec.whole_spans
         self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
-        self.cache_spec: CacheSpec = KVCacheSpec(num_kv_heads=len(kv_heads), head_dim=head_dim, visibility=visibility)
+        scales = loader.tensors.cache_scales(prefix, spec.kv.num_kv_heads) if loader.fp8_cache else None
+        own_scales = None if scales is None else scales[:, kv_heads.start : kv_heads.stop]
+        self.cache_spec: CacheSpec = KVCacheSpec(len(kv_heads), head_dim, own_scales, visibility=visibility)
         self._head_counts = [len(torch.arange(part.out_features)[part.rows]) // head_dim for part in parts]
 
     def parts(self, prefix: str, q_rows: slice, kv_rows: slice) -> list[Part]:

@@ -35,6 +35,7 @@ class Placement(NamedTuple):
     activation_dtype: torch.dtype | None = None  # the 16-bit type of matmuls' inputs and results; None for float32
     shard: Shard = WHOLE
     expert_parallelism: ExpertParallelism | None = None  # without one, each expert is cut as a dense layer is
+    fp8_cache: bool = False
 
 
 class Part(NamedTuple):
@@ -100,6 +101,7 @@ class Loader:
         placement = placement or Placement()
         self.device = placement.device
         self.shard = placement.shard
+        self.fp8_cache = placement.fp8_cache
         self.expert_parallelism = placement.expert_parallelism
         self._activation_dtype = placement.activation_dtype
         self.rotates = (

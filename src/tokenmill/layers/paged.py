@@ -44,7 +44,7 @@ def _encoded(
         ops.rope(x, *rotation, norm=norm, interleaved=rotary.interleaved, norm_last=qk_rope.norm_last)
     elif norm is not None:
         x = normed_heads(x, norm)
-    if not isinstance(cache.k, torch.Tensor):
+    if not (isinstance(cache.k, torch.Tensor) or cache.k.static):  # static scales were found without this
         # Keys have a few huge channels. Rotating them and the queries alike spreads those out, and changes no score.
         heads = x.flatten(1)
         ops.hadamard(heads, block=x.shape[2] & -x.shape[2], out=heads)

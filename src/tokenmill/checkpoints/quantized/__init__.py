@@ -91,7 +91,7 @@ def reader_for(settings: Config | None, config: Config) -> Callable[[SafeTensors
         scheme: Scheme = FastDeploy(settings, config)
     else:
         scheme = _SCHEMES[choice(settings, "quant_method", list(_SCHEMES))](settings)
-    return lambda files: QuantizedTensors(files, scheme)
+    return lambda files: QuantizedTensors(files, scheme, settings)
 
 
 __all__ = ["SETTINGS_FILES", "reader_for", "settings_of", "weight_stems"]

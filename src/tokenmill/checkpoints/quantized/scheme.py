@@ -15,6 +15,7 @@ from ..config import Config
 from ..file_matrix import FileMatrix
 from ..safetensors import SafeTensors
 from ..tensors import ALL, RowReader, Tensors
+from .cache_scales import is_for_8_bits, read_cache_scales
 from .codes import dequantized
 
 
@@ -94,9 +95,10 @@ class Scheme(abc.ABC):
 
 
 class QuantizedTensors(Tensors):
-    def __init__(self, files: SafeTensors, scheme: Scheme) -> None:
+    def __init__(self, files: SafeTensors, scheme: Scheme, settings: Config) -> None:
         self._files = files
         self._scheme = scheme
+        self._settings = settings
 
     def __contains__(self, name: str) -> bool:
         return self._scheme.is_coded(self._files, name) or self._scheme.has_floats(self._files, name)
@@ -111,6 +113,9 @@ class QuantizedTensors(Tensors):
 
     def read_in_stack(self, name: str, shape: Sequence[int], index: int) -> torch.Tensor:
         return self._files.read_in_stack(name, shape, index)
+
+    def cache_scales(self, attention: str, heads: int) -> torch.Tensor | None:
+        return read_cache_scales(self._files, attention, heads) if is_for_8_bits(self._settings) else None
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         if self._scheme.is_coded(self._files, name):
