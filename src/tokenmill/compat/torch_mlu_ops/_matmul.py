@@ -128,7 +128,7 @@ def smooth_quant_matmul(
     x, weight = coded_operands(a, a_scale, b, b_scale)
     check_choice("dtype", dtype, FLOATS)
     check_output("output", output, (len(a), len(b)), a.device, (dtype,))
-    options = scaled_sum(alpha, c, beta) | {"dtype": dtype, "out": token_view(output, 1, a=a, c=c)}
+    options: dict[str, Any] = scaled_sum(alpha, c, beta) | {"dtype": dtype, "out": token_view(output, 1, a=a, c=c)}
     with renaming_errors(x="a", weight="b", residual="c", out="output"):
         return deliver(ops.linear(x, weight, bias, activation=activation_of(act_mode), **options), output)
 
@@ -169,7 +169,7 @@ def scaled_matmul(
     if is_float := a.dtype in FLOATS:
         refuse("for floats", a_scale=a_scale)
     x = a if is_float else _coded_rows(a, a_scale)
-    options = scaled_sum(alpha, c, beta) | {"dtype": output_dtype, "weight_only": is_float}
+    options: dict[str, Any] = scaled_sum(alpha, c, beta) | {"dtype": output_dtype, "weight_only": is_float}
     with renaming_errors(x="a", weight="b", residual="c"):
         return ops.linear(x, weight, bias, activation=activation_of(act_mode), **options)
 
