@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tokenmill import ops, runtime
+from tokenmill.checkpoints.config import Config
 from tokenmill.checkpoints.file_matrix import Extent, FileMatrix
 from tokenmill.checkpoints.gguf.blocks import TYPES
 from tokenmill.checkpoints.quantized.fp4 import MXFP4Experts
@@ -170,7 +171,8 @@ def test_mxfp4_experts_whose_scales_are_stored_apart(tmp_path, rows):
     scales = torch.randint(255, (3, rows, 5), dtype=torch.uint8)
 
     def experts(read):
-        tensors = QuantizedTensors(saved(tmp_path / "file", x_blocks=blocks, x_scales=scales), MXFP4Experts())
+        files = saved(tmp_path / "file", x_blocks=blocks, x_scales=scales)
+        tensors = QuantizedTensors(files, MXFP4Experts(), Config({}, "config.json"))
         matrices = [getattr(tensors, read)("x_blocks", (3, rows, 160), index)[1::2, 32:] for index in range(3)]
         assert not tensors.unread()
         return loader_of(tensors).expert_linear("abc", matrices, 1).weight

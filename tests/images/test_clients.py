@@ -105,7 +105,7 @@ def test_the_server_reads_no_file(server, tmp_path):
 
 def test_an_image_after_ollamas_context(server, llm):
     client = ollama.Client(server.url, trust_env=False)
-    first = client.generate("m", "hello", options={"num_predict": 3})
+    first = client.generate("m", "hello", options={"num_predict": 3, "temperature": 0})
     options = {"num_predict": 8, "temperature": 0}
     replies = [
         client.generate("m", "?", images=[saved(noise(90, 170, seed))], context=first.context, options=options)

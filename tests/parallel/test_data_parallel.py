@@ -3,10 +3,13 @@
 import asyncio
 import os
 import signal
+import time
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tokenmill import LLM, SamplingParams, Speculation, limits
 from tokenmill.engine.data_parallel.routing import Load, choose
@@ -74,6 +77,21 @@ def test_a_prompt_goes_to_the_rank_that_holds_its_prefix(tmp_path):
         assert busy_ranks(llm) == [0, 1, 2]
         for prompt in prompts[::-1]:
             assert llm.generate([*prompt, 5], SAMPLED)[0].cached_tokens == 160
+
+
+@pytest.mark.parametrize("options", [{}, {"expert_parallel": 2}])
+def test_ranks_may_be_idle_for_longer_than_any_timeout(tmp_path, monkeypatch, options):
+    make_group = dist.ProcessGroupGloo.__init__
+
+    def impatient(group, store, rank, ranks, settings):
+        settings._timeout = timedelta(seconds=3)
+        make_group(group, store, rank, ranks, settings)
+
+    monkeypatch.setattr(dist.ProcessGroupGloo, "__init__", impatient)
+    with split_llm(write_family(tmp_path, "mixtral"), data_parallel=2, **options) as llm:
+        expected = llm.generate(PROMPTS, PARAMS)
+        time.sleep(3.5)
+        assert llm.generate(PROMPTS, PARAMS) == expected
 
 
 def test_a_common_prefix_does_not_leave_the_other_ranks_idle():

@@ -16,12 +16,11 @@ import torch
 from ..background import in_background
 from .communicator import Communicator, dist
 from .launch import Launch
-from .links import Letter, Links
+from .links import IDLE_TIMEOUT, Letter, Links
 from .shared_memory import SharedMemoryCommunicator
 
 _HEARTBEAT_SECONDS = 1.0
 _HEARTBEAT_TIMEOUT = timedelta(seconds=20)  # after which a rank counts as dead
-_IDLE_TIMEOUT = timedelta(days=3650)  # an idle rank waits for messages as long as the heartbeat goes on
 _GLANCE = timedelta(seconds=0.5)  # between two checks of the heartbeat, during a collective
 
 
@@ -71,7 +70,7 @@ class GroupCoordinator:
             options._devices = [gloo.create_device(hostname="127.0.0.1")]
             options._timeout = 3 * _HEARTBEAT_TIMEOUT
             group = gloo(store, self.rank, self.ranks, options)
-        group._set_default_timeout(_HEARTBEAT_TIMEOUT if name == "heartbeat" else _IDLE_TIMEOUT)
+        group._set_default_timeout(_HEARTBEAT_TIMEOUT if name == "heartbeat" else IDLE_TIMEOUT)
         return group
 
     def link(self, peers: Collection[int], receive: Callable[[int, Letter], None]) -> Links:

@@ -5,10 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 
+IDLE_TIMEOUT = timedelta(days=3650)  # an idle rank waits for messages as long as the heartbeat goes on
 _CLOSING_SECONDS = 2
 
 
@@ -72,7 +74,7 @@ class Links:
 
     def _transfer(self, start: Callable[..., Any], tensor: torch.Tensor, peer: int) -> None:
         try:
-            start([tensor], peer, 0).wait()
+            start([tensor], peer, 0).wait(IDLE_TIMEOUT)  # or gloo would keep to the timeout of its rendezvous
         except RuntimeError as error:
             raise ConnectionError from error
 
