@@ -111,7 +111,9 @@ def test_an_image_after_ollamas_context(server, llm):
         client.generate("m", "?", images=[saved(noise(90, 170, seed))], context=first.context, options=options)
         for seed in (1, 2)
     ]
-    assert replies[0].context[:-8] == replies[1].context[:-8]
+    asked = min(len(reply.context) - reply.eval_count for reply in replies)  # a reply may end early
+    assert asked > len(first.context)
+    assert replies[0].context[:asked] == replies[1].context[:asked]
     assert replies[0].context != replies[1].context
 
 

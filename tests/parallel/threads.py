@@ -1,5 +1,6 @@
 """Ranks as threads of this process, over real gloo groups. They start in no time, where a process takes seconds."""
 
+import collections
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from tokenmill.engine.config import EngineConfig
 from tokenmill.engine.messages import blank_message
 from tokenmill.engine.setup import start
 from tokenmill.parallel import Communicator, Launch, coordinator
+
+from ..server.process import wait_until
 
 
 def _group(store, rank, ranks):
@@ -53,8 +56,15 @@ def split_llm(folder, **options):
         crews.append(made := coordinator.GroupCoordinator(*arguments))
         return made
 
+    broadcast, begun = Communicator.broadcast, collections.Counter()
+
+    def counted(communicator, *arguments):
+        begun[id(communicator)] += 1
+        return broadcast(communicator, *arguments)
+
     only_the_thread = SimpleNamespace(_exit=mock.Mock(side_effect=SystemExit))
     with (
+        mock.patch.object(Communicator, "broadcast", counted),
         mock.patch.object(Launch, "_start", begin),
         mock.patch.multiple(engine_ranks, os=only_the_thread, GroupCoordinator=kept),
         mock.patch.object(coordinator, "_GLANCE", timedelta(seconds=0.02)),
@@ -63,10 +73,14 @@ def split_llm(folder, **options):
         try:
             yield llm
         finally:
+            leader, config = llm._loaded.engine.ranks.coordinator, EngineConfig(**options)
+            if not leader.failure and config.data_parallel > 1 and config.expert_parallel > 1:
+                # A rank that was dismissed between two steps would not wait for the last order below.
+                others = [crew.control for crew in crews if crew is not leader]
+                wait_until(lambda: all(begun[id(other)] > begun[id(leader.control)] for other in others))
             llm._loaded.engine.ranks.dismiss()
             for thread in threads:
                 thread.join(60)
             # A group cannot be freed while it waits for an order, which a process does not live to see.
-            leader, config = llm._loaded.engine.ranks.coordinator, EngineConfig(**options)
             if not leader.failure and (config.is_divided or config.expert_parallel > 1):
                 Communicator(leader.control._group).broadcast(blank_message())

@@ -53,8 +53,6 @@ class Gemma4(Decoder):
     def configure(self) -> None:
         config = self.config
         # With "vision", only the tokens of one image see each other.
-        usual = "vision" if "unified" in config.text("model_type", "") else None
-        self.whole_spans = config.values.get("use_bidirectional_attention", usual) == "vision"
         if config.choice("use_bidirectional_attention", ("vision", "all"), "vision") == "all":
             raise ValueError(
                 f"{config.origin} describes an encoder (use_bidirectional_attention), which cannot generate"
@@ -127,7 +125,7 @@ class Gemma4(Decoder):
             "window": self.optional_count("sliding_window") if local else None,
             "scale": 1.0,
             "qk_norm": self.norms,
-            "whole_spans": local and self.whole_spans,
+            "whole_spans": local and self.config.text("use_bidirectional_attention", "") == "vision",
         }
         if index in self.kv_sources:
             return self.attention(SharedAttentionSpec, source=self.kv_sources[index], **settings)
@@ -199,6 +197,7 @@ class Gemma4Unified(Gemma4):
     )
 
     defaults: ClassVar[dict[str, Any]] = Gemma4.defaults | {
+        "use_bidirectional_attention": "vision",
         "max_position_embeddings": 262144,
         "sliding_window": 1024,
         "hidden_size_per_layer_input": 0,
