@@ -29,7 +29,7 @@ def assert_same_values(folder, twin):
     tensors = Checkpoint(folder).tensors()
     for name, values in load_file(twin / "model.safetensors").items():
         assert name in tensors
-        torch.testing.assert_close(tensors.read(name, values.shape), values, rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(tensors.read(name, values.shape).float(), values, rtol=1e-5, atol=1e-6)
     assert not tensors.unread()
 
 

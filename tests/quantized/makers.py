@@ -115,15 +115,72 @@ def hadamard(size):
     return torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
 
 
-def fastdeploy(w, peak, block=0):
-    """With a `block`, the stored matrix undoes the Hadamard transform of its inputs."""
+def _scattered(codes, places, bits):
+    """The bytes that have the code [output, input] at the place `places(output, input)`, counted in codes."""
+    flat = torch.zeros(codes.numel(), dtype=torch.long)
+    flat[places(torch.arange(len(codes))[:, None], torch.arange(codes.shape[1]))] = codes.long() % 2**bits
+    return words(flat, bits).view(torch.int8)
+
+
+def paddle_order(kind, codes):
+    """Signed codes [outputs, inputs], as `weight_quantize` stores them."""
+    outputs, inputs = codes.shape
+
+    def tiled(n, k, together):
+        return n // together * together * inputs + k // 64 * together * 64 + n % together * 64 + k % 64
+
+    def wint8(n, k):
+        return tiled(n, k // 16 * 16 + k % 8 * 2 + k // 8 % 2, 2)
+
+    def wint4(n, k):
+        k = k // 32 * 32 + k // 2 % 4 * 8 + k // 8 % 4 * 2 + k % 2
+        return tiled(n, k // 8 * 8 + k % 2 * 4 + k // 2 % 4, 4)
+
+    def w4a8(n, k):
+        k = k // 32 * 32 + k // 4 % 4 * 8 + k // 16 % 2 * 4 + k % 4
+        return tiled(n, k // 8 * 8 + k % 4 * 2 + k // 4 % 2, 4)
+
+    def w4afp8(n, k):
+        return n * inputs + k // 64 * 64 + k % 32 * 2 + 1 - k // 32 % 2
+
+    places, zero, bits = {
+        "wint8": (wint8, 128, 8),
+        "wint4": (wint4, 8, 4),
+        "w4a8": (w4a8, 0, 4),
+        "w4afp8": (w4afp8, 7, 4),
+    }[kind]
+    return _scattered(codes + zero, places, bits).view(-1, inputs if kind.startswith("wint") else outputs)
+
+
+def fastdeploy(w, peak, block=0, permuted_for=None):
+    """W4A8 or W4AFP8. With a `block`, the stored matrix undoes the Hadamard transform of its inputs."""
     turn = torch.block_diag(*[hadamard(block)] * (w.shape[1] // block)) if block else torch.eye(w.shape[1])
     w = w @ turn / (block or 1)
     peaks = w.abs().amax(1)
     codes = (w / peaks[:, None] * 7).round()
     pairs = (codes[:, 0::2] % 16 + 16 * (codes[:, 1::2] % 16)).byte().view(torch.int8)
     stored = {"quant_weight": pairs.T, "weight_scale": peaks, "activation_scale": torch.tensor([peak])}
+    if permuted_for:
+        n = torch.arange(len(w))
+        shuffled = peaks[n // 16 * 16 + n % 16 // 2 + n % 2 * 8]
+        stored = {
+            "quant_weight": paddle_order(permuted_for, codes),
+            "weight_scale": (peaks / (127 * 112) if permuted_for == "w4a8" else shuffled * 512 / (448 * 7)) * peak,
+            "activation_scale": torch.tensor([1 / peak]),
+        }
     return stored, codes * peaks[:, None] / 7 @ turn
+
+
+def fastdeploy_weight_only(w, kind):
+    if kind == "block_wise_fp8":
+        scales = torch.nn.functional.max_pool2d(w.abs()[None], 128, ceil_mode=True)[0] / 448
+        each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(w), : w.shape[1]]
+        codes = (w / each).to(torch.float8_e4m3fn)
+        return {"quant_weight": codes.view(torch.int8).T, "weight_scale": scales.T}, codes.float() * each
+    top = 127 if kind == "wint8" else 7
+    scales = (w.abs().amax(1) / top).bfloat16()
+    codes = (w / scales[:, None]).round().clamp(-top, top)
+    return {"quant_weight": paddle_order(kind, codes), "weight_scale": scales}, codes * scales[:, None]
 
 
 def save(source, folder, tensors, **settings):

@@ -29,12 +29,13 @@ _DTYPES = {
 _MAX_NDIM = 16
 _PIECE_BYTES = 1 << 24
 _BODY = ("embed_tokens.", "layers.", "norm.")  # a model that was saved without its head has these at the top
+PADDLE_EMBEDDING = "ernie.embed_tokens.weight"  # marks a checkpoint that Paddle wrote
 
 # Old checkpoints store RoPE's tables and causal masks, which follow from the config. Quantised ones may store scales
 # for a cache of 8 bits, which only an FP8 `kv_cache` reads.
 _REDUNDANT = re.compile(
     r"(inv_freq|\.(cos|sin)_cached|\.masked_bias|\.causal_mask|\.(attn|attention)\.bias"
-    r"|\.([qkv]|kv|prob)_(scale|zero_point)|\.[kv]_proj\.output_scale)$"
+    r"|\.([qkv]|kv|prob)_(scale|zero_point)|\.[kv]_proj\.output_scale|\.cache[kv]_matmul\.activation_\w+)$"
 )
 
 
@@ -120,6 +121,10 @@ def by_name(headers: Iterable[Sequence[Entry]], weight_map: Mapping[str, str]) -
         for name in [name for name in entries if name.startswith(_BODY)]:
             if entries.setdefault(f"model.{name}", entries[name]) is not entries.pop(name):
                 raise ValueError(f"{entries[f'model.{name}'].file} has both {name} and model.{name}")
+    if PADDLE_EMBEDDING in entries:  # Paddle saves through NumPy, where its bfloat16 is uint16
+        entries |= {
+            n: entry._replace(dtype=torch.bfloat16) for n, entry in entries.items() if entry.dtype == torch.uint16
+        }
     return dict(sorted(entries.items()))
 
 

@@ -87,7 +87,10 @@ def reader_for(settings: Config | None, config: Config) -> Callable[[SafeTensors
     """Returns what presents the files as a float checkpoint, and refuses unsupported settings before any download."""
     if settings is None:
         return lambda files: files
-    if "quant_method" not in settings and {"moe_quant_type", "quantization"} & settings.values.keys():
+    if (
+        "quant_method" not in settings
+        and {"moe_quant_type", "dense_quant_type", "quantization"} & settings.values.keys()
+    ):
         scheme: Scheme = FastDeploy(settings, config)
     else:
         scheme = _SCHEMES[choice(settings, "quant_method", list(_SCHEMES))](settings)

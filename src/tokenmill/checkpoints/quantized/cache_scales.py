@@ -1,5 +1,7 @@
 """The scales with which a checkpoint was calibrated for an FP8 KV cache. A stored key is the key over its scale."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ..config import Config
@@ -31,9 +33,11 @@ def _read(files: SafeTensors, name: str, heads: int) -> torch.Tensor:
     return scales.expand(heads)
 
 
-def read_cache_scales(files: SafeTensors, attention: str, heads: int) -> torch.Tensor | None:
+def read_cache_scales(
+    files: SafeTensors, attention: str, heads: int, spellings: Sequence[tuple[str, str]] = _NAMES
+) -> torch.Tensor | None:
     """Returns float32 [2, heads], for the keys and the values of the module `attention`, if it has any."""
-    for names in _NAMES:
+    for names in spellings:
         if any(f"{attention}.{name}" in files for name in names):
             return torch.stack([_read(files, f"{attention}.{name}", heads) for name in names])
     return None

@@ -84,6 +84,9 @@ class Scheme(abc.ABC):
     ) -> CodedMatrix:
         raise files.fault(name, "is a quantised stack with its inputs first, which is not supported in this format")
 
+    def cache_scales(self, files: SafeTensors, attention: str, heads: int) -> torch.Tensor | None:
+        return read_cache_scales(files, attention, heads)
+
     def has_floats(self, files: SafeTensors, name: str) -> bool:
         return name in files
 
@@ -115,7 +118,7 @@ class QuantizedTensors(Tensors):
         return self._files.read_in_stack(name, shape, index)
 
     def cache_scales(self, attention: str, heads: int) -> torch.Tensor | None:
-        return read_cache_scales(self._files, attention, heads) if is_for_8_bits(self._settings) else None
+        return self._scheme.cache_scales(self._files, attention, heads) if is_for_8_bits(self._settings) else None
 
     def matrix(self, name: str, shape: tuple[int, int]) -> Stored:
         if self._scheme.is_coded(self._files, name):
