@@ -26,6 +26,7 @@ from .cases import DTYPES, F32, FORMATS, Draw, coded_weight, paged
         ("gelu", lambda x: x * torch.special.ndtr(x)),
         ("gelu_tanh", lambda x: x / 2 * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh())),
         ("sigmoid", lambda x: 1 / (1 + (-x).exp())),
+        ("hardtanh", lambda x: x.clamp(-1, 1)),
         ("softplus", lambda x: x.exp().log1p()),
         ("tanh", lambda x: x.sinh() / x.cosh()),
         ("quick_gelu", lambda x: x / (1 + (-1.702 * x).exp())),

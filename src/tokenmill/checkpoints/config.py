@@ -75,6 +75,10 @@ class Config:
         """Returns a copy with defaults. They leave a null alone, which says that the model lacks the feature."""
         return Config(defaults | self._given, self.origin)
 
+    def with_counts(self, **sources: str) -> "Config":
+        """Returns a copy in which each of these keys has the count that the file keeps under another."""
+        return Config(self._given | {key: self.count(source) for key, source in sources.items()}, self.origin)
+
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
@@ -125,6 +129,12 @@ class Config:
     def choice(self, key: str, choices: Collection[str], default: str = _REQUIRED) -> str:
         value = self.values.get(key)
         return str(self._get(key, default, isinstance(value, str) and value in choices, f"one of {', '.join(choices)}"))
+
+    def require(self, **settings: object) -> None:
+        """Refuses any other value for these keys, where each other value stands for a variant that is not built."""
+        for key, usual in settings.items():
+            if self.values.get(key, usual) != usual:
+                raise ValueError(f"{key} in {self.origin} is {reprlib.repr(self.values[key])}, which is not supported")
 
     def section(self, key: str) -> "Config":
         """Returns the nested object under `key`, which is empty if the key is absent."""

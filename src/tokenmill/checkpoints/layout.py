@@ -13,12 +13,18 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"]
-_TOKENIZER_PARTS = ["tokenizer.model", "vocab.json", "merges.txt"]  # needed only without tokenizer.json
+_TOKENIZER_PARTS = [
+    "tokenizer.model",
+    "qwen.tiktoken",
+    "vocab.json",
+    "merges.txt",
+]  # needed only without tokenizer.json
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 # What a quantised copy of a model takes along.
 COMPANIONS = [
     "generation_config.json",
     "tokenizer*",
+    "qwen.tiktoken",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
@@ -67,7 +73,8 @@ def small_files(names: Collection[str]) -> list[str]:
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
-    return "tokenizer.json" in names or "tokenizer.model" in names or {"vocab.json", "merges.txt"} <= {*names}
+    whole = {"tokenizer.json", "tokenizer.model", "qwen.tiktoken"}
+    return bool(whole & {*names}) or {"vocab.json", "merges.txt"} <= {*names}
 
 
 def refuse_adapter(model: str, names: Collection[str]) -> None:

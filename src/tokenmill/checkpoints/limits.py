@@ -23,9 +23,12 @@ PATTERN_SECONDS = 1  # to match one against a module's name
 _BY_KEY = [
     (re.compile(r"^(n|num|num_\w+|encoder|decoder)_layers?$|\.block_count$"), LAYERS),
     (re.compile(r"_experts$|\.expert_count$"), EXPERTS),
-    (re.compile(r"_heads$|^n_head$|\.head_count(_kv)?$"), HEADS),
-    (re.compile(r"head_(dim|size)$|\.(key|value)_length$"), HEAD_DIM),
-    (re.compile(r"(hidden|intermediate)_size(_mlp)?$|^n_embd$|_lora_rank$|(embedding|forward)_length$"), CHANNELS),
+    (re.compile(r"_heads$|^n_head$|^multi_query_group_num$|\.head_count(_kv)?$"), HEADS),
+    (re.compile(r"head_(dim|size)$|^kv_channels$|\.(key|value)_length$"), HEAD_DIM),
+    (
+        re.compile(r"(hidden|intermediate)_size(_mlp)?$|^n_embd$|^d_model$|_lora_rank$|(embedding|forward)_length$"),
+        CHANNELS,
+    ),
     (re.compile(r"vocab_size$"), VOCAB_SIZE),
 ]
 

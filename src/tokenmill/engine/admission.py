@@ -53,13 +53,15 @@ class Prompt(NamedTuple):
 
     def after(self, earlier: Sequence[int], loaded: "Loaded") -> Self:
         """Returns the prompt behind earlier tokens, without a BOS of its own."""
-        has_bos = self.token_ids[:1] == [loaded.tokenizer.frame(1)[0][0]]
-        shift = len(earlier) - has_bos
+        frame = [token for token, _ in loaded.tokenizer.frame(1)]
+        opening = frame[: frame.index(None)]
+        skipped = len(opening) if self.token_ids[: len(opening)] == opening else 0
+        shift = len(earlier) - skipped
         images = [
             PromptImage(image, [range(span.start + shift, span.stop + shift) for span in spans])
             for image, spans in self.images
         ]
-        return self._replace(token_ids=[*earlier, *self.token_ids[has_bos:]], images=images)
+        return self._replace(token_ids=[*earlier, *self.token_ids[skipped:]], images=images)
 
 
 class _Settings(NamedTuple):

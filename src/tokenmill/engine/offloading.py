@@ -36,7 +36,8 @@ def _identity(options: EngineConfig, files: Sequence[Path], runners: Sequence[Mo
         [*_states_of(files)],
         options.quant,
         runners[0].config.precision,
-        [(type(runner.model).__name__, runner.config.context > runner.model.context) for runner in runners],  # LongRoPE
+        # Past a model's default context, LongRoPE's and Qwen 1's frequencies depend on the context.
+        [(type(one.model).__name__, max(one.config.context, one.model.context)) for one in runners],
     )
     digest.update(repr(facts).encode())
     return digest.digest()

@@ -92,7 +92,8 @@ class Loaded:
 def eos_ids_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
     configs = checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation
     listed = [token for config in configs for token in config.items("eos_token_id", int)]
-    return frozenset(token for token in [*listed, tokenizer.special_id("eos_token")] if token is not None)
+    named = [*tokenizer.end_ids, tokenizer.special_id("eos_token")]
+    return frozenset(token for token in [*listed, *named] if token is not None)
 
 
 def _defaults(checkpoint: Checkpoint) -> SamplingParams:

@@ -22,6 +22,7 @@ class AttentionNames(NamedTuple):
     out: str = "o_proj"
     q_norm: str = "q_norm"
     k_norm: str = "k_norm"
+    qkv: str | None = None  # if one matrix has all queries, then all keys and then all values
 
 
 _USUAL_NAMES = AttentionNames()
@@ -38,6 +39,7 @@ class AttentionSpec:
     scale: float | None = None  # this and the next two as in `ops.paged_attention`
     window: int | None = None
     chunk: int | None = None
+    alibi_bias_max: float | None = None  # with ALiBi: the last head's slope is 2 to the minus this
     whole_spans: bool = False  # whether the slots of an image attend to each other both ways
     qk_norm: NormSpec | None = None  # of each head of the queries and keys, before RoPE
     out_scale: float = 1.0  # multiplies the result before the residual is added
@@ -73,6 +75,10 @@ class Attention:
         self.kv_heads = kv_heads
         self.scoring: dict[str, Any] = {"scale": spec.scale, "window": spec.window, "chunk": spec.chunk}
         self.scoring["whole_spans"] = spec.whole_spans
+        if spec.alibi_bias_max is not None:
+            self.scoring["alibi_slopes"] = ops.alibi_slopes(
+                spec.num_heads, first=heads.start, count=len(heads), max_bias=spec.alibi_bias_max, device=loader.device
+            )
         self.input_format = self.qkv.input_format
         visibility = Visibility(window=spec.window, chunk=spec.chunk)
         scales = loader.tensors.cache_scales(prefix, spec.kv.num_kv_heads) if loader.fp8_cache else None
@@ -83,6 +89,11 @@ class Attention:
     def parts(self, prefix: str, q_rows: slice, kv_rows: slice) -> list[Part]:
         """Returns what to read for the queries, keys and values of this rank, whose channels are these rows."""
         kv_width = self.spec.kv.num_kv_heads * self.spec.kv.head_dim
+        if merged := self.spec.names.qkv:
+            keys = self.spec.num_heads * self.spec.kv.head_dim
+            starts = (0, q_rows), (keys, kv_rows), (keys + kv_width, kv_rows)
+            total = keys + 2 * kv_width
+            return [Part(f"{prefix}.{merged}", total, slice(at + rows.start, at + rows.stop)) for at, rows in starts]
         others = [Part(f"{prefix}.{name}_proj", kv_width, kv_rows) for name in "kv"]
         return self.query_parts(f"{prefix}.q_proj", q_rows) + others
 
@@ -104,7 +115,10 @@ class Attention:
 
     def project(self, x: Rows) -> Sequence[torch.Tensor]:
         """Returns each of the `parts`, as views [tokens, heads, head_dim]."""
-        return self.qkv(x).view(x.shape[0], -1, self.spec.kv.head_dim).split_with_sizes(self._head_counts, 1)
+        return self.split(self.qkv(x))
+
+    def split(self, qkv: torch.Tensor) -> Sequence[torch.Tensor]:
+        return qkv.view(len(qkv), -1, self.spec.kv.head_dim).split_with_sizes(self._head_counts, 1)
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch, cache: KVPages

@@ -53,10 +53,10 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
-class LayerNorm:
-    weight: torch.Tensor
-    bias: torch.Tensor
-    eps: float
+class LayerNorm(RMSNorm):
+    """Subtracts each row's mean before the RMSNorm, and adds any `bias` after it."""
+
+    bias: torch.Tensor | None = None
 
     @classmethod
     def load(cls, loader: Loader, name: str, width: int, eps: float) -> "LayerNorm":
@@ -68,3 +68,7 @@ class LayerNorm:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """Normalises `x` [..., width] into a new tensor."""
         return cast(torch.Tensor, ops.layer_norm(x, self.weight, self.bias, eps=self.eps))
+
+    def to_format(self, x: torch.Tensor, input_format: InputFormat, mean_square: torch.Tensor | None = None) -> Rows:
+        assert mean_square is None
+        return cast(Rows, ops.layer_norm(x, self.weight, self.bias, eps=self.eps, **_options_for(input_format, x)))

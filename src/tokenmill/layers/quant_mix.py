@@ -14,10 +14,10 @@ from ..formats import QUANTIZATIONS
 
 # Values and down projections, under transformers' names and under GGUF's. Their errors cost most for their size.
 _SENSITIVE = re.compile(
-    r"\.(v_proj|qkv_proj|in_proj_qkv|kv_a_proj_with_mqa|down_proj|w2|output_linear|attn_v|attn_qkv|ffn_down\w*)"
-    r"(\.weight)?$"
+    r"\.(v_proj|qkv_proj|in_proj_qkv|kv_a_proj_with_mqa|c_attn|query_key_value|Wqkv|attn_v|attn_qkv"
+    r"|down_proj|(?<!mlp\.)w2|mlp\.c_proj|dense_4h_to_h|output_linear|ffn_down\w*)(\.weight)?$"
 )
-_ODD_LAYER = re.compile(r"(layers|blk)\.\d*[13579]\.")
+_ODD_LAYER = re.compile(r"(layers|blk|blocks|\.h)\.\d*[13579]\.")
 _FEEDERS = {"gate_proj": 1, "up_proj": 1, "gate_up_proj": 2}  # of a down projection, and the matrices in each
 _SAMPLED_ROWS = 2048
 _ROWS_AT_ONCE = 32

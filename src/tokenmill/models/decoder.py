@@ -36,17 +36,18 @@ from ..layers.recurrent import RecurrentMixer
 from ..layers.vocabulary import load_embedding
 from .mtp import MTPLayout
 
-# (body, head). Multimodal checkpoints keep their text model under `language_model`, in several ways.
-_ROOTS = [
-    ("model", "lm_head"),
-    ("backbone", "lm_head"),
-    ("language_model.model", "language_model.lm_head"),
-    ("language_model.backbone", "language_model.lm_head"),
-    ("model.language_model", "lm_head"),
-    ("language_model", "lm_head"),
-    ("model.text_model", "lm_head"),
-]
-_ANY_ROOT = r"(model\.|ernie\.)?(language_model\.|text_model\.)?(model\.|backbone\.)?"  # any of those, or Paddle's
+# Each body has its head under this prefix. Multimodal checkpoints keep their text model in several ways.
+_ROOTS = {
+    "model": "",
+    "backbone": "",
+    "language_model.model": "language_model.",
+    "language_model.backbone": "language_model.",
+    "model.language_model": "",
+    "language_model": "",
+    "model.text_model": "",
+}
+# Any of those, Paddle's, or that of the families that follow GPT-2.
+_ANY_ROOT = r"(model\.|ernie\.|transformer\.)?(language_model\.|text_model\.)?(model\.|backbone\.)?"
 
 
 class Decoder(abc.ABC):
@@ -63,7 +64,10 @@ class Decoder(abc.ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # for keys that config.json lacks
     activation_key = "hidden_act"
     eps_key = "rms_norm_eps"
+    roots: ClassVar[dict[str, str]] = _ROOTS
     embedding_name = "embed_tokens"
+    layers_name = "layers"
+    head_name = "lm_head"
     final_norm_name = "norm"
     mixer_norm_name = "input_layernorm"
     mlp_norm_name = "post_attention_layernorm"
@@ -202,19 +206,20 @@ class Decoder(abc.ABC):
     def _own(self) -> re.Pattern[str]:
         """Matches the names of the language model's tensors."""
         ends = "|".join(map(re.escape, self.end_names()))
-        return re.compile(rf"{_ANY_ROOT}(layers\.(?P<layer>\d{{1,9}})|{ends})\.")
+        return re.compile(rf"{_ANY_ROOT}({re.escape(self.layers_name)}\.(?P<layer>\d{{1,9}})|{ends})\.")
 
     def end_names(self) -> list[str]:
         """Returns the names of the modules outside the layers."""
-        return [self.embedding_name, self.final_norm_name, "lm_head"]
+        return [self.embedding_name, self.final_norm_name, self.head_name]
 
     def body(self, tensors: Tensors) -> str:
         """Returns what the names of the embedding and the layers start with."""
-        return next((body for body, _ in _ROOTS if f"{body}.{self.final_norm_name}.weight" in tensors), "model")
+        found = (body for body in self.roots if f"{body}.{self.final_norm_name}.weight" in tensors)
+        return next(found, next(iter(self.roots)))
 
     def layer_name(self, tensors: Tensors, index: int) -> str:
         """Returns what the names of a layer's tensors start with."""
-        return f"{self.body(tensors)}.layers.{index}"
+        return f"{self.body(tensors)}.{self.layers_name}.{index}"
 
     def layer_of(self, tensor: str) -> int | None:
         """Returns the index of the layer that a stored tensor belongs to, if there is one."""
@@ -228,14 +233,14 @@ class Decoder(abc.ABC):
             if self.owns(tensor.name) and (self.layer_of(tensor.name) or 0) < self.num_layers
         ]
         held_once = self.tied and any(f"{self.embedding_name}." in tensor.name for tensor in own)
-        return [tensor for tensor in own if not (held_once and "lm_head." in tensor.name)]
+        return [tensor for tensor in own if not (held_once and f"{self.head_name}." in tensor.name)]
 
     def load_ends(self, loader: Loader) -> None:
         """Loads all but the blocks: the embedding, the final norm and the head."""
         body = self.body(loader.tensors)
         self._shard = loader.shard
         self.norm = self.load_norm(loader, f"{body}.{self.final_norm_name}")
-        names = f"{body}.{self.embedding_name}.weight", f"{dict(_ROOTS)[body]}.weight"
+        names = f"{body}.{self.embedding_name}.weight", f"{self.roots[body]}{self.head_name}.weight"
         shape = self.vocab_size, self.hidden_size
         if self.has_head:
             self.embedding, self.head = load_vocabulary(loader, *names, shape, self.tied)
@@ -279,7 +284,7 @@ class Decoder(abc.ABC):
         return bool(self._own.match(tensor))
 
     def ignores(self, tensor: str) -> bool:
-        if not self.has_head and tensor == "lm_head.weight":
+        if not self.has_head and tensor.endswith(f"{self.head_name}.weight"):
             return True
         return tensor.removeprefix("model.").startswith(self.towers) or self.layer_of(tensor) in self._mtp_layers
 

@@ -13,10 +13,10 @@ from .base import Model
 from .mtp import MTPHead
 
 _SUGGESTED = ("q8_0", "q6_k", "q5_k", "q4_k", "q4_0")  # the more accurate first
-_HEAD = re.compile(r"(lm_head|^output)\.weight$")
-_EMBEDDING = re.compile(r"(embed_tokens|\.embeddings|^token_embd)\.weight$")
+_HEAD = re.compile(r"(lm_head|output_layer|^output)\.weight$")
+_EMBEDDING = re.compile(r"(embed_tokens|\.(word_)?embeddings|\.wte|^token_embd)\.weight$")
 _TABLE = re.compile(r"(embed_tokens_per_layer|per_layer_token_embd)\.weight$")  # never tied to the head
-_SLICED = re.compile(r"(embed_tokens(_per_layer)?|\.embeddings|token_embd)\.weight\b")
+_SLICED = re.compile(r"(embed_tokens(_per_layer)?|\.(word_)?embeddings|\.wte|token_embd)\.weight\b")
 _EXPERT = re.compile(r"\.experts\.|_exps\.|block_sparse_moe\.(in|out)put_linear\.")
 _CACHE_SHARE = 0.1  # of the memory, which a suggested quant should leave free
 

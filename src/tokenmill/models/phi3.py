@@ -3,25 +3,9 @@
 from typing import Any, ClassVar
 
 from ..checkpoints import Config
-from ..layers import Attention, AttentionSpec, FeedForwardSpec, Loader, MixerSpec, Part
+from ..layers import FeedForwardSpec, MixerSpec
+from ..layers.attention import AttentionNames
 from .decoder import Decoder
-
-
-class MergedAttentionSpec(AttentionSpec):
-    def load(self, loader: Loader, block: str) -> Attention:
-        return MergedAttention(loader, block, self)
-
-
-class MergedAttention(Attention):
-    """Attention whose checkpoint has one matrix for all queries, then all keys and then all values."""
-
-    def parts(self, prefix: str, q_rows: slice, kv_rows: slice) -> list[Part]:
-        kv = self.spec.kv
-        keys = self.spec.num_heads * kv.head_dim
-        values = keys + kv.num_kv_heads * kv.head_dim
-        total = values + kv.num_kv_heads * kv.head_dim
-        starts = (0, q_rows), (keys, kv_rows), (values, kv_rows)
-        return [Part(f"{prefix}.qkv_proj", total, slice(at + rows.start, at + rows.stop)) for at, rows in starts]
 
 
 class Phi3(Decoder):
@@ -40,7 +24,7 @@ class Phi3(Decoder):
         return Config(config.values | {key: rope.values | longrope}, config.origin)
 
     def mixer(self, index: int) -> MixerSpec:
-        return self.attention(MergedAttentionSpec, window=self.optional_count("sliding_window"))
+        return self.attention(names=AttentionNames(qkv="qkv_proj"), window=self.optional_count("sliding_window"))
 
     def feed_forward(self, index: int) -> FeedForwardSpec:
         return self.mlp(projections=("gate_up_proj", "gate_up_proj", "down_proj"), bias=self.mlp_bias)

@@ -42,7 +42,8 @@ def activate(
     For a gated unit, pass the two views from `chunk(2, -1)`.
 
     activation: "relu", "relu2" (its square), "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "softplus", "tanh",
-        None, or "swiglu_oai". That is gpt-oss's gated unit, quick_gelu(min(x, 7)) * (clamp(times, -7, 7) + 1).
+        "hardtanh" (a clamp to 1), None, or "swiglu_oai". That is gpt-oss's gated unit,
+        quick_gelu(min(x, 7)) * (clamp(times, -7, 7) + 1).
     times: in x's shape, or [..., 1] with one factor for each row.
     slope: turns "silu" into x * sigmoid(slope * x).
     bias, times_bias: [width] or, with `offsets`, [experts, width].

@@ -114,7 +114,7 @@ def _quantize_ends(model: Decoder, source: Tensors, recipe: Recipe) -> tuple[Dec
         tensors.coded |= quantized({name: tensors.read(name, shape)}, target)
     quantized_model = copy.copy(model)
     quantized_model.load_ends(Loader(tensors, None, lambda name: None))
-    heads = {name for name in tensors.reads if name.endswith("lm_head.weight")}
+    heads = {name for name in tensors.reads if name.endswith(f"{model.head_name}.weight")}
     return quantized_model, tensors.coded, heads | tensors.coded.keys()
 
 

@@ -130,6 +130,7 @@ CASES = [
     *(Case("activate", name, partial(activate, activation=name)) for name in ("relu", "gelu_tanh", "quick_gelu")),
     *(Case("activate", name, partial(activate, activation=name)) for name in ("sigmoid", "tanh", "relu2")),
     Case("activate", "swiglu_oai", partial(activate, activation="swiglu_oai", gated=True, scale=8)),
+    Case("activate", "hardtanh-by-row", partial(activate, activation="hardtanh", by_row=True)),
     Case("activate", "softplus-by-row", partial(activate, activation="softplus", by_row=True)),
     Case("activate", "swish", partial(activate, activation="silu", slope=0.6)),
     Case("activate", "gated-gelu", partial(activate, activation="gelu", gated=True), True),

@@ -182,14 +182,14 @@ class Vocabulary:
         is_mistral = "[INST]" in template and "<<SYS>>" not in template
         return "first" if is_mistral or controls.difference(self._roles.get(role) for role in _ROLES) else "regardless"
 
-    def _framing(self, role: str, by_default: bool) -> int | None:
-        """Returns the id of the BOS or EOS token if it is added to each text, or else None."""
+    def _framing(self, role: str, by_default: bool) -> list[int]:
+        """Returns the id of the BOS or EOS token, if it is added to each text."""
         is_needed = (self._model, role) == ("gemma4", "bos")  # its first files wrongly say that it is not added
         if not (is_needed or self._metadata.flag(f"tokenizer.ggml.add_{role}_token", by_default)):
-            return None
+            return []
         if role not in self._roles:
             raise ValueError(f"{self._metadata.origin} lacks tokenizer.ggml.{role}_token_id")
-        return self._roles[role]
+        return [self._roles[role]]
 
     def definition(self) -> Definition:
         builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
@@ -210,7 +210,7 @@ class Vocabulary:
                 if (kind := self._types[i]) not in (_Type.NORMAL, _Type.BYTE)
             ]
         )
-        bpe.frame(backend, bos_id=self._framing("bos", adds_bos), eos_id=self._framing("eos", False))
+        bpe.frame(backend, self._framing("bos", adds_bos), self._framing("eos", False))
         special = {name: self.tokens[self._roles[role]] for role, name in _ROLES.items() if role in self._roles}
         templates = {name: self._metadata.text(key) for name, key in _TEMPLATES.items() if key in self._metadata}
         return Definition(backend=backend, special=special, templates=templates, template_advice=_TEMPLATE_ADVICE)

@@ -1,6 +1,6 @@
 """Text to token ids and back."""
 
-from .folder import Definition
+from .definition import Definition
 from .tokenizer import Tokenizer
 
 __all__ = ["Definition", "Tokenizer"]

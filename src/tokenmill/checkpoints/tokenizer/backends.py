@@ -1,10 +1,11 @@
 """Reads a folder's vocabulary from tokenizer.json, or else from the older files that transformers also takes."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from ...files import read_text
 from ..config import Config
@@ -16,7 +17,7 @@ _SPLITTING_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 def read_backend(folder: Path, settings: Config) -> tokenizers.Tokenizer:
     """Returns the folder's vocabulary. `settings` is its tokenizer_config.json."""
-    readers = {"tokenizer.json": _read_json, "tokenizer.model": _read_sentencepiece, "vocab.json": _read_byte_level}
+    readers = {"tokenizer.json": _read_json, "tokenizer.model": read_sentencepiece, "vocab.json": _read_byte_level}
     for name, read in readers.items():
         if (folder / name).is_file():
             return read(folder / name, settings)
@@ -26,15 +27,15 @@ def read_backend(folder: Path, settings: Config) -> tokenizers.Tokenizer:
 def frame_as_configured(backend: tokenizers.Tokenizer, settings: Config, special: Mapping[str, str]) -> None:
     """Has `backend` add the BOS and EOS that `settings` asks for. Only tokenizer.json says that by itself."""
 
-    def id_if_added(name: str) -> int | None:
+    def added(name: str) -> list[int]:
         if not settings.flag(f"add_{name}", False):
-            return None
+            return []
         index: int | None = backend.token_to_id(special[name]) if name in special else None
         if index is None:
             raise ValueError(f"{settings.origin} sets add_{name}, but names no {name} of the vocabulary")
-        return index
+        return [index]
 
-    bpe.frame(backend, bos_id=id_if_added("bos_token"), eos_id=id_if_added("eos_token"))
+    bpe.frame(backend, added("bos_token"), added("eos_token"))
 
 
 def _read_json(file: Path, settings: Config) -> tokenizers.Tokenizer:
@@ -46,7 +47,8 @@ def _read_json(file: Path, settings: Config) -> tokenizers.Tokenizer:
     return backend
 
 
-def _read_sentencepiece(file: Path, settings: Config) -> tokenizers.Tokenizer:
+def read_sentencepiece(file: Path, settings: Config, *, as_library: bool = False) -> tokenizers.Tokenizer:
+    """Follows transformers' conversion or, `as_library`, what SentencePiece makes of each text between added tokens."""
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
@@ -66,6 +68,7 @@ def _read_sentencepiece(file: Path, settings: Config) -> tokenizers.Tokenizer:
     types = ModelProto.SentencePiece
     rules = model.normalizer_spec
     scheme: bpe.PrependScheme = "always" if settings.flag("legacy", False) else "first"
+    scheme = "regardless" if as_library else scheme
     backend = bpe.sentencepiece(
         ids,
         scores={piece.piece: piece.score for piece in model.pieces if piece.type == types.NORMAL},
@@ -83,11 +86,18 @@ def _read_sentencepiece(file: Path, settings: Config) -> tokenizers.Tokenizer:
         ]
     if steps:
         backend.normalizer = normalizers.Sequence(steps + ([backend.normalizer] if backend.normalizer else []))
+    added = [piece for piece in model.pieces if piece.type in (types.UNKNOWN, types.CONTROL)]
+    users = [piece for piece in model.pieces if piece.type == types.USER_DEFINED]
+    if as_library and users:  # as added tokens, each would be followed by a new space
+        longest_first = sorted((piece.piece for piece in users), key=len, reverse=True)
+        backend.pre_tokenizer = pre_tokenizers.Split(
+            tokenizers.Regex("|".join(map(re.escape, longest_first))), "isolated"
+        )
+        backend.model.ignore_merges = True
     backend.add_tokens(
         [
             tokenizers.AddedToken(piece.piece, normalized=False, special=piece.type != types.USER_DEFINED)
-            for piece in model.pieces
-            if piece.type in (types.UNKNOWN, types.CONTROL, types.USER_DEFINED)
+            for piece in (added if as_library else added + users)
         ]
     )
     return backend

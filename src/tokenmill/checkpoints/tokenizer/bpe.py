@@ -1,7 +1,7 @@
 """Builds byte-level and SentencePiece tokenizers from a bare vocabulary, for files that hold no more than that."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import tokenizers
@@ -83,7 +83,7 @@ SPLITTINGS = {
 }
 
 
-def _merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair whose result scores best, and among equals the leftmost.
 
     So in a run of one character the piece on the left keeps growing, and longer left parts must rank first.
@@ -126,7 +126,7 @@ def sentencepiece(
     prepend_scheme: PrependScheme,
 ) -> tokenizers.Tokenizer:
     """Returns a tokenizer in the manner of Llama 2 and Mistral. Merges make the pieces that have `scores`."""
-    return _with_space_marks(ids, _merges_by_score(scores), unknown, prepend_scheme)
+    return _with_space_marks(ids, merges_by_score(scores), unknown, prepend_scheme)
 
 
 def raw_text(
@@ -157,10 +157,11 @@ def _with_space_marks(
     return backend
 
 
-def frame(backend: tokenizers.Tokenizer, bos_id: int | None, eos_id: int | None) -> None:
+def frame(backend: tokenizers.Tokenizer, before: Sequence[int], after: Sequence[int]) -> None:
     """Makes `backend` put these tokens before and after each text."""
-    before = {} if bos_id is None else {"bos": bos_id}
-    after = {} if eos_id is None else {"eos": eos_id}
+    first, last = (
+        {f"{name}{i or ''}": id for i, id in enumerate(ids)} for name, ids in (("bos", before), ("eos", after))
+    )
     backend.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after], special_tokens=[*before.items(), *after.items()]
+        single=[*first, "$A", *last], special_tokens=[*first.items(), *last.items()]
     )

@@ -7,7 +7,7 @@ import tokenizers
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
 }
 _BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -53,9 +53,9 @@ class Spelling:
 
     def _from_byte_alphabet(self, token: int, piece: str) -> bytes:
         """An added token is spelt as plain text, unless it only repeats a piece of the model's own."""
-        if not all(character in _BYTE_OF for character in piece):
+        if not all(character in BYTE_OF for character in piece):
             return piece.encode()
-        spelt = bytes(_BYTE_OF[character] for character in piece)
+        spelt = bytes(BYTE_OF[character] for character in piece)
         if token not in self._added_ids:
             return spelt
         repeats = self._backend.model.id_to_token(token) == piece and (len(piece) == 1 or _is_utf8(spelt))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from .bounded import BoundedEncoder, check_length
-from .folder import Definition, read_folder
+from .definition import Definition
+from .folder import read_folder
 from .guarded import GuardedEncoder
 from .spelling import Spelling
 
@@ -17,16 +18,23 @@ class Tokenizer:
     def __init__(self, source: Path | Definition) -> None:
         """Reads a folder as transformers saves it, or takes a definition that another reader has made."""
         definition = read_folder(source) if isinstance(source, Path) else source
-        self._backend, self.special, templates, self.template_advice = definition
-        self.chat_template = templates.get("default")
-        self.tool_template = templates.get("tool_use")
+        self._backend, self.special, templates, self.template_advice, ends, self._template_edits = definition
+        edited = {name: self._edited(source) for name, source in templates.items()}
+        self.chat_template = edited.get("default")
+        self.tool_template = edited.get("tool_use")
         self._encoder = BoundedEncoder(self._backend)
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {index: token.content for index, token in added.items()}
         self.added_ids = {text: index for index, text in self.added_tokens.items()}
+        self.end_ids = [self.added_ids[text] for text in ends]
         self.marker_ids: dict[str, int] = {}
         self.silent_ids = frozenset(index for index, token in added.items() if token.special)
         self._spelling = Spelling(self._backend, self.added_tokens)
+
+    def _edited(self, template: str) -> str:
+        for old, new in self._template_edits:
+            template = template.replace(old, new)
+        return template
 
     def with_markers(self, markers: Collection[str]) -> Self:
         """Returns a tokenizer that decodes these added tokens as text, even where they are flagged as special.
@@ -41,7 +49,7 @@ class Tokenizer:
     def with_template(self, source: str) -> Self:
         """Returns a tokenizer that has this chat template, with tools and without."""
         changed = copy.copy(self)
-        changed.chat_template = source
+        changed.chat_template = self._edited(source)
         changed.tool_template = None
         return changed
 

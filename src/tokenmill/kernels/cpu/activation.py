@@ -62,6 +62,7 @@ _FUNCTIONS: dict[str, Callable[[Vec], Vec]] = {
     "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
     "softplus": _softplus,
     "tanh": tanh,
+    "hardtanh": lambda x: minimum(1.0, maximum(-1.0, x)),
 }
 
 

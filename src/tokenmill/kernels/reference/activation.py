@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softplus": functional.softplus,
     "tanh": torch.tanh,
+    "hardtanh": functional.hardtanh,
 }
 
 

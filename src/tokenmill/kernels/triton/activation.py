@@ -48,6 +48,8 @@ def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x) + tl.where(small > 0.01, tl.log(1 + small), series)
     elif NAME == "tanh":
         x = tanh(x)
+    elif NAME == "hardtanh":
+        x = tl.where(x > 1, 1.0, tl.where(x < -1, -1.0, x))
     else:
         tl.static_assert(NAME == "")
     return x
