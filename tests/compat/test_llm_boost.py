@@ -11,6 +11,7 @@ from tokenmill.compat.llm_boost import LlamaBoost, LlmBoostRegister, QwenBoost
 
 from ..docs import blocks_of
 from ..engine.tiny import VOCABULARY, random_ids
+from ..parallel.threads import on_ranks
 
 SETTINGS = {
     "compute_dtype": torch.float32,
@@ -105,6 +106,63 @@ def test_prefill_in_two_pieces_and_decode(name, kind, changes):
         inputs = host.inputs([range(first, first + 1), range(second, second + 1)])
         got = boost.forward(inputs | {"position_ids": None, "lm_head_indices": None})
         assert_close(got, host.expected((0, first), (1, second)))
+
+
+def part_of(weights, rank, divided_head):
+    """One of two ranks' weights. The MLP's 109 channels and the vocabulary do not divide evenly."""
+
+    def own(name, tensor):
+        if "w_qkv" in name or "w_gate_hidden" in name:
+            stacked = tensor.split([192, 64, 64]) if "w_qkv" in name else tensor.chunk(2)
+            return torch.cat([part.chunk(2)[rank] for part in stacked])
+        if name.endswith(("wo.weight", "w2.weight")):
+            return tensor.chunk(2, 1)[rank]
+        return tensor.chunk(2)[rank] if divided_head and "lm_head" in name else tensor
+
+    return {name: own(name, tensor) for name, tensor in weights.items()}
+
+
+@pytest.mark.parametrize("divided_head", [False, True])
+def test_two_ranks_each_get_all_logits(divided_head):
+    host = Host(attention_bias=True, mlp_bias=True)
+
+    def run(group):
+        boost = LlmBoostRegister.get_instance(model_name="Qwen", config=SETTINGS, group=group)
+        boost.set_weights(part_of(host.weights(), group.rank(), divided_head), torch.float32)
+        boost.set_kvcache()
+        assert boost.k_caches[0].shape == (9, 5, 1, 32)
+        boost.add_flags(True)
+        prefill = boost.forward(host.inputs([range(8), range(3)]))
+        boost.add_flags(False)
+        return torch.cat([prefill, boost.forward(host.inputs([range(8, 9), range(3, 4)]))])
+
+    first, second = on_ranks(2, run)
+    assert torch.equal(first, second)
+    assert_close(first, host.expected((0, 0), (0, 7), (1, 2), (0, 8), (1, 3)))
+
+
+def test_what_one_rank_gets_wrong_is_an_error_on_all():
+    host = Host(rms_norm_eps=1e-5)
+    inputs = host.inputs([range(8), range(3)])
+
+    def run(group):
+        with pytest.raises(ValueError, match="n_kv_heads is 3, which 2 ranks cannot divide"):
+            LlamaBoost(SETTINGS | {"n_kv_heads": 3}, group)
+        boost, rank = LlamaBoost(SETTINGS, group), group.rank()
+        own = part_of(host.weights(), rank, True)
+        with pytest.raises(ValueError, match=r"w_qkv.weight has shape \[320, 192\]"):
+            boost.set_weights(host.weights() if rank else own)
+        with pytest.raises(ValueError, match=r"lm_head.weight has shape \[166 \+ 331"):
+            boost.set_weights(part_of(host.weights(), rank, not rank))
+        boost.set_weights(own, torch.float32)
+        boost.set_kvcache()
+        boost.add_flags(True)
+        for changes, message in ({"seq_lens": [1]}, "seq_lens has 1 entries"), ({"lm_head_indices": [1]}, "different"):
+            with pytest.raises(ValueError, match=message):
+                boost.forward(inputs | changes if rank else inputs)
+        return boost.forward(inputs)
+
+    assert_close(on_ranks(2, run)[1], host.expected((0, 0), (0, 7), (1, 2)))
 
 
 def test_supplied_caches_are_written_with_tokens_before_heads():

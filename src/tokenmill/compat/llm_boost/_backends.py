@@ -9,11 +9,13 @@ import torch
 from ...cache import KVPages
 from ...checkpoints import Config
 from ...host import attainable_memory
-from ...layers import Loader
+from ...layers.linear import Linear
 from ...models import Llama
 from ...models.footprint import in_units
 from ...models.unused import check_unused
+from ...parallel import Communicator
 from ._inputs import forward_batch_of, rope_table_of
+from ._ranks import Ranks, SummingLoader
 from ._registry import LlmBoostRegister
 from ._weights import Parameters, is_inside
 
@@ -40,11 +42,15 @@ def _dtype(name: str, given: object) -> torch.dtype:
 
 
 class _Boost:
-    """A back end, whose `config` is an object or a mapping. Call `set_weights` and `set_kvcache`, then `forward`."""
+    """A back end, whose `config` is an object or a mapping. Call `set_weights` and `set_kvcache`, then `forward`.
+
+    With a torch.distributed `group`, each of its ranks makes one, and they call `set_weights` and `forward` together.
+    """
 
     _default_eps: ClassVar[float]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, group: Any = None) -> None:
+        self._ranks = Ranks(None if group is None else Communicator.over("group", group))
         given = config if isinstance(config, Mapping) else {key: getattr(config, key, None) for key in _SETTINGS}
         settings = Config(dict(given), "config")
         self._dtype = _dtype("compute_dtype", given.get("compute_dtype"))
@@ -54,6 +60,10 @@ class _Boost:
         self._head_dim = self._hidden_size // self._num_heads
         if self._hidden_size % (2 * self._num_heads) or self._num_heads % self._num_kv_heads:
             raise ValueError("hidden_size must be an even multiple of num_heads, and that a multiple of n_kv_heads")
+        if self._num_kv_heads % self._ranks.count:
+            raise ValueError(f"n_kv_heads is {self._num_kv_heads}, which {self._ranks.count} ranks cannot divide")
+        self._num_heads //= self._ranks.count  # from here on, both count this rank's heads
+        self._num_kv_heads //= self._ranks.count
         self._num_layers = settings.count("num_layers")
         self._context = settings.count("max_decode_length")
         self._cache_shape = (
@@ -63,7 +73,8 @@ class _Boost:
             self._head_dim,
         )
         self._eps = settings.positive("rms_norm_eps", self._default_eps)
-        self._model: Llama | None = None
+        self._model: tuple[Llama, Linear] | None = None
+        self._head_rows: list[int] | None = None  # of each rank, if they divide the head
         self._k_caches: tuple[torch.Tensor, ...] = ()
         self._v_caches: tuple[torch.Tensor, ...] = ()
         self._caches: list[KVPages] = []
@@ -80,12 +91,20 @@ class _Boost:
         return self._v_caches
 
     def set_weights(self, parm_dict: Mapping[str, Any], dtype: object = torch.float16) -> None:
-        """Casts the weights to `dtype` and packs a copy of them."""
+        """Casts this rank's weights to `dtype` and packs a copy of them."""
+        with self._ranks.all_succeeding():
+            body, head = self._load(parm_dict, _dtype("dtype", dtype))
+        self._head_rows = self._ranks.head_rows(head.weight.shape[0], body.vocab_size)
+        self._model = body, head
+
+    def _load(self, given: Mapping[str, Any], dtype: torch.dtype) -> tuple[Llama, Linear]:
+        """A rank's part is a model with fewer heads and channels, whose output projections are summed over ranks."""
         parameters = Parameters(
-            parm_dict,
-            _dtype("dtype", dtype),
+            given,
+            dtype,
             num_layers=self._num_layers,
             hidden_size=self._hidden_size,
+            q_size=self._num_heads * self._head_dim,
             kv_size=self._num_kv_heads * self._head_dim,
         )
         settings = {
@@ -95,19 +114,22 @@ class _Boost:
             "num_hidden_layers": self._num_layers,
             "num_attention_heads": self._num_heads,
             "num_key_value_heads": self._num_kv_heads,
+            "head_dim": self._head_dim,
             "rms_norm_eps": self._eps,
             "attention_bias": parameters.has_bias("self_attn"),
             "mlp_bias": parameters.has_bias("mlp"),
         }
         model = Llama(Config(settings, "config"))
-        model.load(Loader(parameters, None, report=lambda _: None))
+        model.has_head = False
+        model.load(loader := SummingLoader(parameters, self._ranks.shard))
+        head = loader.column_parallel("lm_head", (parameters.head_rows, self._hidden_size))
         check_unused("the back end", parameters.unread(), is_inside, noun="parameters")
-        self._model = model
+        return model, head
 
     def set_kvcache(
         self, k_caches: Sequence[torch.Tensor] | None = None, v_caches: Sequence[torch.Tensor] | None = None
     ) -> None:
-        """Binds each layer's floats [num_blocks, block_size, n_kv_heads, head_dim], which `forward` writes in place."""
+        """Binds each layer's floats [num_blocks, block_size, own KV heads, head_dim], which `forward` writes."""
         keys = self._checked("k_caches", k_caches)
         values = self._checked("v_caches", v_caches)  # before either is bound, so that a refusal changes nothing
         self._k_caches = keys
@@ -133,13 +155,17 @@ class _Boost:
 
     def forward(self, boost_inputs: Mapping[str, Any]) -> torch.Tensor:
         """Returns float32 logits [rows, vocab_size]: of `lm_head_indices` in prefill, or of each sequence in decode."""
-        model = self._model
-        if model is None or not self._caches:
+        if self._model is None or not self._caches:
             raise RuntimeError("call set_weights and set_kvcache before forward")
-        batch = forward_batch_of(boost_inputs, self._prefill, self._context)
-        model.rotary.tables = [rope_table_of(boost_inputs, name, self._head_dim) for name in ("cos_embed", "sin_embed")]
-        hidden = model.hidden(batch, self._caches)
-        return model.logits(hidden, torch.empty(len(hidden), model.vocab_size, dtype=torch.float32))
+        body, head = self._model
+        with self._ranks.all_succeeding():
+            batch = forward_batch_of(boost_inputs, self._prefill, self._context)
+            tables = [rope_table_of(boost_inputs, name, self._head_dim) for name in ("cos_embed", "sin_embed")]
+        self._ranks.check_same(batch)
+        body.rotary.tables = tables
+        hidden = body.hidden(batch, self._caches)
+        logits = head(hidden, out=torch.empty(len(hidden), head.weight.shape[0], dtype=torch.float32))
+        return self._ranks.joined(logits, self._head_rows) if self._head_rows else logits
 
 
 @LlmBoostRegister.register(alias="Llama")

@@ -19,7 +19,7 @@ def is_inside(key: str) -> bool:
 
 class Parameters(Tensors):
     def __init__(
-        self, given: Mapping[str, Any], dtype: torch.dtype, num_layers: int, hidden_size: int, kv_size: int
+        self, given: Mapping[str, Any], dtype: torch.dtype, num_layers: int, hidden_size: int, q_size: int, kv_size: int
     ) -> None:
         self._given = given
         self._dtype = dtype
@@ -29,12 +29,13 @@ class Parameters(Tensors):
         self.intermediate_size = len(self._find("model.layers.0.feed_forward.w_gate_hidden.weight")) // 2
         self._views["model.embed_tokens.weight"] = self._shaped(_EMBEDDING, self.vocab_size, hidden_size)
         self._views["model.norm.weight"] = self._shaped("model.norm_out.weight", hidden_size)
-        self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.vocab_size, hidden_size)
+        self.head_rows = len(self._find("lm_head.weight"))
+        self._views["lm_head.weight"] = self._shaped("lm_head.weight", self.head_rows, hidden_size)
         norms = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-        qkv = {"self_attn.q_proj": hidden_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
+        qkv = {"self_attn.q_proj": q_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
         projections = {  # the number of inputs, and the outputs of each part in order
             "attention.w_qkv": (hidden_size, qkv),
-            "attention.wo": (hidden_size, {"self_attn.o_proj": hidden_size}),
+            "attention.wo": (q_size, {"self_attn.o_proj": hidden_size}),
             "feed_forward.w_gate_hidden": (
                 hidden_size,
                 {"mlp.gate_proj": self.intermediate_size, "mlp.up_proj": self.intermediate_size},
