@@ -53,7 +53,7 @@ def test_a_step_reads_nothing_back(tmp_path, launches, family):
     folder = checkpoint(tmp_path, family, dtype=torch.bfloat16)
     for options in ({}, {"quant": "q4_0", "kv_cache": "mixed"}):
         loaded = LLM(folder, device="cuda", **SMALL | options)._loaded
-        loaded.engine.compile_all()
+        loaded.engine._record_sampling(extras=True)
         assert {"embedding", "normalize", "attend", "sample"} <= {*loaded.kernels}
         worker, steps = loaded.engine.runner.worker, []
         for _ in range(2):

@@ -102,6 +102,17 @@ def test_a_draft_model_changes_no_token(tmp_path):
     assert out.accepted_tokens == out.drafted_tokens == 4
 
 
+@pytest.mark.parametrize("family", some(["llama", "qwen3_next"], ["llama"]))
+def test_a_rehearsal_leaves_no_trace(tmp_path, family):
+    folder = checkpoint(tmp_path, family, **{"num_hidden_layers": 1} if family == "llama" else {})
+    with on_gpu():
+        llm = LLM(folder, device="cuda", kv_cache="f32", **SMALL | {"max_sequences": 2 if REAL else 1})
+        llm._loaded.engine.compile_all()
+        [out] = llm.generate(PROMPTS[1:], GREEDY)
+    expected = oracle_scores(oracle(folder), out.prompt_token_ids + out.token_ids)
+    torch.testing.assert_close(all_scores(out), expected, atol=2e-3, rtol=0)
+
+
 def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="threads is for the CPU"):
         LLM(tmp_path, device="cuda", threads=2)

@@ -1,5 +1,6 @@
 """Paths that the table of cases is too small to reach, and what the backend refuses."""
 
+import random
 from unittest import mock
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from tokenmill import ops
 from tokenmill.bench.operators import BENCHMARKS, gpu, measure
+from tokenmill.formats import Scoring, Sequences
+from tokenmill.kernels.triton.attention.schedule import schedule_of
 from tokenmill.kernels.triton.runtime import Hardware, views
 from tokenmill.ops._reorder import reorder
 from tokenmill.runtime.graphs import GraphCapturer
@@ -125,3 +128,40 @@ def test_a_missing_c_compiler_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(major=9, minor=0))
     with pytest.raises(ValueError, match="C compiler"):
         views.hardware(torch.device("cuda", 99))
+
+
+def latent_call(lengths, heads, tokens=1):
+    pages = -(-max(lengths) // 16)
+    cache = torch.randn(pages, 1, 16, 32)
+    table = torch.stack([torch.randperm(pages) for _ in lengths]).int()
+    starts = torch.arange(len(lengths) + 1) * tokens
+    call = {"q": torch.randn(len(lengths) * tokens, heads, 32), "k_cache": cache, "v_cache": cache}
+    return call | {"page_table": table, "query_starts": starts, "kv_lengths": torch.tensor(lengths)}
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 600}, {"sinks": torch.tensor([0.0, 3.0, 9.0])}], ids=str)
+def test_sequences_that_are_split_beside_some_that_are_not(options):
+    call = latent_call([3, 4500, 256, 700], heads=3, tokens=2) | {"lse_out": torch.empty(8, 3)}
+    with mock.patch("tokenmill.kernels.triton.attention.launch.hardware", return_value=Hardware(90, 6, 227 << 10)):
+        assert_as_reference(ops.paged_attention, **call | options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_is_shared_evenly_however_lengths_differ(seed):
+    """DeepSeek's 128 heads make four tiles. The launch must cover the work, and its buffer the partial results."""
+    draw, shares = random.Random(seed), 528
+    count = draw.choice([1, 64, 300])
+    lengths = torch.tensor(
+        [128_000] + [draw.choice([1, 200, 257, 3000, 128_000][: seed + 1]) for _ in range(count - 1)]
+    )
+    tables = torch.zeros(count, 1), torch.arange(count + 1), lengths
+    scoring = Scoring(
+        scale=1.0, softcap=None, slopes=None, bias=None, before=2**31 - 1, after=0, chunk=None, sinks=None
+    )
+    with on_gpu():
+        sequences = Sequences(*(x.to(DEVICE) for x in tables))
+        schedule, bounds = schedule_of(sequences, scoring, 128 * count, 128, 32, shares, 128_000)
+    splits, *starts = (one.pointer[: count + 1].cpu() for one in schedule)
+    assert (lengths / splits[:count]).max() <= max(4 * lengths.sum() / shares + 1, 256)
+    assert starts[0][-1] == 4 * splits[:count].sum()
+    assert all(total[-1] <= bound for total, bound in zip(starts, bounds, strict=True))

@@ -1,5 +1,6 @@
 """Picks the next token of each request in a batch, through buffers that a recording can read."""
 
+import itertools
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, Self
@@ -9,6 +10,7 @@ import torch
 
 from .. import ops
 from ..runtime.buffers import StaticBuffer
+from ..runtime.devices import setting, trusted
 from ..runtime.memory import large_zeros
 from ..runtime.replay import Replayer
 from ..structured_output import Matcher
@@ -132,8 +134,20 @@ class Sampler:
     def _revise(self, requests: Sequence[Sampled]) -> None:
         for row, (request, drawn) in enumerate(zip(requests, self._tokens.tolist(), strict=False)):
             if request.thinking and (token := request.thinking.revised(drawn)) != drawn:
-                self._tokens[row], own = token, slice(row, row + 1)
-                ops.token_logprobs(self._logits[own], self._tokens[own], out=self._logprobs[own])
+                self._tokens[row] = token
+                self._rescore(row)
+
+    def rehearse(self) -> None:
+        """Compiles each variant that a GPU's kernels have: for one row, for several, and for a later row alone."""
+        last = min(len(self._tokens), 2) - 1
+        with setting(trusted, True):
+            for rows, extras in itertools.product({1, last + 1}, (False, True)):
+                self.step(SamplingDescriptor(rows, extras, extras, steered=False))
+            self._rescore(last)
+
+    def _rescore(self, row: int) -> None:
+        own = slice(row, row + 1)
+        ops.token_logprobs(self._logits[own], self._tokens[own], out=self._logprobs[own])
 
     def step(self, descriptor: SamplingDescriptor) -> None:
         logits = self._logits[: descriptor.rows]

@@ -39,6 +39,7 @@ class EngineCore(abc.ABC):
         self.cache = scheduler.cache
         self._settings = {"target": runtime.settings().target, "fixed_threads": threads}
         self._pid = os.getpid()
+        self._has_all_kernels = False
         self._lock = threading.Lock()  # held through a step, and never waited for
         self._unlocked = threading.Condition()
         self._awaiting_masks: list[Request] = []
@@ -50,8 +51,15 @@ class EngineCore(abc.ABC):
         with runtime.configured(**self._settings):
             return self.runner.compile()
 
-    def compile_all(self) -> None:  # noqa: B027
-        """Also compiles the kernels that only some requests need."""
+    def compile_all(self) -> None:
+        """Also compiles the kernels that only some requests need. It must come before the first request."""
+        if not self._has_all_kernels:
+            with runtime.configured(**self._settings):
+                self._compile_others()
+            self._has_all_kernels = True
+
+    def _compile_others(self) -> None:
+        self.runner.rehearse()
 
     @property
     def idle(self) -> bool:

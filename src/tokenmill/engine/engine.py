@@ -12,6 +12,7 @@ import torch
 from .. import runtime
 from ..decoding import Sampler
 from ..decoding.sampler import SamplingDescriptor
+from ..runtime.devices import is_gpu
 from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .core import EngineCore
@@ -48,10 +49,15 @@ class Engine(EngineCore):
         with runtime.configured(**self._settings):
             return super().compile() + self._record_sampling(False).kernels
 
-    def compile_all(self) -> None:
-        """Also compiles the kernels that only penalties and log-probabilities need."""
-        with runtime.configured(**self._settings):
-            self._record_sampling(True)
+    def _compile_others(self) -> None:
+        self.runner.rehearse(self.image_encoder.vision.depth if self.image_encoder else 0)
+        for runner in self._speculator.runners if self._speculator else ():
+            runner.rehearse()
+        self._record_sampling(True)
+        if is_gpu(self.runner.device):
+            self._sampler.rehearse()
+            if self.image_encoder:
+                self.image_encoder.rehearse()
 
     def _record_sampling(self, extras: bool) -> Recording:
         return self._sampler.replayer.prepare(

@@ -9,13 +9,15 @@ import torch
 
 from .. import limits, ops
 from ..cache import ImageSpan, KVCacheManager, SequenceImages, SequencePart, StepImages
-from ..images import PreparedImage, PromptImage
+from ..images import ImagePart, ImageReader, PreparedImage, PromptImage
 from ..layers.vision import Stages
 from ..models.vision import Vision
+from ..runtime.devices import rehearsing, setting
 from .request import Request
 from .runner import ModelInput
 
 _TURN_SECONDS = 0.05  # a turn takes at least one stage, and no further one after so long
+_REHEARSED_SIZES = (48, 48), (900, 600)  # for one tile or window, and for several
 _AT_ONCE = 4  # images that are part way through the tower, each with its activations
 
 
@@ -40,8 +42,9 @@ class ImageEncoder:
     It lets go of them at its prompt's end. After a preemption they come from the cache, or from the tower again.
     """
 
-    def __init__(self, vision: Vision, cache: KVCacheManager) -> None:
+    def __init__(self, vision: Vision, reader: ImageReader, cache: KVCacheManager) -> None:
         self.vision = vision
+        self._reader = reader
         self.encoded = 0  # images, so far
         self._cache = cache
         self._recent: collections.OrderedDict[Hashable, torch.Tensor] = collections.OrderedDict()  # oldest use first
@@ -74,6 +77,15 @@ class ImageEncoder:
 
     def _stages(self, image: PreparedImage) -> Stages[torch.Tensor]:
         return (yield from self.vision.encode(image.tiles()))
+
+    def rehearse(self) -> None:
+        """Compiles every variant of the tower's GPU kernels, by encoding blank pictures."""
+        from PIL import Image
+
+        parts = [ImagePart("a blank picture", Image.new("RGB", size)) for size in _REHEARSED_SIZES]
+        with setting(rehearsing, True):
+            for image in self._reader.read(parts, None):
+                collections.deque(self._stages(image), maxlen=0)
 
     def take_turn(self, request: Request, *, is_busy: bool) -> list[Request]:
         """Runs the tower for a short while on behalf of a request that is not ready. Returns any that failed.

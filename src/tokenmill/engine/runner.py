@@ -21,6 +21,7 @@ from ..cache import (
 )
 from ..decoding import Score, best_tokens
 from ..models import Model
+from ..runtime.devices import is_gpu
 from ..runtime.memory import large_zeros
 from .executor import Executor, MultiRankExecutor
 from .ranks import Ranks
@@ -108,6 +109,11 @@ class ModelRunner:
             self.run(inputs, sampled=[0][: len(self.logits)], kept=[0])
             self.cache.free(trial)
         return self.worker.compile()
+
+    def rehearse(self, image_depth: int = 0) -> None:
+        """On the CPU, one step has compiled all that the others need."""
+        if is_gpu(self.device):
+            self.worker.rehearse(0 if self.ranks and self.ranks.share_steps else image_depth)  # only one has the tower
 
     def score(self, hidden: torch.Tensor, wanted: Sequence[tuple[int, int]]) -> list[Score]:
         """For each row of `hidden`, `wanted` has the token to score and how many of the best ones to list."""

@@ -342,9 +342,9 @@ def _start(
             report("a decode step")
         if settings := options.speculate:
             drafters = drafters_for(settings, networks[1] if networks[1:] else None, runner, loaders)
-            runners += [drafter.runner for drafter in drafters if drafter.runner]
             speculator = Speculator(settings, drafters, runner, step_cost(model, loaders[0], precision))
-        image_encoder = ImageEncoder(vision, cache) if vision else None
+            runners += speculator.runners
+        image_encoder = ImageEncoder(vision, chat.image_reader, cache) if vision and chat.image_reader else None
         scheduler = Scheduler[Request](cache, options.step_tokens, image_encoder.is_ready if image_encoder else None)
         engine: EngineCore
         if pooler:
@@ -353,6 +353,8 @@ def _start(
             sampler = Sampler(runner.logits, sizes.max_sequences, sizes.context)
             engine = Engine(scheduler, runner, sampler, speculator, image_encoder, threads)
         kernels = engine.compile()
+        if ranks and is_gpu(device):  # later, only the first rank would be asked to
+            engine.compile_all()
     store = None
     if (options.cache_dir is not None or options.prefill_ranks) and not card.is_encoder:
         files = [file for one in planned for file in one.checkpoint.files()]

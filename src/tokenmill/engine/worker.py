@@ -24,8 +24,10 @@ from ..cache import (
 )
 from ..models import Decoder, Model
 from ..runtime.buffers import StaticBuffer
+from ..runtime.devices import rehearsing, setting
 from ..runtime.memory import large_zeros
 from ..runtime.replay import Replayer
+from .rehearsal import rehearsal_images, rehearsal_steps
 
 _FEW_TOKENS = 64  # steps up to this size recur even if they are not all decoding
 
@@ -88,6 +90,28 @@ class Worker:
         descriptor = BatchDescriptor(tokens=1, sequences=1, sampled=min(len(self.logits), 1), outputs=1)
         return self.replayer.prepare(self.forward, descriptor).kernels
 
+    def rehearse(self, image_depth: int) -> None:
+        """Compiles every GPU kernel that a step can need, before any page is in use."""
+        steps = rehearsal_steps(self.config, len(self.logits), bool(self._recurrent)) if self._records else ()
+        hidden_size = self.model.hidden_size if isinstance(self.model, Decoder) else 0
+        with setting(rehearsing, True):
+            for step in steps:
+                self.write(step)
+                self._send(step.descriptor, step.entries[0].stop)
+                for images in rehearsal_images(step, image_depth, hidden_size):
+                    self._run_once(step.descriptor, images)
+
+    def _run_once(self, descriptor: BatchDescriptor, images: StepImages | None) -> torch.Tensor:
+        step = functools.partial(self.forward, images=images and images.to(self.logits.device))
+        return self.replayer.run_once(step, descriptor)
+
+    def _send(self, descriptor: BatchDescriptor, longest: int) -> None:
+        """Brings the buffers to the device, and the model's tables up to the `longest` sequence."""
+        if not self._is_on_host:
+            for name, shape in self._shapes(descriptor, longest).items():
+                self._buffers[name].send(*shape)
+        self.model.prepare(longest)
+
     def forward(self, descriptor: BatchDescriptor, images: StepImages | None = None) -> torch.Tensor:
         """Runs the model on the buffers. A recording must serve any context, so page tables have their full width."""
         shapes = self._shapes(descriptor, self.config.context)
@@ -107,21 +131,15 @@ class Worker:
         self, descriptor: BatchDescriptor, longest: int, copies: Sequence[Sequence[int]], images: StepImages | None
     ) -> torch.Tensor:
         """Copies recurrent state between slots, and runs the step. Returns its unsampled outputs' hidden states."""
-        if not self._is_on_host:
-            for name, shape in self._shapes(descriptor, longest).items():
-                self._buffers[name].send(*shape)
+        self._send(descriptor, longest)
         for source, target in copies:
             ops.copy_pages(self._recurrent, torch.tensor([source]), torch.tensor([target]))
-        self.model.prepare(longest)
-        if images:
-            step = functools.partial(self.forward, images=images.to(self.logits.device))
-            return self.replayer.run_once(step, descriptor)
         is_whole_chunk = (
             descriptor.tokens == self.config.step_tokens and descriptor.outputs <= descriptor.sequences == 1
         )
         may_recur = is_whole_chunk or descriptor.tokens <= max(descriptor.sampled, _FEW_TOKENS)
-        if not (self._records and may_recur):
-            return self.replayer.run_once(self.forward, descriptor)
+        if images or not (self._records and may_recur):
+            return self._run_once(descriptor, images)
         if descriptor.mode == ForwardMode.ACCEPT:
             return self._accepting.run(self.forward, descriptor)
         only_decodes = descriptor.tokens == descriptor.sampled == descriptor.sequences

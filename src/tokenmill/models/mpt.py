@@ -65,7 +65,7 @@ class MPT(Decoder):
         config = self.config
         config.choice("norm_type", ("low_precision_layernorm", "layernorm"), "layernorm")
         config.require(no_bias=True, block_overrides=None, final_logit_softcapping=None)
-        config.section("ffn_config").require(ffn_type="mptmlp", ffn_act_fn=None)
+        config.section("ffn_config").require(ffn_type="mptmlp", ffn_act_fn={"name": "gelu", "approximate": "none"})
         config.section("attn_config").require(
             attn_type="multihead_attention",
             alibi=True,

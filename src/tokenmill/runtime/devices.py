@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 forced: ContextVar[str | None] = ContextVar("backend", default=None)  # the backend for every device
 trusted: ContextVar[bool] = ContextVar("trusted", default=False)  # the caller answers for the indices in its tensors
+rehearsing: ContextVar[bool] = ContextVar("rehearsing", default=False)  # results do not matter, only what is compiled
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 

@@ -38,6 +38,7 @@ class Speculator:
     def __init__(self, settings: Speculation, drafters: Sequence[Drafter], runner: ModelRunner, cost: StepCost) -> None:
         self._settings = settings
         self._drafters = drafters
+        self.runners = [drafter.runner for drafter in drafters if drafter.runner]  # of the networks that draft
         self._runner = runner
         self._cost = cost if settings.adaptive else None
         self._sizes = StepSizes()

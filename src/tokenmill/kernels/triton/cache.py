@@ -12,7 +12,7 @@ import triton.language as tl
 from ...formats import Cache, Destination, Norm, QuantizedTensor, Rotation
 from .codec import Pages, pages_of, read_tokens, write_tokens
 from .norm import Normalizer, normalized, normalizer_of
-from .runtime import Tiling, View, launch, load, load_raw, store, tile_of, tiling, view
+from .runtime import Tiling, View, count_of, launch, load, load_raw, store, tile_of, tiling, varying, view
 
 
 class _Rope(NamedTuple):
@@ -37,7 +37,7 @@ class _Heads(NamedTuple):
     x: View
     heads: int
     tiles: Tiling
-    first_program: int
+    first_program: int  # this and the next as `varying` passes them
     programs: int
     rope: _Rope | None
     first: _Target | None  # without one, they are written back
@@ -86,13 +86,20 @@ def _write(
     if to.cache.NIBBLES == -2:
         row_mask = row_mask & (slot % 2 == ODD)
     if to.cache.NIBBLES == -2 or not ODD:
-        write_tokens(to.cache, slot // to.cache.page_size, head, slot % to.cache.page_size, x, row_mask & (slot >= 0))
+        write_tokens(
+            to.cache,
+            slot // count_of(to.cache.page_size),
+            head,
+            slot % count_of(to.cache.page_size),
+            x,
+            row_mask & (slot >= 0),
+        )
 
 
 @triton.jit
 def _process_heads(part: _Heads, ODD: tl.constexpr) -> None:
-    program = tl.program_id(0) - part.first_program
-    if (program >= 0) & (program < part.programs):
+    program = tl.program_id(0) - count_of(part.first_program)
+    if (program >= 0) & (program < count_of(part.programs)):
         each, channels, row_mask, col_mask = tile_of(part.tiles, program)
         token = each // part.heads
         head = each % part.heads
@@ -148,8 +155,8 @@ def rope_and_store(
                 x=view(x),
                 heads=x.shape[1],
                 tiles=tiles,
-                first_program=programs,
-                programs=tiles.grid[0],
+                first_program=varying(programs),
+                programs=varying(tiles.grid[0]),
                 rope=rope,
                 first=targets[0] if targets else None,
                 second=targets[1] if len(targets) > 1 else None,
@@ -169,7 +176,7 @@ def _read_cache(tiles: Tiling, cache: Pages, heads: tl.tensor, slots: View | Non
     head = each % heads
     slot = token if slots is None else load_raw(slots, (token,), row_mask)
     row_mask = row_mask & (slot >= 0)
-    x = read_tokens(cache, slot // cache.page_size, head, slot % cache.page_size, row_mask)
+    x = read_tokens(cache, slot // count_of(cache.page_size), head, slot % count_of(cache.page_size), row_mask)
     store(out, (token, head, channels), x, row_mask & col_mask)
 
 

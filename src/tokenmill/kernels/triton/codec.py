@@ -9,7 +9,7 @@ import triton.language as tl
 from ...formats import Cache
 from ...formats.quantized import largest_code
 from .quantize import group_in_tile, saturated, scale_groups
-from .runtime import View, load, load_raw, next_power_of_two, store, view
+from .runtime import View, load, load_raw, next_power_of_two, store, varying, view
 
 _LARGEST_USUAL_PAGE = 256
 
@@ -19,7 +19,7 @@ class Pages(NamedTuple):
 
     data: View  # [pages, heads, page_size, head_dim]: floats or codes
     scales: View | None
-    page_size: Any  # a usual number is a constant, so that dividing by it is a shift
+    page_size: Any  # as `varying` passes it. A usual one is a constant, so that dividing by it is a shift
     HEAD_DIM: Any
     BLOCK_D: Any  # head_dim, padded to a power of two
     GROUP: Any = tl.constexpr(1)  # channels that share a scale
@@ -29,12 +29,13 @@ class Pages(NamedTuple):
 
 
 def pages_of(cache: Cache, at_least: int = 2) -> Pages:
-    _, _, page_size, head_dim = cache.shape
-    usual = page_size == next_power_of_two(page_size) <= _LARGEST_USUAL_PAGE
+    count, _, page_size, head_dim = cache.shape
+    # Keys that are not paged come as one page, whose size differs between calls.
+    usual = count > 1 and page_size == next_power_of_two(page_size) <= _LARGEST_USUAL_PAGE
     pages = Pages(
         data=view(cache if isinstance(cache, torch.Tensor) else cache.codes),
         scales=None,
-        page_size=tl.constexpr(page_size) if usual else page_size,
+        page_size=tl.constexpr(varying(page_size)) if usual else varying(page_size),
         HEAD_DIM=tl.constexpr(head_dim),
         BLOCK_D=tl.constexpr(next_power_of_two(head_dim, at_least)),
     )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .activation import activated
-from .runtime import View, launch, load, next_power_of_two, store, view
+from .runtime import View, launch, load, next_power_of_two, plans_to_run, store, view
 from .sequences import Carry, carry_of, load_state, span_of, store_state
 
 _CHANNELS = 64
@@ -72,8 +72,8 @@ def causal_conv(
 ) -> None:
     width, taps = weight.shape
     sequences, carry = carry_of(out, starts, slots, fresh, state, state_out)
-    decoding = x.numel() <= sequences * width
-    tokens, channels = (1, 4 * _CHANNELS) if decoding else (_TOKENS, _CHANNELS)
     tensors = view(x, 3), view(weight), view(bias), width, carry, view(out, 3)
-    constants = activation or "", taps, next_power_of_two(taps - 1), tokens, channels
-    launch(_causal_conv, (sequences, -(-width // channels)), *tensors, *constants, stages=1)
+    decode, prefill = (1, 4 * _CHANNELS), (_TOKENS, _CHANNELS)
+    for tokens, channels in plans_to_run(decode if x.numel() <= sequences * width else prefill, [decode, prefill]):
+        constants = activation or "", taps, next_power_of_two(taps - 1), tokens, channels
+        launch(_causal_conv, (sequences, -(-width // channels)), *tensors, *constants, stages=1)

@@ -12,6 +12,7 @@ from .runtime import (
     Routes,
     Tiling,
     View,
+    count_of,
     launch,
     load,
     load_raw,
@@ -21,6 +22,7 @@ from .runtime import (
     store,
     tile_of,
     tiling,
+    varying,
     view,
 )
 
@@ -146,6 +148,7 @@ def _sort_by_expert(
 ) -> None:
     """Each program places one expert's choices, after those of all lower experts. The last has none."""
     own = tl.program_id(0)
+    choices = count_of(choices)
     row = 0
     for first in range(0, choices, _CHOICES):
         each = first + tl.arange(0, _CHOICES)
@@ -165,7 +168,7 @@ def _sort_by_expert(
 
 def sort_by_expert(experts: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor) -> None:
     results = view(tokens), view(rows), view(offsets)
-    launch(_sort_by_expert, (offsets.shape[0],), view(experts), experts.numel(), experts.shape[1], *results)
+    launch(_sort_by_expert, (offsets.shape[0],), view(experts), varying(experts.numel()), experts.shape[1], *results)
 
 
 @triton.jit

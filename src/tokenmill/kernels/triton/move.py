@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .runtime import Tiling, View, launch, load, load_raw, store, tile_of, tiling, view
+from .runtime import Tiling, View, count_of, launch, load, load_raw, store, tile_of, tiling, varying, view
 
 _AS_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -22,7 +22,7 @@ class _Index(NamedTuple):
 @triton.jit
 def _row(index: _Index | None, i: tl.tensor, j: tl.tensor, row: tl.tensor, row_mask: tl.tensor) -> tl.tensor:
     if index is not None:
-        row = load_raw(index.rows, (i % index.outer, j % index.inner, row), row_mask).to(tl.int64)
+        row = load_raw(index.rows, (i % count_of(index.outer), j % count_of(index.inner), row), row_mask).to(tl.int64)
     return row
 
 
@@ -38,6 +38,8 @@ def _move_rows(
     ADD: tl.constexpr,
 ) -> None:
     each, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
+    inner = count_of(inner)
+    moved = count_of(moved)
     i = each // moved // inner
     j = each // moved % inner
     row = each % moved
@@ -60,6 +62,8 @@ def move_rows(
         return
     if source.dtype == target.dtype and not add:
         source, target = (x.detach().view(_AS_BITS[x.element_size()]) for x in (source, target))
-    taken, given = (None if x is None else _Index(view(x), *x.shape[:2]) for x in (source_rows, target_rows))
+    taken, given = (
+        None if x is None else _Index(view(x), *map(varying, x.shape[:2])) for x in (source_rows, target_rows)
+    )
     tiles = tiling(outer * inner * moved, width)
-    launch(_move_rows, tiles.grid, tiles, inner, moved, view(source), taken, view(target), given, add)
+    launch(_move_rows, tiles.grid, tiles, varying(inner), varying(moved), view(source), taken, view(target), given, add)

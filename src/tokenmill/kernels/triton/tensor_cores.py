@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+TILE_HEIGHTS = (16, 32, 64, 128)  # rows that a tile of a product may have
 TYPES = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,

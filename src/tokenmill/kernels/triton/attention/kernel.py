@@ -11,18 +11,18 @@ import triton.language as tl
 
 from ..activation import tanh
 from ..codec import Pages, read_tokens
-from ..runtime import View, address, find_tile, load, load_raw, store
+from ..runtime import View, address, count_of, find_tile, load, load_raw, store
 from ..tensor_cores import dot
+from .schedule import Schedule
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NEG_INF = tl.constexpr(float("-inf"))
-_MIN_KEYS_PER_SPLIT = tl.constexpr(128)  # so that a short context leaves most splits idle
 
 
 class Batch(NamedTuple):
     """The kernel's view of `Sequences`, with their number."""
 
-    sequences: int
+    sequences: int  # as `varying` passes them
     page_table: View
     query_starts: View
     kv_lengths: View
@@ -44,6 +44,13 @@ class Scores(NamedTuple):
     chunk: int | None
 
 
+class Results(NamedTuple):
+    out: View  # [tokens, heads, head_dim]
+    lse: View | None  # [tokens, heads]
+    partial_out: View  # float32 [partial rows, KV heads, head_dim]: the splits of a row follow each other
+    partial_lse: View
+
+
 class Tile(NamedTuple):
     BLOCK_M: Any  # query rows
     BLOCK_N: Any  # keys
@@ -52,7 +59,7 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _of_sequence(values: View | None, sequence: tl.tensor) -> tl.tensor:
+def of_sequence(values: View | None, sequence: tl.tensor) -> tl.tensor:
     return tl.cast(0, tl.int64) if values is None else tl.load(address(values, (sequence,))).to(tl.int64)
 
 
@@ -67,12 +74,13 @@ def _visible_keys(scores: Scores, position: tl.tensor, keys_before: tl.tensor, l
 
 
 @triton.jit
-def _split_range(first: tl.tensor, last: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """Returns this split's range of keys (flash decoding). It follows a length that the host does not know."""
+def _split_range(
+    first: tl.tensor, last: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """Returns this split's part of a range of keys, in whole blocks."""
     first = first // BLOCK_N * BLOCK_N
-    split_size = tl.maximum(tl.cdiv(last - first, tl.num_programs(2)), _MIN_KEYS_PER_SPLIT)
-    split_size = (split_size + BLOCK_N - 1) // BLOCK_N * BLOCK_N
-    first += tl.program_id(2) * split_size
+    split_size = tl.cdiv(tl.cdiv(tl.maximum(last - first, 0), splits), BLOCK_N) * BLOCK_N
+    first += split * split_size
     return first, tl.minimum(first + split_size, last)
 
 
@@ -93,34 +101,36 @@ def attend(
     values: Pages | None,
     batch: Batch,
     scores: Scores,
-    out: View,
-    lse: View | None,
+    schedule: Schedule,
+    results: Results,
     tile: Tile,
 ) -> None:
-    """Attends one tile of rows to one split of its keys. The grid is (tiles, KV heads, splits).
+    """Attends one tile of rows to one split of its keys. The grid is (programs of the schedule, KV heads).
 
-    Without `values`, the keys are the values too, as in MLA. `out` is [splits, tokens, heads, head_dim], and `lse` is
-    [splits, tokens, heads].
+    Without `values`, the keys are the values too, as in MLA.
     """
     latest_first = tl.num_programs(0) - 1 - tl.program_id(0)  # in a causal prefill, those take longest
-    sequence, first_row = find_tile(batch.query_starts, batch.sequences, latest_first, tile.GQA_RATIO, tile.BLOCK_M)
-    if sequence >= batch.sequences:
+    sequence, work = find_tile(schedule.work_starts, count_of(batch.sequences), latest_first, 1, 1)
+    if sequence >= count_of(batch.sequences):
         return
     kv_head = tl.program_id(1)
-    rows = first_row + tl.arange(0, tile.BLOCK_M)[:, None]
-    start = _of_sequence(batch.query_starts, sequence)
-    length = _of_sequence(batch.kv_lengths, sequence)
-    tokens = _of_sequence(batch.query_starts, sequence + 1) - start
+    start = of_sequence(batch.query_starts, sequence)
+    length = of_sequence(batch.kv_lengths, sequence)
+    tokens = of_sequence(batch.query_starts, sequence + 1) - start
+    splits = of_sequence(schedule.splits, sequence).to(tl.int32)
+    tiles = tl.cdiv(tokens * tile.GQA_RATIO, tile.BLOCK_M).to(tl.int32)
+    split = work // tiles  # so that neighbouring programs read the same keys
+    rows = work % tiles * tile.BLOCK_M + tl.arange(0, tile.BLOCK_M)[:, None]
     query = rows // tile.GQA_RATIO
     head = kv_head * tile.GQA_RATIO + rows % tile.GQA_RATIO
     row_mask = query < tokens
-    position = length + _of_sequence(batch.keys_after, sequence) - tokens + query
-    low, high = _visible_keys(scores, position, _of_sequence(batch.keys_before, sequence), length)
+    position = length + of_sequence(batch.keys_after, sequence) - tokens + query
+    low, high = _visible_keys(scores, position, of_sequence(batch.keys_before, sequence), length)
     first_visible = tl.min(low)
-    begin, end = _split_range(first_visible, tl.max(tl.where(row_mask, high, 0)), tile.BLOCK_N)
+    begin, end = _split_range(first_visible, tl.max(tl.where(row_mask, high, 0)), split, splits, tile.BLOCK_N)
     all_from = tl.max(tl.where(row_mask, low, 0))  # every row sees these keys, so they need no mask
     all_until = tl.minimum(tl.min(high), end)
-    skipped = _of_sequence(batch.kv_starts, sequence).to(tl.int32)
+    skipped = of_sequence(batch.kv_starts, sequence).to(tl.int32)
 
     queries = _load_queries(q, keys, start + query, head, row_mask, tile)
     if q_tail is not None:
@@ -138,8 +148,8 @@ def attend(
         # Pages before the window may have been freed and hold NaN, which a probability of 0 would not cancel.
         key_mask = (first_visible <= key_ids[:, None]) & (key_ids[:, None] < end)
         stored = skipped + key_ids[:, None]
-        page = load_raw(batch.page_table, (sequence, stored // keys.page_size), key_mask)
-        row = stored % keys.page_size
+        page = load_raw(batch.page_table, (sequence, stored // count_of(keys.page_size)), key_mask)
+        row = stored % count_of(keys.page_size)
         k = read_tokens(keys, page, kv_head, row, key_mask).to(tile.OPERAND)
         s = dot(queries, tl.trans(k), None)
         if q_tail is not None:
@@ -166,7 +176,7 @@ def attend(
 
     if scores.sinks is not None:
         sinks = _LOG2_E * tl.sum(load(scores.sinks, (head,), row_mask), 1)  # of one column
-        sinks = tl.where(tl.program_id(2) == 0, sinks, _NEG_INF)  # only one split counts them
+        sinks = tl.where(split == 0, sinks, _NEG_INF)  # only one split counts them
         total_max = tl.maximum(row_max, sinks)
         total_shift = tl.where(total_max == _NEG_INF, 0.0, total_max)
         rescale = tl.exp2(row_max - total_shift)
@@ -176,6 +186,12 @@ def attend(
     channels = tl.arange(0, BLOCK_D)[None, :]
     head_dim = keys.HEAD_DIM if values is None else values.HEAD_DIM
     acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
-    store(out, (tl.program_id(2), start + query, head, channels), acc, row_mask & (channels < head_dim))
-    if lse is not None:
-        store(lse, (tl.program_id(2), start + query, head), ((row_max + tl.log2(row_sum)) / _LOG2_E)[:, None], row_mask)
+    lse = ((row_max + tl.log2(row_sum)) / _LOG2_E)[:, None]
+    if splits == 1:
+        store(results.out, (start + query, head, channels), acc, row_mask & (channels < head_dim))
+        if results.lse is not None:
+            store(results.lse, (start + query, head), lse, row_mask)
+    else:
+        partial = of_sequence(schedule.partial_starts, sequence) + rows * splits + split
+        store(results.partial_out, (partial, kv_head, channels), acc, row_mask & (channels < head_dim))
+        store(results.partial_lse, (partial, kv_head), lse, row_mask)

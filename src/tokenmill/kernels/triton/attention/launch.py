@@ -1,4 +1,4 @@
-"""Chooses attention's tile and its number of splits (split-K), from shapes alone."""
+"""Chooses attention's tile from shapes alone, and launches the schedule, the attention and the merge of its splits."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,14 @@ import triton.language as tl
 
 from ....formats import Cache, Scoring, Sequences
 from ..codec import pages_of
-from ..runtime import Hardware, hardware, launch, max_tiles, next_power_of_two, view
-from ..tensor_cores import TYPES
-from .kernel import Batch, Scores, Tile, attend
+from ..runtime import Hardware, hardware, launch, next_power_of_two, plans_to_run, strided, varying, view
+from ..tensor_cores import TILE_HEIGHTS, TYPES
+from .kernel import Batch, Results, Scores, Tile, attend
 from .merge import merge_splits
+from .schedule import schedule_of
 
 _MIN_TILE = 16  # side of a tensor-core tile
 _MAX_COMMON_HEAD_DIM = 256
-_MAX_SPLITS = 64
-_KEYS_PER_SPLIT = 256
 _ACCUMULATORS_PER_WARP = 2048  # more would not leave registers for the scores
 
 
@@ -84,25 +83,14 @@ def paged_attention(
     tail = None if k_tail is None else pages_of(k_tail, _MIN_TILE)
     gpu = hardware(q.device)
     qk_dim = keys.BLOCK_D.value + (tail.BLOCK_D.value if tail else 0)
-    config = _choose_config(gpu, -(-tokens * gqa_ratio // num_sequences), qk_dim, values.BLOCK_D.value, shared, operand)
-
-    tiles = max_tiles(tokens * gqa_ratio, num_sequences, config.block_m)
-    busy = max(-(-tokens * gqa_ratio // config.block_m), min(num_sequences, tokens)) * kv_heads
-    wanted = gpu.num_sms * (4 if config.block_m <= 32 else 1) // busy
-    splits = max(min(wanted, pages * page_size // _KEYS_PER_SPLIT, _MAX_SPLITS), 1)
-    split_out = out
-    split_lse = lse
-    if splits > 1:
-        split_out, split_lse = (q.new_empty((splits, *s), dtype=torch.float32) for s in (out.shape, out.shape[:2]))
-
     batch = Batch(
-        sequences=num_sequences,
-        page_table=view(sequences.page_table),
-        query_starts=view(sequences.query_starts),
-        kv_lengths=view(sequences.kv_lengths),
-        kv_starts=view(sequences.kv_starts),
-        keys_after=view(sequences.later),
-        keys_before=view(sequences.earlier),
+        sequences=varying(num_sequences),
+        page_table=strided(sequences.page_table),
+        query_starts=strided(sequences.query_starts),
+        kv_lengths=strided(sequences.kv_lengths),
+        kv_starts=strided(sequences.kv_starts),
+        keys_after=strided(sequences.later),
+        keys_before=strided(sequences.earlier),
     )
     scores = Scores(
         scale=scoring.scale,
@@ -114,27 +102,33 @@ def paged_attention(
         window_right=scoring.after,
         chunk=scoring.chunk,
     )
-    tile = Tile(
-        BLOCK_M=tl.constexpr(config.block_m),
-        BLOCK_N=tl.constexpr(config.block_n),
-        GQA_RATIO=tl.constexpr(gqa_ratio),
-        OPERAND=tl.constexpr(TYPES[operand]),
-    )
-    launch(
-        attend,
-        (tiles, kv_heads, splits),
-        view(q),
-        keys,
-        view(q_tail),
-        tail,
-        None if shared else values,
-        batch,
-        scores,
-        view(split_out, 4),
-        view(split_lse, 3),
-        tile,
-        warps=config.warps,
-        stages=config.stages,
-    )
-    if splits > 1 and split_lse is not None:
-        merge_splits(split_out, split_lse, out, lse)
+    operands = view(q), keys, view(q_tail), tail, None if shared else values
+
+    def plan(rows: int) -> _Config:
+        return _choose_config(gpu, rows, qk_dim, values.BLOCK_D.value, shared, operand)
+
+    for config in plans_to_run(
+        plan(-(-tokens * gqa_ratio // num_sequences)), map(plan, TILE_HEIGHTS if tokens > 1 else ())
+    ):
+        shares = -(-gpu.num_sms * (4 if config.block_m <= 32 else 1) // kv_heads)
+        schedule, bounds = schedule_of(
+            sequences, scoring, tokens * gqa_ratio, gqa_ratio, config.block_m, shares, longest=pages * page_size
+        )
+        partial_out = q.new_empty((max(bounds.partial_rows, 1), kv_heads, out.shape[2]), dtype=torch.float32)
+        results = Results(
+            out=view(out),
+            lse=strided(lse),
+            partial_out=strided(partial_out),
+            partial_lse=strided(partial_out.new_empty(partial_out.shape[:2])),
+        )
+        tile = Tile(
+            BLOCK_M=tl.constexpr(config.block_m),
+            BLOCK_N=tl.constexpr(config.block_n),
+            GQA_RATIO=tl.constexpr(gqa_ratio),
+            OPERAND=tl.constexpr(TYPES[operand]),
+        )
+        grid = bounds.programs, kv_heads
+        launch(
+            attend, grid, *operands, batch, scores, schedule, results, tile, warps=config.warps, stages=config.stages
+        )
+        merge_splits(batch, schedule, results, bounds.merged_rows)

@@ -8,7 +8,21 @@ import triton.language as tl
 
 from ....formats import Epilogue, Routing
 from ..activation import activated, gated_factor
-from ..runtime import Routes, Tiling, View, launch, load, routed, routes_of, store, tile_of, tiling, view
+from ..runtime import (
+    Routes,
+    Tiling,
+    View,
+    count_of,
+    launch,
+    load,
+    routed,
+    routes_of,
+    store,
+    tile_of,
+    tiling,
+    varying,
+    view,
+)
 
 
 class Output(NamedTuple):
@@ -81,24 +95,24 @@ def apply_epilogue(
 
 
 @triton.jit
-def _summed(parts: View, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+def _summed(parts: View, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, splits: tl.tensor) -> tl.tensor:
     total = load(parts, (0, rows, columns), mask)
-    for split in tl.static_range(1, SPLITS):
+    for split in range(1, count_of(splits)):
         total += load(parts, (split, rows, columns), mask)
     return total
 
 
 @triton.jit
 def _reduce_splits(
-    tiles: Tiling, routes: Routes, parts: View, gate_parts: View | None, output: Output, SPLITS: tl.constexpr
+    tiles: Tiling, routes: Routes, parts: View, gate_parts: View | None, output: Output, splits: tl.tensor
 ) -> None:
     rows, columns, row_mask, col_mask = tile_of(tiles, tl.program_id(0))
     _, experts, row_mask = routed(routes, rows, row_mask)
-    y = _summed(parts, rows, columns, row_mask & col_mask, SPLITS)
+    y = _summed(parts, rows, columns, row_mask & col_mask, splits)
     if gate_parts is None:
         apply_epilogue(output, y, None, experts, rows, columns, row_mask, col_mask)
     else:
-        gate = _summed(gate_parts, rows, columns, row_mask & col_mask, SPLITS)
+        gate = _summed(gate_parts, rows, columns, row_mask & col_mask, splits)
         apply_epilogue(output, y, gate, experts, rows, columns, row_mask, col_mask)
 
 
@@ -109,4 +123,4 @@ def reduce_splits(
     splits, rows, columns = parts.shape
     tiles = tiling(rows, columns)
     routes = routes_of(Routing(offsets))
-    launch(_reduce_splits, tiles.grid, tiles, routes, view(parts), view(gate_parts), output, splits)
+    launch(_reduce_splits, tiles.grid, tiles, routes, view(parts), view(gate_parts), output, varying(splits))

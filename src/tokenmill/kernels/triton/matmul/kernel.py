@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..runtime import View, address, find_tile, store
+from ..runtime import View, address, count_of, find_tile, store
 from ..tensor_cores import dot
 from .epilogue import Output, apply_epilogue
 from .operands import Operand, read_scales, read_tile
@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    rows: int
+    rows: int  # as `varying` passes them
     columns: int
     k: int
     k_per_split: int  # inputs for each split
@@ -109,7 +109,7 @@ def multiply(
     if offsets is None:
         expert = tl.cast(0, tl.int32)
         first = tl.program_id(0).to(tl.int64) * tile.BLOCK_M
-        stop = sizes.rows
+        stop = count_of(sizes.rows)
     else:
         expert, within = find_tile(offsets, sizes.experts, tl.program_id(0), 1, tile.BLOCK_M)
         if expert >= sizes.experts:

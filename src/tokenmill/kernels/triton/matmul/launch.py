@@ -12,8 +12,8 @@ from ....formats.weights import format_of
 from ....runtime.memory import round_up
 from ..cache import read_cache
 from ..quantize import quantize_rows
-from ..runtime import Hardware, hardware, launch, max_tiles, next_power_of_two, view
-from ..tensor_cores import TYPES
+from ..runtime import Hardware, hardware, launch, max_tiles, next_power_of_two, plans_to_run, varying, view
+from ..tensor_cores import TILE_HEIGHTS, TYPES
 from .epilogue import output_of, reduce_splits
 from .kernel import Sizes, Tile, multiply
 from .operands import Operand, operand_of
@@ -100,6 +100,10 @@ def _choose_config(
     )
 
 
+def _grid(rows: int, columns: int, experts: int, config: _Config) -> tuple[int, int]:
+    return max_tiles(rows, experts, config.block_m), -(-columns // config.block_n)
+
+
 def linear(
     x: Input,
     weight: Matrix,
@@ -125,41 +129,39 @@ def linear(
     step = math.gcd(inputs.GROUP.value, w.GROUP.value, _MAX_BLOCK_K)
     operand = _operand_type(inputs, w, step)
     stepwise = bool(inputs.GROUP.value or w.GROUP.value or w.minimums)
-    config = _choose_config(gpu, -(-rows // experts), step, operand, stepwise, matrices)
-
-    grid = max_tiles(rows, experts, config.block_m), -(-columns // config.block_n)
-    wanted = 4 * gpu.num_sms // math.prod(grid) if config.block_m == _DECODE_ROWS else 1
-    splits = max(min(wanted, k // _K_PER_SPLIT, _MAX_SPLITS), 1)
-    sizes = Sizes(
-        rows=rows,
-        columns=columns,
-        k=k,
-        k_per_split=round_up(-(-k // splits), config.block_k * config.steps),
-        experts=experts,
-    )
-    parts = out.new_empty((matrices, splits, rows, columns), dtype=torch.float32) if splits > 1 else None
-    output = output_of(epilogue, out)
-    tile = Tile(
-        BLOCK_M=tl.constexpr(config.block_m),
-        BLOCK_N=tl.constexpr(config.block_n),
-        BLOCK_K=tl.constexpr(config.block_k),
-        STEPS=tl.constexpr(config.steps),
-        STAGES=tl.constexpr(config.stages),
-        OPERAND=tl.constexpr(TYPES[operand]),
-        STEPWISE=tl.constexpr(stepwise),
-    )
     operands = inputs, w, None if gate is None else operand_of(gate, experts)
-    results = (output, None) if parts is None else (None, view(parts))
-    launch(
-        multiply,
-        (*grid, splits),
-        *operands,
-        view(offsets),
-        sizes,
-        *results,
-        tile,
-        warps=config.warps,
-        stages=config.stages,
-    )
-    if parts is not None:
-        reduce_splits(parts[0], None if gate is None else parts[1], output, offsets)
+    output = output_of(epilogue, out)
+
+    def plan(rows: int) -> tuple[_Config, int]:
+        """Returns the tile and the number of splits for so many rows."""
+        config = _choose_config(gpu, -(-rows // experts), step, operand, stepwise, matrices)
+        wanted = 4 * gpu.num_sms // math.prod(_grid(rows, columns, experts, config))
+        return config, max(min(wanted, k // _K_PER_SPLIT, _MAX_SPLITS), 1) if config.block_m == _DECODE_ROWS else 1
+
+    other_rows = [1, *(experts * height for height in TILE_HEIGHTS)] if rows > 1 else []
+    for config, splits in plans_to_run(plan(rows), map(plan, other_rows)):
+        sizes = Sizes(
+            rows=varying(rows),
+            columns=columns,
+            k=k,
+            k_per_split=round_up(-(-k // splits), config.block_k * config.steps),
+            experts=experts,
+        )
+        tile = Tile(
+            BLOCK_M=tl.constexpr(config.block_m),
+            BLOCK_N=tl.constexpr(config.block_n),
+            BLOCK_K=tl.constexpr(config.block_k),
+            STEPS=tl.constexpr(config.steps),
+            STAGES=tl.constexpr(config.stages),
+            OPERAND=tl.constexpr(TYPES[operand]),
+            STEPWISE=tl.constexpr(stepwise),
+        )
+        padded = matrices, splits, round_up(rows, 16), columns  # so that the strides are always multiples of 16
+        parts = out.new_empty(padded, dtype=torch.float32)[:, :, :rows] if splits > 1 else None
+        results = (output, None) if parts is None else (None, view(parts))
+        grid = *_grid(rows, columns, experts, config), splits
+        launch(
+            multiply, grid, *operands, view(offsets), sizes, *results, tile, warps=config.warps, stages=config.stages
+        )
+        if parts is not None:
+            reduce_splits(parts[0], None if gate is None else parts[1], output, offsets)

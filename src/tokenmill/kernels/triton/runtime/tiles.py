@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ....formats import Routing
 from .launch import next_power_of_two
+from .variants import count_of, varying
 from .views import View, address, load_raw, view
 
 _VALUES = 2048  # in a tile, unless one row is longer
@@ -17,14 +18,14 @@ _SEGMENTS = tl.constexpr(256)  # looked through at a time
 class Tiling(NamedTuple):
     """A matrix, cut into tiles of BLOCK_M rows by BLOCK_N columns."""
 
-    rows: int
+    rows: int  # as `varying` passes them
     width: int
     BLOCK_M: Any
     BLOCK_N: Any
 
     @property
     def grid(self) -> tuple[int]:
-        return (-(-self.rows // self.BLOCK_M.value) * max(-(-self.width // self.BLOCK_N.value), 1),)
+        return (-(-count_of.fn(self.rows) // self.BLOCK_M.value) * max(-(-self.width // self.BLOCK_N.value), 1),)
 
     @property
     def warps(self) -> int:
@@ -36,7 +37,7 @@ def tiling(rows: int, width: int, *, whole_rows: bool = False, at_least: int = 1
         raise ValueError(f"on a GPU this operator takes rows of up to {_MAX_ROW_WIDTH} values, not {width}")
     columns = next_power_of_two(width if whole_rows else min(width, values // 2), at_least)
     return Tiling(
-        rows=rows, width=width, BLOCK_M=tl.constexpr(max(values // columns, 1)), BLOCK_N=tl.constexpr(columns)
+        rows=varying(rows), width=width, BLOCK_M=tl.constexpr(max(values // columns, 1)), BLOCK_N=tl.constexpr(columns)
     )
 
 
@@ -46,7 +47,7 @@ def tile_of(tiles: Tiling, program: tl.tensor) -> tl.tuple:
     across = tl.maximum((tiles.width + tiles.BLOCK_N - 1) // tiles.BLOCK_N, 1)
     rows = (program // across).to(tl.int64) * tiles.BLOCK_M + tl.arange(0, tiles.BLOCK_M)[:, None]
     columns = (program % across).to(tl.int64) * tiles.BLOCK_N + tl.arange(0, tiles.BLOCK_N)[None, :]
-    return rows, columns, rows < tiles.rows, columns < tiles.width
+    return rows, columns, rows < count_of(tiles.rows), columns < tiles.width
 
 
 class Routes(NamedTuple):

@@ -36,6 +36,11 @@ def view(x: torch.Tensor | None, rank: int = 0) -> View | None:
     return View(x, (*[0] * (rank - x.ndim), *broadcast_strides(x)))
 
 
+def strided(x: torch.Tensor | None) -> View | None:
+    """Returns a `View` that does not broadcast, and so needs no variant of its own for a batch of one."""
+    return None if x is None else View(x, x.stride())
+
+
 @triton.jit
 def address(x: View, index: tl.tuple) -> tl.tensor:
     pointer = x.pointer
