@@ -1,5 +1,7 @@
 """`bench model` beside llama.cpp and its forks, whose programs are played by scripts."""
 
+from pathlib import Path
+
 import pytest
 
 from tokenmill.bench.llama_cpp import LlamaCpp, Switches
@@ -28,6 +30,13 @@ def test_one_slow_run_does_not_hold_llama_cpp_to_its_slower_setting(tmp_path):
     cases = f"""*--help*) ;; *"-fa 1"*) speed=15 ;; *) [ -e "{seen}" ] && speed=20 || speed=10; touch "{seen}" ;;"""
     peer = LlamaCpp(peer_in(tmp_path, cases), tmp_path / "tiny-Q8_0.gguf", 1, 1.0, Switches())
     assert [peer.speed(WORKLOADS["deep"]) for _ in range(3)] == [15, 20, 20]
+
+
+def test_a_peer_leaves_nothing_behind_and_takes_relative_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = peer_in(Path("peer"), '*) touch llama.log; [ -e "$2" ] && speed=7 ;;')
+    assert LlamaCpp(folder, folder / "tiny-Q8_0.gguf", 1, 1.0, Switches()).speed(WORKLOADS["decode"]) == 7
+    assert not list(tmp_path.rglob("llama.log"))
 
 
 def test_a_setting_that_is_given_is_the_only_one_tried(tmp_path):

@@ -57,9 +57,9 @@ class LlamaCpp:
     def __init__(self, folder: Path, file: Path, threads: int, streamed: float, switches: Switches) -> None:
         """Takes the peer's folder, the model's file, and the share of the weights that a token reads."""
         self.precision = precision_in_name(file)
-        self._folder = folder
-        self._file = file
-        self._common = ["-m", str(file), "-t", str(threads)]
+        self._folder = folder.absolute()
+        self._file = file.absolute()
+        self._common = ["-m", str(self._file), "-t", str(threads)]
         self._is_ik = "--run-time-repack" in self._run("llama-bench", "--help")
         flash, repack = ((True, False) if one is None else (one,) for one in switches)
         self._settings = list(itertools.product(map(int, flash), repack if self._is_ik else (False,)))
@@ -68,7 +68,10 @@ class LlamaCpp:
 
     def _run(self, program: str, *arguments: object) -> str:
         command = [str(program_in(self._folder, program)), *self._common, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log in its working directory
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, cwd=scratch
+            )
         if done.returncode:
             raise OSError(f"{program} failed: {done.stderr.strip()[-300:]}")
         return f"{done.stdout}\n{done.stderr}"
