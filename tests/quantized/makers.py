@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -187,7 +188,11 @@ def save(source, folder, tensors, **settings):
     """A copy of the checkpoint `source`, with other tensors and settings."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    if any(tensor.dtype == torch.uint16 for tensor in tensors.values()):  # Paddle's
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        safetensors.numpy.save_file(arrays, folder / "model.safetensors", metadata={"format": "np"})
+    else:
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     edit_json(folder / "config.json", **settings)
     return folder
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import huggingface_hub
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, errors
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, constants, errors
 
 from .gguf import part_names
 from .names import choose_gguf, gguf_models, parse_name, precision_in
@@ -20,7 +20,7 @@ class CachedModel(NamedTuple):
 
 def _repositories() -> dict[str, CachedRepoInfo]:
     try:
-        found = huggingface_hub.scan_cache_dir().repos
+        found = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
     except errors.CacheNotFound:
         return {}
     return {repository.repo_id: repository for repository in found if repository.repo_type == "model"}
