@@ -50,7 +50,8 @@ def test_the_yardstick_of_arithmetic_does_every_product_that_it_counts(lowering)
 
 
 @pytest.mark.exhaustive
-def test_ctranslate2_runs_the_same_model(tmp_path):
+def test_ctranslate2_runs_the_same_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("CT2_USE_MKL", "1")  # its default on a Zen 3 is 2% off the float model's perplexity
     model = write_model(tmp_path, hidden_size=96, num_attention_heads=3, num_key_value_heads=1, initializer_range=0.05)
     edit_json(model / "tokenizer_config.json", eos_token="</s>")  # transformers does not read the older form
     report = measure(

@@ -88,7 +88,12 @@ def _multiply_span(
 
         group = span * (SPAN // size) + index
         multiply = functools.partial(
-            dot_bytes, weights=weights, inputs=[at + group * size for at in records], steps=size // STEP, bits=bits
+            dot_bytes,
+            weights=weights,
+            inputs=[at + group * size for at in records],
+            steps=size // STEP,
+            bits=bits,
+            staged=stage is not None,
         )
         if record.folded_bits:
             # A single row has too few sums to hide the latency of a dot product, unless its spans overlap.

@@ -81,15 +81,17 @@ def dot_bytes(
     steps: int,
     bits: int,
     widening: Widening | None = None,
+    staged: bool = False,
 ) -> Vec:
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
-    `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits.
+    `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits. If they are
+    `staged`, it only loads them, and unpacks nothing.
     `inputs` points to each row's 4 * steps signed bytes, none of which is -128. `steps` is a multiple of 4.
     """
     target = current_target()
     if target.byte_dot in ("sdot", "smmla"):
-        return dot_bytes_neon(total, weights, inputs, steps, bits)
+        return dot_bytes_neon(total, weights, inputs, steps, pins=bits != 4 and not staged)
     lanes = min(total.lanes, target.lanes)
     lowering = _LOWERINGS[target.byte_dot]
     # By default, sums of two products wait in 16-bit lanes for as many steps as cannot overflow there.

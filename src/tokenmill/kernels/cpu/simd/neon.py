@@ -44,7 +44,7 @@ def _dot_by_lane(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr
     return join_rows([join_lanes(row) for row in sums])
 
 
-def _dot_by_blocks(lanes: int, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:
+def _dot_by_blocks(lanes: int, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, pins: bool) -> Vec:
     """Multiplies with `smmla`, from zero. Each register of sums is a block of two outputs by two rows.
 
     An operand has two steps for each of two outputs or rows, so both sides are interleaved on the way in. Steps 0 and 2
@@ -57,7 +57,7 @@ def _dot_by_blocks(lanes: int, weights: Callable[[int], Vec], inputs: Sequence[P
         for output in range(0, lanes, _LANES):
             # These are asked for anew, so that only the words of four outputs are live. The rest is dead code.
             words = [take_lanes(bitcast(weights(first + step), I32), output, _LANES) for step in range(_LANES)]
-            if bits != 4:  # or LLVM would interleave each of two bit planes
+            if pins:  # or LLVM would interleave each of two bit planes
                 words = [pinned(word) for word in words]
             for odd in (0, 1):
                 columns = split_lanes(_pick(words[odd], words[odd + 2], (0, 4, 1, 5, 2, 6, 3, 7)), _LANES)
@@ -84,11 +84,12 @@ def _is_known_zero(x: Vec) -> ir.Value:
     return emit.and_(known, emit.icmp_unsigned("==", word, I32.llvm(0)))
 
 
-def dot_bytes_neon(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, bits: int) -> Vec:
+def dot_bytes_neon(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[Ptr], steps: int, pins: bool) -> Vec:
     """Does `dot_bytes`, with `smmla` where that takes fewer instructions than `sdot`. The sums are the same.
 
     `smmla` halves the products but adds shuffles. It gains only with four rows to share the shuffles of the weights,
     eight steps to share those of the sums, and sums that start at zero, so that they are shuffled only once.
+    With `pins`, weights are unpacked before they are shuffled.
     """
     assert steps % _LANES == 0
     if current_target().byte_dot != "smmla" or total.rows % 4 or steps < 8:
@@ -96,7 +97,7 @@ def dot_bytes_neon(total: Vec, weights: Callable[[int], Vec], inputs: Sequence[P
     emit = builder()
     with emit.if_else(_is_known_zero(total)) as (fresh, carried):
         with fresh:
-            arrivals = [(_dot_by_blocks(total.lanes, weights, inputs, steps, bits), emit.block)]
+            arrivals = [(_dot_by_blocks(total.lanes, weights, inputs, steps, pins), emit.block)]
         with carried:
             arrivals.append((_dot_by_lane(total, weights, inputs, steps), emit.block))
     rows = [joined(I32, total.lanes, [(x.parts[row], block) for x, block in arrivals]) for row in range(total.rows)]
