@@ -80,3 +80,20 @@ def test_ctrl_c_keeps_the_reply_as_far_as_it_came(thinker, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         conversation.ask("a")
     assert conversation._messages(0, [])[-1] == {"role": "assistant", "content": "So far", "reasoning_content": "hm"}
+
+
+@pytest.mark.parametrize("moment", [0, -2, -1])
+def test_ctrl_c_while_printing_loses_nothing_that_was_shown(llm, monkeypatch, moment):
+    """The chunks are followed by the line's end, and then by the speed."""
+    printed, params = [], SamplingParams(choice=["abc"], seed=0)
+    chunks = list(llm.stream("a", params))
+
+    def interrupted_print(*parts, **options):
+        printed.append("".join(parts) if "end" in options else "")
+        if len(printed) - 1 == moment % (len(chunks) + 2):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(text, "print", interrupted_print, raising=False)
+    with pytest.raises(text.Interrupted) as stopped:
+        text.answer(text.Session(llm, params, llm._loaded.chat, None), "a")
+    assert stopped.value.text == "".join(printed) != ""

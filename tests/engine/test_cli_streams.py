@@ -198,9 +198,10 @@ from tokenmill.cli import chat, text
 
 def answer(session, messages):
     told = messages[-1]["content"]
-    print({HOSTILE!r}, f"<{{len(messages)}} {{len(told)}} {{told[-20:]!r}}>", flush=True)
-    try:
-        time.sleep(600 * (told == "slowly"))
+    try:  # Ctrl-C comes as soon as the line is out
+        print({HOSTILE!r}, f"<{{len(messages)}} {{len(told)}} {{told[-20:]!r}}>", flush=True)
+        while told == "slowly":
+            time.sleep(0.01)  # one long sleep would outlast a signal that came just before it
     except KeyboardInterrupt:
         raise text.Interrupted("so far") from None
     return {{"role": "assistant", "content": ""}}
@@ -310,7 +311,8 @@ from tokenmill.bench import serve
 
 def exchange(*arguments, calls=[]):
     calls.append(print("asked", flush=True))
-    time.sleep(600 * (len(calls) > 1))
+    while len(calls) > 1:
+        time.sleep(0.01)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 serve.Endpoint.exchange, serve.read_stream = exchange, id

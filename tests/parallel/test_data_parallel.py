@@ -87,9 +87,11 @@ def test_ranks_may_be_idle_for_longer_than_any_timeout(tmp_path, monkeypatch, op
         settings._timeout = timedelta(seconds=3)
         make_group(group, store, rank, ranks, settings)
 
+    with split_llm(folder := write_family(tmp_path, "mixtral"), data_parallel=2, **options) as llm:
+        expected = llm.generate(PROMPTS, PARAMS)  # compiling may take longer than the timeout
     monkeypatch.setattr(dist.ProcessGroupGloo, "__init__", impatient)
-    with split_llm(write_family(tmp_path, "mixtral"), data_parallel=2, **options) as llm:
-        expected = llm.generate(PROMPTS, PARAMS)
+    with split_llm(folder, data_parallel=2, **options) as llm:
+        assert llm.generate(PROMPTS, PARAMS) == expected
         time.sleep(3.5)
         assert llm.generate(PROMPTS, PARAMS) == expected
 

@@ -23,7 +23,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from .. import LLM, SamplingParams
+    from .. import LLM, Completion, SamplingParams
     from ..chat import ChatEncoder
 
 System = Annotated[str | None, Option(help="A system message.")]
@@ -63,6 +63,20 @@ def start_session(model: str, engine: OptionValues, sampling: OptionValues) -> S
     return Session(llm=LLM(loaded), params=params, encoder=loaded.chat, lora=lora)
 
 
+def _speed(completion: "Completion", start: float, first_token_time: float) -> str:
+    prompt_tokens = len(completion.prompt_token_ids)
+    output_tokens = len(completion.token_ids)
+    prefill_speed = prompt_tokens / (first_token_time - start)
+    line = f"prompt: {prompt_tokens} tokens at {prefill_speed:.0f}/s; output: {output_tokens} tokens"
+    if output_tokens > 1:
+        line += f" at {(output_tokens - 1) / (time.perf_counter() - first_token_time):.1f}/s"
+    if drafted := completion.drafted_tokens:
+        line += f"; {completion.accepted_tokens} of {drafted} draft tokens accepted"
+    if completion.finish_reason == "length":
+        line += "; cut at the length limit"
+    return line
+
+
 def answer(session: Session, prompt: Any) -> dict[str, Any]:
     """Streams the answer to stdout and its speed to stderr, and returns it as a message of the assistant's."""
     start = time.perf_counter()
@@ -72,24 +86,15 @@ def answer(session: Session, prompt: Any) -> dict[str, Any]:
         with contextlib.closing(session.llm.stream(prompt, session.params, lora=session.lora)) as chunks:
             for chunk in chunks:
                 first_token_time = first_token_time or time.perf_counter()
-                print(chunk, end="", flush=True)
                 shown.append(chunk)
+                print(chunk, end="", flush=True)
+        print(flush=True)
+        completion = chunk.completion
+        assert completion is not None
+        print(f"[{_speed(completion, start, first_token_time)}]", file=sys.stderr)
     except KeyboardInterrupt:
         raise Interrupted("".join(shown)) from None
-    print(flush=True)
-    assert chunk.completion is not None
-    prompt_tokens = len(chunk.completion.prompt_token_ids)
-    output_tokens = len(chunk.completion.token_ids)
-    prefill_speed = prompt_tokens / (first_token_time - start)
-    line = f"prompt: {prompt_tokens} tokens at {prefill_speed:.0f}/s; output: {output_tokens} tokens"
-    if output_tokens > 1:
-        line += f" at {(output_tokens - 1) / (time.perf_counter() - first_token_time):.1f}/s"
-    if drafted := chunk.completion.drafted_tokens:
-        line += f"; {chunk.completion.accepted_tokens} of {drafted} draft tokens accepted"
-    if chunk.finish_reason == "length":
-        line += "; cut at the length limit"
-    print(f"[{line}]", file=sys.stderr)
-    return {"role": "assistant", "content": chunk.completion.content, "reasoning_content": chunk.completion.reasoning}
+    return {"role": "assistant", "content": completion.content, "reasoning_content": completion.reasoning}
 
 
 def system_messages(system: str | None) -> list[dict[str, str]]:
