@@ -13,12 +13,8 @@ SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"]
-_TOKENIZER_PARTS = [
-    "tokenizer.model",
-    "qwen.tiktoken",
-    "vocab.json",
-    "merges.txt",
-]  # needed only without tokenizer.json
+# These are needed only without tokenizer.json.
+_TOKENIZER_PARTS = ["tokenizer.model", "qwen.tiktoken", "vocab.json", "merges.txt"]
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json"]
 # What a quantised copy of a model takes along.
 COMPANIONS = [

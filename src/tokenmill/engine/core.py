@@ -59,6 +59,10 @@ class EngineCore(abc.ABC):
             self._has_all_kernels = True
 
     def _compile_others(self) -> None:
+        if is_gpu(self.runner.device):  # on the CPU, a variant serves steps of every size
+            self._rehearse()
+
+    def _rehearse(self) -> None:
         self.runner.rehearse()
 
     @property

@@ -12,7 +12,6 @@ import torch
 from .. import runtime
 from ..decoding import Sampler
 from ..decoding.sampler import SamplingDescriptor
-from ..runtime.devices import is_gpu
 from ..runtime.replay import Recording
 from ..structured_output import wait_for_masks
 from .core import EngineCore
@@ -50,14 +49,16 @@ class Engine(EngineCore):
             return super().compile() + self._record_sampling(False).kernels
 
     def _compile_others(self) -> None:
+        self._record_sampling(True)
+        super()._compile_others()
+
+    def _rehearse(self) -> None:
         self.runner.rehearse(self.image_encoder.vision.depth if self.image_encoder else 0)
         for runner in self._speculator.runners if self._speculator else ():
             runner.rehearse()
-        self._record_sampling(True)
-        if is_gpu(self.runner.device):
-            self._sampler.rehearse()
-            if self.image_encoder:
-                self.image_encoder.rehearse()
+        self._sampler.rehearse()
+        if self.image_encoder:
+            self.image_encoder.rehearse()
 
     def _record_sampling(self, extras: bool) -> Recording:
         return self._sampler.replayer.prepare(

@@ -21,7 +21,6 @@ from ..cache import (
 )
 from ..decoding import Score, best_tokens
 from ..models import Model
-from ..runtime.devices import is_gpu
 from ..runtime.memory import large_zeros
 from .executor import Executor, MultiRankExecutor
 from .ranks import Ranks
@@ -111,9 +110,7 @@ class ModelRunner:
         return self.worker.compile()
 
     def rehearse(self, image_depth: int = 0) -> None:
-        """On the CPU, one step has compiled all that the others need."""
-        if is_gpu(self.device):
-            self.worker.rehearse(0 if self.ranks and self.ranks.share_steps else image_depth)  # only one has the tower
+        self.worker.rehearse(0 if self.ranks and self.ranks.share_steps else image_depth)  # only one has the tower
 
     def score(self, hidden: torch.Tensor, wanted: Sequence[tuple[int, int]]) -> list[Score]:
         """For each row of `hidden`, `wanted` has the token to score and how many of the best ones to list."""

@@ -97,6 +97,7 @@ class FastDeploy(Scheme):
         heads = model.count("num_attention_heads")
         self._query_heads = heads // model.count("num_key_value_heads", heads)  # for each head of keys
         self._settings = settings
+        self._fused: dict[str, CodedMatrix] = {}  # the matrix whose later parts are about to be asked for
         mixed = bool({"moe_quant_type", "dense_quant_type"} & settings.values.keys())
         self._dense_key = "dense_quant_type" if mixed else "quantization"
         self._routed_key = "moe_quant_type" if mixed else "quantization"
@@ -124,21 +125,25 @@ class FastDeploy(Scheme):
 
     def codes(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
         place = _place_of_codes(files, name)
-        module = place.name.removesuffix(".quant_weight")
         outputs, rows = self._rows(place, shape[0])
+        whole = self._fused.get(place.name) or self._decode(files, place.name, (outputs, shape[1]))
+        self._fused = {place.name: whole} if rows.stop < outputs else {}
+        return whole[rows, ALL]
+
+    def _decode(self, files: SafeTensors, name: str, shape: tuple[int, int]) -> CodedMatrix:
+        module = name.removesuffix(".quant_weight")
         # A checkpoint whose dense layers are floats may name any kind for them, so that kind is checked only here.
         routed = _ROUTED.search(name)
         kinds = [*_INPUTS, *_WEIGHT_ONLY] if routed else _WEIGHT_ONLY
         try:
             kind = choice(self._settings, self._routed_key if routed else self._dense_key, kinds)
         except ValueError as error:
-            raise files.fault(place.name, f"is quantised, but {error}") from None
-        whole = outputs, shape[1]
+            raise files.fault(name, f"is quantised, but {error}") from None
         if kind in _INPUTS:
-            return self._w4(files, module, whole, kind)[rows, ALL]
+            return self._w4(files, module, shape, kind)
         if kind == "block_wise_fp8":
-            return _block_fp8(files, module, whole)[rows, ALL]
-        return _weight_only(files, module, whole, 8 if kind == "wint8" else 4)[rows, ALL]
+            return _block_fp8(files, module, shape)
+        return _weight_only(files, module, shape, 8 if kind == "wint8" else 4)
 
     def _w4(self, files: SafeTensors, module: str, shape: tuple[int, int], kind: str) -> CodedMatrix:
         outputs, inputs = shape

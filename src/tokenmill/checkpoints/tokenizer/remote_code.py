@@ -26,10 +26,6 @@ _GLM_ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 _GLM_EDITS = ("[gMASK]sop", "[gMASK]<sop>"), ("<|assistant|>{% endif %}", "<|assistant|>\n{% endif %}")
 
 
-def _add_special(backend: tokenizers.Tokenizer, texts: list[str]) -> None:
-    backend.add_special_tokens([tokenizers.AddedToken(text, normalized=False, special=True) for text in texts])
-
-
 def _read_tiktoken(file: Path, splitting: bpe.Splitting) -> tokenizers.Tokenizer:
     """Each line has a token's bytes in Base64, and its rank. tiktoken joins the pair whose result ranks first."""
     spelling = {byte: character for character, byte in BYTE_OF.items()}
@@ -49,7 +45,7 @@ def _read_tiktoken(file: Path, splitting: bpe.Splitting) -> tokenizers.Tokenizer
 def _qwen(folder: Path, settings: Config) -> Definition:
     """Qwen 1 has no template. Its code writes ChatML if generation_config.json asks for that."""
     backend = _read_tiktoken(folder / "qwen.tiktoken", bpe.SPLITTINGS["qwen2"]._replace(whole_words=True))
-    _add_special(backend, _QWEN_SPECIAL)
+    backend.add_special_tokens(_QWEN_SPECIAL)
     chats = Config.read(folder / "generation_config.json", optional=True).text("chat_format", "raw") == "chatml"
     return Definition(
         backend=backend,
@@ -61,7 +57,7 @@ def _qwen(folder: Path, settings: Config) -> Definition:
 
 def _chatglm(folder: Path, settings: Config) -> Definition:
     backend = read_sentencepiece(folder / "tokenizer.model", settings, as_library=True)
-    _add_special(backend, _GLM_SPECIAL + _GLM_ROLES)
+    backend.add_special_tokens(_GLM_SPECIAL + _GLM_ROLES)
     bpe.frame(backend, [backend.token_to_id("[gMASK]"), backend.token_to_id("<sop>")], [])
     return Definition(
         backend=backend,
