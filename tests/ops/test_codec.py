@@ -86,6 +86,27 @@ def test_a_row_has_the_same_bits_in_any_batch(name, weight_only):
             assert torch.equal(torch.cat([linear(part) for part in x.split(rows)]), alone)
 
 
+SIGNED = {
+    "8bit-32": WeightFormat(F16, 8, 32),
+    "8bit-96-min": WeightFormat(F32, 8, 96, True),
+    "8bit-row": WeightFormat(F32, 8, "row"),
+    "8bit-64-blocks": WeightFormat(F16, 8, 64, block=256),
+    "4bit-wide-table": FORMATS["4bit-wide-table"],
+}
+
+
+@pytest.mark.parametrize("name", mostly_exhaustive(list(SIGNED), "8bit-96-min", "4bit-wide-table"))
+def test_many_rows_meet_signed_bytes_as_one_does(name):
+    """With AVX2 they take another microkernel, which treats neighbouring inputs by their signs."""
+    weight, _ = coded_weight(Draw(0), SIGNED[name], 41, 300)
+    steps = torch.cartesian_prod(*[torch.tensor([-1.0, 0.0, 1.0])] * 4)
+    x = torch.cat([steps.repeat(1, 75), torch.randn(20, 300)])
+    alone = torch.cat([ops.linear(row, weight) for row in x.split(1)])
+    for threads, rows in itertools.product([1, 2], [16, 17, 101]):
+        with runtime.configured(fixed_threads=threads):
+            assert torch.equal(torch.cat([ops.linear(part, weight) for part in x.split(rows)]), alone)
+
+
 @pytest.mark.parametrize("name", FOLDED)
 def test_folded_formats_take_inputs_with_one_scale_for_a_row(name):
     weight, values = coded_weight(Draw(0), FORMATS[name], 20, 600)

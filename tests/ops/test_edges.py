@@ -145,10 +145,11 @@ def test_nan_input_spoils_its_own_row_only(backend, quant):
 def test_extreme_codes_multiply_exactly(lowering, quant):
     extremes = torch.tensor([127, -127, -128])
     codes = torch.cat([extremes[:, None].expand(3, 256), extremes[torch.randint(3, (20, 256))]])
-    x = torch.cat([extremes[:2, None].expand(2, 256), extremes[torch.randint(2, (9, 256))]])
+    x = torch.cat([extremes[:2, None].expand(2, 256), extremes[torch.randint(2, (25, 256))]])
     weight = PackedWeight.zeros(QUANTIZATIONS[quant], (23, 256))
     weight.set_codes(codes, torch.ones(23, weight.scales.shape[1]))
-    assert torch.equal(ops.linear(x.float(), weight), (x @ codes.T).float())
+    for rows in (11, 27):
+        assert torch.equal(ops.linear(x[:rows].float(), weight), (x[:rows] @ codes.T).float())
 
 
 @pytest.mark.parametrize("quant", [None, "q8_0"])

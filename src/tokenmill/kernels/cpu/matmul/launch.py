@@ -9,6 +9,7 @@ from ....runtime.memory import round_up
 from ..rows import MIN_PARALLEL_WORK
 from .epilogue import Output
 from .inputs import prepare_inputs
+from .opposed import opposed_row_bytes, opposes
 from .schedule import MatmulArgs, Operand, Runs, Sharing, multiply
 from .tiles import byte_tile, float_tile
 from .unpacked import describe_unpacked, stage_floats
@@ -45,7 +46,10 @@ def linear(
     inputs = prepare_inputs(x, w, weight_only, Routing(offsets), target)
     unpacks_codes = inputs.statistics or (w.format.bits and target.lanes < PANEL and rows < _ROWS_PER_STAGE)
     tile_rows, tile_panels = byte_tile(target) if unpacks_codes else float_tile(target)
-    if inputs.record:
+    opposed = inputs.statistics is not None and opposes(w.format, target)
+    if opposed:
+        row_bytes = opposed_row_bytes(w)
+    elif inputs.record:
         row_bytes = inputs.stride * -(-w.padded_k // inputs.record.block)
     elif inputs.staged_type:
         row_bytes = inputs.stride * inputs.staged_type.size
@@ -53,7 +57,7 @@ def linear(
         row_bytes = w.padded_k * inputs.data.element_size()  # type: ignore[union-attr]
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // row_bytes
     min_tiles = 4 if operand.unpacked is None or panels <= _FEW_PANELS else 16  # staging a panel needs more to repay it
-    stages_weights = inputs.record or (w.format.bits and not inputs.statistics)
+    stages_weights = opposed or inputs.record or (w.format.bits and not inputs.statistics)
     min_rows = max(min_tiles * tile_rows, _ROWS_PER_STAGE if stages_weights else 0)
     max_rows = min(max(fitting_rows, min_rows), 256)
     panels_together = 2 if gate is None else 1
@@ -89,10 +93,11 @@ def linear(
         output=Output.of(epilogue, out),
         tile_rows=tile_rows,
         two_panels=tile_panels == 2,
+        opposed=opposed,
         offsets=offsets,
         experts=experts,
         sharing=Sharing(nodes=nodes, tasks=tasks) if nodes > 1 else None,
         stage_floats=staged,
     )
-    staged_input_bytes = block_rows * row_bytes if inputs.data is None else 0
+    staged_input_bytes = block_rows * row_bytes if opposed or inputs.data is None else 0
     multiply.launch(tasks, arguments, 8 * (block_rows * PANEL + staged) + staged_input_bytes)

@@ -14,6 +14,7 @@ from ..rows import row_at
 from ..simd import F32, Buffer, Const, Ptr, inline, routine, view
 from .block_inputs import stage_row
 from .epilogue import Output, apply_epilogue
+from .opposed import MIN_ROWS, oppose_rows, opposed_tiles
 from .panels import Inputs, Panel, Panels, offset_sums, panel_of
 from .super_blocks import super_block_tiles
 from .tiles import microkernel, weight_only_tiles
@@ -63,6 +64,7 @@ class MatmulArgs(NamedTuple):
     output: Output
     tile_rows: Const
     two_panels: bool  # the register tile holds both panels of a pair
+    opposed: bool  # enough rows go to `opposed_tiles`
     offsets: Buffer  # where each expert's rows start; None if there is one weight for all
     experts: int
     sharing: Sharing | None
@@ -140,6 +142,8 @@ def _panel(a: MatmulArgs, w: Operand, expert: int, index: int, side: int, scratc
 @inline
 def _input_block(a: MatmulArgs, first: int, count: int, stage: Ptr) -> Ptr:
     """Returns a block of input rows as the microkernel reads them, converted into `stage` if need be."""
+    if a.opposed and count >= MIN_ROWS:
+        oppose_rows(a.x, a.weight.packed, first, count, stage)
     if a.x.data is not None:
         return a.x.data + first * a.x.stride  # type: ignore[no-any-return]
     block = view(stage, a.x.staged_type)  # type: ignore[arg-type]
@@ -156,9 +160,11 @@ def _input_block(a: MatmulArgs, first: int, count: int, stage: Ptr) -> Ptr:
 
 
 @inline
-def _multiply_pair(a: MatmulArgs, block: Ptr, one: Panel, other: Panel, first: int, count: int) -> None:
+def _multiply_pair(a: MatmulArgs, block: Ptr, stage: Ptr, one: Panel, other: Panel, first: int, count: int) -> None:
     w = a.weight.packed
-    if a.two_panels:
+    if a.opposed and count >= MIN_ROWS:
+        opposed_tiles(w, (one, other), count, stage)
+    elif a.two_panels:
         _multiply_rows(a.x, block, w, (one, other), first, count, a.tile_rows)
     elif count == 1:
         microkernel(a.x, block, w, (one, other), first, 1, _PREFETCH_BYTES, w.step_bytes)
@@ -177,12 +183,13 @@ def _multiply_piece(a: MatmulArgs, expert: int, first_row: int, rows: int, piece
     start, stop = _run_of(a.runs, piece // blocks)
     pairs = stop - start if a.gate is not None else (stop - start + 1) // 2
     other_sums = scratch + a.block_rows * PANEL
-    block = _input_block(a, first, count if pairs else 0, other_sums + a.block_rows * PANEL + 2 * a.stage_floats)
+    stage = other_sums + a.block_rows * PANEL + 2 * a.stage_floats
+    block = _input_block(a, first, count if pairs else 0, stage)
     for index in range(start, start + pairs):
         partner = index if a.gate is not None or index + pairs == stop else index + pairs
         one = _panel(a, a.weight, expert, index, 0, scratch)
         other = _panel(a, a.weight if a.gate is None else a.gate, expert, partner, 1, scratch)
-        _multiply_pair(a, block, one, other, first, count)
+        _multiply_pair(a, block, stage, one, other, first, count)
         apply_epilogue(a.output, expert, index, first, count, scratch, None if a.gate is None else other_sums)
         if a.gate is None and partner != index:
             apply_epilogue(a.output, expert, partner, first, count, other_sums, None)

@@ -220,10 +220,15 @@ def _prefetch_and_load_scales(scales: Ptr | None, group: int, format: WeightForm
 
 
 @primitive
-def _add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, group: int, format: WeightFormat) -> None:
+def group_factors(panels: Panels, group: int, format: WeightFormat) -> Any:
+    """Returns a group's float32 scales, and its minimums or None, for each panel."""
+    return tuple(tuple(_prefetch_and_load_scales(stream, group, format) for stream in panel[1:3]) for panel in panels)
+
+
+@primitive
+def add_group(panels: Panels, dots: Vec, statistics: Ptr, stride: int, factors: Any, format: WeightFormat) -> None:
     """Scales a group's integer sums and adds them to the float ones, which stay in memory to spare registers."""
     zero = dot_form(format, current_target()).zero
-    factors = [[_prefetch_and_load_scales(stream, group, format) for stream in panel[1:3]] for panel in panels]
     for row, row_dots in enumerate(split_rows(dots)):
         x_scale, x_sum = (load(statistics + row * stride + i, 1) for i in (0, 1))
         x_zero = broadcast(x_sum, PANEL) * -zero if zero else 0.0
@@ -243,7 +248,7 @@ def _multiply_group(
         prefetch_codes(panels, rows, ahead, w.step_bytes, share)
         dots = _multiply_codes(dots, panels, codes, x.stride, group * group_size(w) + i, w.format, w.step)
         ahead += share
-    _add_group(panels, dots, statistics, x.statistics.stride, group, w.format)
+    add_group(panels, dots, statistics, x.statistics.stride, group_factors(panels, group, w.format), w.format)
     return ahead
 
 

@@ -86,7 +86,8 @@ def dot_bytes(
     """Adds products of bytes, four to a lane and a step, to the int32 tile `total` [rows, lanes]. Exact.
 
     `weights(step)` gives [1, 4 * lanes] bytes: int8, for which `bits` is 8, or uint8 below 2^bits. If they are
-    `staged`, it only loads them, and unpacks nothing.
+    `staged`, it only loads them, and unpacks nothing. Where the target `sums_in_pairs`, uint8 of 8 bits need inputs
+    whose pairs have opposite signs.
     `inputs` points to each row's 4 * steps signed bytes, none of which is -128. `steps` is a multiple of 4.
     """
     target = current_target()
