@@ -1,5 +1,7 @@
 """A model's own replies are taken back as history, however particular its template is."""
 
+import re
+
 import pytest
 
 from tokenmill import SamplingParams
@@ -83,7 +85,41 @@ def test_a_result_follows_its_own_call_where_a_turn_holds_one():
 
 def test_a_fault_of_the_callers_own_is_still_refused():
     with pytest.raises(ValueError, match="rejects these messages: refused"):
-        render(make_encoder("Hermes", TEMPLATES["alternates"]), ASK * 2)
+        render(make_encoder("Hermes", TEMPLATES["alternates"]), [{"role": "assistant", "content": "Hi"}, *ASK])
+
+
+PARTICULAR = {
+    "refuses a later one": template(refuses="m.role == 'system' and not loop.first"),
+    "drops a later one": template(content="{{ m.content if m.role != 'system' or loop.first }}"),
+    "shows only the last": template(
+        content="{{ m.content if m not in (messages | selectattr('role', 'eq', 'system') | list)[:-1] }}"
+    ),
+    "drops all": template(content="{{ m.content if m.role != 'system' }}"),
+    "alternates": TEMPLATES["alternates"],
+    "alternates around calls": TEMPLATES["alternates around calls"],
+}
+# The roles by their initials, with c for a turn that calls. Claude Code sends the first two, and Codex the third.
+ORDERS = ["sus", "suscts", "suu", "su", "ssu", "uasu", "suctsu"]
+
+
+def in_order(initials):
+    roles = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}
+    call = {"id": "call_1", "type": "function", "function": {"name": "ferry", "arguments": "{}"}}
+    more = {"c": {"tool_calls": [call]}, "t": {"tool_call_id": call["id"]}}
+    return [{"role": roles[one], "content": f"word{at}", **more.get(one, {})} for at, one in enumerate(initials)]
+
+
+@pytest.mark.parametrize("kind", PARTICULAR)
+def test_no_order_of_roles_that_a_client_sends_loses_a_message(kind):
+    encoder = make_encoder("Hermes", PARTICULAR[kind])
+    for initials in ORDERS:
+        shown = render(encoder, messages := in_order(initials))
+        assert re.findall(r"word\d", shown) == [message["content"] for message in messages]
+
+
+def test_system_messages_stay_the_systems_where_a_template_shows_them():
+    assert render(make_encoder("Hermes", template()), in_order("suscts")).count("system:word") == 3
+    assert "system:word0\n\nword1" in render(make_encoder("Hermes", PARTICULAR["drops a later one"]), in_order("ssu"))
 
 
 @pytest.mark.parametrize("name", [name for name in SYNTAXES if name != "Generic"])

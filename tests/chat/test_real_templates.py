@@ -15,7 +15,7 @@ from tokenmill.checkpoints.tokenizer import Definition
 
 from .syntaxes import SYNTAXES, TAGS, TEXT_REASONING
 from .test_formats import ASK, CALLS, LAX, calls_of, parse, prepare
-from .test_history import render, sent_back
+from .test_history import ORDERS, in_order, render, sent_back
 from .vocabularies import make_backend
 
 CHECKOUT = os.environ.get("TOKENMILL_LLAMA_CPP")
@@ -146,6 +146,13 @@ def test_any_reply_is_taken_back(name):
                 assert shown.count("result 0") + shown.count("result 1") == len(answers)
                 assert "north" in shown or "north" not in json.dumps(reply.tool_calls)
                 assert ("Go on." in shown) == bool(more)
+
+
+@each_template
+def test_no_order_of_roles_loses_what_the_system_or_the_user_said(name):
+    for messages in map(in_order, ORDERS):
+        shown = render(encoder_of(name), messages)
+        assert all(shown.count(turn["content"]) == 1 for turn in messages if "tool_calls" not in turn)
 
 
 @pytest.mark.parametrize("name", REASONING)

@@ -59,6 +59,28 @@ def test_a_tool_loop_with_thinking_streamed_and_whole(many, messages):
     assert prompt.index("Looking.") < prompt.index("Wet") < prompt.index("Error:\nNo station") < prompt.index("So?")
 
 
+def test_what_claude_code_sends_around_a_search_for_tools(many, messages):
+    many.script.say(call("weather", city="Oslo"))
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "weather"}] * 2,
+    }
+    history = [
+        *HELLO,
+        {"role": "system", "content": "Today is Monday."},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]},
+        {"role": "user", "content": [found]},
+    ]
+    tools = [{"name": "search", "input_schema": {"type": "object"}}, WEATHER | {"defer_loading": True}]
+    [use] = messages.create(**USUAL | {"messages": history, "tools": tools}).content
+    assert (use.name, use.input) == ("weather", {"city": "Oslo"})
+    before, _, after = many.script.prompt.partition("Monday")
+    assert (before.count("Lima"), after.count("Lima")) == (0, 1)
+    with pytest.raises(anthropic.BadRequestError, match="every tool has defer_loading"):
+        messages.create(tools=tools[1:], **USUAL)
+
+
 def test_why_a_message_ends(many, messages):
     many.script.say("one two three", "one two three", call("weather", city="Oslo"))
     stopped = messages.create(stop_sequences=["four", " t", "two"], **USUAL)

@@ -20,13 +20,16 @@ ROUTES = {
     "/api/generate": {"prompt": "a"},
     "/api/embed": {"input": "a"},
 }
+_CUSTOM = {"type": "custom", "name": "a"}
 _HUGE = "1,2,3," * 50_000
 BAD = [
     (path, ROUTES[path] | fields, word)
     for path, fields, word in [
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "does not search the web"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, "file_search"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "a" * 128, "tools": [_CUSTOM]}]}, "its namespace"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
         (RESPONSES, {"input": [{"id": "msg_0_0"}]}, "not stored"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),

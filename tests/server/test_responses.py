@@ -112,6 +112,25 @@ def test_a_custom_tool_takes_free_text(many):
     assert "applied" in many.script.prompt
 
 
+def test_tools_in_namespaces_as_codex_sends_them(many):
+    patch = {"type": "custom", "name": "patch"}
+    space = {"type": "namespace", "name": "sky", "description": "What is above.", "tools": [WEATHER, patch]}
+    options = {"model": "chat", "tools": [WEATHER, space, {"type": "web_search", "external_web_access": False}]}
+    many.script.say(call("sky__weather", city="Oslo") + call("weather", city="Lima") + call("sky__patch", input="a"))
+    with many.client.responses.stream(input="Go", **options) as stream:
+        first = stream.get_final_response()
+    assert [(item.type, item.namespace, item.name) for item in first.output] == [
+        ("function_call", "sky", "weather"),
+        ("function_call", None, "weather"),
+        ("custom_tool_call", "sky", "patch"),
+    ]
+    assert (many.script.prompt.count("What is above."), "web_search" in many.script.prompt) == (1, False)
+    choice = {"type": "function", "name": "weather", "namespace": "sky"}
+    again = many.client.responses.create(input="More", previous_response_id=first.id, tool_choice=choice, **options)
+    assert '{"name": "sky__weather", "arguments": {"city": "Oslo"}}' in many.script.prompt
+    assert (again.output[-1].namespace, again.output[-1].name) == ("sky", "weather")
+
+
 def test_a_reply_that_is_cut_is_incomplete(many):
     many.script.say("A long reply")
     response = many.client.responses.create(model="chat", input="Hi", max_output_tokens=6)

@@ -13,6 +13,7 @@ Rewrite = Callable[[list[Message]], list[Message]]
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _SILENCE = " "  # what the assistant says where a template insists on a turn that is not empty
+_INSTRUCTING = "system", "developer"
 _TOOL_USER = {"role": "system", "content": "You are a helpful assistant with some tools."}
 
 
@@ -188,6 +189,28 @@ def with_calls_as_text(
             turns.append({"role": role, "content": "\n".join(map(text_of, group)), **reasoning})
         else:
             turns += group
+    return turns
+
+
+def has_instructions(messages: list[Message]) -> bool:
+    return any(turn["role"] in _INSTRUCTING for turn in messages)
+
+
+def with_instructions_from_user(messages: list[Message], *, keep_leading: bool) -> list[Message]:
+    """Many templates take one system message, at the start, and no two turns of the user's in a row.
+
+    The others become the user's where they stand. Moving them to the start would spoil every cached prefix.
+    """
+    leading = [*itertools.takewhile(lambda turn: keep_leading and turn["role"] in _INSTRUCTING, messages)]
+    later = [{**turn, "role": "user"} if turn["role"] in _INSTRUCTING else turn for turn in messages[len(leading) :]]
+
+    def joined(group: list[Message]) -> list[Message]:
+        return [{**group[0], "content": "\n\n".join(turn["content"] for turn in group)}] if group else []
+
+    turns = joined(leading)
+    for is_users, neighbours in itertools.groupby(later, lambda turn: turn["role"] == "user"):
+        group = list(neighbours)
+        turns += joined(group) if is_users else group
     return turns
 
 

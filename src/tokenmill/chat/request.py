@@ -41,7 +41,7 @@ class ChatRequest:
         """Returns the prompt's ids and images. Raises `PromptTooLong` if there are more ids than `max_tokens`."""
         return encoder.encode_with_images(
             self.messages,
-            [tool.for_template() for tool in self.tools],
+            [tool.for_template() for tool in self.tools if not tool.deferred],
             self._variables(encoder),
             max_tokens=max_tokens,
             continue_final_message=self.continue_final_message,

@@ -32,9 +32,16 @@ _TOOLS_VARIABLES = "tools", "xml_tools"  # SmolLM3's first template read only th
 
 _QUESTION = {"role": "user", "content": "?"}
 _RULE = {"role": "system", "content": "sample_rule"}
+_LATER_RULE = {"role": "system", "content": "sample_later"}
 _FUNCTION = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _ANSWER = {"role": "assistant", "content": "sample_answer"}
+_INSTRUCTED: list[list[Message]] = [
+    [_RULE, _QUESTION],
+    [_RULE, _LATER_RULE, _QUESTION],
+    [_RULE, _QUESTION, _LATER_RULE],
+    [_QUESTION, _ANSWER, _LATER_RULE, _QUESTION],
+]
 _REASONING = dict.fromkeys(REASONING_KEYS, "sample_reasoning")
 # What a template may need before it shows calls. The fewest that work are used, in this order.
 _CALL_REWRITES = history.with_short_ids, history.with_text_arguments, history.with_null_beside_calls
@@ -117,6 +124,7 @@ class ChatTemplate:
             history.with_content_parts(question)
         )
         self._shows_system = self._shows([_RULE, _QUESTION], None, "sample_rule")
+        self._drops_instructions = self._find_dropped_instructions()
         self._needs_reasoning_parts = self._find_reasoning_parts()
         self._shows_tools = self._find_tools_variable()
         self._call_rewrites = self._find_call_rewrites()
@@ -160,6 +168,8 @@ class ChatTemplate:
         texts = [{**turn, "content": turn["content"].replace(IMAGE, "")} for turn in messages] if images else messages
         _check_unicode([texts, tools, variables])
         turns = [self._turn(message) for message in messages]
+        if self._drops_instructions and history.has_instructions(turns[self._shows_system :]):
+            turns = history.with_instructions_from_user(turns, keep_leading=self._shows_system)
         if tools and not self._takes(tools):
             turns = self._with_tools(turns, tools)
             tools = None if self._shows_tools else tools
@@ -219,7 +229,13 @@ class ChatTemplate:
         return _Rendered(prompt if rest.startswith(" ") else prompt.rstrip(), shown)
 
     def _forms(self, turns: list[Message]) -> Iterator[list[Message]]:
-        """Yields the conversation in ever plainer forms, so that a model's own replies are always taken back."""
+        """Yields the conversation in ever plainer forms, so that any client's order of roles is taken."""
+        yield from self._forms_of_calls(turns)
+        if (alternating := history.with_instructions_from_user(turns, keep_leading=self._shows_system)) != turns:
+            yield from self._forms_of_calls(alternating)
+
+    def _forms_of_calls(self, turns: list[Message]) -> Iterator[list[Message]]:
+        """Yields calls and results in ever plainer forms, so that a model's own replies are always taken back."""
         rewrites = self._call_rewrites
         first = self._as_text(turns, self._shows_results) if rewrites is None else _rewritten(turns, rewrites)
         yield first
@@ -239,6 +255,14 @@ class ChatTemplate:
             if self._shows([_QUESTION], _TOOLS, "sample_tool"):
                 return True
         self._tools_variable = "tools"
+        return False
+
+    def _find_dropped_instructions(self) -> bool:
+        """Returns whether the template leaves out a system message without refusing it."""
+        for turns in _INSTRUCTED:
+            prompt = self._sample(turns, None, {})
+            if prompt and any(turn["content"] not in prompt for turn in turns if turn["role"] == "system"):
+                return True
         return False
 
     def _find_reasoning_parts(self) -> bool:

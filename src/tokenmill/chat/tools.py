@@ -20,6 +20,7 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=NO_PARAMETERS.copy)  # a JSON schema
     strict: bool = False  # whether its arguments are held to the schema even where a call is optional
+    deferred: bool = False  # whether a message shows it, so that it stays out of the prompt's list and cached prefix
 
     @classmethod
     def from_dict(cls, tool: Any) -> Self:

@@ -1,20 +1,38 @@
 """From the fields of Anthropic's request to a `ChatRequest`."""
 
+import json
 from collections.abc import Sequence
 
 from ... import chat
 from ...structured_output import Grammar, JsonSchema
+from ..errors import invalid
 from ..schemas import Object
 from ..turns import Turns, image_part, text_part
-from .schemas import Base64Source, CountBody, Document, Image, Message, Text, Thinking, ToolResult, ToolUse
+from .schemas import (
+    Base64Source,
+    CountBody,
+    Document,
+    Message,
+    Shown,
+    Text,
+    Thinking,
+    ToolReference,
+    ToolResult,
+    ToolUse,
+)
 
 # Claude Code starts its system prompt with this line. It differs in each request, so no prefix would ever be cached.
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def _part(block: Text | Image | Document, name: str) -> Object:
+def _part(block: Shown, name: str, unseen: dict[str, chat.Tool]) -> Object:
+    """A deferred tool is taken out of `unseen` and defined at its first reference, so that references add no more."""
     if isinstance(block, Text):
         return text_part(block.text)
+    if isinstance(block, ToolReference):
+        tool = unseen.pop(block.tool_name, None)
+        definition = f"\n{json.dumps(tool.for_template(), ensure_ascii=False)}" if tool else ""
+        return text_part(f"You may call {block.tool_name}.{definition}")
     if isinstance(block, Document):
         return text_part("\n".join(filter(None, [block.title, block.context, block.source.data])))
     source = block.source
@@ -23,13 +41,13 @@ def _part(block: Text | Image | Document, name: str) -> Object:
     )
 
 
-def _parts(content: str | Sequence[Text | Image | Document], name: str) -> list[Object]:
+def _parts(content: str | Sequence[Shown], name: str, unseen: dict[str, chat.Tool]) -> list[Object]:
     if isinstance(content, str):
         return [text_part(content)]
-    return [_part(block, f"{name}[{index}]") for index, block in enumerate(content)]
+    return [_part(block, f"{name}[{index}]", unseen) for index, block in enumerate(content)]
 
 
-def _add(turns: Turns, message: Message, name: str) -> None:
+def _add(turns: Turns, message: Message, name: str, unseen: dict[str, chat.Tool]) -> None:
     """The results in a user's message become messages of their own, ahead of the rest of it."""
     if isinstance(message.content, str):
         turns.say(message.role, message.content)
@@ -42,12 +60,27 @@ def _add(turns: Turns, message: Message, name: str) -> None:
         elif isinstance(block, ToolUse):
             turns.call(block.id, block.name, block.input)
         elif isinstance(block, ToolResult):
-            result = _parts(block.content, f"{place}.content")
+            result = _parts(block.content, f"{place}.content", unseen)
             turns.result(block.tool_use_id, [text_part("Error:")] * block.is_error + result)
         else:
-            said.append(_part(block, place))
+            said.append(_part(block, place, unseen))
     if said or not message.content:
         turns.say(message.role, said)
+
+
+def _tools(body: CountBody) -> list[chat.Tool]:
+    if body.tools and all(tool.defer_loading for tool in body.tools):
+        raise invalid("tools", "every tool has defer_loading, so the model has none to search with")
+    return [
+        chat.Tool(
+            name=tool.name,
+            description=tool.description,
+            parameters=tool.input_schema,
+            strict=tool.strict,
+            deferred=tool.defer_loading,
+        )
+        for tool in body.tools
+    ]
 
 
 def _tool_choice(body: CountBody) -> chat.ToolChoice:
@@ -61,20 +94,19 @@ def _tool_choice(body: CountBody) -> chat.ToolChoice:
 def read_chat(body: CountBody) -> chat.ChatRequest:
     """As at Anthropic, a model reasons only if it is asked to, and continues a final message of its own."""
     turns = Turns()
-    instructions = _parts(body.system, "system")
+    tools = _tools(body)
+    unseen = {tool.name: tool for tool in tools if tool.deferred}
+    instructions = _parts(body.system, "system", unseen)
     system = [part for part in instructions if part["text"] and not part["text"].startswith(_BILLING_LINE)]
     if system:
         turns.say("system", system)
     for index, message in enumerate(body.messages):
-        _add(turns, message, f"messages[{index}]")
+        _add(turns, message, f"messages[{index}]", unseen)
     thinks = body.thinking.type != "disabled"
     form = body.output_config.format or body.output_format
     return chat.ChatRequest(
         messages=turns.for_chat(),
-        tools=[
-            chat.Tool(name=tool.name, description=tool.description, parameters=tool.input_schema, strict=tool.strict)
-            for tool in body.tools
-        ],
+        tools=tools,
         tool_choice=_tool_choice(body),
         constraint=Grammar.of_schema(JsonSchema(form.definition, "output_config")) if form else None,
         reasoning_effort=(body.output_config.effort or "medium") if thinks else "none",

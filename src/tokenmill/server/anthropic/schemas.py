@@ -48,10 +48,20 @@ class ToolUse(Part):
     input: Object = {}
 
 
+class ToolReference(Part):
+    """It is what a client's own search for tools has found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+Shown = Text | Image | Document | ToolReference
+
+
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[Text | Image | Document, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[Shown, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
@@ -74,6 +84,7 @@ class Tool(Part):
     description: str = ""
     input_schema: Object
     strict: bool = False
+    defer_loading: bool = False
 
 
 class ToolChoice(Part):

@@ -14,9 +14,9 @@ from ..turns import Content, Turns, image_part, text_part
 from . import schemas
 from .schemas import Item, ResponseBody
 from .store import Stored
+from .tools import flat_name, offers_of, tool_choice_of
 
 _ITEMS = TypeAdapter(list[Item])
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -44,9 +44,9 @@ def _add(turns: Turns, item: Item, name: str) -> None:
         case schemas.Message():
             turns.say("system" if item.role == "developer" else item.role, _content(item.content, f"{name}.content"))
         case schemas.FunctionCall():
-            turns.call(item.call_id, item.name, item.arguments)
+            turns.call(item.call_id, flat_name(item), item.arguments)
         case schemas.CustomCall():
-            turns.call(item.call_id, item.name, {"input": item.input})
+            turns.call(item.call_id, flat_name(item), {"input": item.input})
         case schemas.CallOutput():
             turns.result(item.call_id, _content(item.output, f"{name}.output"))
         case schemas.Reasoning():
@@ -91,25 +91,6 @@ def to_store(turns: Turns) -> bytes:
     return conversation
 
 
-def _tool(tool: schemas.FunctionTool | schemas.CustomTool) -> chat.Tool:
-    """A model knows only functions, so a custom tool is one that takes a string. Its grammar is shown, not enforced."""
-    if isinstance(tool, schemas.FunctionTool):
-        return chat.Tool(name=tool.name, description=tool.description, parameters=tool.parameters, strict=tool.strict)
-    grammar = tool.format.get("definition")
-    description = f"{tool.description}\nThe input must follow this grammar:\n{grammar}" if grammar else tool.description
-    return chat.Tool(name=tool.name, description=description, parameters=_FREE_TEXT, strict=True)
-
-
-def _tool_choice(body: ResponseBody) -> chat.ToolChoice:
-    choice = body.tool_choice
-    if isinstance(choice, schemas.NamedTool):
-        return chat.ToolChoice(mode="required", names=[choice.name], parallel=False)
-    if isinstance(choice, schemas.ToolSubset):
-        names = [tool.name for tool in choice.tools]
-        return chat.ToolChoice(mode=choice.mode, names=names, parallel=body.parallel_tool_calls)
-    return chat.ToolChoice(mode=choice, parallel=body.parallel_tool_calls)
-
-
 def _constraint(form: schemas.TextFormat) -> Grammar | None:
     if (form.definition is None) == (form.type == "json_schema"):
         raise invalid("text", "the format json_schema needs a schema, and the others take none")
@@ -125,8 +106,8 @@ def read_chat(body: ResponseBody, turns: Turns) -> chat.ChatRequest:
         instructed.add(message)
     return chat.ChatRequest(
         messages=instructed.for_chat(),
-        tools=[_tool(tool) for tool in body.tools],
-        tool_choice=_tool_choice(body),
+        tools=[offer.for_chat() for offer in offers_of(body)],
+        tool_choice=tool_choice_of(body),
         constraint=_constraint(body.text.format),
         reasoning_effort=body.reasoning.effort,
     )

@@ -16,6 +16,7 @@ from ..served_model import Lease
 from .conversation import item_id, read_chat, read_turns, to_store
 from .schemas import CustomTool, ResponseBody
 from .store import ResponseStore, Stored
+from .tools import offers_of
 
 _ECHOED = {
     *("instructions", "previous_response_id", "store", "metadata", "tools", "tool_choice", "parallel_tool_calls"),
@@ -51,7 +52,11 @@ class ResponseWriter(ReplyWriter):
         self.prepare_chat(read_chat(body, turns), params, model.loaded)
         self._id = f"resp_{secrets.token_hex(12)}"
         self._put = functools.partial(store.put, client, self._id)
-        self._custom = {tool.name for tool in body.tools if isinstance(tool, CustomTool)}
+        offers = offers_of(body)
+        self._custom = {offer.name for offer in offers if isinstance(offer.tool, CustomTool)}
+        self._namespaced = {
+            offer.name: {"name": offer.tool.name, "namespace": offer.namespace} for offer in offers if offer.namespace
+        }
         self._numbers = itertools.count()
         self._response: Object = {
             "id": self._id,
@@ -90,7 +95,7 @@ class ResponseWriter(ReplyWriter):
                 else {"type": "reasoning", "summary": []}
             )
             return item | own | {"content": [_part(block, text)] * done}
-        item |= {"call_id": block.call_id, "name": block.name}
+        item |= {"call_id": block.call_id, "name": block.name} | self._namespaced.get(block.name, {})
         if block.name in self._custom:
             return item | {"type": "custom_tool_call", "input": _free_text(text)}
         return item | {"type": "function_call", "arguments": text}
@@ -118,7 +123,7 @@ class ResponseWriter(ReplyWriter):
             yield self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
             yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
         else:
-            yield self._item_event("function_call_arguments.done", block, name=block.name, arguments=block.text)
+            yield self._item_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def end(self) -> Iterable[Object]:

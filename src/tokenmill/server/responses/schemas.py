@@ -33,6 +33,7 @@ class FunctionCall(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str = ""
 
 
@@ -40,6 +41,7 @@ class CustomCall(Part):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
+    namespace: str = ""
     input: str = ""
 
 
@@ -90,9 +92,34 @@ class CustomTool(Part):
     format: Object = {}
 
 
+class Namespace(Part):
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Items[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field(max_length=limits.TOOLS)
+
+
+class CachedSearch(Part):
+    """Codex offers by default a search of only those pages that the server has cached. This one has none."""
+
+    type: Literal["web_search"]
+    external_web_access: bool = Field(default=True, validate_default=True)
+
+    @field_validator("external_web_access")
+    @classmethod
+    def _refuse_the_web(cls, wanted: bool) -> bool:
+        if wanted:
+            raise ValueError('this server does not search the web; in Codex, set web_search = "disabled"')
+        return wanted
+
+
+Tool = Annotated[FunctionTool | CustomTool | Namespace | CachedSearch, Field(discriminator="type")]
+
+
 class NamedTool(Part):
     type: Literal["function", "custom"]
     name: str
+    namespace: str = ""
 
 
 class ToolSubset(Part):
@@ -133,7 +160,7 @@ class ResponseBody(Body):
     stream: bool = False
     include: Items[str] = []
     metadata: dict[str, str] = {}
-    tools: Items[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]] = Field([], max_length=limits.TOOLS)
+    tools: Items[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()

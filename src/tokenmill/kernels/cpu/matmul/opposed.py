@@ -103,7 +103,7 @@ def oppose_rows(x: Inputs, w: Weight, first: int, count: int, stage: Ptr) -> Non
         for group in range(w.groups):
             statistics = row_at(x.statistics, source) + 3 * group
             for k in range(group * group_size(w), (group + 1) * group_size(w), SPAN):
-                _write_record(to, x.data + source * x.stride + k, statistics)  # type: ignore[operator]
+                _write_record(to, x.data + source * x.stride + k, statistics)  # type: ignore[operator, arg-type]
                 to += rows * _RECORD
 
 
