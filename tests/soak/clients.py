@@ -13,6 +13,7 @@ from pathlib import Path
 from ..engine.adapters import write_adapter
 from ..engine.encoders import write_body, write_embedder
 from ..engine.tiny import write_model
+from ..images.families import FAMILIES
 from ..server.process import CHAT, COMPLETIONS, serving, wait_until
 from . import traffic
 
@@ -35,7 +36,9 @@ _KINDS = {
 def soaked_server(folder, cache_tokens):
     chat = write_model(folder / "chat", max_position_embeddings=traffic.CONTEXT)
     others = [write_embedder(folder / "embedder", "bert"), write_body(folder / "reranker", "bert", classifies=True)]
+    others.append(FAMILIES["qwen3_vl"].save(folder / "seeing"))
     options = ["--cache-tokens", cache_tokens, "--lora", write_adapter(chat, folder / "tuned")]
+    options += [word for model in (chat, *others) for word in ("--served-model-name", model.name)]
     with serving(chat, *options, *(word for other in others for word in ("-m", other))) as server:
         yield server
 

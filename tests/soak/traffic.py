@@ -5,6 +5,7 @@ import json
 from tokenmill import limits
 
 from ..engine.tiny import EOS, VOCABULARY
+from ..images.pictures import data_url, disc, in_base64, noise, saved
 from ..server.process import CHAT, COMPLETIONS, HELLO
 from ..server.test_api_refusals import BAD as BAD_ELSEWHERE
 from ..server.test_api_refusals import ROUTES
@@ -49,9 +50,34 @@ def _draw_of_another_api(rng, body):
     return path, body | own
 
 
+def _showing(picture):
+    """Returns for each API's route a body that shows the model this picture, or the bytes of a file."""
+    url, encoded = data_url(picture), in_base64(picture)
+    source = {"type": "base64", "media_type": "image/png", "data": encoded}
+    fields = {
+        CHAT: ("messages", {"content": [{"type": "image_url", "image_url": {"url": url}}]}),
+        "/v1/responses": ("input", {"content": [{"type": "input_image", "image_url": url}]}),
+        "/v1/messages": ("messages", {"content": [{"type": "image", "source": source}]}),
+        "/api/chat": ("messages", {"content": "", "images": [encoded]}),
+    }
+    return {
+        path: {"model": "seeing", "max_tokens": 4, field: [{"role": "user"} | message]}
+        for path, (field, message) in fields.items()
+    }
+
+
+def _draw_with_a_picture(rng, body):
+    """Few sizes and patterns, so that requests meet each other's cached rows and pages."""
+    path, own = rng.choice(list(_showing(noise(rng.choice([60, 150]), 90, rng.randrange(4))).items()))
+    count = body["max_tokens"]
+    return path, own | body | {"max_output_tokens": count, "options": {"num_predict": count, "seed": body["seed"]}}
+
+
 def draw_ordinary(rng):
     """Returns a route and a body. The seed is the request's own, so that its reply is always the same."""
     body = {"max_tokens": rng.randint(1, 60), "seed": rng.getrandbits(32), "stream": rng.random() < 0.5}
+    if rng.random() < 0.15:
+        return _draw_with_a_picture(rng, body)
     if rng.random() < 0.4:
         return _draw_of_another_api(rng, body)
     if rng.random() < 0.5:
@@ -103,6 +129,7 @@ def costly_to_admit():
         ("/v1/embeddings", {"input": ["word " * 300] * 200, "truncate": True}),
         ("/v1/messages/count_tokens", {"messages": HELLO * limits.MESSAGES}),
         ("/tokenize", {"prompt": "a b " * 20_000, "with_pieces": True}),
+        (CHAT, _showing(disc("red", (4000, 3000)))[CHAT]),
     ]
     return [(path, json.dumps(body).encode()) for path, body in bodies]
 
@@ -110,5 +137,6 @@ def costly_to_admit():
 def refused():
     """Returns (route, bytes) of small requests that must get 400, and of large ones."""
     bad = [(path, json.dumps(body).encode()) for path, body, word in BAD + BAD_ELSEWHERE if word != "context length"]
+    bad += [(path, json.dumps(body).encode()) for path, body in _showing(saved(noise(60, 90))[:200]).items()]
     small = bad + [(path, raw) for raw in MALFORMED for path in (CHAT, COMPLETIONS, "/tokenize", *_NEEDING_A_FIELD)]
     return small, [(path, json.dumps(make()).encode()) for path, make, _ in PAST_A_LIMIT.values()]
