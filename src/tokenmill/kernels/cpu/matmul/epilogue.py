@@ -6,7 +6,7 @@ import torch
 
 from ....formats import PANEL, Epilogue
 from ..activation import activated, gated_factor
-from ..rows import Rows, row_at, rows_of
+from ..rows import Rows, prefetch_rows, row_at, row_if_any, rows_of
 from ..simd import Buffer, Ptr, Vec, inline, load, load_part, primitive, routine, store_part
 
 
@@ -62,6 +62,7 @@ def apply_epilogue(
     left = a.columns - column
     bias_at = expert * a.columns + column
     for row in range(count):
+        prefetch_rows((row_at(a.out, first + row), row_if_any(a.residual, first + row)), column + PANEL, PANEL)
         y = _biased(sums + row * PANEL, a.bias, bias_at, left)
         if gate_sums is not None:
             gate = _biased(gate_sums + row * PANEL, a.gate_bias, bias_at, left)
