@@ -41,7 +41,7 @@ _ELEMENTS_PER_TASK = 8192  # less work than this is not worth handing to another
 
 def sweep_lanes() -> int:
     """Returns the vector width for elementwise work. Several registers at once keep long chains in flight."""
-    return max(4 * register_lanes() if register_lanes() > 8 else 2 * register_lanes(), WIDTH)
+    return 4 * register_lanes()
 
 
 class Rows(NamedTuple):

@@ -57,8 +57,8 @@ def linear(
         row_bytes = w.padded_k * inputs.data.element_size()  # type: ignore[union-attr]
     fitting_rows = _INPUT_BYTES_PER_LANE * target.lanes // row_bytes
     min_tiles = 4 if operand.unpacked is None or panels <= _FEW_PANELS else 16  # staging a panel needs more to repay it
-    stages_weights = opposed or inputs.record or (w.format.bits and not inputs.statistics)
-    min_rows = max(min_tiles * tile_rows, _ROWS_PER_STAGE if stages_weights else 0)
+    stages_weights = inputs.record or (w.format.bits and not inputs.statistics)
+    min_rows = max(min_tiles * tile_rows, _ROWS_PER_STAGE * (2 if opposed else bool(stages_weights)))
     max_rows = min(max(fitting_rows, min_rows), 256)
     panels_together = 2 if gate is None else 1
     experts = 1 if offsets is None else offsets.shape[0] - 1
