@@ -44,10 +44,11 @@ from .panels import Inputs, Panels, filled, offset_sums, prefetch_panels, store_
 from .tiles import add_group, group_factors
 from .weights import Weight, group_size
 
-MIN_ROWS = 16  # fewer do not repay the staging
 _ROWS = 2  # of a tile, which has two panels
 _STEPS = SPAN // STEP
+MIN_ROWS = _STEPS * _ROWS  # each tile stages a step of the next span, so that the stores overlap with products
 _FORMS = (0x80808080, 0x80807F80, 0x7F808080, 0x7F807F80)  # XORed with a step's weights
+_SPAN_BYTES = 2 * _STEPS * len(_FORMS) * LINE  # of the forms of two panels
 _PREFETCH_BYTES = 2048
 # A row has a record for each span: its codes, a byte for each step with the address of its form, an int32 start, and
 # the first two statistics of its group. The records of all rows for one span lie together.
@@ -107,17 +108,16 @@ def oppose_rows(x: Inputs, w: Weight, first: int, count: int, stage: Ptr) -> Non
                 to += rows * _RECORD
 
 
-def _forms_at(forms: Ptr, step: int, side: int) -> Ptr:
-    return forms + (2 * step + side) * len(_FORMS) * LINE
+def _forms_at(forms: Ptr, step: Any, side: int) -> Ptr:
+    return forms + (2 * step + side) * (len(_FORMS) * LINE)  # type: ignore[no-any-return]
 
 
 @primitive
-def _stage_forms(forms: Ptr, panels: Panels, k: Any, format: WeightFormat) -> None:
-    for step in range(_STEPS):
-        for side, (lines, *_) in enumerate(panels):
-            words = bitcast(load_dot_bytes(span_at(lines, k, format), step, format), U32)
-            for index, mask in enumerate(_FORMS):
-                store(view(_forms_at(forms, step, side) + index * LINE, U32), words ^ mask)
+def _stage_step(forms: Ptr, panels: Panels, k: Any, step: Any, format: WeightFormat) -> None:
+    for side, (lines, *_) in enumerate(panels):
+        words = bitcast(load_dot_bytes(span_at(lines, k, format), step, format), U32)
+        for index, mask in enumerate(_FORMS):
+            store(view(_forms_at(forms, step, side) + index * LINE, U32), words ^ mask)
 
 
 @primitive
@@ -139,7 +139,10 @@ def _multiply_span(before: Vec, forms: Ptr, records: Ptr) -> Vec:
 def opposed_tiles(w: Weight, panels: Panels, count: int, stage: Ptr) -> None:
     """Multiplies the rows that `oppose_rows` has staged by two panels, into their sums."""
     rows = _padded(count)
-    forms = local(U8, 2 * _STEPS * len(_FORMS) * LINE)
+    forms = local(U8, _SPAN_BYTES)
+    upcoming = local(U8, _SPAN_BYTES)
+    for step in range(_STEPS):
+        _stage_step(upcoming, panels, 0, step, w.format)
     partial = view(stage, I32)
     records = _records(stage, rows)
     for row in range(0, rows, _ROWS):
@@ -150,8 +153,10 @@ def opposed_tiles(w: Weight, panels: Panels, count: int, stage: Ptr) -> None:
         for span in range(spans):
             k = (group * spans + span) * SPAN
             prefetch_panels(panels, k // SPAN * w.step_bytes + _PREFETCH_BYTES, w.step_bytes)
-            _stage_forms(forms, panels, k, w.format)
+            forms, upcoming = upcoming, forms
             for row in range(0, rows, _ROWS):
+                if row < MIN_ROWS and k + SPAN < w.padded_k:
+                    _stage_step(upcoming, panels, k + SPAN, row // _ROWS, w.format)
                 dots = filled(0, I32, panels, _ROWS)
                 if span > 0:
                     dots = load(partial + row * _PARTIAL, _PARTIAL, _ROWS, _PARTIAL)
