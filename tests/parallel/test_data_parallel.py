@@ -111,7 +111,9 @@ def test_a_reader_that_falls_behind_pauses_its_rank_and_cancelling_frees_it(tmp_
     with split_llm(write_model(tmp_path), data_parallel=2, speculate=None) as llm:
         engine = llm._loaded.engine
         stream = llm.stream([[5], [6]], ENDLESS)
-        next(stream)
+        begun = set()
+        while len(begun) < 2:  # a rank that is paused before its first step has nothing running
+            begun.add(next(stream).prompt_index)
         while not engine.idle:
             engine.step()
         wait_until(lambda: engine.status().running == 2)

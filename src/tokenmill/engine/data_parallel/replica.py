@@ -136,4 +136,5 @@ class Replica:
         return True
 
     def _report(self, chunks: list[tuple[int, Fields]]) -> None:
-        self._send(0, Letter({"chunks": chunks, "status": self.engine.status()}))
+        with self._lock:  # or an older status from another thread could arrive last, and stay
+            self._send(0, Letter({"chunks": chunks, "status": self.engine.status()}))
