@@ -1,9 +1,9 @@
 """From the fields of Anthropic's request to a `ChatRequest`."""
 
-import json
 from collections.abc import Sequence
 
 from ... import chat
+from ...chat.history import to_json
 from ...structured_output import Grammar, JsonSchema
 from ..errors import invalid
 from ..schemas import Object
@@ -31,7 +31,7 @@ def _part(block: Shown, name: str, unseen: dict[str, chat.Tool]) -> Object:
         return text_part(block.text)
     if isinstance(block, ToolReference):
         tool = unseen.pop(block.tool_name, None)
-        definition = f"\n{json.dumps(tool.for_template(), ensure_ascii=False)}" if tool else ""
+        definition = f"\n{to_json(tool.for_template())}" if tool else ""
         return text_part(f"You may call {block.tool_name}.{definition}")
     if isinstance(block, Document):
         return text_part("\n".join(filter(None, [block.title, block.context, block.source.data])))

@@ -14,7 +14,7 @@ from ..turns import Content, Turns, image_part, text_part
 from . import schemas
 from .schemas import Item, ResponseBody
 from .store import Stored
-from .tools import flat_name, offers_of, tool_choice_of
+from .tools import Offer, flat_name, tool_choice_of
 
 _ITEMS = TypeAdapter(list[Item])
 
@@ -98,7 +98,7 @@ def _constraint(form: schemas.TextFormat) -> Grammar | None:
     return None if form.type == "text" else Grammar.of_schema(JsonSchema(definition, "text.format", form.strict))
 
 
-def read_chat(body: ResponseBody, turns: Turns) -> chat.ChatRequest:
+def read_chat(body: ResponseBody, turns: Turns, offers: list[Offer]) -> chat.ChatRequest:
     instructed = Turns()
     if body.instructions:
         instructed.say("system", body.instructions)
@@ -106,7 +106,7 @@ def read_chat(body: ResponseBody, turns: Turns) -> chat.ChatRequest:
         instructed.add(message)
     return chat.ChatRequest(
         messages=instructed.for_chat(),
-        tools=[offer.for_chat() for offer in offers_of(body)],
+        tools=[offer.for_chat() for offer in offers],
         tool_choice=tool_choice_of(body),
         constraint=_constraint(body.text.format),
         reasoning_effort=body.reasoning.effort,

@@ -49,10 +49,10 @@ class ResponseWriter(ReplyWriter):
         )
         turns = read_turns(body, functools.partial(store.get, client))
         self._conversation = to_store(turns) if body.store else None
-        self.prepare_chat(read_chat(body, turns), params, model.loaded)
+        offers = offers_of(body)
+        self.prepare_chat(read_chat(body, turns, offers), params, model.loaded)
         self._id = f"resp_{secrets.token_hex(12)}"
         self._put = functools.partial(store.put, client, self._id)
-        offers = offers_of(body)
         self._custom = {offer.name for offer in offers if isinstance(offer.tool, CustomTool)}
         self._namespaced = {
             offer.name: {"name": offer.tool.name, "namespace": offer.namespace} for offer in offers if offer.namespace
