@@ -134,6 +134,7 @@ def test_the_page_takes_pasted_dropped_and_picked_images(server, browser):
         page.goto(server.url)
         page.get_by_role("button", name="Settings").click()
         page.get_by_label("Most tokens").fill("4")
+        page.get_by_label("Temperature").fill("0")  # a sampled reply may end early
         page.keyboard.press("Enter")
         page.evaluate(DELIVER, ["drop", list(b"not a picture")])
         expect(page.get_by_role("alert")).to_contain_text("shot.png is not an image")
